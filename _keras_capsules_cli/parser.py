@@ -1,0 +1,143 @@
+"""The command line's options. One that is not given is None, and leaves the default alone."""
+
+import argparse
+import importlib.metadata
+import json
+from pathlib import Path
+from typing import Any
+
+_DATA = (
+    "a folder of class folders; a CSV, .npz or .mat file; a folder of IDX, SVHN or smallNORB "
+    "files; or a tensorflow-datasets name"
+)
+_MODEL = "a run folder, a .keras file, a SavedModel or a .tflite file"
+
+
+def _value(text: str) -> Any:
+    """JSON, with bare words as strings, `none` as null, and `1,2` as a list."""
+    if "," in text and not text.startswith("["):
+        return [_value(item) for item in text.split(",")]
+    try:
+        return json.loads({"none": "null"}.get(text.lower(), text.lower()))
+    except ValueError:
+        return text
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
+    name = name.replace("-", "_")
+    return name, tuple(map(_value, value.split(":"))) if ":" in value else _value(value)
+
+
+def _augmentations(text: str) -> list[str]:
+    return [] if text == "none" else text.split(",")
+
+
+def _add_reading(parser: Any) -> None:
+    add = parser.add_argument
+    add("--skip-unreadable", action="store_true", default=None, help="go on without bad images")
+    add("--label-column", metavar="NAME", help="a CSV file's column of labels")
+    add("--viewpoints", choices=("all", "novel-azimuth", "novel-elevation"), help="for smallNORB")
+
+
+def _add_fitting(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", nargs="?", metavar="DATA", help=f"{_DATA} (default: a Fashion-MNIST sample)"
+    )
+    parser.add_argument("--output-dir", type=Path, metavar="DIR", help="where the results go")
+
+    group = parser.add_argument_group("data")
+    add = group.add_argument
+    add("--limit", type=int, metavar="N", help="the most training images to use")
+    add("--image-size", type=int, nargs=2, metavar=("H", "W"), help="default: from the data")
+    add("--channels", type=int, choices=(1, 3), help="default: from the data")
+    add("--validation-fraction", type=float, metavar="F", help="if DATA has none (default: 0.1)")
+    add("--test-fraction", type=float, metavar="F", help="if DATA has none (default: 0.1)")
+    _add_reading(group)
+
+    add = parser.add_argument_group("training").add_argument
+    add("--model", choices=("capsnet", "stm", "matrix"), help="default: stm")
+    add("--recipe", metavar="NAME", help="a named recipe, or a JSON file such as best.json")
+    add(
+        "--set",
+        type=_setting,
+        action="append",
+        metavar="NAME=VALUE",
+        help="an argument of the model or its loss, such as stem=paper; may be repeated",
+    )
+    add("--epochs", type=int, metavar="N", help="default: from the data; 4 for a trial")
+    add("--batch-size", type=int, metavar="N", help="over all devices (default: 64; matrix: 32)")
+    add("--learning-rate", type=float, metavar="RATE", help="the peak rate")
+    add(
+        "--augment",
+        type=_augmentations,
+        metavar="LIST",
+        help="none, or any of shift,flip,light,cutout (default: shift)",
+    )
+    add("--class-weights", action="store_true", default=None, help="weigh all classes equally")
+    add("--precision", choices=("float32", "mixed_float16", "mixed_bfloat16"))
+    add("--seed", type=int, metavar="N", help="for splits, weights and batches (default: 0)")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="keras-capsules",
+        description="Train, tune, export and use capsule networks.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("keras-capsules")
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.add_argument("--debug", action="store_true", help="show tracebacks and library logs")
+        return sub
+
+    train = command("train", "train a model and write a run folder")
+    _add_fitting(train)
+    add = train.add_argument_group("the run").add_argument
+    add("--resume", action="store_true", help="go on with the run in --output-dir")
+    add("--overwrite", action="store_true", help="replace the run in --output-dir")
+    add("--patience", type=int, metavar="N", help="stop after N epochs without improvement")
+    add("--tensorboard", action="store_true", help="write logs into the run folder")
+    add("--checkpoint-minutes", type=float, default=3.0, metavar="M", help="default: 3")
+
+    tune = command("tune", "search hyperparameters, then train the best setting")
+    _add_fitting(tune)
+    add = tune.add_argument_group("the search").add_argument
+    add("--algorithm", choices=("bayesian", "hyperband", "random"), default="bayesian")
+    add("--max-trials", type=int, metavar="N", help="default: 10; hyperband: a whole pass")
+    add("--final-epochs", type=int, metavar="N", help="for the retraining (default: --epochs)")
+    add(
+        "--space",
+        type=_setting,
+        action="append",
+        metavar="NAME=RULE",
+        help="fix (3), list (1,5,none) or narrow (0.001:0.01) a hyperparameter; may be repeated",
+    )
+
+    evaluate = command("evaluate", "print a model's accuracy on test data")
+    evaluate.add_argument("model", type=Path, metavar="MODEL", help=_MODEL)
+    evaluate.add_argument("source", nargs="?", metavar="DATA", help=f"{_DATA} (default: the run's)")
+    _add_reading(evaluate)
+
+    add = command("predict", "classify images, and write CSV to standard output").add_argument
+    add("model", type=Path, metavar="MODEL", help=_MODEL)
+    add("images", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER")
+    add("--scores", action="store_true", help="add a column for each class")
+    add("--skip-unreadable", action="store_true", help="succeed even if some images are bad")
+
+    export = command("export", "write a TFLite file or a SavedModel")
+    add = export.add_argument
+    add("model", type=Path, metavar="MODEL", help="a run folder or a .keras file")
+    add("output", type=Path, metavar="OUTPUT", help="a .tflite file, or a SavedModel's folder")
+    add("--quantization", choices=("float16", "dynamic", "int8"), help="default: float32")
+    add("--data", dest="source", metavar="DATA", help="to calibrate int8, and to check accuracy")
+    add("--max-accuracy-loss", type=float, metavar="POINTS", help="default: 0.5; int8: 1")
+    add("--overwrite", action="store_true", help="replace OUTPUT")
+    _add_reading(export)
+    return parser

@@ -1,0 +1,183 @@
+"""Time the library beside the textbook baseline, on whatever device TensorFlow finds.
+
+    python benchmarks/speed.py [GROUP ...] [--rounds N]
+
+Each contender lives in its own process, so that its peak memory is its own. They inherit the
+same environment, and take turns while the others sleep. Times are medians over the rounds.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+Work = tuple[Callable[[], Any], int]  # something to time, and the images it handles
+RNG = np.random.default_rng(0)
+
+
+def model(name: str) -> Any:
+    import textbook
+
+    import keras_capsules as kc
+
+    small: dict[str, Any] = {"conv_filters": 64, "capsule_types": (8, 16, 16)}
+    builders: dict[str, Callable[[], Any]] = {
+        "textbook": textbook.CapsNet,
+        "textbook matrix": lambda: textbook.MatrixCapsNet(64, (8, 16, 16), 5),
+        "capsnet": lambda: kc.CapsNet((28, 28, 1), 10),
+        "stm": lambda: kc.STMCapsNet((28, 28, 1), 10),
+        "compact": lambda: kc.STMCapsNet((28, 28, 1), 10, stem="compact"),
+        "matrix": lambda: kc.MatrixCapsNet((32, 32, 2), 5, **small),
+        "full matrix": lambda: kc.MatrixCapsNet((32, 32, 2), 5),
+    }
+    network = builders[name]()
+    if "textbook" in name:
+        loss = textbook.spread_loss if "matrix" in name else textbook.margin_loss
+        network.compile("adam", loss, metrics=["accuracy"])
+    else:
+        network.compile()
+    return network
+
+
+def images(name: str, count: int) -> np.ndarray:
+    shape = (32, 32, 2) if "matrix" in name else (28, 28, 1)
+    return RNG.integers(256, size=(count, *shape)).astype("float32")
+
+
+def fit(name: str, batch: int, steps: int) -> Work:
+    network, x = model(name), images(name, batch * steps)
+    classes = 5 if "matrix" in name else 10
+    y = np.eye(classes, dtype="float32")[RNG.integers(classes, size=len(x))]
+    inputs = (x, y) if name == "textbook" else x
+    return partial(network.fit, inputs, y, batch_size=batch, verbose=0), len(x)
+
+
+def predict(name: str, batch: int, steps: int) -> Work:
+    x = images(name, batch * steps)
+    return partial(model(name).predict, x, batch_size=batch, verbose=0), len(x)
+
+
+def routing(kind: str, types: int = 32, classes: int = 10) -> Work:
+    """Five forward and backward passes of one layer, at batch 128."""
+    import tensorflow as tf
+    import textbook
+
+    from keras_capsules import layers
+
+    x = tf.random.normal((128, 6, 6, types, 8), stddev=0.2)
+    layer: Any = (layers.DenseCapsule if "dense" in kind else layers.SharedCapsule)(classes, 16)
+    layer.build(x.shape)
+    if "textbook" in kind:
+        matrix_of = None if "dense" in kind else np.repeat(layer.regions.ravel(), types)
+        layer, x = textbook.Routing(classes, 16, matrix_of), tf.reshape(x, (128, -1, 8))
+
+    @tf.function
+    def step(x: Any) -> Any:
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = tf.nn.l2_loss(layer(x))
+        return [tf.convert_to_tensor(g) for g in tape.gradient(loss, [x, layer.kernel.value])]
+
+    return lambda: [step(x)[1].numpy() for _ in range(5)], 5 * 128
+
+
+def matmul() -> Work:
+    """Counted so that an "image" is a GFLOP."""
+    import tensorflow as tf
+
+    a = tf.random.normal((3969, 3969))
+    return lambda: tf.matmul(a, a)[0, 0].numpy(), round(2 * 3969**3 / 1e9)
+
+
+def scaling(kind: str) -> dict[str, Callable[[], Work]]:
+    return {
+        f"{kind}: 1,152 children, 10 classes": partial(routing, kind),
+        "ten times the children": partial(routing, kind, types=320),
+        "ten times the classes": partial(routing, kind, classes=100),
+    }
+
+
+# In each group, the others are compared with the first.
+GROUPS: dict[str, dict[str, Callable[[], Work]]] = {
+    "train": {n: partial(fit, n, 128, 5) for n in ("textbook", "capsnet", "stm", "compact")},
+    "predict": {n: partial(predict, n, 128, 8) for n in ("textbook", "capsnet", "stm", "compact")},
+    "latency": {n: partial(predict, n, 1, 100) for n in ("textbook", "capsnet", "stm")},
+    "shared": {n: partial(routing, n) for n in ("textbook shared", "shared")},
+    "dense": {n: partial(routing, n) for n in ("textbook dense", "dense")},
+    "matrix": {n: partial(fit, n, 32, 4) for n in ("textbook matrix", "matrix")},
+    "full-matrix": {"full matrix": partial(fit, "full matrix", 64, 1)},
+    "shared-scaling": scaling("shared"),
+    "dense-scaling": scaling("dense"),
+    "matmul": {"GFLOP a second": matmul},
+}
+
+
+def peak_bytes() -> int:
+    import resource
+
+    import tensorflow as tf
+
+    if tf.config.list_physical_devices("GPU"):
+        return int(tf.config.experimental.get_memory_info("GPU:0")["peak"])
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def contender(make: Callable[[], Work], pipe: Any) -> None:
+    work, count = make()
+    while pipe.recv():
+        start = time.perf_counter()
+        work()
+        pipe.send((count / (time.perf_counter() - start), peak_bytes()))
+
+
+def run_group(group: str, rounds: int) -> None:
+    context = multiprocessing.get_context("spawn")
+    pipes, processes = {}, []
+    for name, make in GROUPS[group].items():
+        pipes[name], theirs = context.Pipe()
+        processes.append(context.Process(target=contender, args=(make, theirs), daemon=True))
+        processes[-1].start()
+        theirs.close()
+    results: dict[str, list[tuple[float, int]]] = {name: [] for name in pipes}
+    for _ in range(rounds + 2):  # two rounds to trace and to warm the allocator
+        for name, pipe in pipes.items():
+            pipe.send(True)
+            results[name].append(pipe.recv())
+    for pipe, process in zip(pipes.values(), processes, strict=True):
+        pipe.send(False)
+        process.join()
+
+    rates = {name: [rate for rate, _ in rows[2:]] for name, rows in results.items()}
+    for name, own in rates.items():
+        ratios = np.divide(own, next(iter(rates.values())))
+        print(
+            f"| {group} | {name} | {statistics.median(own):.0f} | {np.median(ratios):.2f} "
+            f"({ratios.min():.2f} to {ratios.max():.2f}) | {results[name][-1][1] / 1e9:.2f} |",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    if unknown := set(args.groups) - set(GROUPS):
+        parser.error(f"unknown group: {', '.join(unknown)}")
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # the contenders share one GPU
+    print("| Group | Contender | Images a second | Ratio (range) | Peak GB |")
+    print("| --- | --- | --- | --- | --- |")
+    for group in args.groups or GROUPS:
+        run_group(group, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

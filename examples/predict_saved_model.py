@@ -1,0 +1,30 @@
+"""Classify image files with an exported SavedModel. Needs only TensorFlow.
+
+TensorFlow reads JPEG, PNG, BMP and WebP, and ignores EXIF rotation. For pixels exactly as in
+training, prepare them as `predict_tflite.py` does.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import tensorflow as tf
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model", type=Path, help="a SavedModel, or the run folder that holds one")
+parser.add_argument("images", nargs="+")
+args = parser.parse_args()
+
+folder = args.model / "saved_model" if (args.model / "saved_model").is_dir() else args.model
+low, high = json.loads((folder / "assets.extra/classes.json").read_text())["pixel_range"]
+model = tf.saved_model.load(str(folder))
+serve = model.signatures["serving_default"]
+_, height, width, channels = serve.inputs[0].shape
+
+for file in args.images:
+    image = tf.io.decode_image(tf.io.read_file(file), channels=3, expand_animations=False)
+    image = tf.image.resize(image, (height, width), antialias=True)
+    if channels == 1:
+        image = tf.image.rgb_to_grayscale(image)
+    result = serve(image=low + (high - low) * image[None] / 255)
+    print(file, result["class_name"].numpy()[0].decode(), f"{result['scores'].numpy().max():.4f}")

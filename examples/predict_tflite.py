@@ -1,0 +1,36 @@
+"""Classify image files with a .tflite export. Needs only ai-edge-litert, NumPy and Pillow."""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+from PIL import Image, ImageOps
+
+
+def read_image(file: str, height: int, width: int, channels: int) -> np.ndarray:
+    """Pixels in 0..255, prepared as in training."""
+    image = ImageOps.exif_transpose(Image.open(file))
+    if image.mode.startswith("I"):  # 16 bits
+        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype("uint8"))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("L" if channels == 1 else "RGB")
+    image = image.resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(image, "float32").reshape(height, width, channels)
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model", type=Path)
+parser.add_argument("images", nargs="+")
+args = parser.parse_args()
+
+about = json.loads(args.model.with_suffix(".classes.json").read_text())
+low, high = about["pixel_range"]
+run = Interpreter(str(args.model)).get_signature_runner()
+shape = run.get_input_details()["image"]["shape"][1:]
+
+for file in args.images:
+    scores = run(image=low + (high - low) * read_image(file, *shape)[None] / 255)["scores"][0]
+    print(file, about["class_names"][scores.argmax()], f"{scores.max():.4f}")

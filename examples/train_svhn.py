@@ -1,0 +1,25 @@
+"""Train a compact STM-CapsNet on Street View House Numbers, and write a run folder."""
+
+import argparse
+import dataclasses
+import sys
+
+from keras_capsules import data, training
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--data", default="svhn_cropped", help="or a folder with SVHN's .mat files")
+parser.add_argument("--epochs", type=int)
+parser.add_argument("--limit", type=int, help="the most training images to use")
+parser.add_argument("--output-dir", default="runs/svhn")
+parser.add_argument("--resume", action="store_true")
+args = parser.parse_args()
+
+try:
+    recipe = training.load_recipe("svhn")
+    if args.epochs is not None:
+        recipe = dataclasses.replace(recipe, epochs=args.epochs)
+    training.distribution_strategy()
+    images = data.load(args.data, limit=args.limit)
+    training.train(images, args.output_dir, recipe=recipe, resume=args.resume)
+except (ValueError, OSError) as error:
+    sys.exit(f"error: {error}")

@@ -1,0 +1,20 @@
+"""Capsule networks for Keras 3. Importing the package registers every class for `load_model`."""
+
+from keras_capsules import data, layers, losses, metrics, ops
+from keras_capsules.export import export_saved_model, export_tflite
+from keras_capsules.models import CapsNet, MatrixCapsNet, STMCapsNet
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CapsNet",
+    "MatrixCapsNet",
+    "STMCapsNet",
+    "data",
+    "export_saved_model",
+    "export_tflite",
+    "layers",
+    "losses",
+    "metrics",
+    "ops",
+]

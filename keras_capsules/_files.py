@@ -1,0 +1,92 @@
+"""Writing files so that a crash or a full disk leaves the old version whole."""
+
+import contextlib
+import csv
+import io
+import itertools
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+FORMAT_VERSION = 1
+STAGING_PREFIX = ".staging-"
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or folder, which becomes `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        yield draft
+        for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+            with file.open("r+b") as handle:
+                os.fsync(handle.fileno())
+        if not (draft.is_dir() and path.is_dir()):
+            draft.replace(path)
+            return
+        # Folders cannot be swapped in one step. The old one waits where no clean-up removes it.
+        old = path.rename(path.with_name(f"{path.name}.old-{os.getpid()}"))
+        try:
+            draft.rename(path)
+        except BaseException:
+            old.rename(path)
+            raise
+        shutil.rmtree(old)
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as draft:
+        draft.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read what `write_json` wrote."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON ({error}). Restore or correct it.") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object.")
+    if content.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise ValueError(f"{path} comes from a newer keras-capsules. Upgrade to read it.")
+    return content
+
+
+def csv_line(cells: Iterable[Any]) -> str:
+    """One CSV row. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    line = io.StringIO()
+    csv.writer(line).writerow(
+        f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+        for cell in cells
+    )
+    return line.getvalue().removesuffix("\r\n") + "\n"
+
+
+def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [columns, *([row.get(name) for name in columns] for row in rows)]
+    write_text(path, "".join(map(csv_line, lines)))
+
+
+def is_occupied(path: Path) -> bool:
+    """Whether `path` is a file, or a folder with more in it than abandoned scratch folders."""
+    if path.is_dir():
+        return any(not child.name.startswith(STAGING_PREFIX) for child in path.iterdir())
+    return path.exists()
+
+
+def unused_path(path: Path) -> Path:
+    """`path`, or the first of `path-2`, `path-3` and so on that is free."""
+    numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    return next(p for p in itertools.chain([path], numbered) if not is_occupied(p))

@@ -1,0 +1,1 @@
+"""What each command does. The parser is in `_keras_capsules_cli`, which loads without Keras."""

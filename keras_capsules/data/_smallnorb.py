@@ -1,0 +1,69 @@
+"""smallNORB (LeCun, Huang and Bottou, 2004), prepared as in the matrix-capsule paper."""
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from keras_capsules.data._arrays import read_bytes, reading
+from keras_capsules.data._source import Part, Source
+
+VIEWPOINTS = ("all", "novel-azimuth", "novel-elevation")
+
+_CLASSES = ["animal", "human", "airplane", "truck", "car"]
+_DTYPES = {0x1E3D4C55: "uint8", 0x1E3D4C54: "<i4"}
+_FAMILIAR_AZIMUTHS = (300, 320, 340, 0, 20, 40)
+_FAMILIAR_ELEVATIONS = 3
+
+
+def read_files(files: Sequence[Path], viewpoints: str) -> Source:
+    def matrix(split: str, kind: str) -> np.ndarray:
+        ending = f"{split}ing-{kind}.mat"
+        path = next((f for f in files if f.name.removesuffix(".gz").endswith(ending)), None)
+        if path is None:
+            raise ValueError(f"{files[0].parent} lacks smallNORB's file *-{ending}[.gz].")
+        with reading(path, "a smallNORB file", KeyError):
+            content = read_bytes(path)
+            magic, rank = struct.unpack_from("<2i", content)
+            shape = struct.unpack_from(f"<{rank}i", content, 8)
+            start = 8 + 4 * max(rank, 3)
+            return np.frombuffer(content, _DTYPES[magic], math.prod(shape), start).reshape(shape)
+
+    splits = {}
+    for split in ("train", "test"):
+        info = matrix(split, "info")
+        splits[split] = {
+            "pairs": np.moveaxis(matrix(split, "dat"), 1, 3),
+            "category": matrix(split, "cat"),
+            "instance": info[:, 0],
+            "elevation": info[:, 1],
+            "azimuth": info[:, 2] * 10,
+        }
+    return prepare(splits, viewpoints)
+
+
+def prepare(splits: Mapping[str, Mapping[str, np.ndarray]], viewpoints: str) -> Source:
+    """Halve the stereo pairs, choose the viewpoints, and hold out one instance of each class."""
+
+    def familiar(split: str) -> np.ndarray:
+        if viewpoints == "novel-azimuth":
+            return np.isin(splits[split]["azimuth"], _FAMILIAR_AZIMUTHS)
+        return splits[split]["elevation"] < _FAMILIAR_ELEVATIONS
+
+    def part(split: str, keep: np.ndarray) -> Part:
+        if viewpoints != "all":
+            keep = keep & (familiar(split) if split == "train" else ~familiar(split))
+        pairs = splits[split]["pairs"][keep]
+        corners = sum(pairs[:, i::2, j::2].astype("uint16") for i in (0, 1) for j in (0, 1))
+        halved = np.asarray((corners + 2) // 4, "uint8")
+        return Part(halved, splits[split]["category"][keep].astype("int32"))
+
+    held_out = splits["train"]["instance"] == splits["train"]["instance"].max()
+    parts = {
+        "train": part("train", ~held_out),
+        "validation": part("train", held_out),
+        "test": part("test", np.ones(len(splits["test"]["category"]), bool)),
+    }
+    return Source(parts, list(_CLASSES), augment=("light",), standardize=True, crop=32)

@@ -1,0 +1,188 @@
+"""Loaded data, and its batches."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_capsules import _checks
+from keras_capsules.data._augment import AUGMENTATIONS, crop
+from keras_capsules.data._source import Source
+
+
+def class_counts(labels: np.ndarray, classes: int) -> np.ndarray:
+    return (
+        labels.sum(axis=0, dtype=int)
+        if labels.ndim == 2
+        else np.bincount(labels, minlength=classes)
+    )
+
+
+class Split:
+    """The training, validation or test part of `ImageData`.
+
+    Attributes:
+        images: uint8 `(count, height, width, channels)`. Above 512 MB this is not an array but
+            an object on disk that can be indexed like one.
+        labels: Class numbers `(count,)`, or multi-hot rows `(count, classes)`.
+    """
+
+    def __init__(self, images: Any, labels: np.ndarray, source: Source) -> None:
+        self.images = images
+        self.labels = labels
+        self._digits = source.digits
+        self._size = (source.crop,) * 2 if source.crop else images.shape[1:3]
+        self._classes = len(source.class_names)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def dataset(
+        self,
+        *,
+        batch_size: int = 64,
+        shuffle: bool = False,
+        augment: Sequence[str] = (),
+        seed: int = 0,
+    ) -> Any:
+        """A `tf.data.Dataset` of `(images, labels)` batches, of known length.
+
+        Args:
+            batch_size: Images in each batch. The last may be short.
+            shuffle: Use a new order on each pass.
+            augment: Any of `"shift"` (up to a tenth of each side), `"flip"` (left to right),
+                `"light"` (brightness and contrast) and `"cutout"` (blank a third of each side).
+            seed: For the order and the augmentation.
+        """
+        import tensorflow as tf
+
+        self._check(batch_size, augment)
+        passes = itertools.count()
+
+        def batches() -> Iterator[tuple[np.ndarray, ...]]:
+            rng = np.random.default_rng([seed, next(passes)])
+            order = rng.permutation(len(self)) if shuffle else np.arange(len(self))
+            for start in range(0, len(self), batch_size):
+                yield self._batch(order[start : start + batch_size], augment, rng)
+
+        length = tf.data.experimental.assert_cardinality(-(-len(self) // batch_size))
+        return self._as_dataset(batches, None).apply(length)
+
+    def _endless(
+        self, batch_size: int, augment: Sequence[str], seed: int, first_step: int, balance: bool
+    ) -> Any:
+        """Full training batches that depend only on the seed and the step, so a run can resume.
+
+        An epoch's last batch is filled up from its first images. `balance` adds sample weights
+        that give each class the same total weight.
+        """
+        self._check(batch_size, augment)
+        steps = -(-len(self) // batch_size)
+        weights = self._balancing_weights() if balance else None
+
+        def batches() -> Iterator[tuple[np.ndarray, ...]]:
+            for step in itertools.count(first_step):
+                epoch, place = divmod(step, steps)
+                if place == 0 or step == first_step:
+                    order = np.random.default_rng([seed, epoch]).permutation(len(self))
+                    order = np.resize(order, (steps, batch_size))
+                rng = np.random.default_rng([seed, epoch, place + 1])
+                batch = self._batch(order[place], augment, rng)
+                yield batch if weights is None else (*batch, weights[order[place]])
+
+        return self._as_dataset(batches, batch_size, weighted=balance)
+
+    def _balancing_weights(self) -> np.ndarray:
+        rarity = 1 / np.maximum(class_counts(self.labels, self._classes), 1)
+        if self.labels.ndim == 1:
+            weights = rarity[self.labels]
+        else:  # an image counts as much as its rarest class
+            weights = np.maximum((self.labels * rarity).max(axis=1), 1 / len(self))
+        return (weights / weights.mean()).astype("float32")
+
+    def _check(self, batch_size: int, augment: Sequence[str]) -> None:
+        _checks.whole("batch_size", batch_size)
+        if isinstance(augment, str):
+            raise ValueError(f"`augment` must be a list of names, such as [{augment!r}].")
+        for name in augment:
+            _checks.choice("augment", name, AUGMENTATIONS)
+        if self._digits and "flip" in augment:
+            raise ValueError("These images are digits, which mirroring spoils. Leave out `flip`.")
+
+    def _batch(
+        self, indices: np.ndarray, augment: Sequence[str], rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        images = self.images[indices]
+        if images.shape[1:3] != self._size:
+            images = crop(images, self._size, rng)
+        for name in augment:
+            images = AUGMENTATIONS[name](images, rng)
+        return images, self.labels[indices].astype("int32")
+
+    def _as_dataset(
+        self, batches: Callable[[], Iterator[Any]], size: int | None, weighted: bool = False
+    ) -> Any:
+        import tensorflow as tf
+
+        signature = (
+            tf.TensorSpec((size, *self._size, self.images.shape[3]), tf.uint8),
+            tf.TensorSpec((size, *self.labels.shape[1:]), tf.int32),
+            tf.TensorSpec((size,), tf.float32),
+        )
+        dataset = tf.data.Dataset.from_generator(
+            batches, output_signature=signature[: 2 + weighted]
+        )
+        options = tf.data.Options()
+        options.experimental_distribute.auto_shard_policy = (
+            tf.data.experimental.AutoShardPolicy.DATA
+        )
+        return dataset.prefetch(2).with_options(options)
+
+
+class ImageData:
+    """What `load` returns. `print` it to see the shape, and each class's counts.
+
+    Attributes:
+        train, validation, test: A `Split` each.
+        class_names: In the order of the class numbers.
+        image_shape: `(height, width, channels)` of the batches.
+        multi_label: Whether an image may have several labels.
+    """
+
+    def __init__(self, splits: dict[str, Split], source: Source, arguments: dict[str, Any]) -> None:
+        self.train, self.validation, self.test = (
+            splits[name] for name in ("train", "validation", "test")
+        )
+        self.class_names = source.class_names
+        self.image_shape: tuple[int, ...] = self.test.images.shape[1:]
+        self.multi_label: bool = self.train.labels.ndim == 2
+        self._augment = source.augment
+        self._standardize = source.standardize
+        self._arguments = arguments
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        """Tells whether stored runs and searches were made with this data."""
+        digest = hashlib.sha256(ascii((self.class_names, self.image_shape)).encode())
+        for split in (self.train, self.validation, self.test):
+            digest.update(split.labels.astype("<i4").tobytes())
+            for start in range(0, len(split), 256):
+                digest.update(split.images[start : start + 256].tobytes())
+        return digest.hexdigest()
+
+    def __str__(self) -> str:
+        splits = (self.train, self.validation, self.test)
+        counts = np.stack([class_counts(s.labels, len(self.class_names)) for s in splits], axis=1)
+        rows = [
+            ("class", "train", "validation", "test"),
+            *((name, *row) for name, row in zip(self.class_names, counts.tolist(), strict=True)),
+            ("images", *map(len, splits)),
+        ]
+        width = max(len(row[0]) for row in rows)
+        kind = "classes, several for each image" if self.multi_label else "classes"
+        title = f"{'x'.join(map(str, self.image_shape))} images, {len(self.class_names)} {kind}"
+        lines = [f"  {name:<{width}} {a:>8} {b:>10} {c:>8}" for name, a, b, c in rows]
+        return "\n".join([title, *lines])

@@ -1,0 +1,87 @@
+"""One way to score images with a model in any of its stored forms."""
+
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_capsules._backend import tensorflow
+from keras_capsules._files import read_json
+from keras_capsules.export import _saved_model, _serving, _tflite
+from keras_capsules.models._classifier import CapsuleClassifier
+
+
+@dataclass
+class Predictor:
+    run: Callable[[np.ndarray], Any]
+    image_shape: tuple[int, ...]
+    class_names: list[str]
+    pixel_range: list[float]
+    multi_label: bool
+
+    def scores(self, images: Any) -> np.ndarray:
+        """Class scores for pixels in 0..255, whatever range the model takes."""
+        outputs = _serving.in_batches(lambda x: self.run(rescale(x, self.pixel_range)), images)
+        return outputs["scores"]
+
+
+def rescale(images: Any, pixel_range: Any) -> Any:
+    low, high = pixel_range
+    return images if (low, high) == (0, 255) else low + images[:] * np.float32((high - low) / 255)
+
+
+def load_keras(path: Path) -> CapsuleClassifier:
+    """The model in a `.keras` file or a run folder. Keras's safe mode stays on."""
+    file = path / "model.keras" if path.is_dir() else path
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist.")
+    if file.suffix != ".keras" or not file.exists():
+        raise ValueError(f"{path} is neither a .keras file nor a run folder with a finished epoch.")
+    if not zipfile.is_zipfile(file):
+        raise ValueError(f"{file} is truncated or damaged. Copy it again.")
+    try:
+        model = keras.saving.load_model(file, compile=False)
+    except (TypeError, KeyError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{file} cannot be loaded: {str(error)[:500]}") from None
+    if not isinstance(model, CapsuleClassifier):
+        raise ValueError(f"{file} holds no CapsNet, STMCapsNet or MatrixCapsNet.")
+    return model
+
+
+def from_keras(model: CapsuleClassifier) -> Predictor:
+    encoder = _serving.encoder_of(model)
+    run = tensorflow().function(encoder, autograph=False, reduce_retracing=True)
+    return Predictor(run, model.image_shape, **_serving.description(model))
+
+
+def load_predictor(path: Path) -> Predictor:
+    """For a run folder, a `.keras` file, a SavedModel or a `.tflite` file."""
+    if path.suffix == ".tflite" and path.is_file():
+        try:
+            runner = _tflite.open_tflite(path)
+        except ValueError as error:
+            raise ValueError(f"{path} is truncated or not a TFLite file ({error}).") from None
+        shape = tuple(runner.get_input_details()["image"]["shape"][1:].tolist())
+        return _described(lambda x: runner(image=x), shape, _tflite.description_path(path))
+    if (path / "saved_model.pb").is_file():
+        try:
+            loaded = tensorflow().saved_model.load(str(path))
+        except Exception as error:  # protobuf, checkpoint and TensorFlow errors alike
+            raise ValueError(f"{path} is a damaged SavedModel ({error}). Copy it again.") from None
+        shape = tuple(loaded.signatures["serving_default"].inputs[0].shape[1:])
+        return _described(lambda x: loaded.serve(x), shape, path / _saved_model.DESCRIPTION)
+    return from_keras(load_keras(path))
+
+
+def _described(run: Any, shape: tuple[int, ...], file: Path) -> Predictor:
+    if not file.is_file():
+        raise FileNotFoundError(
+            f"{file}, which holds the class names, is missing. Copy it along with the model."
+        )
+    content = read_json(file)
+    fields = (content[key] for key in ("class_names", "pixel_range", "multi_label"))
+    return Predictor(run, shape, *fields)

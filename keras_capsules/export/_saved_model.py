@@ -1,0 +1,53 @@
+"""The SavedModel export."""
+
+from pathlib import Path
+from typing import Any
+
+from keras_capsules._backend import tensorflow
+from keras_capsules._files import PathLike, is_occupied, staged, write_json
+from keras_capsules.export import _serving
+
+DESCRIPTION = Path("assets.extra", "classes.json")
+
+
+def export_saved_model(
+    model: Any, path: PathLike, *, overwrite: bool = False, verbose: bool = True
+) -> dict[str, Any]:
+    """Write a SavedModel, which is loaded back and compared with Keras before it takes its name.
+
+    Its `serving_default` signature takes `image` (float32, in the model's pixel range) and returns
+    `scores`, `poses`, `class_id` and `class_name`. It computes in float32, and holds no decoder.
+
+    Args:
+        model: A `CapsNet`, `STMCapsNet` or `MatrixCapsNet`.
+        path: The folder to write.
+        overwrite: Replace a SavedModel at `path`. Other folders are never replaced.
+        verbose: Print the size and the agreement.
+
+    Returns:
+        A dict with `bytes` and `max_difference` (in scores, from Keras).
+    """
+    path = Path(path)
+    if is_occupied(path) and not (path / "saved_model.pb").exists():
+        raise FileExistsError(f"{path} exists and is not a SavedModel. Choose another name.")
+    _serving.check_request(model, [path], overwrite)
+    tf = tensorflow()
+    names = list(model.class_names)
+
+    def with_classes(outputs: dict[str, Any]) -> dict[str, Any]:
+        best = tf.argmax(outputs["scores"], axis=-1)
+        return {**outputs, "class_id": best, "class_name": tf.gather(tf.constant(names), best)}
+
+    with _serving.plain_encoder(model) as encoder, staged(path) as draft:
+        _serving.save_signature(encoder, draft, with_classes)
+        write_json(draft / DESCRIPTION, _serving.description(model))
+        loaded, images = tf.saved_model.load(str(draft)), _serving.probe_images(model, 3)
+        difference = _serving.compare(
+            _serving.in_batches(loaded.serve, images),
+            _serving.in_batches(encoder, images),
+            exact=True,
+        )
+    size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+    if verbose:
+        print(f"Wrote {path}: {size / 1e6:.2f} MB, scores within {difference:.1e} of Keras's.")
+    return {"bytes": size, "max_difference": difference}

@@ -1,0 +1,170 @@
+"""The TFLite export, in float32 or quantised."""
+
+import contextlib
+import io
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_capsules import _checks
+from keras_capsules._backend import tensorflow
+from keras_capsules._files import PathLike, staged, write_json
+from keras_capsules.export import _serving
+from keras_capsules.models import _inputs
+
+# The accuracy that each form may lose by default, in percentage points.
+ALLOWED_LOSS = {None: 0.5, "float16": 0.5, "dynamic": 0.5, "int8": 1.0}
+
+_CALIBRATION_IMAGES = 256
+_INTEGER_OPS = {"CONV_2D", "DEPTHWISE_CONV_2D"}
+
+
+def description_path(path: Path) -> Path:
+    return path.with_suffix(".classes.json")
+
+
+def open_tflite(path: Path) -> Any:
+    """The file's signature, as a function."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    return Interpreter(model_content=path.read_bytes()).get_signature_runner()
+
+
+def export_tflite(
+    model: Any,
+    path: PathLike,
+    *,
+    quantization: str | None = None,
+    representative_images: Any = None,
+    validation_data: tuple[Any, Any] | None = None,
+    max_accuracy_loss: float | None = None,
+    overwrite: bool = False,
+    verbose: bool = True,
+) -> dict[str, Any]:
+    """Write a TFLite file, which is loaded back and compared with Keras before it takes its name.
+
+    It uses builtin ops only, takes `image` (float32, any batch size) and returns `scores` and
+    `poses`. The class names go beside it: `model.tflite` gets `model.classes.json`.
+
+    Args:
+        model: A `CapsNet`, `STMCapsNet` or `MatrixCapsNet`.
+        path: The file to write.
+        quantization: None (float32), `"float16"`, `"dynamic"` (int8 weights) or `"int8"` (int8
+            convolutions, calibrated; attention, squash and routing stay float).
+        representative_images: Typical inputs, which `"int8"` needs. Up to 256 are used.
+        validation_data: `(images, labels)`. An export that loses too much on them is refused.
+        max_accuracy_loss: In percentage points. By default 0.5, and 1 for `"int8"`.
+        overwrite: Replace existing files.
+        verbose: Print the size and the agreement.
+
+    Returns:
+        A dict with `bytes`, `max_difference` (in scores) and `agreement` (the share of equal best
+        classes); given `validation_data`, also `accuracy` and `keras_accuracy`.
+    """
+    path = Path(path)
+    _checks.choice("quantization", quantization, ALLOWED_LOSS)
+    allowed = ALLOWED_LOSS[quantization] if max_accuracy_loss is None else max_accuracy_loss
+    _checks.number("max_accuracy_loss", allowed)
+    _serving.check_request(model, [path, description_path(path)], overwrite)
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path}/model.tflite.")
+    if quantization == "int8" and representative_images is None:
+        raise ValueError(
+            "int8 is calibrated on typical images. Pass --data "
+            "(in Python, `representative_images`)."
+        )
+    images, calibration = _serving.probe_images(model, 3), None
+    if representative_images is not None:
+        images = _sliceable(model, "representative_images", representative_images)
+        chosen = np.linspace(0, len(images) - 1, min(len(images), _CALIBRATION_IMAGES))
+        images = calibration = np.asarray(images[chosen.astype(int)], "float32")
+    if validation_data is not None:
+        if not isinstance(validation_data, tuple | list) or len(validation_data) != 2:
+            raise ValueError("`validation_data` must be a pair of arrays, (images, labels).")
+        images = _sliceable(model, "validation_data", *validation_data)
+
+    with _serving.plain_encoder(model) as encoder, staged(path) as draft:
+        draft.write_bytes(_convert(encoder, quantization, calibration))
+        runner = open_tflite(draft)
+        expected = _serving.in_batches(tensorflow().function(encoder, autograph=False), images)
+        exported = _serving.in_batches(lambda batch: runner(image=batch), images)
+        same = exported["scores"].argmax(axis=1) == expected["scores"].argmax(axis=1)
+        report = {
+            "bytes": draft.stat().st_size,
+            "max_difference": _serving.compare(exported, expected, exact=quantization is None),
+            "agreement": float(same.mean()),
+        }
+        accuracies = ""
+        if validation_data is not None:
+            own, original = (
+                _serving.accuracy(outputs["scores"], validation_data[1], model.multi_label)
+                for outputs in (exported, expected)
+            )
+            report.update(accuracy=own, keras_accuracy=original)
+            accuracies = f" Accuracy {own:.2%}, against {original:.2%} in Keras."
+            if (loss := round(100 * (original - own), 3)) > allowed:
+                raise ValueError(
+                    f"The export was not kept: it loses {loss:.2f} points, and {allowed:g} are "
+                    f"allowed.{accuracies} Use a milder quantization, or raise "
+                    "--max-accuracy-loss (in Python, `max_accuracy_loss`)."
+                )
+        write_json(description_path(path), _serving.description(model))
+    if verbose:
+        given = validation_data is not None or calibration is not None
+        print(
+            f"Wrote {path}: {report['bytes'] / 1e6:.2f} MB. On {len(images)} "
+            f"{'' if given else 'random '}images, scores are within {report['max_difference']:.1e} "
+            f"of Keras's and {report['agreement']:.1%} of the classes agree.{accuracies}"
+        )
+    return report
+
+
+def _sliceable(model: Any, name: str, images: Any, labels: Any = None) -> Any:
+    if not hasattr(images, "shape"):
+        raise ValueError(f"`{name}` must hold an array of images, not {type(images).__name__}.")
+    if labels is not None and len(labels) != len(images):
+        raise ValueError(f"`{name}` holds {len(images)} images but {len(labels)} labels.")
+    _inputs.checked(model, images, labels)
+    in_memory = hasattr(images, "__array__")
+    return np.reshape(images, (-1, *model.image_shape)) if in_memory else images
+
+
+def _convert(encoder: Any, quantization: str | None, calibration: Any) -> bytes:
+    tf = tensorflow()
+    with tempfile.TemporaryDirectory() as folder, _quiet():
+        _serving.save_signature(encoder, Path(folder))
+        converter = tf.lite.TFLiteConverter.from_saved_model(folder)
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+        if quantization is not None:
+            converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        if quantization == "float16":
+            converter.target_spec.supported_types = [tf.float16]
+        if quantization != "int8":
+            return bytes(converter.convert())
+
+        def samples() -> Iterator[list[np.ndarray]]:
+            return ([image[None]] for image in calibration)
+
+        from ai_edge_litert.schema_py_generated import BuiltinOperator
+
+        # The debugger is TensorFlow's only public way to keep chosen ops in float.
+        converter.representative_dataset = samples
+        floating = [op for op in vars(BuiltinOperator) if op.isupper() and op not in _INTEGER_OPS]
+        debugger = tf.lite.experimental.QuantizationDebugger(
+            converter=converter,
+            debug_dataset=samples,
+            debug_options=tf.lite.experimental.QuantizationDebugOptions(denylisted_ops=floating),
+        )
+        return bytes(debugger.get_nondebug_quantized_model())
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The converter remarks on its own internals."""
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        yield

@@ -1,0 +1,26 @@
+"""Capsule layers, for the ready-made models and for your own."""
+
+from keras_capsules.layers._attention import SAttention
+from keras_capsules.layers._conv import ConvCapsule
+from keras_capsules.layers._dense import DenseCapsule, SharedCapsule
+from keras_capsules.layers._heads import CapsuleDecoder, CapsuleLength, CapsuleMask
+from keras_capsules.layers._matrix import (
+    ClassMatrixCapsule,
+    ConvMatrixCapsule,
+    PrimaryMatrixCapsule,
+)
+from keras_capsules.layers._primary import PrimaryCapsule
+
+__all__ = [
+    "CapsuleDecoder",
+    "CapsuleLength",
+    "CapsuleMask",
+    "ClassMatrixCapsule",
+    "ConvCapsule",
+    "ConvMatrixCapsule",
+    "DenseCapsule",
+    "PrimaryCapsule",
+    "PrimaryMatrixCapsule",
+    "SAttention",
+    "SharedCapsule",
+]

@@ -1,0 +1,82 @@
+"""STM-CapsNet's attention over convolutional features."""
+
+import math
+from typing import Any
+
+from keras import ops
+
+from keras_capsules import _checks
+from keras_capsules._backend import Shape, Tensor, register
+from keras_capsules.layers._base import KernelLayer
+from keras_capsules.ops._squash import widen
+
+
+@register
+class SAttention(KernelLayer):
+    """S-Attention, as this project reads Wen, Xue and Ji (2023).
+
+        y = x + x · sigmoid(excite(relu(squeeze(mean over the grid of x))) + conv1x1(x))
+
+    The first term of the gate weighs channels and the second weighs positions.
+
+    Input and output: `(batch, *grid, channels)`.
+
+    Args:
+        reduction: The squeeze step keeps one channel in this many.
+        kernel_initializer, kernel_regularizer: As in Keras, for all three kernels.
+
+    >>> SAttention()(keras.ops.ones((1, 6, 5, 32))).shape
+    TensorShape([1, 6, 5, 32])
+    """
+
+    def __init__(self, *, reduction: int = 8, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self.reduction = _checks.whole("reduction", reduction)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+    def build(self, input_shape: Shape) -> None:
+        if len(input_shape) < 3 or input_shape[-1] is None:
+            raise self._shape_error("takes features (batch, *grid, channels)", input_shape)
+        channels = input_shape[-1]
+        hidden = max(channels // self.reduction, 1)
+
+        def kernel(name: str, inputs: int, outputs: int) -> Any:
+            return self.add_weight(
+                name=name,
+                shape=(inputs, outputs),
+                initializer=self._initializer(inputs**-0.5),
+                regularizer=self.kernel_regularizer,
+                autocast=False,
+            )
+
+        def bias(name: str, size: int) -> Any:
+            return self.add_weight(name=name, shape=(size,), initializer="zeros", autocast=False)
+
+        self.squeeze_kernel = kernel("squeeze_kernel", channels, hidden)
+        self.squeeze_bias = bias("squeeze_bias", hidden)
+        self.excite_kernel = kernel("excite_kernel", hidden, channels)
+        self.excite_bias = bias("excite_bias", channels)
+        self.spatial_kernel = kernel("spatial_kernel", channels, 1)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        x = self._positions(inputs)
+        y = ops.reshape(x * (1 + self._gate(x)), ops.shape(inputs))
+        if self.compute_dtype == "float16":
+            y = ops.clip(y, -65504.0, 65504.0)
+        return ops.cast(y, self.compute_dtype)
+
+    def gate(self, inputs: Tensor) -> Tensor:
+        """The sigmoid in the formula, in the input's shape."""
+        return ops.reshape(self._gate(self._positions(inputs)), ops.shape(inputs))
+
+    def _positions(self, inputs: Tensor) -> Tensor:
+        shape = ops.shape(inputs)
+        x = ops.cast(widen(inputs), self.variable_dtype)
+        return ops.reshape(x, (-1, math.prod(shape[1:-1]), shape[-1]))
+
+    def _gate(self, x: Tensor) -> Tensor:
+        hidden = ops.relu(ops.matmul(ops.mean(x, axis=1), self.squeeze_kernel) + self.squeeze_bias)
+        channel = ops.matmul(hidden, self.excite_kernel) + self.excite_bias
+        return ops.sigmoid(ops.expand_dims(channel, 1) + ops.matmul(x, self.spatial_kernel))

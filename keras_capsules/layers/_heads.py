@@ -1,0 +1,123 @@
+"""Layers that read class capsules: their lengths, a mask, and a decoder."""
+
+import math
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_capsules import _checks
+from keras_capsules._backend import Shape, Tensor, register
+from keras_capsules._labels import to_targets
+from keras_capsules.layers._base import Layer
+from keras_capsules.ops._squash import length, widen
+
+
+@register
+class CapsuleLength(Layer):
+    """Each capsule's length: `(..., dim)` to `(...)`. Stays float32 under mixed precision.
+
+    >>> CapsuleLength()(keras.ops.array([[[3.0, 4.0]]])).numpy()
+    array([[5.]], dtype=float32)
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+
+    def compute_output_spec(self, inputs: Tensor) -> Tensor:
+        return keras.KerasTensor(inputs.shape[:-1], self.variable_dtype)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape[:-1]
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return length(inputs)
+
+
+@register
+class CapsuleMask(Layer):
+    """Zero all capsules but the chosen ones, and flatten them for a decoder.
+
+    Input: capsules `(batch, classes, dim)`, which keeps the longest; or `[capsules, labels]`,
+    with integer, one-hot or multi-hot labels.
+    Output: `(batch, classes · dim)`.
+
+    >>> CapsuleMask()(keras.ops.array([[[1.0, 1.0], [3.0, 4.0]]])).numpy()
+    array([[0., 0., 3., 4.]], dtype=float32)
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+
+    def compute_output_shape(self, input_shape: Any) -> Shape:
+        shape = input_shape[0] if isinstance(input_shape[0], list | tuple) else input_shape
+        if len(shape) != 3 or None in shape[1:]:
+            raise self._shape_error("takes capsules (batch, classes, dim)", shape)
+        return (shape[0], shape[1] * shape[2])
+
+    def build(self, input_shape: Any) -> None:
+        self.compute_output_shape(input_shape)
+
+    def call(self, inputs: Any) -> Tensor:
+        capsules, labels = inputs if isinstance(inputs, list | tuple) else (inputs, None)
+        return ops.cast(mask_capsules(capsules, labels), self.compute_dtype)
+
+
+def mask_capsules(capsules: Tensor, labels: Tensor) -> Tensor:
+    capsules = widen(capsules)
+    _, classes, dim = capsules.shape
+    if labels is None:
+        keep = ops.one_hot(ops.argmax(length(capsules), axis=-1), classes)
+    else:
+        keep = to_targets(labels, classes)
+    masked = capsules * ops.expand_dims(ops.cast(keep, capsules.dtype), -1)
+    return ops.reshape(masked, (-1, classes * dim))
+
+
+@register
+class CapsuleDecoder(Layer):
+    """Dense layers from masked capsules to an image (Sabour, Frosst and Hinton, 2017).
+
+    Input: `(batch, features)`, as `CapsuleMask` gives.
+    Output: `(batch, *image_shape)`, with values from 0 to 1.
+
+    Args:
+        image_shape: The shape of one reconstruction.
+        hidden_units: The sizes of the ReLU layers before the sigmoid one.
+
+    >>> CapsuleDecoder((8, 6, 1), hidden_units=(16,))(keras.ops.ones((1, 20))).shape
+    TensorShape([1, 8, 6, 1])
+    """
+
+    def __init__(
+        self,
+        image_shape: tuple[int, ...],
+        *,
+        hidden_units: tuple[int, ...] = (512, 1024),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.image_shape = _checks.wholes("image_shape", image_shape)
+        self.hidden_units = _checks.wholes("hidden_units", hidden_units)
+        sizes = [(units, "relu") for units in self.hidden_units]
+        self.dense_layers = [
+            keras.layers.Dense(units, activation, dtype=self.dtype_policy)
+            for units, activation in [*sizes, (math.prod(self.image_shape), "sigmoid")]
+        ]
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], *self.image_shape)
+
+    def build(self, input_shape: Shape) -> None:
+        if len(input_shape) != 2:
+            raise self._shape_error(
+                "takes (batch, features): put a CapsuleMask before it", input_shape
+            )
+        for layer in self.dense_layers:
+            layer.build(input_shape)
+            input_shape = layer.compute_output_shape(input_shape)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        for layer in self.dense_layers:
+            inputs = layer(inputs)
+        return ops.reshape(inputs, (-1, *self.image_shape))

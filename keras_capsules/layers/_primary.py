@@ -1,0 +1,124 @@
+"""The layer that turns convolutional features into vector capsules."""
+
+import math
+from typing import Any
+
+from keras import ops
+
+from keras_capsules import _checks
+from keras_capsules._backend import Shape, Tensor, on_cpu, register
+from keras_capsules.layers._base import KernelLayer
+from keras_capsules.ops._convolution import break_even_batch, transform_conv
+from keras_capsules.ops._squash import ACTIVATIONS, activation_name, widen
+
+ALGORITHMS = ("auto", "direct", "transform")
+
+
+@register
+class PrimaryCapsule(KernelLayer):
+    """A convolution whose channels are read as capsules (Sabour, Frosst and Hinton, 2017).
+
+        u = squash(reshape(conv(x) + bias))
+
+    Input: `(batch, *grid, channels)`, with 1 to 3 grid axes.
+    Output: `(batch, *new_grid, num_types, capsule_dim)`.
+
+    Args:
+        num_types: Capsules at each position.
+        capsule_dim: Numbers in each capsule.
+        kernel_size, strides, padding: As in a Keras convolution.
+        activation: `"squash"`, `"e_squash"` or None.
+        algorithm: `"direct"` is the backend's convolution. `"transform"` computes the same
+            function of the same weights with far fewer multiplications, on a fixed 2-D grid.
+            `"auto"` chooses from shape, batch size and device.
+        kernel_initializer, kernel_regularizer: As in Keras.
+
+    >>> PrimaryCapsule(4, 8, 3, strides=2)(keras.ops.ones((1, 9, 7, 5))).shape
+    TensorShape([1, 4, 3, 4, 8])
+    """
+
+    def __init__(
+        self,
+        num_types: int,
+        capsule_dim: int,
+        kernel_size: int | tuple[int, ...],
+        *,
+        strides: int | tuple[int, ...] = 1,
+        padding: str = "valid",
+        activation: Any = "squash",
+        algorithm: str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self.num_types = _checks.whole("num_types", num_types)
+        self.capsule_dim = _checks.whole("capsule_dim", capsule_dim)
+        self.kernel_size = _checks.extent("kernel_size", kernel_size)
+        self.strides = _checks.extent("strides", strides)
+        self.padding = _checks.choice("padding", padding, ("valid", "same"))
+        self.activation = activation_name(activation)
+        self.algorithm = _checks.choice("algorithm", algorithm, ALGORITHMS)
+        self.supports_masking = self.kernel_size == self.strides == 1
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        if not 3 <= len(input_shape) <= 5 or input_shape[-1] is None:
+            raise self._shape_error(
+                "takes features (batch, *grid, channels) with 1 to 3 grid axes", input_shape
+            )
+        grid = self._output_grid(input_shape[1:-1], self.kernel_size, self.strides, self.padding)
+        return (input_shape[0], *grid, self.num_types, self.capsule_dim)
+
+    def build(self, input_shape: Shape) -> None:
+        self.compute_output_shape(input_shape)
+        rank = len(input_shape) - 2
+        if self.algorithm == "transform" and (rank != 2 or None in input_shape[1:]):
+            raise self._shape_error(
+                'needs a fixed 2-D grid for algorithm="transform": use "auto"', input_shape
+            )
+        self._steps = _checks.per_axis("strides", self.strides, rank)
+        window = (*_checks.per_axis("kernel_size", self.kernel_size, rank), input_shape[-1])
+        filters = self.num_types * self.capsule_dim
+        self.kernel = self.add_weight(
+            name="kernel",
+            shape=(*window, filters),
+            # Features of ordinary size then give capsules of length near 1 before the squash.
+            initializer=self._initializer(math.sqrt(4 / (math.prod(window) * self.capsule_dim))),
+            regularizer=self.kernel_regularizer,
+            autocast=False,
+        )
+        self.bias = self.add_weight(
+            name="bias", shape=(filters,), initializer="zeros", autocast=False
+        )
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        features = self._convolve(inputs, training) + self.bias
+        shape = (-1, *ops.shape(features)[1:-1], self.num_types, self.capsule_dim)
+        capsules = ACTIVATIONS[self.activation](ops.reshape(features, shape))
+        return ops.cast(capsules, self.compute_dtype)
+
+    def _convolve(self, x: Tensor, training: bool) -> Tensor:
+        def direct() -> Tensor:
+            features = ops.cast(x, self.compute_dtype)
+            if self.compute_dtype == "float16":
+                features = ops.cast(widen(features), "float16")
+            kernel = ops.cast(self.kernel, self.compute_dtype)
+            return widen(ops.conv(features, kernel, self._steps, self.padding, "channels_last"))
+
+        def transform() -> Tensor:  # in float32: half precision would not survive the transforms
+            features = ops.cast(widen(x), self.variable_dtype)
+            return transform_conv(
+                features, ops.convert_to_tensor(self.kernel), self._steps, self.padding
+            )
+
+        if self.algorithm != "auto":
+            return direct() if self.algorithm == "direct" else transform()
+        grid = tuple(x.shape[1:-1])
+        if len(grid) != 2 or not all(isinstance(size, int) for size in grid) or not on_cpu():
+            return direct()
+        least = break_even_batch(grid, tuple(self.kernel.shape), self._steps, self.padding)
+        if least == math.inf:
+            return direct()
+        if isinstance(x.shape[0], int):
+            return transform() if x.shape[0] >= least else direct()
+        if training:  # Batches are seldom tiny, and a branch would slow the backward pass.
+            return transform()
+        return ops.cond(ops.shape(x)[0] >= math.ceil(least), transform, direct)

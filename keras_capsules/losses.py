@@ -1,0 +1,83 @@
+"""Capsule losses. They take integer, one-hot or multi-hot labels, in any Keras model."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_capsules import _checks, _labels
+from keras_capsules._backend import Tensor, register
+
+__all__ = ["MarginLoss", "SpreadLoss"]
+
+
+@register
+class MarginLoss(keras.losses.Loss):
+    """The margin loss on capsule lengths (Sabour, Frosst and Hinton, 2017).
+
+        Σ_k T_k max(0, m⁺ - |v_k|)² + λ (1 - T_k) max(0, |v_k| - m⁻)²
+
+    Args:
+        positive_margin: m⁺, the length that a present class should reach.
+        negative_margin: m⁻, the length that an absent class should stay under.
+        absent_weight: λ, the weight of absent classes.
+    """
+
+    def __init__(
+        self,
+        *,
+        positive_margin: float = 0.9,
+        negative_margin: float = 0.1,
+        absent_weight: float = 0.5,
+        name: str = "margin_loss",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(name=name, **kwargs)
+        self.positive_margin = _checks.number("positive_margin", positive_margin, high=1)
+        self.negative_margin = _checks.number(
+            "negative_margin", negative_margin, high=self.positive_margin
+        )
+        self.absent_weight = _checks.number("absent_weight", absent_weight)
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        targets = _labels.to_targets(y_true, y_pred.shape[-1], self.dtype)
+        present = ops.square(ops.relu(self.positive_margin - y_pred))
+        absent = ops.square(ops.relu(y_pred - self.negative_margin))
+        return ops.sum(targets * present + self.absent_weight * (1 - targets) * absent, axis=-1)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "positive_margin": self.positive_margin,
+            "negative_margin": self.negative_margin,
+            "absent_weight": self.absent_weight,
+        }
+
+
+@register
+class SpreadLoss(keras.losses.Loss):
+    """The spread loss on capsule activations (Hinton, Sabour and Frosst, 2018).
+
+        Σ over present t and absent k of max(0, m - (a_t - a_k))²
+
+    Args:
+        margin: m. A `MatrixCapsNet` replaces it with one that rises over the run, from its
+            `margin_start` to its `margin_end`. In any other model it is fixed.
+    """
+
+    def __init__(self, *, margin: float = 0.2, name: str = "spread_loss", **kwargs: Any) -> None:
+        super().__init__(name=name, **kwargs)
+        self.margin = _checks.number("margin", margin, high=1)
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        classes = y_pred.shape[-1]
+        targets = _labels.to_targets(y_true, classes, self.dtype)
+        if _labels.is_sparse(y_true, classes):  # one present class: no need for all pairs
+            gaps = ops.sum(targets * y_pred, axis=-1, keepdims=True) - y_pred
+            return ops.sum((1 - targets) * ops.square(ops.relu(self.margin - gaps)), axis=-1)
+        gaps = y_pred[:, :, None] - y_pred[:, None, :]
+        pairs = targets[:, :, None] * (1 - targets[:, None, :])
+        return ops.sum(pairs * ops.square(ops.relu(self.margin - gaps)), axis=(1, 2))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "margin": self.margin}

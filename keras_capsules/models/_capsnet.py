@@ -1,0 +1,56 @@
+"""CapsNet."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from keras_capsules._backend import register
+from keras_capsules.models._vector import Changes, VectorClassifier
+
+
+@register
+class CapsNet(VectorClassifier):
+    """The network of "Dynamic Routing Between Capsules" (Sabour, Frosst and Hinton, 2017).
+
+    Input: images `(batch, *input_shape)`. Output: capsule lengths `(batch, num_classes)`.
+
+    Args:
+        input_shape: `(height, width, channels)`.
+        num_classes: At least 2.
+        stem: `"paper"` (the 9 by 9 layers), `"compact"` (small batch-normalised convolutions, for
+            any image size), or a Keras model from pixels in 0..255 to a feature map.
+        routing_iterations: Iterations of dynamic routing.
+        reconstruction_weight: The weight of the summed squared pixel error. 0 builds no decoder.
+        multi_label: Whether an image may belong to several classes.
+        class_names: Kept with the model and its exports.
+        pixel_range: The lowest and highest pixel value of the input.
+        standardize: Give each image zero mean and unit variance, inside the model.
+        stem_filters: The first convolution's width: 256 for the paper stem, 24 for the compact
+            one, whose later layers grow with it.
+        primary_types: Primary capsules at each position: 32 for the paper stem, otherwise 16.
+        primary_dim, class_dim: Numbers in a primary and in a class capsule.
+        leaky, learn_prior: As in `layers.DenseCapsule`.
+        algorithm: As in `layers.PrimaryCapsule`. `"direct"` also routes through plain votes.
+
+    >>> CapsNet((28, 28, 1), 10).count_params()
+    8215568
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        num_classes: int,
+        *,
+        stem: Any = "paper",
+        routing_iterations: int = 3,
+        reconstruction_weight: float = 0.0005,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            input_shape,
+            num_classes,
+            Changes(),
+            stem=stem,
+            routing_iterations=routing_iterations,
+            reconstruction_weight=reconstruction_weight,
+            **kwargs,
+        )

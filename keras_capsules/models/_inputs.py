@@ -1,0 +1,146 @@
+"""Checks on what users pass to `fit`, `evaluate` and `predict`."""
+
+import warnings
+from collections.abc import Sized
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_capsules._backend import tensorflow
+from keras_capsules._labels import is_sparse, label_rule
+
+_NOT_FINITE = (
+    "The images hold NaN or infinite pixels. Remove those images, or fill the gaps, "
+    "for example with numpy.nan_to_num."
+)
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray) or keras.ops.is_tensor(x)
+
+
+def _is_dataset(x: Any) -> bool:
+    return any(cls.__name__ == "DatasetV2" for cls in type(x).__mro__)
+
+
+def checked(model: Any, x: Any, y: Any = None) -> Any:
+    """Check arrays now, or return a `tf.data.Dataset` that checks each batch as it passes."""
+    if _is_dataset(x):
+        return _checked_dataset(model, x)
+    if _is_array(x):
+        _check_shape(model.image_shape, tuple(x.shape))
+        images = x if isinstance(x, np.ndarray) else keras.ops.convert_to_numpy(x)
+        if not images.size:
+            raise ValueError("There are no images: the array is empty.")
+        low, high = float(images.min()), float(images.max())
+        if not np.isfinite([low, high]).all():
+            raise ValueError(_NOT_FINITE)
+        if _looks_unscaled(model.pixel_range, low, high):
+            _warn_of_range(model.pixel_range, low, high)
+    if y is not None and (_is_array(y) or isinstance(y, list)):
+        _check_labels(model, keras.ops.convert_to_numpy(y) if keras.ops.is_tensor(y) else y)
+    return x
+
+
+def _check_shape(expected: tuple[int, ...], shape: tuple[Any, ...]) -> None:
+    found = (*shape[1:], 1) if len(shape) == 3 and expected[-1] == 1 else shape[1:]
+    if len(found) == 3 and all(a in (None, b) for a, b in zip(found, expected, strict=True)):
+        return
+    if shape in (expected, expected[:2]):
+        remedy = "Add a batch axis: images[None] for one image, .batch(n) for a dataset."
+    elif found == (expected[2], *expected[:2]):
+        remedy = "Put the channels last: images.transpose(0, 2, 3, 1)."
+    elif found[:2] == expected[:2]:
+        remedy = f"Convert them to {expected[2]} channel(s), or change the model's `input_shape`."
+    else:
+        remedy = "Resize or reshape them, or change the model's `input_shape`."
+    wanted = ", ".join(map(str, expected))
+    raise ValueError(f"The model takes images of shape (batch, {wanted}), not {shape}. {remedy}")
+
+
+def _looks_unscaled(pixel_range: tuple[float, float], low: Any, high: Any) -> Any:
+    """Whether pixels seem to be on another scale. Works on numbers and on tensors."""
+    if pixel_range[1] >= 100:
+        return (high <= 1.0) & (high > low)
+    return high > pixel_range[1] + 20.0 * (pixel_range[1] - pixel_range[0])
+
+
+def _warn_of_range(pixel_range: tuple[float, float], low: float, high: float) -> None:
+    seen = "0..1" if high <= 1 else "0..255"
+    warnings.warn(
+        f"The pixels look like {seen}, but the model expects {pixel_range[0]:g}.."
+        f"{pixel_range[1]:g}. Rescale them, or build the model with "
+        f"pixel_range=({seen.replace('..', ', ')}).",
+        stacklevel=4,
+    )
+
+
+def _check_labels(model: Any, y: Any) -> None:
+    labels, classes = np.asarray(y), model.num_classes
+    if labels.dtype.kind not in "biuf" or labels.ndim not in (1, 2) or not labels.size:
+        found = f"{labels.dtype} labels of shape {labels.shape}"
+    elif is_sparse(labels, classes):
+        wrong = labels[~np.isin(labels, np.arange(classes))]
+        found = f"the label {wrong[0]}" if wrong.size else ""
+    elif labels.shape[1] != classes:
+        found = f"labels of shape {labels.shape}"
+    elif not 0 <= labels.min() <= labels.max() <= 1:
+        found = f"values from {labels.min()} to {labels.max()}"
+    else:
+        found = ""
+        if not model.multi_label and labels.sum(axis=1).max() >= 2:
+            warnings.warn(
+                "Some images have several labels. Build the model with multi_label=True, "
+                "so that `accuracy` scores the whole set.",
+                stacklevel=4,
+            )
+    if found:
+        raise ValueError(f"Received {found}. {label_rule(classes)}")
+
+
+def _checked_dataset(model: Any, dataset: Any) -> Any:
+    spec = keras.tree.flatten(dataset.element_spec)[0]
+    if spec.shape.rank is not None:
+        _check_shape(model.image_shape, tuple(spec.shape))
+    tf = tensorflow()
+    if tf is None or not spec.dtype.is_floating:
+        return dataset
+    pixel_range = model.pixel_range
+
+    def warn(low: Any, high: Any) -> bool:
+        _warn_of_range(pixel_range, low, high)
+        return True
+
+    @tf.autograph.experimental.do_not_convert
+    def check(*batch: Any) -> Any:
+        images = tf.nest.flatten(batch)[0]
+        low, high = tf.reduce_min(images), tf.reduce_max(images)
+        finite = tf.debugging.Assert(tf.reduce_all(tf.math.is_finite(images)), [_NOT_FINITE])
+        warned = tf.cond(
+            _looks_unscaled(pixel_range, low, high),
+            lambda: tf.numpy_function(warn, [low, high], tf.bool),
+            lambda: tf.constant(False),
+        )
+        with tf.control_dependencies([finite, warned]):
+            return tf.nest.map_structure(tf.identity, batch if len(batch) > 1 else batch[0])
+
+    return dataset.map(check).prefetch(1)
+
+
+def steps_per_epoch(arguments: dict[str, Any]) -> int | None:
+    """The batches in one epoch of a call to `fit` with these arguments, if that can be known."""
+    x = arguments["x"]
+    if arguments["steps_per_epoch"]:
+        return int(arguments["steps_per_epoch"])
+    if _is_dataset(x):
+        count = int(x.cardinality())
+        return count if count > 0 else None
+    if _is_array(x):
+        count = x.shape[0]
+        if arguments["validation_data"] is None:
+            count = int(count * (1.0 - arguments["validation_split"]))
+        return -(-count // (arguments["batch_size"] or 32))
+    if isinstance(x, keras.utils.PyDataset):
+        return x.num_batches
+    return len(x) if isinstance(x, Sized) and not isinstance(x, list | tuple | dict) else None

@@ -1,0 +1,78 @@
+"""The optimiser behind `compile(optimizer="auto")`."""
+
+import math
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_capsules._backend import Tensor, register, tensorflow
+
+_BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-7
+_WARM_UP_SHARE = 0.1
+_WARM_UP_WITHOUT_END = 50
+_FINAL_SHARE = 0.01
+
+
+@register
+class ScheduledAdam(keras.optimizers.Optimizer):
+    """Adam with a linear warm-up and a cosine decay over a run of known length.
+
+    `learning_rate` is the peak, and stays a plain variable that callbacks may change. The run's
+    start and length are variables too, so they are saved and can change without a new trace.
+    """
+
+    def __init__(self, *, learning_rate: Any = 1e-3, **kwargs: Any) -> None:
+        super().__init__(learning_rate=learning_rate, **kwargs)
+        self.run = self.add_variable((2,), name="run", aggregation="only_first_replica")
+
+    def plan(self, done: int, total: int | None) -> None:
+        """Say that `done` of `total` steps lie behind. Without a total there is no decay."""
+        start = int(ops.convert_to_numpy(self.iterations)) - done if total else 0
+        self.run.assign([float(start), float(total or 0)])
+
+    def rate_factor(self) -> Tensor:
+        """The next step's share of the peak learning rate."""
+        start, total = ops.unstack(ops.convert_to_tensor(self.run))
+        step = ops.cast(self.iterations, "float32") - start
+        warm_up = ops.where(total > 0, ops.ceil(_WARM_UP_SHARE * total), _WARM_UP_WITHOUT_END)
+        progress = ops.clip((step - warm_up) / ops.maximum(total - warm_up, 1.0), 0.0, 1.0)
+        decay = _FINAL_SHARE + (1 - _FINAL_SHARE) * (1 + ops.cos(math.pi * progress)) / 2
+        return ops.minimum((step + 1) / warm_up, 1.0) * ops.where(total > 0, decay, 1.0)
+
+    def build(self, variables: list[Any]) -> None:
+        if not self.built:
+            super().build(variables)
+            self._momentums, self._velocities = self.add_optimizer_variables(
+                variables, ["momentum", "velocity"]
+            )
+
+    def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Tensor) -> None:
+        """Work out the step size once, not once for each variable."""
+        step = ops.cast(self.iterations + 1, "float32")
+        correction = ops.sqrt(1 - ops.power(_BETA_2, step)) / (1 - ops.power(_BETA_1, step))
+        rate = ops.cast(learning_rate, "float32") * self.rate_factor() * correction
+        super()._backend_update_step(grads, variables, rate)
+
+    def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
+        index = self._get_variable_index(variable)
+        momentum, velocity = self._momentums[index], self._velocities[index]
+        rate = ops.cast(learning_rate, variable.dtype)
+        gradient = ops.cast(gradient, variable.dtype)
+        if tf := tensorflow():  # one pass over memory where the ops below take a dozen
+            constants = (0.0, 0.0, _BETA_1, _BETA_2, _EPSILON)
+            names = ("beta1_power", "beta2_power", "beta1", "beta2", "epsilon")
+            tf.raw_ops.ResourceApplyAdam(
+                var=variable.handle,
+                m=momentum.handle,
+                v=velocity.handle,
+                lr=rate,
+                grad=tf.convert_to_tensor(gradient),
+                **{
+                    k: tf.constant(v, variable.dtype) for k, v in zip(names, constants, strict=True)
+                },
+            )
+            return
+        self.assign_add(momentum, (gradient - momentum) * (1 - _BETA_1))
+        self.assign_add(velocity, (ops.square(gradient) - velocity) * (1 - _BETA_2))
+        self.assign_sub(variable, rate * momentum / (ops.sqrt(velocity) + _EPSILON))

@@ -1,0 +1,92 @@
+"""Capsule lengths and the non-linearities that bound them."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import keras
+from keras import ops
+
+from keras_capsules import _checks
+from keras_capsules._backend import Tensor, register
+
+Activation: TypeAlias = Callable[[Tensor], Tensor]
+
+# Past this size both non-linearities equal the unit vector in float32. The constant and the
+# shortest length below also survive being stored as float16 in an export.
+_SATURATED = 2.0**15
+_SHORTEST = 1e-6
+
+
+def _tensor(x: Tensor) -> Tensor:
+    return x if isinstance(x, keras.KerasTensor) else ops.convert_to_tensor(x)
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in at least float32, with any float16 overflow brought back to the largest value."""
+    x = _tensor(x)
+    dtype = keras.backend.standardize_dtype(x.dtype)
+    if dtype == "float16":
+        return ops.clip(ops.cast(x, "float32"), -65504.0, 65504.0)
+    return x if dtype in ("float32", "float64") else ops.cast(x, "float32")
+
+
+def _shrink(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` scaled down so that its square cannot overflow, that vector's length, and the scale."""
+    x = widen(x)
+    largest = ops.max(ops.abs(ops.stop_gradient(x)), axis=axis, keepdims=True)
+    scale = _SATURATED / ops.maximum(largest, _SATURATED)
+    x = x * scale
+    squared = ops.sum(ops.square(x), axis=axis, keepdims=True)
+    return x, ops.maximum(ops.sqrt(squared + 1e-20), _SHORTEST), scale
+
+
+def length(x: Tensor) -> Tensor:
+    """Euclidean length over the last axis, with a finite gradient at zero."""
+    _, size, scale = _shrink(x, -1)
+    return ops.squeeze(size * ops.reciprocal(scale), -1)
+
+
+def _like(result: Tensor, x: Tensor) -> Tensor:
+    dtype = keras.backend.standardize_dtype(x.dtype)
+    return ops.cast(result, dtype) if "float" in dtype else result
+
+
+@register
+def squash(x: Tensor, *, axis: int = -1) -> Tensor:
+    """Shrink vectors to a length below 1 (Sabour, Frosst and Hinton, 2017).
+
+        squash(s) = |s|² / (1 + |s|²) · s / |s|
+
+    Computed in float32 and returned in the input's shape and type.
+    """
+    x = _tensor(x)
+    s, size, _ = _shrink(x, axis)
+    return _like(s * (size / (1 + ops.square(size))), x)
+
+
+@register
+def e_squash(x: Tensor, *, axis: int = -1) -> Tensor:
+    """A squash that is steeper near zero, as this project reads Wen, Xue and Ji (2023).
+
+        e_squash(s) = (1 - exp(-|s|)) · s / |s|
+
+    Computed in float32 and returned in the input's shape and type.
+    """
+    x = _tensor(x)
+    s, size, _ = _shrink(x, axis)
+    # 1 - exp(-n) = 2t / (1 + t) with t = tanh(n / 2): exact near zero, and TFLite has no expm1.
+    half = ops.tanh(size / 2)
+    return _like(s * (2 * half / ((1 + half) * size)), x)
+
+
+ACTIVATIONS: dict[str | None, Activation] = {
+    "squash": squash,
+    "e_squash": e_squash,
+    None: lambda x: x,
+}
+
+
+def activation_name(activation: Any) -> str | None:
+    """The key in `ACTIVATIONS` for a name, None, or one of the two functions."""
+    name = activation.__name__ if activation in (squash, e_squash) else activation
+    return _checks.choice("activation", name, ACTIVATIONS)

@@ -1,0 +1,117 @@
+"""The files of a run, and the order of writing that lets it resume after any crash."""
+
+import dataclasses
+import json
+import shutil
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_capsules._files import (
+    STAGING_PREFIX,
+    is_occupied,
+    read_json,
+    staged,
+    write_csv,
+    write_json,
+)
+
+_PROGRESS_MEMBER = "run_progress.json"  # inside the checkpoint, where Keras ignores it
+
+
+@dataclasses.dataclass
+class Progress:
+    step: int = 0
+    seconds: float = 0.0
+    history: list[dict[str, float]] = dataclasses.field(default_factory=list)
+
+    def best(self) -> dict[str, float]:
+        """The latest of the epochs with the highest validation accuracy."""
+        return max(reversed(self.history), key=lambda row: row["val_accuracy"])
+
+    def is_out_of(self, patience: int | None) -> bool:
+        if patience is None or not self.history:
+            return False
+        first_best = max(self.history, key=lambda row: row["val_accuracy"])
+        return len(self.history) - first_best["epoch"] >= patience
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.plan = path / "run.json"
+        self.checkpoint = path / "checkpoint.keras"
+        self.model = path / "model.keras"
+        self.history = path / "history.csv"
+        self.saved_model = path / "saved_model"
+        self.tensorboard = path / "tensorboard"
+        self.results = path / "results.json"
+
+    def check(self, plan: dict[str, Any], resume: bool, overwrite: bool) -> None:
+        """Refuse a folder that this run may not use."""
+        if not is_occupied(self.path):
+            return
+        if not self.plan.is_file():
+            raise FileExistsError(
+                f"{self.path} exists and is not a run folder. Choose a new or empty folder."
+            )
+        if overwrite:
+            return
+        if not resume:
+            raise FileExistsError(
+                f"{self.path} holds a run. Choose another folder, or pass --resume to go on or "
+                "--overwrite to replace it (in Python, resume=True or overwrite=True)."
+            )
+        stored = read_json(self.plan)
+        if stored["fingerprint"] != plan["fingerprint"]:
+            raise ValueError(
+                f"{self.path} was trained on other data or other splits ({stored['data']}). "
+                "Resume with that data, or start a new run."
+            )
+        for name, before in stored["settings"].items():
+            now = plan["settings"][name]
+            if now != before and not (name == "epochs" and now > before):
+                raise ValueError(
+                    f"{self.path} was started with {name}={before!r}, not {now!r}. A resumed run "
+                    "keeps its settings, and may only be given more epochs."
+                )
+
+    def begin(self, plan: dict[str, Any], overwrite: bool) -> None:
+        """Record the plan. `overwrite` first removes a run's own files, and no others."""
+        own = (self.results, self.checkpoint, self.model, self.history, self.saved_model)
+        leftovers = list(self.path.glob(f"{STAGING_PREFIX}*"))
+        for path in [*own, self.tensorboard, *leftovers] if overwrite else leftovers:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+        write_json(self.plan, plan)
+
+    def save(self, model: keras.Model, progress: Progress) -> None:
+        with staged(self.checkpoint) as draft:
+            model.save(draft)
+            with zipfile.ZipFile(draft, "a") as archive:
+                archive.writestr(_PROGRESS_MEMBER, json.dumps(dataclasses.asdict(progress)))
+
+    def publish(self, progress: Progress) -> None:
+        """Derive the history and the best model from a checkpoint taken at an epoch's end.
+
+        Doing this again on resuming completes what a crash cut short.
+        """
+        if progress.best() is progress.history[-1]:
+            with staged(self.model) as draft:
+                shutil.copyfile(self.checkpoint, draft)
+        write_csv(self.history, progress.history)
+
+    def restore(self) -> tuple[Any, Progress]:
+        try:
+            with zipfile.ZipFile(self.checkpoint) as archive:
+                progress = Progress(**json.loads(archive.read(_PROGRESS_MEMBER)))
+        except (zipfile.BadZipFile, KeyError) as error:
+            raise ValueError(
+                f"{self.checkpoint} is damaged ({error}). To go on from the best epoch, "
+                f"copy {self.model.name} over it."
+            ) from None
+        return keras.saving.load_model(self.checkpoint), progress

@@ -1,0 +1,6 @@
+"""Hyperparameter search with KerasTuner."""
+
+from keras_capsules.tuning._hypermodels import CapsNetHyperModel, MatrixHyperModel, STMHyperModel
+from keras_capsules.tuning._search import search
+
+__all__ = ["CapsNetHyperModel", "MatrixHyperModel", "STMHyperModel", "search"]

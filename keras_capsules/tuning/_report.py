@@ -1,0 +1,67 @@
+"""A search's results as a table and a plot."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from keras_capsules._files import staged
+from keras_capsules.tuning._engine import OBJECTIVE
+
+
+def ranked(oracle: Any, hypermodel: Any) -> list[dict[str, Any]]:
+    """A row for each trial, best first. Among equals the longer, then the earlier trial wins."""
+    rows = []
+    for trial in oracle.trials.values():
+        values, done = trial.hyperparameters.values, trial.status == "COMPLETED"
+        rows.append(
+            {
+                "trial": int(trial.trial_id),
+                "status": "completed" if done else "failed",
+                OBJECTIVE: round(trial.score, 6) if done else None,
+                "epochs": values.get("tuner/epochs", hypermodel._recipe.epochs),
+                **hypermodel._arguments(values),
+            }
+        )
+    return sorted(
+        rows, key=lambda r: (r[OBJECTIVE] is None, -(r[OBJECTIVE] or 0), -r["epochs"], r["trial"])
+    )
+
+
+def table(rows: Sequence[Mapping[str, Any]]) -> str:
+    def text(value: Any) -> str:
+        return f"{value:.4g}" if isinstance(value, float) else str(value).lower()
+
+    cells = [list(rows[0]), *([text(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in cells)
+
+
+def plot(rows: Sequence[Mapping[str, Any]], hyperparameters: Sequence[Any], path: Path) -> None:
+    """Validation accuracy against each hyperparameter."""
+    from matplotlib.figure import Figure
+
+    rows = [row for row in rows if row[OBJECTIVE] is not None]
+    lines = -(-len(hyperparameters) // 4)
+    figure = Figure(figsize=(13, 3 * lines + 0.4), layout="constrained")
+    panels = figure.subplots(lines, 4, sharey=True, squeeze=False)
+    groups = (
+        ("trials", rows, {"color": "tab:blue", "alpha": 0.6}),
+        ("default", [r for r in rows if r["trial"] == 0], {"color": "black", "marker": "s"}),
+        ("best", rows[:1], {"color": "tab:red", "marker": "*", "s": 140}),
+    )
+    for panel, hp in zip(panels.flat, hyperparameters, strict=False):
+        for label, members, style in groups:
+            values = [row[hp.name] or 0 for row in members]
+            panel.scatter(values, [row[OBJECTIVE] for row in members], label=label, **style)
+        panel.set_xlabel(hp.name)
+        if getattr(hp, "sampling", None) == "log":
+            panel.set_xscale("log")
+            panel.tick_params(axis="x", which="minor", labelbottom=False)
+        elif hp.name in ("num_shared_matrices", "routing_iterations") and hasattr(hp, "values"):
+            panel.set_xticks(hp.values, [str(value or "none") for value in hp.values])
+    for panel in panels.flat[len(hyperparameters) :]:
+        panel.remove()
+    figure.supylabel("validation accuracy")
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    with staged(path) as draft:
+        figure.savefig(draft, dpi=90)

@@ -1,0 +1,27 @@
+"""Tune a small matrix-capsule network: λ, the E-step temperature, margins and learning rate."""
+
+import argparse
+import sys
+
+from keras_capsules import data, training, tuning
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--data", help="a path or a dataset's name (default: a Fashion-MNIST sample)")
+parser.add_argument("--epochs", type=int, default=2, help="for each trial")
+parser.add_argument("--limit", type=int, help="the most training images to use")
+parser.add_argument("--output-dir", default="searches/matrix")
+parser.add_argument("--max-trials", type=int, default=10)
+args = parser.parse_args()
+
+try:
+    tuning.search(
+        data.load(args.data, limit=args.limit),
+        args.output_dir,
+        recipe=training.Recipe(
+            model="matrix", arguments={"capsule_types": (8, 8, 8)}, epochs=args.epochs
+        ),
+        max_trials=args.max_trials,
+        space={},  # to fix or narrow: {"margin_end": 0.9, "temperature": (4, 32)}
+    )
+except (ValueError, OSError) as error:
+    sys.exit(f"error: {error}")
