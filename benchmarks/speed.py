@@ -82,7 +82,7 @@ def routing(kind: str, types: int = 32, classes: int = 10) -> Work:
     def step(x: Any) -> Any:
         with tf.GradientTape() as tape:
             tape.watch(x)
-            loss = tf.nn.l2_loss(layer(x))
+            loss = tf.nn.l2_loss(layer(x, training=True))
         return [tf.convert_to_tensor(g) for g in tape.gradient(loss, [x, layer.kernel.value])]
 
     return lambda: [step(x)[1].numpy() for _ in range(5)], 5 * 128

@@ -47,7 +47,9 @@ class CapsNet(keras.Model):
         self.primary = keras.layers.Conv2D(256, 9, strides=2)
         self.routing = Routing(10, 16)
         sizes = ((512, "relu"), (1024, "relu"), (784, "sigmoid"))
-        self.decoder = keras.Sequential([keras.layers.Dense(*size) for size in sizes])
+        self.decoder = keras.Sequential(
+            [keras.Input((160,)), *(keras.layers.Dense(*size) for size in sizes)]
+        )
 
     def call(self, inputs: Any) -> Any:
         images, labels = inputs if isinstance(inputs, tuple | list) else (inputs, None)

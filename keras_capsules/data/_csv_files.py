@@ -44,6 +44,9 @@ def _file_score(table: Path, cell: str) -> int:
 
 def score(table: Path, rows: Sequence[list[str]]) -> int:
     """How much the rows look like file names beside other cells."""
+    # A pixel's value can match a file such as 5.png, so pixel rows are told apart first.
+    if any(sum(cell.isdigit() and int(cell) > 1 for cell in row) > 8 for row in rows):
+        rows = [[cell for cell in row if not cell.isdigit()] for row in rows]
     return sum(
         max(_file_score(table, cell) for cell in row[:3] + row[-2:]) for row in rows if len(row) > 1
     )

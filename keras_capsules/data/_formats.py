@@ -38,7 +38,9 @@ def read_source(
         source = _tfds.read_tfds(str(name), viewpoints)
     if viewpoints != "all" and source.crop is None:
         raise ValueError(f"`viewpoints` applies to smallNORB only, not to {name}.")
-    if "fashion" not in path.name.lower() and re.search("mnist|svhn", path.name.lower()):
+    if re.search("fashion.?mnist", path.name.lower()):
+        source.augment = ("flip",)  # its images are centred, and shifts only slow a short run
+    elif re.search("mnist|svhn", path.name.lower()):
         source.digits = source.digits or source.class_names == list("0123456789")
     return source
 

@@ -71,9 +71,9 @@ def image_shape(file: Encoded) -> tuple[int, int, int]:
     with _opened(file) as image:
         width, height = image.size
         # Pillow turns TIFF sizes itself, and would decode a PNG to look for more metadata.
-        if image.format != "TIFF" and "exif" in image.info:
-            if image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
-                width, height = height, width
+        tagged = image.format != "TIFF" and "exif" in image.info
+        if tagged and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
+            width, height = height, width
         if image.mode == "P":
             colours = np.reshape(image.getpalette() or [], (-1, 3))
             return height, width, 1 if (colours == colours[:, :1]).all() else 3

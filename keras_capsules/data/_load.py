@@ -101,9 +101,9 @@ def renumber(labels: np.ndarray, names: Sequence[str], wanted: Sequence[str]) ->
     elif list(wanted) == numbers and len(names) == len(wanted) and not any(map(str.isdigit, names)):
         places = list(range(len(names)))
     else:
+        unknown = [name for name in names if name not in wanted]
         raise ValueError(
-            f"The model does not know the classes {listing([n for n in names if n not in wanted])}. "
-            f"It knows {listing(wanted)}."
+            f"The model does not know the classes {listing(unknown)}. It knows {listing(wanted)}."
         )
     if labels.ndim == 1:
         return np.array(places, "int32")[labels]

@@ -110,6 +110,7 @@ class RoutingLayer(KernelLayer):
         activation: Any = "squash",
         leaky: bool = False,
         learn_prior: bool = False,
+        vote_scale: float = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
@@ -117,14 +118,19 @@ class RoutingLayer(KernelLayer):
         self.activation = activation_name(activation)
         self.leaky = bool(leaky)
         self.learn_prior = bool(learn_prior)
+        self.vote_scale = _checks.positive("vote_scale", vote_scale)
 
-    def _add_routing_weights(self, shape: tuple[int, ...], terms: float, rivals: float) -> None:
+    def _add_routing_weights(
+        self, shape: tuple[int, ...], terms: float, rivals: float, length: float = 0.4
+    ) -> None:
         """Add `kernel`, and `prior` if learned.
 
         A parent starts as a sum of `terms` independent votes, each divided among `rivals`
-        parents. The scale gives that sum a length near 0.5, where the squash is steepest.
+        parents. The scale gives that sum about `length` for unit children. Past ten rivals it
+        grows more slowly: votes large enough to make up for them would make routing run away.
         """
-        deviation = 0.75 * rivals / math.sqrt(terms * shape[-1])
+        gain = length * min(rivals, math.sqrt(10 * rivals)) / self.vote_scale
+        deviation = gain / math.sqrt(terms * shape[-1])
         self.kernel = self._add_matrices(
             shape, self._initializer(deviation), self.kernel_regularizer
         )
@@ -134,6 +140,12 @@ class RoutingLayer(KernelLayer):
                 name="prior", shape=shape[:2], initializer="zeros", autocast=False
             )
 
-    def _routing(self) -> Routing:
+    def _matrices(self) -> Tensor:
+        kernel = ops.convert_to_tensor(self.kernel)
+        return kernel if self.vote_scale == 1 else kernel * self.vote_scale
+
+    def _routing(self, training: bool) -> Routing:
         prior: Tensor = None if self.prior is None else ops.convert_to_tensor(self.prior)
-        return Routing(self.routing_iterations, ACTIVATIONS[self.activation], self.leaky, prior)
+        return Routing(
+            self.routing_iterations, ACTIVATIONS[self.activation], self.leaky, prior, training
+        )

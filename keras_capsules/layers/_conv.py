@@ -8,7 +8,7 @@ from keras_capsules import _checks
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._base import RoutingLayer
 from keras_capsules.ops._routing import Routed, cast_votes, route_votes
-from keras_capsules.ops._squash import widen
+from keras_capsules.ops._squash import bound_samples
 
 
 @register
@@ -27,6 +27,8 @@ class ConvCapsule(RoutingLayer):
         kernel_size, strides, padding: As in a Keras convolution.
         routing_iterations, activation, leaky: As in `ops.dynamic_routing`.
         learn_prior: Learn the routing logits' start, one for each matrix.
+        vote_scale: A constant factor on the kernel, whose initial values make up for it. Below 1
+            it slows the kernel's learning, which keeps a sum of many children from saturating.
         kernel_initializer, kernel_regularizer: As in Keras.
 
     >>> ConvCapsule(6, 12, 3, strides=2)(keras.ops.ones((1, 7, 9, 4, 8))).shape
@@ -60,25 +62,25 @@ class ConvCapsule(RoutingLayer):
         )
         shape = (self._windows.size, self.num_types, input_shape[-1], self.capsule_dim)
         rivals = self.num_types / float((self._windows.share**2).mean()) ** 0.5
-        # Twice the usual scale: these capsules are the next layer's input, and must not fade.
-        self._add_routing_weights(shape, self._windows.size, 2 * rivals)
+        # Longer than usual: these capsules are the next layer's input, and must not fade.
+        self._add_routing_weights(shape, self._windows.size, rivals, length=2.5)
 
-    def call(self, inputs: Tensor) -> Tensor:
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         shape = (-1, *self._windows.grid, self.num_types, self.capsule_dim)
-        return ops.cast(ops.reshape(self._route(inputs)[0], shape), self.compute_dtype)
+        return ops.cast(ops.reshape(self._route(inputs, training)[0], shape), self.compute_dtype)
 
     def couplings(self, inputs: Tensor) -> Tensor:
         """The last couplings, `(batch, *new_grid, window positions · types, num_types)`."""
         inputs = ops.convert_to_tensor(inputs)
         if not self.built:
             self.build(tuple(inputs.shape))
-        couplings = ops.swapaxes(self._route(inputs)[1](), 2, 3)
+        couplings = ops.swapaxes(self._route(inputs, False)[1](), 2, 3)
         return ops.reshape(couplings, (-1, *self._windows.grid, *self.kernel.shape[:2]))
 
-    def _route(self, inputs: Tensor) -> Routed:
+    def _route(self, inputs: Tensor, training: bool) -> Routed:
         windows = self._windows
-        children = windows.gather(ops.cast(widen(inputs), self.variable_dtype))
+        children = windows.gather(ops.cast(bound_samples(inputs), self.variable_dtype))
         children = ops.reshape(children, (-1, windows.size, inputs.shape[-1]))
-        votes = cast_votes(children, ops.convert_to_tensor(self.kernel))
+        votes = cast_votes(children, self._matrices())
         shape = (-1, windows.count, self.num_types, windows.size, self.capsule_dim)
-        return route_votes(ops.reshape(votes, shape), self._routing(), windows)
+        return route_votes(ops.reshape(votes, shape), self._routing(training), windows)

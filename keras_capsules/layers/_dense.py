@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -10,8 +11,8 @@ from keras_capsules import _checks
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._base import RoutingLayer
 from keras_capsules.ops._regions import region_cells, split_grid
-from keras_capsules.ops._routing import Routed, route_direct, route_factored, route_shared
-from keras_capsules.ops._squash import widen
+from keras_capsules.ops._routing import Routed, Routing, route_direct, route_factored, route_shared
+from keras_capsules.ops._squash import bound_samples
 
 _TYPICAL_LENGTH = 32  # stands in for an unknown axis when the initial scale is chosen
 _FACTORED_FROM_BATCH = 8
@@ -37,27 +38,35 @@ class _FullRouting(RoutingLayer):
             )
         return (input_shape[0], self.num_capsules, self.capsule_dim)
 
+    def compute_output_spec(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Keras 3.16's recurrent layers work out their output's mask, but do not hand it on.
+        source = getattr(getattr(inputs, "_keras_history", None), "operation", None)
+        if isinstance(source, keras.layers.RNN | keras.layers.Bidirectional):
+            source.supports_masking = True
+        return keras.KerasTensor(self.compute_output_shape(inputs.shape), self.compute_dtype)
+
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor = None) -> None:
         return None
 
-    def call(self, inputs: Tensor, mask: Tensor = None) -> Tensor:
-        return ops.cast(self._route(self._children(inputs, mask))[0], self.compute_dtype)
+    def call(self, inputs: Tensor, mask: Tensor = None, training: bool = False) -> Tensor:
+        poses, _ = self._route(self._children(inputs, mask), self._routing(training))
+        return ops.cast(poses, self.compute_dtype)
 
     def couplings(self, inputs: Tensor, *, mask: Tensor = None) -> Tensor:
         """The last iteration's couplings: the input's shape with `num_capsules` for `dim`."""
         inputs = ops.convert_to_tensor(inputs)
         if not self.built:
             self.build(tuple(inputs.shape))
-        couplings = self._route(self._children(inputs, mask))[1]()
+        couplings = self._route(self._children(inputs, mask), self._routing(False))[1]()
         return _masked(ops.reshape(couplings, (*ops.shape(inputs)[:-1], self.num_capsules)), mask)
 
     def _children(self, inputs: Tensor, mask: Tensor) -> Tensor:
         """`(batch, children, dim)`. A masked child becomes zero, and so adds to no parent."""
-        inputs = _masked(ops.cast(widen(inputs), self.variable_dtype), mask)
+        inputs = ops.cast(bound_samples(_masked(inputs, mask)), self.variable_dtype)
         shape = ops.shape(inputs)
         return ops.reshape(inputs, (-1, math.prod(shape[1:-1]), shape[-1]))
 
-    def _route(self, children: Tensor) -> Routed:
+    def _route(self, children: Tensor, routing: Routing) -> Routed:
         raise NotImplementedError
 
 
@@ -86,6 +95,8 @@ class DenseCapsule(_FullRouting):
             them, and `"auto"` chooses from shape and batch size.
         routing_iterations, activation, leaky: As in `ops.dynamic_routing`.
         learn_prior: Learn the routing logits' start.
+        vote_scale: A constant factor on the kernel, whose initial values make up for it. Below 1
+            it slows the kernel's learning, which keeps a sum of many children from saturating.
         kernel_initializer, kernel_regularizer: As in Keras.
 
     >>> DenseCapsule(10, 16)(keras.ops.ones((1, 6, 6, 4, 8))).shape
@@ -110,14 +121,14 @@ class DenseCapsule(_FullRouting):
         shape = (children, self.num_capsules, input_shape[-1], self.capsule_dim)
         self._add_routing_weights(shape, children, self.num_capsules)
 
-    def _route(self, children: Tensor) -> Routed:
+    def _route(self, children: Tensor, routing: Routing) -> Routed:
         batch, _, dim = children.shape
         factored = self.algorithm == "factored"
         if self.algorithm == "auto":
             few = isinstance(batch, int) and batch < _FACTORED_FROM_BATCH
             factored = dim <= min(self.capsule_dim, 16) and not few
         route = route_factored if factored else route_direct
-        return route(children, ops.convert_to_tensor(self.kernel), self._routing())
+        return route(children, self._matrices(), routing)
 
 
 @register
@@ -139,6 +150,8 @@ class SharedCapsule(_FullRouting):
         per_type: Give each child type its own matrix in each region.
         routing_iterations, activation, leaky: As in `ops.dynamic_routing`.
         learn_prior: Learn the routing logits' start, one for each matrix.
+        vote_scale: A constant factor on the kernel, whose initial values make up for it. Below 1
+            it slows the kernel's learning, which keeps a sum of many children from saturating.
         kernel_initializer, kernel_regularizer: As in Keras.
 
     >>> SharedCapsule(10, 16)(keras.ops.ones((1, 6, 6, 4, 8))).shape
@@ -182,7 +195,7 @@ class SharedCapsule(_FullRouting):
             raise ValueError("`regions` needs a layer that was built on a grid of fixed size.")
         return split_grid(tuple(self._grid), self.num_shared_matrices).copy()
 
-    def _route(self, children: Tensor) -> Routed:
+    def _route(self, children: Tensor, routing: Routing) -> Routed:
         batch, count, dim = ops.shape(children)
         types, regions = self._types, self.num_shared_matrices
         cells = ops.reshape(children, (batch, count // types, types * dim))
@@ -200,7 +213,7 @@ class SharedCapsule(_FullRouting):
         if self.per_type:
             groups = ops.swapaxes(ops.reshape(cells, (batch, regions, size, types, dim)), 2, 3)
             groups = ops.reshape(groups, (batch, regions * types, size, dim))
-        poses, couplings = route_shared(groups, ops.convert_to_tensor(self.kernel), self._routing())
+        poses, couplings = route_shared(groups, self._matrices(), routing)
 
         def by_child() -> Tensor:
             result = couplings()

@@ -38,7 +38,7 @@ class STMCapsNet(VectorClassifier):
         num_shared_matrices: int | None = DEFAULT_SHARED_MATRICES,
         attention: bool = True,
         activation: Any = "e_squash",
-        l2_weight: float = 1e-5,
+        l2_weight: float = 1e-4,
         per_type: bool | None = None,
         **kwargs: Any,
     ) -> None:

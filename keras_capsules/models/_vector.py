@@ -18,6 +18,9 @@ from keras_capsules.models import _stems
 from keras_capsules.models._classifier import CapsuleClassifier, sample_mean
 
 _COMPACT_GRID = 8
+# Adam moves all matrices in step, so one update changes a class capsule in proportion to the
+# children for each class. With many, it saturates the squash for good; past this, votes shrink.
+_CHILDREN_PER_CLASS = 24
 _LARGEST_RECONSTRUCTION = 32
 
 # The latest scores and their poses, on their way from `call` to `compute_loss`. Replicas are
@@ -108,6 +111,7 @@ class VectorClassifier(CapsuleClassifier):
                 activation=changes.activation,
                 leaky=leaky,
                 learn_prior=learn_prior,
+                vote_scale=min(_CHILDREN_PER_CLASS * num_classes / math.prod(x.shape[1:-1]), 1.0),
                 name="class_capsules",
             )
             return ClassScores(name="scores")(head(x))

@@ -131,7 +131,7 @@ def route_em(
     cost_scale = parents / share.sum(-1, keepdims=True) if settings.normalize_cost else dim
 
     ones = ops.reshape(ops.ones_like(activations), (-1, len(share), 1, children))
-    assignments = ones * np.repeat(share / parents, parents, axis=1)
+    assignments = ops.tile(ones * (share / parents), (1, 1, parents, 1))
     for step, inverse_temperature in enumerate(settings.schedule(), start=1):
         assignments = ops.reshape(assignments, (-1, parents, children))
         weights = ops.expand_dims(assignments * activations, 2)

@@ -17,7 +17,7 @@ from keras import ops
 from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.ops._softmax import softmax
-from keras_capsules.ops._squash import ACTIVATIONS, Activation, activation_name, widen
+from keras_capsules.ops._squash import ACTIVATIONS, Activation, activation_name, bound_samples
 from keras_capsules.ops._windows import Windows
 
 Routed: TypeAlias = tuple[Tensor, Callable[[], Tensor]]
@@ -32,11 +32,15 @@ class Routing:
     activation: Activation
     leaky: bool = False
     prior: Tensor = None
+    training: bool = False
+
+    def softmax(self, logits: Tensor, axis: int) -> Tensor:
+        return softmax(logits, axis, self.leaky, self.training)
 
     def first_couplings(self, kernel: Tensor) -> Tensor:
         """The first couplings, which ignore the input: `(matrices or 1, parents)`."""
         logits = ops.zeros((1, kernel.shape[1]), kernel.dtype) if self.prior is None else self.prior
-        return softmax(logits, 1, self.leaky)
+        return self.softmax(logits, 1)
 
     def run(
         self,
@@ -80,7 +84,7 @@ def dynamic_routing(
     Returns:
         The parents, `(batch, parents, dim)`, in at least float32.
     """
-    votes = widen(votes)
+    votes = bound_samples(votes)
     if len(votes.shape) != 4:
         raise ValueError(
             "`votes` must have shape (batch, children, parents, dim). "
@@ -103,7 +107,7 @@ def route_votes(votes: Tensor, routing: Routing, windows: Windows | None = None)
         if routing.prior is not None:
             logits = logits + ops.transpose(routing.prior)
         if windows is None:
-            return softmax(logits, -2, routing.leaky)
+            return routing.softmax(logits, -2)
         return windows.softmax(logits, routing.leaky)
 
     def couple(parents: Tensor) -> Tensor:
@@ -141,7 +145,7 @@ def route_factored(children: Tensor, kernel: Tensor, routing: Routing) -> Routed
         logits = _total(ops.matmul(parents, ops.swapaxes(w, 1, 2)) * u for u, w in pairs)
         if routing.prior is not None:
             logits = logits + ops.transpose(routing.prior)[:, None, :]
-        return softmax(logits, 0, routing.leaky)
+        return routing.softmax(logits, 0)
 
     def combine(couplings: Tensor) -> Tensor:
         return _total(ops.matmul(couplings * u, w) for u, w in pairs)
@@ -166,12 +170,13 @@ def route_shared(groups: Tensor, kernel: Tensor, routing: Routing) -> Routed:
     matrices = ops.reshape(ops.transpose(kernel, (1, 0, 2, 3)), (parent_count, -1, out_dim))
 
     def couple(parents: Tensor) -> Tensor:
-        wanted = ops.matmul(parents, ops.swapaxes(matrices, 1, 2))
-        wanted = ops.reshape(wanted, (parent_count, -1, count, in_dim))
-        logits = ops.matmul(ops.transpose(wanted, (1, 2, 0, 3)), ops.swapaxes(groups, 2, 3))
+        # Transposing the matrices instead would make an export store them twice.
+        wanted = ops.matmul(matrices, ops.swapaxes(parents, 1, 2))
+        wanted = ops.reshape(wanted, (parent_count, count, in_dim, -1))
+        logits = ops.matmul(ops.transpose(wanted, (3, 1, 0, 2)), ops.swapaxes(groups, 2, 3))
         if routing.prior is not None:
             logits = logits + routing.prior[:, :, None]
-        return softmax(logits, 2, routing.leaky)  # (batch, groups, parents, members)
+        return routing.softmax(logits, 2)  # (batch, groups, parents, members)
 
     def combine(couplings: Tensor) -> Tensor:
         return transform(ops.transpose(ops.matmul(couplings, groups), (2, 0, 1, 3)))

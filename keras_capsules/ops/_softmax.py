@@ -15,7 +15,7 @@ def exponentials(logits: Tensor, axis: int, leaky: bool) -> tuple[Tensor, Tensor
     return ops.exp(logits - peak), peak
 
 
-def softmax(logits: Tensor, axis: int, leaky: bool = False) -> Tensor:
+def softmax(logits: Tensor, axis: int, leaky: bool = False, training: bool = False) -> Tensor:
     """Softmax without a transpose. `leaky` adds a logit of 0 and drops its share."""
 
     def forward(logits: Tensor) -> Tensor:
@@ -28,5 +28,10 @@ def softmax(logits: Tensor, axis: int, leaky: bool = False) -> Tensor:
         return y, lambda upstream: y * (upstream - ops.sum(upstream * y, axis, keepdims=True))
 
     # TensorFlow does not fuse the automatic gradient, which takes half as many passes again.
+    # Inference stays plain, because a SavedModel does not carry a custom gradient well.
     tf = tensorflow()
-    return tf.custom_gradient(with_gradient)(logits) if tf else forward(logits)
+    return (
+        tf.custom_gradient(with_gradient)(tf.identity(logits))
+        if tf and training
+        else forward(logits)
+    )

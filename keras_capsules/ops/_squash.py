@@ -30,11 +30,21 @@ def widen(x: Tensor) -> Tensor:
     return x if dtype in ("float32", "float64") else ops.cast(x, "float32")
 
 
+def _saturation_scale(x: Tensor, axis: int | tuple[int, ...]) -> Tensor:
+    largest = ops.max(ops.abs(ops.stop_gradient(x)), axis=axis, keepdims=True)
+    return _SATURATED / ops.maximum(largest, _SATURATED)
+
+
+def bound_samples(x: Tensor) -> Tensor:
+    """Scale down any sample with enormous values, whose routing gradients could overflow."""
+    x = widen(x)
+    return x * _saturation_scale(x, tuple(range(1, len(x.shape))))
+
+
 def _shrink(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
     """`x` scaled down so that its square cannot overflow, that vector's length, and the scale."""
     x = widen(x)
-    largest = ops.max(ops.abs(ops.stop_gradient(x)), axis=axis, keepdims=True)
-    scale = _SATURATED / ops.maximum(largest, _SATURATED)
+    scale = _saturation_scale(x, axis)
     x = x * scale
     squared = ops.sum(ops.square(x), axis=axis, keepdims=True)
     return x, ops.maximum(ops.sqrt(squared + 1e-20), _SHORTEST), scale

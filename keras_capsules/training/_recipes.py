@@ -75,9 +75,9 @@ class Recipe:
 
 
 PRESETS = {
-    "svhn": Recipe(epochs=40, augment=("shift", "light", "cutout")),
+    "svhn": Recipe(epochs=30, augment=("shift", "light", "cutout")),
     "matrix-mnist": Recipe(
-        model="matrix", arguments={"conv_filters": 64, "capsule_types": (8, 8, 8)}, epochs=6
+        model="matrix", arguments={"conv_filters": 64, "capsule_types": (8, 8, 8)}, epochs=4
     ),
 }
 

@@ -1,0 +1,143 @@
+import csv
+import json
+import os
+import runpy
+import sys
+import time
+
+import numpy as np
+import pytest
+from formats import serve_downloads, write_smallnorb, write_svhn
+from helpers import COMMAND, ROOT, TINY_OPTIONS, run, save_npz, separable, start
+from PIL import Image
+
+from _keras_capsules_cli import main
+
+NAMES = ["=1+1", "bee, big", "猫"]
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+
+    def call(*arguments, status=0):
+        found = main(list(map(str, arguments)))
+        output = capsys.readouterr()
+        assert found == status, output.err
+        return output.err if status else output.out
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """A folder of photos, and a run trained on it."""
+    root = tmp_path_factory.mktemp("project")
+    for i, (image, k) in enumerate(zip(*separable(90, (12, 10, 3), 3), strict=True)):
+        (root / "photos" / NAMES[k]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(root / "photos" / NAMES[k] / f"{i}.png")
+    result = run(
+        *COMMAND, "train", "photos", "--epochs", 15, "--batch-size", 16, *TINY_OPTIONS, cwd=root
+    )
+    assert result.stderr == ""
+    assert "Device: " in result.stdout
+    return root / "photos", root / "runs/photos-stm"
+
+
+def test_help_loads_no_heavy_library():
+    imports = run(sys.executable, "-X", "importtime", *COMMAND[1:], "train", "--help").stderr
+    assert not {"keras", "tensorflow", "numpy"} & {
+        line.split("|")[-1].strip() for line in imports.splitlines()
+    }
+
+
+def test_every_form_of_a_model_predicts_and_evaluates_alike(project, cli):
+    photos, folder = project
+    assert "agree" in cli("export", folder, folder / "model.tflite")
+    assert "against" in cli("export", folder, folder / "int8.tflite", "--quantization", "int8")
+    accuracy = json.loads((folder / "results.json").read_text())["test_accuracy"]
+    scores = []
+    for name in ("", "model.keras", "saved_model", "model.tflite"):
+        assert (
+            cli("evaluate", folder / name, photos) == f"Accuracy: {accuracy:.2%} on 9 test images\n"
+        )
+        rows = list(csv.DictReader(cli("predict", folder / name, photos, "--scores").splitlines()))
+        assert [row["class_name"] for row in rows] == ["'=1+1"] * 30 + [NAMES[1]] * 30 + [
+            NAMES[2]
+        ] * 30
+        scores.append([float(row["猫"]) for row in rows])
+    assert np.ptp(scores, axis=0).max() <= 2e-4
+
+
+def test_other_data_is_resized_and_matched_by_class_name(project, cli, tmp_path):
+    x, y = separable(30, (24, 20, 3), 3)
+    np.savez(tmp_path / "more.npz", x=x, y=2 - y, class_names=NAMES[::-1])
+    assert "100.00% on 30 images" in cli("evaluate", project[1], tmp_path / "more.npz")
+
+
+def test_mistakes_give_a_message(project, cli, tmp_path):
+    photos, folder = project
+    for name in ("bad.png", "bad.keras", "bad.tflite"):
+        (tmp_path / name).write_text("junk")
+    for arguments, message in [
+        (["train", photos, "--output-dir", folder], "holds a run"),
+        (["train", photos, "--epochs", 0], "`epochs` must be"),
+        (["train", photos, "--resume"], "need --output-dir"),
+        (["train", photos, "--set", "stem=paper", "--output-dir", tmp_path / "new"], "too small"),
+        (["train", photos, "--augment", "spin", "--output-dir", tmp_path / "new"], "'shift'"),
+        (["predict", folder, tmp_path / "bad.png"], "bad.png: not a JPEG"),
+        (["predict", folder, tmp_path / "none.png"], "does not exist"),
+        (["predict", tmp_path / "bad.keras", photos], "damaged"),
+        (["predict", tmp_path / "bad.tflite", photos], "not a TFLite file"),
+        (["export", folder, folder / "saved_model"], "--overwrite"),
+    ]:
+        assert message in cli(*arguments, status=1)
+    assert not (tmp_path / "new").exists()
+    result = run(*COMMAND, "train", tmp_path / "bad.png", check=False)
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+
+
+def test_a_killed_run_resumes(tmp_path, cli):
+    options = [
+        save_npz(tmp_path / "data.npz"),
+        "--epochs",
+        12,
+        "--batch-size",
+        16,
+        "--model",
+        "capsnet",
+        *TINY_OPTIONS,
+    ]
+    folder = tmp_path / "run"
+    process = start(*COMMAND, "train", *options, "--output-dir", folder, "--checkpoint-minutes", 0)
+    while not (folder / "history.csv").exists() and process.poll() is None:
+        time.sleep(0.05)
+    process.kill()
+    process.communicate()
+    assert "from step" in cli("train", "--resume", "--output-dir", folder)
+    rows = list(csv.DictReader((folder / "history.csv").read_text().splitlines()))
+    assert [int(row["epoch"]) for row in rows] == list(range(1, 13))
+    assert float(rows[-1]["val_accuracy"]) > 0.9
+
+
+def run_example(monkeypatch, name, folder, *options):
+    monkeypatch.setattr(sys, "argv", [name, "--epochs", "1", "--output-dir", str(folder), *options])
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    return json.loads((folder / "results.json").read_text())
+
+
+def test_the_svhn_example_runs_the_real_builder(tmp_path, monkeypatch, offline_tfds):
+    write_svhn(tmp_path)
+    serve_downloads(offline_tfds, monkeypatch, tmp_path)
+    assert (
+        run_example(monkeypatch, "train_svhn.py", tmp_path / "run")["data"]["source"]
+        == "svhn_cropped"
+    )
+
+
+def test_the_smallnorb_example(tmp_path, monkeypatch, cli):
+    write_smallnorb(tmp_path)
+    options = ["--data", str(tmp_path), "--limit", "5", "--viewpoints", "novel-azimuth"]
+    results = run_example(monkeypatch, "train_smallnorb.py", tmp_path / "run", *options)
+    assert results["settings"]["arguments"]["standardize"]
+    assert "on 20 test images" in cli("evaluate", tmp_path / "run")

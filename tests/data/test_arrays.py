@@ -1,0 +1,231 @@
+"""Array formats, tensorflow-datasets, splits and batches."""
+
+import socket
+
+import numpy as np
+import pytest
+from formats import serve_downloads, write_idx, write_smallnorb, write_svhn
+from helpers import separable
+
+from keras_capsules import data
+from keras_capsules.data import _formats, _tfds
+from keras_capsules.data._load import renumber
+
+X, Y = separable(40, (6, 5, 1), 4)
+
+
+def pairs(images, labels):
+    return sorted(zip(map(np.ndarray.tobytes, images), labels.tolist(), strict=True))
+
+
+def contents(*splits):
+    return sorted(pair for split in splits for pair in pairs(split.images, split.labels))
+
+
+def npz(folder, **arrays):
+    np.savez(folder / "data.npz", **arrays)
+    return folder / "data.npz"
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"x": X, "y": Y},
+        {"images": X[..., 0], "labels": Y[:, None] + 1},
+        {"X_train": X / 255, "y_train": np.eye(4)[Y]},
+        {"train_images": X.astype("uint16") * 257, "train_labels": np.array(list("abcd"))[Y]},
+        {
+            "x_train": X[:30].astype(int),
+            "y_train": Y[:30],
+            "x_test": X[30:],
+            "y_test": Y[30:] * 1.0,
+        },
+    ],
+)
+def test_npz_forms(tmp_path, arrays):
+    loaded = data.load(npz(tmp_path, **arrays))
+    assert contents(loaded.train, loaded.validation, loaded.test) == pairs(X, Y)
+    assert len(loaded.test) == len(arrays.get("x_test", range(4)))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"a": X, "b": Y}, "'a', 'b'.*x_train"),
+        ({"x": X, "y": Y.astype(object)}, "pickled"),
+        ({"x": X, "y": Y[1:]}, "40 images but labels"),
+        ({"x": X * np.nan, "y": Y}, "NaN"),
+        ({"x": X - 128.0, "y": Y}, "Scale them"),
+        ({"x": X.reshape(40, -1), "y": Y}, "Reshape"),
+        ({"x": X.transpose(0, 3, 1, 2), "y": Y}, "channels first"),
+        ({"x": X, "y": Y, "class_names": ["a", "b"]}, "out of range"),
+        ({"x": X[:4], "y": np.arange(4)}, "too few"),
+    ],
+)
+def test_bad_npz_files(tmp_path, arrays, message):
+    with pytest.raises(ValueError, match=message):
+        data.load(npz(tmp_path, **arrays))
+
+
+def write_mnist(folder, suffix):
+    for name, part in (("train", slice(30)), ("t10k", slice(30, None))):
+        write_idx(folder / f"{name}-images-idx3-ubyte{suffix}", X[part, ..., 0])
+        write_idx(folder / f"{name}-labels-idx1-ubyte{suffix}", Y[part])
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_idx(tmp_path, suffix):
+    write_mnist(tmp_path, suffix)
+    for source in (tmp_path, tmp_path / f"train-images-idx3-ubyte{suffix}"):
+        loaded = data.load(source)
+        assert contents(loaded.train, loaded.validation) == pairs(X[:30], Y[:30])
+        assert contents(loaded.test) == pairs(X[30:], Y[30:])
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda folder: npz(folder, x=X, y=Y),
+        lambda folder: write_mnist(folder, ""),
+        lambda folder: write_mnist(folder, ".gz"),
+        write_svhn,
+        write_smallnorb,
+    ],
+)
+def test_truncated_files_are_named(tmp_path, write):
+    write(tmp_path)
+    file = max(tmp_path.iterdir(), key=lambda path: path.stat().st_size)
+    file.write_bytes(file.read_bytes()[:500])
+    with pytest.raises(ValueError, match=f"{file.name} is truncated"):
+        data.load(tmp_path)
+
+
+@pytest.mark.parametrize("local", [True, False])
+def test_svhn_validates_on_a_contiguous_block(tmp_path, offline_tfds, monkeypatch, local):
+    arrays = write_svhn(tmp_path)
+    serve_downloads(offline_tfds, monkeypatch, tmp_path)
+    loaded = data.load(tmp_path if local else "svhn_cropped")
+    x, y = arrays["train"]
+    assert contents(loaded.train) == pairs(x[:54], y[:54])
+    assert contents(loaded.validation) == pairs(x[54:], y[54:])
+    assert contents(loaded.test) == pairs(*arrays["test"])
+    with pytest.raises(ValueError, match="digits"):
+        loaded.train.dataset(augment=["flip"])
+
+
+@pytest.mark.parametrize("form", ["plain", "gzipped", "tensorflow-datasets"])
+def test_smallnorb(tmp_path, offline_tfds, monkeypatch, form):
+    write_smallnorb(tmp_path, ".gz" * (form == "gzipped"))
+    serve_downloads(offline_tfds, monkeypatch, tmp_path)
+    source = "smallnorb" if form == "tensorflow-datasets" else tmp_path
+
+    def seen(viewpoints, channel):
+        loaded = data.load(source, viewpoints=viewpoints)
+        assert loaded.image_shape == (32, 32, 2)
+        assert next(iter(loaded.train.dataset()))[0].shape[1:] == (32, 32, 2)
+        assert loaded.train.images.shape[1:] == (48, 48, 2)
+        splits = (loaded.train, loaded.validation, loaded.test)
+        return [set(split.images[..., channel].ravel().tolist()) for split in splits]
+
+    assert seen("all", 1) == [{42, 43}, {92, 93}, {2, 3}]
+    assert seen("novel-elevation", 1) == [{42}, {92}, {3}]
+    assert seen("novel-azimuth", 0) == [{20, 150}, {20, 150}, {30, 140}]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "classes"),
+    [
+        ("mnist", (28, 28, 1), 10),
+        ("fashion_mnist", (28, 28, 1), 10),
+        ("cifar10", (32, 32, 3), 10),
+        ("rock_paper_scissors", (128, 128, 3), 3),
+    ],
+)
+def test_named_sets(offline_tfds, monkeypatch, name, shape, classes):
+    """The real builders' features and storage, around generated examples."""
+    builder = offline_tfds.builder(name)
+    x, y = separable(40, builder.info.features["image"].shape, classes)
+    extra = {"id": ""} if "id" in builder.info.features else {}
+
+    def examples(part):
+        return ((i, {"image": x[i], "label": y[i], **extra}) for i in part)
+
+    splits = {"train": examples(range(30)), "test": examples(range(30, 40))}
+    monkeypatch.setattr(type(builder), "_split_generators", lambda self, dl_manager: splits)
+    loaded = data.load(name)
+    assert loaded.image_shape == shape
+    assert sorted(loaded.test.labels) == sorted(y[30:])
+    assert shape != x.shape[1:] or contents(loaded.test) == pairs(x[30:], y[30:])
+
+
+def test_a_silent_server_gives_advice(offline_tfds, monkeypatch):
+    monkeypatch.setattr(_tfds, "_TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/"
+        monkeypatch.setattr(offline_tfds.builder_cls("mnist"), "URL", url)
+        with pytest.raises(OSError, match=r"(?s)could not download.*local files"):
+            data.load("mnist")
+
+
+def test_unknown_names(offline_tfds):
+    with pytest.raises(FileNotFoundError, match="neither a file"):
+        data.load("my_photoz/")
+    with pytest.raises(ValueError, match="not an image-classification set"):
+        data.load("iris")
+
+
+def test_the_shipped_sample():
+    loaded = data.load()
+    assert (len(loaded.train), len(loaded.validation), len(loaded.test)) == (5400, 600, 1000)
+    assert loaded.class_names[9] == "Ankle boot"
+    assert _formats.SAMPLE.stat().st_size <= 3_000_000
+
+
+def test_splits_are_seeded_stratified_and_kept_by_a_limit(tmp_path):
+    y = np.repeat([0, 1, 2], [200, 100, 1])
+    path = npz(tmp_path, x=separable(301, (4, 4, 1), 3)[0], y=y)
+    first, limited = data.load(path), data.load(path, limit=31)
+    assert np.bincount(first.test.labels).tolist() == [20, 10]
+    assert np.bincount(first.validation.labels).tolist() == [20, 10]
+    assert np.bincount(limited.train.labels).tolist() == [20, 10, 1]
+    assert contents(limited.test, limited.validation) == contents(first.test, first.validation)
+    assert contents(data.load(path, seed=1).test) != contents(first.test)
+
+
+def test_stored_runs_find_their_splits_again(tmp_path):
+    """Runs and searches record this fingerprint, so the splits behind it must not change."""
+    assert data.load()._fingerprint[:16] == "98d436f730a09d6d"
+
+
+def test_batches_resume_at_any_step_and_balance_the_classes(tmp_path):
+    split = data.load(npz(tmp_path, x=X, y=Y > 0)).train
+
+    def batches(first, count):
+        return list(split._endless(8, ["shift"], 3, first, True).take(count).as_numpy_iterator())
+
+    np.testing.assert_equal(batches(0, 9)[6:], batches(6, 3))
+    _, labels, weights = map(np.concatenate, zip(*batches(0, 4), strict=True))
+    np.testing.assert_allclose(np.bincount(labels, weights), [16, 16], rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["shift", "flip", "light", "cutout"])
+def test_augmentations(tmp_path, name):
+    split = data.load(npz(tmp_path, x=X, y=Y)).train
+    images, labels = next(split.dataset(augment=[name]).as_numpy_iterator())
+    assert (labels == split.labels).all()
+    assert (images != split.images).any()
+    for new, old in zip(images, split.images, strict=True):
+        shifts = (old[i : i + 4, j : j + 3] for i in range(3) for j in range(3))
+        assert {
+            "shift": any((new[1:-1, 1:-1] == view).all() for view in shifts),
+            "flip": (new == old).all() or (new == old[:, ::-1]).all(),
+            "light": np.corrcoef(new.ravel(), old.ravel())[0, 1] > 0.9,
+            "cutout": (new != old).sum() <= 4,
+        }[name]
+
+
+def test_labels_follow_the_models_class_names():
+    assert renumber(np.array([0, 1]), ["b", "c"], ["c", "a", "b"]).tolist() == [2, 0]
+    with pytest.raises(ValueError, match="does not know the classes 'd'"):
+        renumber(np.array([0, 1]), ["b", "d"], ["a", "b"])

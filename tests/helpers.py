@@ -1,0 +1,154 @@
+"""Small data, small models and gradients on any backend."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import keras_capsules as kc
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "_keras_capsules_cli"]
+TINY = {"stem_filters": 4, "primary_types": 2, "primary_dim": 4, "class_dim": 6}
+TINY_OPTIONS = [word for name, value in TINY.items() for word in ("--set", f"{name}={value}")]
+
+needs_tensorflow = pytest.mark.skipif(
+    keras.config.backend() != "tensorflow", reason="needs the TensorFlow backend"
+)
+
+
+def numpy(x):
+    return keras.tree.map_structure(
+        lambda t: keras.ops.convert_to_numpy(keras.ops.cast(t, "float32")), x
+    )
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype("float32")
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Relative to the largest value."""
+    actual = np.asarray(numpy(actual))
+    assert actual.shape == np.shape(expected)
+    assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
+
+
+def value_and_gradients(layer, x, *, xla=False, **kwargs):
+    """The output, then the gradients of a fixed random projection of it: input first."""
+    if not layer.built:
+        layer(x)
+    weights = [w.value for w in layer.trainable_variables]
+
+    def project(y):
+        y = keras.ops.cast(y, "float32")
+        return keras.ops.sum(y * normal(*y.shape, seed=9)), y
+
+    if keras.config.backend() == "jax":
+        import jax
+
+        def forward(x, weights):
+            return project(
+                layer.stateless_call(weights, layer.non_trainable_variables, x, **kwargs)[0]
+            )
+
+        gradients, y = jax.jit(jax.grad(forward, (0, 1), has_aux=True))(x, weights)
+        return numpy([y, gradients[0], *gradients[1]])
+
+    import tensorflow as tf
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            total, y = project(layer(x, **kwargs))
+        return [y, *map(tf.convert_to_tensor, tape.gradient(total, [x, *weights]))]
+
+    step = tf.function(step, jit_compile=True, autograph=False) if xla else step
+    return numpy(step(tf.constant(x)))
+
+
+def randomize(layer, seed=1):
+    """Give biases, priors and betas values that a test can notice."""
+    for index, weight in enumerate(layer.weights):
+        if "kernel" not in weight.name:
+            weight.assign(normal(*weight.shape, seed=seed + index))
+
+
+def separable(count, shape, classes, seed=0):
+    """Noisy copies of one coarse random pattern for each class."""
+    rng = np.random.default_rng(seed)
+    coarse = np.random.default_rng(99).integers(2, size=(classes, 4, 4, shape[2])) * 180
+    rows, columns = (np.arange(side) * 4 // side for side in shape[:2])
+    labels = rng.permutation(count) % classes
+    images = coarse[labels][:, rows][:, :, columns] + rng.integers(76, size=(count, *shape))
+    return images.astype("uint8"), labels
+
+
+def save_npz(path, count=120, shape=(12, 10, 1), classes=3, seed=0):
+    x, y = separable(count, shape, classes, seed)
+    np.savez(path, x=x, y=y, class_names=["ant", "bee", "=cow"][:classes])
+    return path
+
+
+def tiny_model(kind, shape=(20, 19, 3), classes=4, **kwargs):
+    if kind == "matrix":
+        return kc.MatrixCapsNet(
+            shape, classes, **{"conv_filters": 5, "capsule_types": (2, 3, 2), **kwargs}
+        )
+    if kind == "capsnet":
+        return kc.CapsNet(shape, classes, **{**TINY, **kwargs})
+    return kc.STMCapsNet(shape, classes, **{**TINY, "stem": "compact", **kwargs})
+
+
+def run(*command, check=True, env=None, **kwargs):
+    result = subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        timeout=600,
+        env={**os.environ, **(env or {})},
+        **kwargs,
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def start(*command, env=None):
+    return subprocess.Popen(
+        list(map(str, command)),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env={**os.environ, **(env or {})},
+    )
+
+
+def finish(*processes):
+    """The output of processes that must all succeed."""
+    try:
+        outputs = [process.communicate(timeout=400)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert not any(process.returncode for process in processes), "\n".join(outputs)
+    return outputs
+
+
+def run_without(modules, script, *arguments):
+    """Run a script in a process where importing any of `modules` fails."""
+    code = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({modules!r})); "
+        "sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    return run(sys.executable, "-c", code, script, *arguments).stdout
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]

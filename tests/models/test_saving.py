@@ -1,0 +1,59 @@
+import json
+import sys
+
+import keras
+import numpy as np
+import pytest
+from helpers import ROOT, assert_close, numpy, run, separable, tiny_model
+
+X, Y = separable(8, (20, 19, 3), 4)
+COMMON = {
+    "class_names": list("abcd"),
+    "pixel_range": (0, 200),
+    "standardize": True,
+    "routing_iterations": 2,
+}
+ARGUMENTS = {
+    "capsnet": {"leaky": True, "learn_prior": True, "algorithm": "transform", "multi_label": True},
+    "stm": {
+        "num_shared_matrices": 3,
+        "per_type": False,
+        "l2_weight": 0.01,
+        "dtype": "mixed_bfloat16",
+    },
+    "matrix": {"inverse_temperature": (0.5, 2), "coordinate_addition": False, "margin_end": 0.7},
+}
+RELOAD = """
+import json, sys, keras, numpy as np, keras_capsules
+model, stored = keras.saving.load_model(sys.argv[1]), np.load(sys.argv[2])
+print(json.dumps(model.get_config()))
+model.train_on_batch(stored["x"], stored["y"])
+np.savez(sys.argv[2], *model.get_weights())
+"""
+
+
+@pytest.mark.parametrize("kind", ARGUMENTS)
+def test_training_goes_on_in_a_new_process(kind, tmp_path):
+    model = tiny_model(kind, **COMMON, **ARGUMENTS[kind])
+    model.compile(schedule_steps=5)
+    model.train_on_batch(X, Y)
+    model.save(tmp_path / "model.keras")
+    np.savez(tmp_path / "arrays.npz", x=X, y=Y)
+    result = run(sys.executable, "-c", RELOAD, tmp_path / "model.keras", tmp_path / "arrays.npz")
+    given = json.loads(json.dumps({**COMMON, **ARGUMENTS[kind]}))
+    assert given.items() <= json.loads(result.stdout).items()
+    model.train_on_batch(X, Y)
+    with np.load(tmp_path / "arrays.npz") as theirs:
+        for actual, expected in zip(theirs.values(), model.get_weights(), strict=True):
+            assert_close(actual, expected, 1e-3)
+
+
+@pytest.mark.parametrize("kind", ARGUMENTS)
+def test_files_from_release_0_1_still_load_and_train(kind):
+    folder = ROOT / "tests" / "released" / "0.1"
+    model = keras.saving.load_model(folder / f"{kind}.keras")
+    with np.load(folder / "outputs.npz") as stored:
+        assert_close(model(stored["x"]), stored[kind], 1e-4)
+        logs = model.fit(stored["x"], stored["y"], verbose=0).history
+        assert logs["loss"][0] == pytest.approx(stored[f"{kind}_loss"], rel=1e-3)
+    assert numpy(model.optimizer.iterations) == 4

@@ -1,0 +1,77 @@
+"""The papers' algorithms as plain float64 loops over one sample.
+
+Votes are a dict from `(child, parent)` to a vector, so any pattern of connections is the same
+code. A parent's key ends with its type.
+"""
+
+import itertools
+from collections import defaultdict
+
+import numpy as np
+
+
+def squash(s):
+    size = np.linalg.norm(s)
+    return size**2 / (1 + size**2) * s / size
+
+
+def e_squash(s):
+    size = np.linalg.norm(s)
+    return (1 - np.exp(-size)) * s / size
+
+
+def softmax_over_parents(logits, leaky=False):
+    totals = defaultdict(lambda: 0.0 if leaky else -np.inf)
+    for (child, _), logit in logits.items():
+        totals[child] = np.logaddexp(totals[child], logit)
+    return {(child, parent): np.exp(x - totals[child]) for (child, parent), x in logits.items()}
+
+
+def dynamic_routing(votes, iterations=3, activation=squash, leaky=False, prior=None):
+    logits = {pair: float(prior[pair]) if prior else 0.0 for pair in votes}
+    for _ in range(iterations):
+        couplings = softmax_over_parents(logits, leaky)
+        sums = defaultdict(float)
+        for (child, parent), vote in votes.items():
+            sums[parent] += couplings[child, parent] * vote.astype("float64")
+        parents = {parent: activation(s) for parent, s in sums.items()}
+        for (child, parent), vote in votes.items():
+            logits[child, parent] += vote @ parents[parent]
+    return parents, couplings
+
+
+def em_routing(votes, activations, beta_u, beta_a, lambdas, floor, temperature=1, normalize=False):
+    assignments = uniform = softmax_over_parents(dict.fromkeys(votes, 0.0))
+    for inverse_temperature in lambdas:
+        used, poses, present, logits = assignments, {}, {}, {}
+        for parent in {parent for _, parent in votes}:
+            children = [child for child, other in votes if other == parent]
+            r = np.array([used[child, parent] * activations[child] for child in children])
+            v = np.array([votes[child, parent] for child in children], "float64")
+            mean = r @ v / r.sum()
+            variance = r @ (v - mean) ** 2 / r.sum() + floor
+            cost = r.sum() * np.sum(beta_u[parent[-1]] + 0.5 * np.log(variance))
+            if normalize:
+                cost /= len(mean) * sum(uniform[child, parent] for child in children)
+            poses[parent] = mean
+            present[parent] = 1 / (1 + np.exp(-inverse_temperature * (beta_a[parent[-1]] - cost)))
+            for child, vote in zip(children, v, strict=True):
+                terms = (vote - mean) ** 2 / (2 * variance) + 0.5 * np.log(2 * np.pi * variance)
+                logits[child, parent] = (np.log(present[parent]) - terms.sum()) / temperature
+        assignments = softmax_over_parents(logits)
+    return poses, present, used
+
+
+def window_pairs(grid, types, kernel, strides, parent_types):
+    """Each `(child, parent)` of a convolutional layer, and the index of its matrix."""
+    sizes = [(n - k) // s + 1 for n, k, s in zip(grid, kernel, strides, strict=True)]
+    for place, kind in itertools.product(np.ndindex(*sizes), range(parent_types)):
+        for slot, (*offset, child_type) in enumerate(np.ndindex(*kernel, types)):
+            cell = (p * s + o for p, s, o in zip(place, strides, offset, strict=True))
+            yield (*cell, child_type), (*place, kind), (slot, kind)
+
+
+def as_array(values):
+    keys = sorted(values)
+    stacked = np.array([values[key] for key in keys])
+    return stacked.reshape(*(n + 1 for n in keys[-1]), *stacked.shape[1:])

@@ -1,0 +1,81 @@
+"""Several devices and several processes must train as one device does."""
+
+import csv
+import json
+import sys
+
+import keras
+import pytest
+from helpers import TINY, assert_close, finish, free_port, save_npz, start
+
+from keras_capsules import data, training
+
+SHAPE = (18, 20, 1)
+RECIPES = {
+    # The paper stem has no batch normalisation.
+    "stm": {"arguments": {**TINY, "stem": "paper", "num_shared_matrices": 2, "l2_weight": 0.01}},
+    "matrix": {
+        "model": "matrix",
+        "arguments": {"conv_filters": 4, "capsule_types": [2, 2, 2], "routing_iterations": 2},
+    },
+}
+COMMON = {"epochs": 2, "batch_size": 8, "learning_rate": 1e-3}
+SCRIPT = """
+import json, sys, tensorflow as tf
+from keras_capsules import data, training
+source, folder, recipe, mode = sys.argv[1:]
+if mode == "devices":
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+else:
+    strategy = training.distribution_strategy()
+assert strategy.num_replicas_in_sync == 2
+training.train(data.load(source), folder, recipe=training.Recipe(**json.loads(recipe)), strategy=strategy)
+"""
+
+
+@pytest.fixture(scope="module", params=RECIPES)
+def alone(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    source = save_npz(folder / "data.npz", count=20, shape=SHAPE)
+    recipe = {**RECIPES[request.param], **COMMON}
+    training.train(data.load(source), folder / "run", recipe=training.Recipe(**recipe))
+    return source, json.dumps(recipe), folder / "run"
+
+
+@pytest.mark.parametrize("mode", ["devices", "processes"])
+def test_the_same_loss_and_update_as_one_device(alone, mode, tmp_path):
+    source, recipe, expected = alone
+    cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
+    configs = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
+    finish(
+        *(
+            start(
+                sys.executable,
+                "-c",
+                SCRIPT,
+                source,
+                tmp_path / str(i),
+                recipe,
+                mode,
+                env={"TF_CONFIG": json.dumps(config)},
+            )
+            for i, config in enumerate(configs if mode == "processes" else [{}])
+        )
+    )
+    assert [path.name for path in tmp_path.iterdir()] == ["0"]  # only the chief writes
+    folders = (tmp_path / "0", expected)
+    for row, wanted in zip(
+        *(csv.DictReader((f / "history.csv").read_text().splitlines()) for f in folders),
+        strict=True,
+    ):
+        assert {k: float(v) for k, v in row.items()} == pytest.approx(
+            {k: float(v) for k, v in wanted.items()}, abs=2e-5
+        )
+    models = [keras.saving.load_model(folder / "checkpoint.keras") for folder in folders]
+    # Adam's moments are compared too: its update alone would hide a wrongly scaled gradient.
+    for pair in zip(
+        *(m.get_weights() + [v.numpy() for v in m.optimizer.variables] for m in models), strict=True
+    ):
+        assert_close(*pair, 2e-3)

@@ -1,0 +1,171 @@
+import csv
+import dataclasses
+import errno
+import json
+import os
+import shutil
+import signal
+
+import keras
+import numpy as np
+import pytest
+from helpers import ROOT, TINY, assert_close, save_npz
+
+from keras_capsules import data, training
+from keras_capsules.training import _devices, _guardian
+from keras_capsules.training._run_folder import Progress, RunFolder
+
+RECIPE = training.Recipe(arguments={**TINY, "routing_iterations": 1}, epochs=3, batch_size=16)
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    return data.load(save_npz(tmp_path_factory.mktemp("data") / "data.npz"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(images, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    training.train(images, folder, recipe=RECIPE, tensorboard=True)
+    return folder
+
+
+def history(folder):
+    return list(csv.DictReader((folder / "history.csv").read_text().splitlines()))
+
+
+def at_step(monkeypatch, step, action):
+    original = _guardian.Guardian.on_train_batch_end
+
+    def hook(self, batch, logs=None):
+        if self._progress.step + 1 == step:
+            action(self)
+        original(self, batch, logs)
+
+    monkeypatch.setattr(_guardian.Guardian, "on_train_batch_end", hook)
+
+
+def assert_same_run(folder, other):
+    assert [row["epoch"] for row in history(folder)] == ["1", "2", "3"]
+    for name in ("model.keras", "checkpoint.keras"):
+        weights = (keras.saving.load_model(f / name).get_weights() for f in (folder, other))
+        for pair in zip(*weights, strict=True):
+            assert_close(*pair, 1e-3)
+
+
+def test_the_run_folder(unbroken, images):
+    results = json.loads((unbroken / "results.json").read_text())
+    scores = keras.saving.load_model(unbroken / "model.keras").predict(
+        images.test.images, verbose=0
+    )
+    assert results["test_accuracy"] == pytest.approx(
+        np.mean(scores.argmax(1) == images.test.labels)
+    )
+    assert results["validation_accuracy"] == max(
+        float(r["val_accuracy"]) for r in history(unbroken)
+    )
+    assert (results["format_version"], results["seed"]) == (1, 0)
+    assert results["class_names"] == ["ant", "bee", "=cow"]
+    assert results["versions"]["keras"] == keras.__version__
+    assert (unbroken / "saved_model/saved_model.pb").is_file()
+    assert list((unbroken / "tensorboard").rglob("events.*"))
+
+
+@pytest.mark.parametrize("step", [8, 12])  # within an epoch, and at its end
+def test_ctrl_c_saves_and_the_resumed_run_is_the_same(
+    images, unbroken, tmp_path, monkeypatch, step
+):
+    at_step(monkeypatch, step, lambda _: os.kill(os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt, match=f"Saved at step {step}.*--resume"):
+        training.train(images, tmp_path, recipe=RECIPE)
+    if step == 12:  # as if the process had died between the checkpoint and what derives from it
+        (tmp_path / "history.csv").unlink()
+    training.train(images, tmp_path, resume=True)
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(images, unbroken, tmp_path, monkeypatch):
+    def fail(model, path):
+        path.write_bytes(b"half a file")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        at_step(patch, 10, lambda guardian: patch.setattr(type(guardian.model), "save", fail))
+        with pytest.raises(OSError, match=r"No space left.*last one is whole"):
+            training.train(images, tmp_path, recipe=RECIPE, checkpoint_minutes=0)
+    assert RunFolder(tmp_path).restore()[1].step == 9
+    training.train(images, tmp_path, resume=True)
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_nan_stops_the_run_and_keeps_the_last_good_model(images, tmp_path, monkeypatch):
+    at_step(monkeypatch, 8, lambda g: g.model.weights[0].assign(g.model.weights[0] * np.nan))
+    with pytest.raises(FloatingPointError, match="last good model"):
+        training.train(images, tmp_path, recipe=RECIPE, checkpoint_minutes=0)
+    for name in ("model.keras", "checkpoint.keras"):
+        assert all(
+            np.isfinite(w).all() for w in keras.saving.load_model(tmp_path / name).get_weights()
+        )
+
+
+def test_folders_are_never_overwritten_unasked(images, unbroken, tmp_path):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    (folder / "notes.txt").write_text("mine")
+    before = (folder / "results.json").read_text()
+    with pytest.raises(FileExistsError, match="--resume"):
+        training.train(images, folder, recipe=RECIPE)
+    with pytest.raises(FileExistsError, match="not a run folder"):
+        training.train(images, tmp_path, recipe=RECIPE, overwrite=True)
+    with pytest.raises(ValueError, match="batch_size=16, not 8"):
+        training.train(
+            images, folder, recipe=dataclasses.replace(RECIPE, batch_size=8), resume=True
+        )
+    with pytest.raises(ValueError, match="other data"):
+        training.train(data.load(save_npz(tmp_path / "b.npz", seed=1)), folder, resume=True)
+    assert (
+        training.train(images, folder, resume=True)["best_epoch"]
+        == json.loads(before)["best_epoch"]
+    )
+    assert (folder / "results.json").read_text() == before
+
+    stalled = dataclasses.replace(
+        RECIPE, epochs=30, patience=1, learning_rate=1e-9, class_weights=True
+    )
+    assert training.train(images, folder, recipe=stalled, overwrite=True)["epochs_run"] < 10
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_the_best_epoch_and_patience():
+    accuracies = [0.5, 0.7, 0.7, 0.6]
+    progress = Progress(
+        history=[{"epoch": i + 1, "val_accuracy": a} for i, a in enumerate(accuracies)]
+    )
+    assert progress.best()["epoch"] == 3
+    assert (progress.is_out_of(2), progress.is_out_of(3)) == (True, False)
+
+
+def test_a_run_from_release_0_1_resumes(tmp_path):
+    released = ROOT / "tests/released/0.1"
+    folder = shutil.copytree(released / "search/best", tmp_path / "run")
+    recipe = dataclasses.replace(training.load_recipe(folder / "results.json"), epochs=2)
+    training.train(data.load(released / "data.npz"), folder, recipe=recipe, resume=True)
+    assert history(folder)[0] == history(released / "search/best")[0]
+    assert len(history(folder)) == 2
+
+
+def test_bad_recipes_are_named():
+    with pytest.raises(ValueError, match=r"no setting 'attention'.*routing_iterations"):
+        training.Recipe(model="capsnet", arguments={"attention": True})
+    with pytest.raises(FileNotFoundError, match="named recipe"):
+        training.load_recipe("nothing")
+
+
+def test_an_unused_nvidia_card_gets_advice(monkeypatch):
+    import tensorflow as tf
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: [])
+    assert "[cuda]" in _devices.unused_gpu_advice()
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: ["GPU:0"])
+    assert _devices.unused_gpu_advice() is None

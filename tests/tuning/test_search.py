@@ -1,0 +1,180 @@
+import csv
+import json
+import re
+import shutil
+import sys
+
+import keras_tuner
+import pytest
+from helpers import COMMAND, ROOT, TINY, TINY_OPTIONS, finish, free_port, run, save_npz, start
+
+from keras_capsules import data, training, tuning
+from keras_capsules.tuning import _search
+
+RECIPE = training.Recipe(arguments=TINY, epochs=1)
+QUICK = {"routing_iterations": 1}
+
+
+def trials(folder):
+    rows = csv.DictReader((folder / "trials.csv").read_text().splitlines())
+    return sorted(rows, key=lambda row: int(row["trial"]))
+
+
+def trained(output):
+    return [int(number) for number in re.findall(r"Trial (\d+): validation", output)]
+
+
+def command(folder, count):
+    source = save_npz(folder / "data.npz")
+    options = [
+        "--epochs",
+        1,
+        "--max-trials",
+        count,
+        "--space",
+        "routing_iterations=1",
+        *TINY_OPTIONS,
+    ]
+    return [*COMMAND, "tune", source, "--output-dir", folder / "search", *options]
+
+
+def declared(hypermodel):
+    hypermodel.declare_hyperparameters(hp := keras_tuner.HyperParameters())
+    return hp
+
+
+@pytest.mark.parametrize(
+    "cls", [tuning.CapsNetHyperModel, tuning.STMHyperModel, tuning.MatrixHyperModel]
+)
+def test_hyperparameters_set_the_arguments_of_their_names(cls):
+    hypermodel = cls((20, 20, 1), 3)
+    hp = declared(hypermodel)
+    for seed in range(3):
+        hp.values = {p.name: p.random_sample(seed * 50 + i) for i, p in enumerate(hp.space)}
+        model = hypermodel.build(hp)
+        found = {**model.get_config(), **model.loss.get_config(), **model.optimizer.get_config()}
+        assert {name: found[name] or 0 for name in hp.values} == pytest.approx(hp.values)
+
+
+def test_the_space_follows_the_input_and_the_user():
+    def counts(shape, **options):
+        return declared(tuning.STMHyperModel(shape, 10, **options)).space[0].values
+
+    paper = training.Recipe(arguments={"stem": "paper", "reconstruction_weight": 0})
+    assert counts((28, 28, 1)) == [0, 1, 2, 3, 5, 8, 12, 16]
+    assert counts((2, 2, 1)) == [0, 1, 2, 3]
+    assert 0 not in counts((224, 224, 3), recipe=paper)
+    assert counts((28, 28, 1), space={"num_shared_matrices": [None, 4]}) == [0, 4]
+    values = declared(
+        tuning.STMHyperModel((8, 8, 1), 3, space={"absent_weight": (0.6, 0.8)})
+    ).values
+    assert (values["absent_weight"], values["num_shared_matrices"]) == (0.6, 5)
+    for space, message in [
+        ({"speed": 3}, "has no 'speed'"),
+        ({"num_shared_matrices": [1, 99]}, "99 positions"),
+        ({"negative_margin": (0.1, 0.8)}, "may exceed"),
+        ({"routing_iterations": 1.5}, "whole number"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            tuning.STMHyperModel((8, 8, 1), 3, space=space)
+
+
+def test_a_killed_search_resumes_and_its_best_setting_repeats(tmp_path):
+    process = start(*command(tmp_path, 7))
+    assert any(line.startswith("Trial 2") for line in process.stdout)
+    process.kill()
+    process.communicate()
+    folder = tmp_path / "search"
+    stored = json.loads((folder / "oracle.json").read_text())["trials"]
+    finished = {int(t["trial_id"]): t["score"] for t in stored if t["status"] == "COMPLETED"}
+    assert {0, 1} <= set(finished)
+
+    assert sorted([*finished, *trained(run(*command(tmp_path, 7)).stdout)]) == list(range(7))
+    rows, best = trials(folder), json.loads((folder / "best.json").read_text())
+    defaults = {"num_shared_matrices": "5", "absent_weight": "0.5", "positive_margin": "0.9"}
+    assert defaults.items() <= rows[0].items()
+    assert best["val_accuracy"] == max(float(row["val_accuracy"]) for row in rows)
+    assert (folder / "trials.png").read_bytes().startswith(b"\x89PNG")
+    run(*COMMAND, "train", "--recipe", folder / "best.json", "--output-dir", tmp_path / "again")
+    first, again = (
+        json.loads((f / "results.json").read_text()) for f in (folder / "best", tmp_path / "again")
+    )
+    assert first["settings"] == again["settings"]
+    assert first["validation_accuracy"] == again["validation_accuracy"] == best["val_accuracy"]
+
+
+def test_a_chief_with_two_workers(tmp_path):
+    address = {"KERASTUNER_ORACLE_IP": "127.0.0.1", "KERASTUNER_ORACLE_PORT": str(free_port())}
+    arguments = command(tmp_path, 6)
+    chief, *workers = finish(
+        *(
+            start(*arguments, env={**address, "KERASTUNER_TUNER_ID": name})
+            for name in ("chief", "a", "b")
+        )
+    )
+    assert not trained(chief)
+    assert all(map(trained, workers))
+    assert sorted(trained("".join(workers))) == list(range(6))
+    assert [row["status"] for row in trials(tmp_path / "search")] == ["completed"] * 6
+    assert (tmp_path / "search/best/results.json").is_file()
+
+
+def test_a_diverged_trial_fails_and_other_searches_are_refused(tmp_path, monkeypatch):
+    images, folder = data.load(save_npz(tmp_path / "data.npz")), tmp_path / "search"
+    fixed = declared(tuning.STMHyperModel((8, 8, 1), 3)).values
+    options = {
+        "recipe": RECIPE,
+        "algorithm": "random",
+        "space": {**fixed, **QUICK, "learning_rate": [0.01, 1e30, 0.02]},
+    }
+    assert images._fingerprint
+    images.test = None  # a trial that looked at it would fail
+    monkeypatch.setattr(_search, "train", lambda *args, **kwargs: None)
+    tuning.search(images, folder, max_trials=3, verbose=False, **options)
+    outcomes = {float(row["learning_rate"]): row["status"] for row in trials(folder)}
+    assert outcomes == {0.01: "completed", 1e30: "failed", 0.02: "completed"}
+
+    before = {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    with pytest.raises(ValueError, match="other data"):
+        tuning.search(data.load(save_npz(tmp_path / "other.npz", seed=1)), folder, **options)
+    with pytest.raises(ValueError, match="other space"):
+        tuning.search(images, folder, **{**options, "space": QUICK})
+    assert before == {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_hyperband_promotes_trials_to_more_epochs(tmp_path):
+    recipe = training.Recipe(
+        model="matrix", arguments={"capsule_types": (2, 2, 2), **QUICK}, epochs=3
+    )
+    images = data.load(save_npz(tmp_path / "data.npz", count=40, shape=(17, 17, 1)))
+    tuning.search(images, tmp_path / "search", recipe=recipe, algorithm="hyperband", max_trials=5)
+    rows = trials(tmp_path / "search")
+    assert [row["epochs"] for row in rows] == ["3", "1", "1", "1", "3"]
+    assert rows[4]["temperature"] in {row["temperature"] for row in rows[1:4]}
+
+
+def test_a_search_from_release_0_1_resumes(tmp_path, capsys):
+    released = ROOT / "tests/released/0.1"
+    folder = shutil.copytree(released / "search", tmp_path / "search")
+    tuning.search(data.load(released / "data.npz"), folder, recipe=RECIPE, max_trials=3)
+    assert trained(capsys.readouterr().out) == [2]
+    assert trials(folder)[:2] == trials(released / "search")
+
+
+@pytest.mark.parametrize("script", ["search_stm.py", "search_matrix.py"])
+def test_the_scripts(script, tmp_path):
+    source = save_npz(tmp_path / "data.npz", count=30, shape=(17, 17, 1))
+    options = [
+        "--data",
+        source,
+        "--epochs",
+        1,
+        "--max-trials",
+        1,
+        "--output-dir",
+        tmp_path / "search",
+    ]
+    run(sys.executable, ROOT / "tuning" / script, *options)
+    best = json.loads((tmp_path / "search/best.json").read_text())
+    assert best["settings"]["model"] in script
+    assert best["val_accuracy"] == best["default_val_accuracy"]
