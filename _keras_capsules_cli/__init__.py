@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _show_warning(message: Any, *details: Any) -> None:
+def _show_warning(message: Any, *details: Any, **more: Any) -> None:
     print(f"keras-capsules: warning: {message}", file=sys.stderr)
 
 
@@ -67,12 +67,13 @@ def _without_native_noise(debug: bool) -> Iterator[None]:
 
     Python's own `sys.stderr` still reaches the user, and so does notice of a native crash.
     """
-    if debug or sys.stderr is not sys.__stderr__:
+    stream = sys.__stderr__
+    if debug or stream is None or sys.stderr is not stream:
         yield
         return
-    sys.stderr.flush()
+    stream.flush()
     with (
-        open(os.dup(2), "w", 1, sys.stderr.encoding, "backslashreplace") as visible,
+        open(os.dup(2), "w", 1, stream.encoding, "backslashreplace") as visible,
         open(os.devnull, "w") as hidden,
         contextlib.redirect_stderr(visible),
     ):

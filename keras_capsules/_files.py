@@ -75,7 +75,7 @@ def csv_line(cells: Iterable[Any]) -> str:
 
 def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [columns, *([row.get(name) for name in columns] for row in rows)]
+    lines: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in rows)]
     write_text(path, "".join(map(csv_line, lines)))
 
 

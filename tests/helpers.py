@@ -22,10 +22,13 @@ needs_tensorflow = pytest.mark.skipif(
 )
 
 
+def tensorflow_only(*values):
+    """Parameters that JAX, which compiles each case anew, may leave to a neighbouring case."""
+    return pytest.param(*values, marks=needs_tensorflow)
+
+
 def numpy(x):
-    return keras.tree.map_structure(
-        lambda t: keras.ops.convert_to_numpy(keras.ops.cast(t, "float32")), x
-    )
+    return keras.tree.map_structure(lambda t: np.asarray(t).astype("float32"), x)
 
 
 def normal(*shape, seed=0):
@@ -39,10 +42,24 @@ def assert_close(actual, expected, tolerance=1e-5):
     assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
 
 
+def build(x, *layers):
+    for layer in layers:
+        if not layer.built:
+            layer(keras.Input(x.shape[1:]))
+
+
+def compute(function, x):
+    """`function(x)` as NumPy. JAX compiles it whole, which is far quicker than op by op."""
+    if keras.config.backend() == "jax":
+        import jax
+
+        return numpy(jax.jit(lambda x: function(x))(x))
+    return numpy(function(x))
+
+
 def value_and_gradients(layer, x, *, xla=False, **kwargs):
     """The output, then the gradients of a fixed random projection of it: input first."""
-    if not layer.built:
-        layer(x)
+    build(x, layer)
     weights = [w.value for w in layer.trainable_variables]
 
     def project(y):

@@ -59,21 +59,26 @@ def predict(args: Namespace) -> None:
         warnings.warn(message, stacklevel=1)
 
 
-def _own_data(args: Namespace) -> dict[str, Any] | None:
-    """How the run that holds the model loaded its data, if that is the data now named."""
+def _own_data(args: Namespace) -> data.ImageData | None:
+    """The data of the run that holds the model, split as it was, unless other data is named."""
     plans = (RunFolder(folder).plan for folder in (args.model, args.model.parent))
     plan = next((read_json(path) for path in plans if path.is_file()), None)
-    if plan is None:
+    named = args.source
+    if plan is None or (named and plan["data"]["source"] not in (named, os.path.realpath(named))):
         return None
-    source = args.source
-    same = source is None or plan["data"]["source"] in (source, os.path.realpath(source))
-    return plan["data"] if same else None
+    loaded = data.load(**{**plan["data"], **given(args, data.load)})
+    if loaded._fingerprint != plan["fingerprint"]:
+        warnings.warn(
+            "The data has changed since this run, so its splits may differ, and images that the "
+            "model trained on may be scored.",
+            stacklevel=1,
+        )
+    return loaded
 
 
 def evaluate(args: Namespace) -> None:
     model = _predictor.load_predictor(args.model)
-    if (loading := _own_data(args)) is not None:
-        loaded = data.load(**{**loading, **given(args, data.load)})
+    if (loaded := _own_data(args)) is not None:
         split, what = loaded.test, "test images"
         split.labels = renumber(split.labels, loaded.class_names, model.class_names)
     elif args.source is None:
@@ -101,12 +106,12 @@ def export(args: Namespace) -> None:
         return
 
     samples: dict[str, Any] = {}
-    loading = _own_data(args) if args.source or args.quantization == "int8" else None
-    if loading is None and args.source:
+    loaded = _own_data(args) if args.source or args.quantization == "int8" else None
+    if loaded is None and args.source:
         *size, channels = model.image_shape
-        loading = {"image_size": size, "channels": channels} if channels in (1, 3) else {}
-    if loading is not None:
-        loaded = data.load(**{**loading, **given(args, data.load)})
+        shape: dict[str, Any] = {"image_size": size, "channels": channels}
+        loaded = data.load(**given(args, data.load), **(shape if channels in (1, 3) else {}))
+    if loaded is not None:
         typical, _ = next(loaded.train.dataset(batch_size=256, shuffle=True).as_numpy_iterator())
         samples = {
             "representative_images": _predictor.rescale(typical, model.pixel_range),

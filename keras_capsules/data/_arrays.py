@@ -29,9 +29,10 @@ _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 @contextlib.contextmanager
 def reading(path: Path, kind: str, *others: type[Exception]) -> Iterator[None]:
     """Turn a parser's many errors into one that names the file."""
+    errors: tuple[type[Exception], ...] = (OSError, EOFError, ValueError, zlib.error, struct.error)
     try:
         yield
-    except (OSError, EOFError, ValueError, zlib.error, struct.error, *others) as error:
+    except errors + others as error:
         if isinstance(error, PermissionError | FileNotFoundError):
             raise
         raise ValueError(

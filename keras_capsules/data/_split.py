@@ -176,7 +176,7 @@ class ImageData:
     def __str__(self) -> str:
         splits = (self.train, self.validation, self.test)
         counts = np.stack([class_counts(s.labels, len(self.class_names)) for s in splits], axis=1)
-        rows = [
+        rows: list[tuple[Any, ...]] = [
             ("class", "train", "validation", "test"),
             *((name, *row) for name, row in zip(self.class_names, counts.tolist(), strict=True)),
             ("images", *map(len, splits)),

@@ -10,7 +10,7 @@ from keras_capsules.data import _smallnorb
 from keras_capsules.data._arrays import as_svhn
 from keras_capsules.data._source import SPLIT_NAMES, Fetch, Part, Source
 
-_TIMEOUT_SECONDS = 20
+_TIMEOUT_SECONDS = 15
 
 
 def read_tfds(name: str, viewpoints: str) -> Source:
@@ -70,23 +70,24 @@ def _impatient_downloads() -> Iterator[None]:
         adapter.max_retries = Retry(1)
         return original(adapter, request, **{**kwargs, "timeout": _TIMEOUT_SECONDS})
 
-    HTTPAdapter.send = send  # type: ignore[assignment]
+    HTTPAdapter.send = send
     try:
         yield
     finally:
-        HTTPAdapter.send = original  # type: ignore[method-assign]
+        HTTPAdapter.send = original
 
 
 def _keys(tfds: Any, builder: Any) -> tuple[str, str]:
     features = builder.info.features
-    for keys in (builder.info.supervised_keys or (), ("image", "label")):
+    candidates: list[Any] = [builder.info.supervised_keys or (), ("image", "label")]
+    for keys in candidates:
         kinds = [features[key] for key in keys[:2] if isinstance(key, str) and key in features]
         if (
             len(kinds) == 2
             and isinstance(kinds[0], tfds.features.Image)
             and isinstance(kinds[1], tfds.features.ClassLabel)
         ):
-            return keys[0], keys[1]
+            return keys[:2]
     raise ValueError(
         f"{builder.name!r} is not an image-classification set: it has no image with a class label."
     )

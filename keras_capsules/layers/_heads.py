@@ -52,7 +52,7 @@ class CapsuleMask(Layer):
     def compute_output_shape(self, input_shape: Any) -> Shape:
         shape = input_shape[0] if isinstance(input_shape[0], list | tuple) else input_shape
         if len(shape) != 3 or None in shape[1:]:
-            raise self._shape_error("takes capsules (batch, classes, dim)", shape)
+            raise self._shape_error("takes capsules (batch, classes, dim)", tuple(shape))
         return (shape[0], shape[1] * shape[2])
 
     def build(self, input_shape: Any) -> None:

@@ -295,5 +295,5 @@ class ClassMatrixCapsule(_EMLayer):
         if self.coordinate_addition:
             places = np.zeros((cells, POSE), "float32")
             places[:, : len(grid)] = (np.indices(grid).reshape(len(grid), -1).T + 0.5) / grid
-            votes = votes + np.repeat(places, types, axis=0)
+            votes = ops.add(votes, np.repeat(places, types, axis=0))
         return self._route(votes, children[:, :, POSE], training)

@@ -237,7 +237,7 @@ class CapsuleClassifier(keras.Model):
         frozen = config.pop("frozen_layers", [])
         if isinstance(config["stem"], dict):
             config["stem"] = keras.saving.deserialize_keras_object(config["stem"], custom_objects)
-        model = cls(**config)
+        model = cls(**config)  # type: ignore[call-arg]
         for layer in model._parts():
             if layer.name in frozen and layer.trainable:
                 layer.trainable = False

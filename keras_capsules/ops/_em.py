@@ -131,7 +131,7 @@ def route_em(
     cost_scale = parents / share.sum(-1, keepdims=True) if settings.normalize_cost else dim
 
     ones = ops.reshape(ops.ones_like(activations), (-1, len(share), 1, children))
-    assignments = ops.tile(ones * (share / parents), (1, 1, parents, 1))
+    assignments = ops.tile(ops.multiply(ones, share / parents), (1, 1, parents, 1))
     for step, inverse_temperature in enumerate(settings.schedule(), start=1):
         assignments = ops.reshape(assignments, (-1, parents, children))
         weights = ops.expand_dims(assignments * activations, 2)
@@ -145,7 +145,8 @@ def route_em(
         log_deviation = 0.5 * ops.mean(ops.log(variance), axis=-1, keepdims=True)
 
         cost = mass * (ops.reshape(beta_u, (-1, 1, 1)) + log_deviation)
-        cost = ops.reshape(ops.reshape(cost, (*by_window[:3], 1)) * cost_scale, (-1, parents, 1, 1))
+        cost = ops.multiply(ops.reshape(cost, (*by_window[:3], 1)), cost_scale)
+        cost = ops.reshape(cost, (-1, parents, 1, 1))
         logit = inverse_temperature * (ops.reshape(beta_a, (-1, 1, 1)) - cost)
         if step == settings.iterations:
             break

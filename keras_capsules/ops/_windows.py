@@ -77,7 +77,7 @@ class Windows:
         peak = ops.reshape(peak, by_slot)
         peer_peaks = self._of_peers(peak)
         top = ops.max(peer_peaks, axis=2, keepdims=True)
-        peer_totals = self._of_peers(total) * ops.exp(peer_peaks - top) * self._is_peer
+        peer_totals = self._of_peers(total) * ops.multiply(ops.exp(peer_peaks - top), self._is_peer)
         child_total = ops.sum(peer_totals, axis=2, keepdims=True)
         if leaky:
             child_total = child_total + ops.exp(-top)

@@ -17,7 +17,7 @@ def distribution_strategy() -> Any:
     """
     import tensorflow as tf
 
-    class Workers(tf.distribute.MultiWorkerMirroredStrategy):  # type: ignore[misc]
+    class Workers(tf.distribute.MultiWorkerMirroredStrategy):
         def reduce(self, reduce_op: Any, value: Any, axis: Any) -> Any:
             """Accept the two calls from Keras 3 that the base class refuses."""
             if tf.nest.is_nested(value):  # a whole batch, of which Keras only reads the shapes

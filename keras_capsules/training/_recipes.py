@@ -133,7 +133,7 @@ def training_batches(recipe: Any, data: ImageData, first_step: int = 0) -> Any:
 
 def build_model(recipe: Recipe, input_shape: Sequence[int], num_classes: int, **kwargs: Any) -> Any:
     """The compiled model."""
-    arguments = {} if recipe.model == "matrix" else {"stem": "compact"}
+    arguments: dict[str, Any] = {} if recipe.model == "matrix" else {"stem": "compact"}
     arguments.update(recipe.arguments)
     margins: dict[str, Any] = {k: arguments.pop(k) for k in LOSS_ARGUMENTS if k in arguments}
     loss = MarginLoss(**margins) if margins else "auto"

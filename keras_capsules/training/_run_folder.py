@@ -80,9 +80,9 @@ class RunFolder:
 
     def begin(self, plan: dict[str, Any], overwrite: bool) -> None:
         """Record the plan. `overwrite` first removes a run's own files, and no others."""
-        own = (self.results, self.checkpoint, self.model, self.history, self.saved_model)
-        leftovers = list(self.path.glob(f"{STAGING_PREFIX}*"))
-        for path in [*own, self.tensorboard, *leftovers] if overwrite else leftovers:
+        own = [self.checkpoint, self.model, self.history, self.saved_model, self.tensorboard]
+        outdated = [self.results, *self.path.glob(f"{STAGING_PREFIX}*")]
+        for path in outdated + own if overwrite else outdated:
             if path.is_dir():
                 shutil.rmtree(path)
             else:

@@ -60,7 +60,7 @@ def train(
     if recipe is None:
         recipe = _recipes.load_recipe(folder.plan) if resume and folder.plan.exists() else Recipe()
     recipe = _recipes.completed(recipe, data)
-    plan = {
+    plan: dict[str, Any] = {
         "settings": _recipes.as_json(recipe),
         "data": data._arguments,
         "fingerprint": data._fingerprint,

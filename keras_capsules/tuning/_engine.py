@@ -1,8 +1,11 @@
 """KerasTuner's oracles and trial loop, made to start from the default and to survive a kill."""
 
+import contextlib
 import gc
+import logging
 import math
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -60,17 +63,41 @@ def make_oracle(
     return oracle
 
 
-class Tuner(BaseTuner):  # type: ignore[misc]
+@contextlib.contextmanager
+def _leaving_nothing_behind() -> Iterator[None]:
+    """Free a trial's graphs, and hush TensorFlow's remark that each trial traces anew.
+
+    TensorFlow files every traced custom gradient in a registry for good, along with its graph.
+    """
+    from tensorflow.python.framework import ops
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "retracing" not in record.getMessage()
+
+    gradients = ops._gradient_registry._registry
+    earlier = set(gradients)
+    logging.getLogger("tensorflow").addFilter(is_news)
+    try:
+        yield
+    finally:
+        logging.getLogger("tensorflow").removeFilter(is_news)
+        for name in set(gradients) - earlier:
+            if name.startswith("CustomGradient"):
+                del gradients[name]
+        keras.backend.clear_session()
+        gc.collect()
+
+
+class Tuner(BaseTuner):
     """Trains each trial as `train` would, and scores it on the validation split."""
 
+    @_leaving_nothing_behind()
     def run_trial(self, trial: Trial, data: ImageData, show: bool) -> dict[str, float]:
         started = time.monotonic()
         self._diverged = False
         recipe = self.hypermodel._recipe_for(trial.hyperparameters.values)
         # Hyperband's longer trials start afresh: the schedule of a shorter one has run out.
         epochs = trial.hyperparameters.values.get("tuner/epochs", recipe.epochs)
-        keras.backend.clear_session()
-        gc.collect()
         keras.utils.set_random_seed(recipe.seed)
         model = self.hypermodel.build(trial.hyperparameters)
         history = model.fit(

@@ -26,7 +26,7 @@ _WHOLE = {"routing_iterations", "num_shared_matrices"}
 _ORDERED = (("negative_margin", "positive_margin"), ("margin_start", "margin_end"))
 
 
-class CapsuleHyperModel(keras_tuner.HyperModel):  # type: ignore[misc]
+class CapsuleHyperModel(keras_tuner.HyperModel):
     _model: ClassVar[str]
 
     def __init__(

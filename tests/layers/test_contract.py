@@ -5,7 +5,17 @@ import sys
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, normal, numpy, randomize, run, value_and_gradients
+from helpers import (
+    assert_close,
+    build,
+    compute,
+    normal,
+    numpy,
+    randomize,
+    run,
+    tensorflow_only,
+    value_and_gradients,
+)
 
 from keras_capsules import layers, losses
 
@@ -51,19 +61,24 @@ def test_every_layer_has_a_case():
 @pytest.mark.parametrize("case", CASES)
 def test_shape_config_and_independent_samples(case):
     layer, x = make(case)
-    symbolic, y = layer(keras.Input(x.shape[1:])), numpy(layer(x))
+    symbolic, y = layer(keras.Input(x.shape[1:])), compute(layer, x)
     assert symbolic.shape == (None, *y.shape[1:])
-    assert_close(layer(x[1:2]), y[1:2])
+    assert_close(compute(layer, x[1:2]), y[1:2])
     twin = type(layer).from_config(layer.get_config())
-    twin(x)
+    build(x, twin)
     twin.set_weights(layer.get_weights())
-    assert_close(twin(x), y)
+    assert_close(compute(twin, x), y)
 
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(
     ("dtype", "xla"),
-    [("float32", False), ("mixed_float16", False), ("mixed_bfloat16", False), ("float32", True)],
+    [
+        ("float32", False),
+        tensorflow_only("mixed_float16", False),
+        ("mixed_bfloat16", False),
+        tensorflow_only("float32", True),
+    ],
 )
 def test_zero_and_huge_input_stay_finite(case, dtype, xla):
     layer, x = make(case, dtype=dtype)
@@ -106,7 +121,7 @@ def test_layers_and_losses_load_in_a_new_process_and_train(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("build", "message"),
+    ("mistake", "message"),
     [
         (lambda: layers.DenseCapsule(0, 4), "`num_capsules`.*Received: 0"),
         (lambda: layers.DenseCapsule(3, 4, activation="relu"), "`activation` must be one of"),
@@ -119,6 +134,6 @@ def test_layers_and_losses_load_in_a_new_process_and_train(tmp_path):
         (lambda: layers.ClassMatrixCapsule(3, temperature=0), "`temperature` must be above 0"),
     ],
 )
-def test_mistakes_are_named(build, message):
+def test_mistakes_are_named(mistake, message):
     with pytest.raises(ValueError, match=message):
-        build()
+        mistake()

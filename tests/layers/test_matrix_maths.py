@@ -1,7 +1,16 @@
 import numpy as np
 import pytest
 import reference
-from helpers import assert_close, normal, numpy, randomize, value_and_gradients
+from helpers import (
+    assert_close,
+    build,
+    compute,
+    normal,
+    numpy,
+    randomize,
+    tensorflow_only,
+    value_and_gradients,
+)
 
 from keras_capsules import layers
 
@@ -32,14 +41,14 @@ def expected_routing(layer, sample, pairs, shift=lambda child: 0):
 def test_overlapping_windows_match_the_loop(options, algorithm):
     x = capsules(2, 8, 7, 5)  # the last row is in no window
     layer = layers.ConvMatrixCapsule(3, (3, 4), strides=(2, 1), algorithm=algorithm, **options)
-    layer(x)
+    build(x, layer)
     randomize(layer)
     pairs = list(reference.window_pairs((8, 7), 5, (3, 4), (2, 1), 3))
     poses, present, expected = expected_routing(layer, x[1], pairs)
-    assert_close(layer(x)[1, ..., :16], reference.as_array(poses), 1e-4)
-    assert_close(layer(x)[1, ..., 16], reference.as_array(present))
+    assert_close(compute(layer, x)[1, ..., :16], reference.as_array(poses), 1e-4)
+    assert_close(compute(layer, x)[1, ..., 16], reference.as_array(present))
 
-    assignments, totals = numpy(layer.couplings(x))[1], np.zeros((8, 7, 5))
+    assignments, totals = compute(layer.couplings, x)[1], np.zeros((8, 7, 5))
     for child, parent, matrix in pairs:
         share = assignments[(*parent[:2], *matrix)]
         assert share == pytest.approx(expected[child, parent], abs=2e-4)
@@ -52,7 +61,7 @@ def test_overlapping_windows_match_the_loop(options, algorithm):
 def test_class_layer_matches_the_loop(coordinates):
     x = capsules(2, 3, 5, 6)
     layer = layers.ClassMatrixCapsule(7, coordinate_addition=coordinates, return_poses=True)
-    layer(x)
+    build(x, layer)
     randomize(layer)
 
     def shift(child):
@@ -60,21 +69,22 @@ def test_class_layer_matches_the_loop(coordinates):
 
     pairs = [(i, (j,), (i[2], j)) for i in np.ndindex(3, 5, 6) for j in range(7)]
     poses, present, assignments = expected_routing(layer, x[1], pairs, shift)
-    assert_close(layer(x)[0][1], reference.as_array(present))
-    assert_close(layer(x)[1][1], reference.as_array(poses))
+    assert_close(compute(layer, x)[0][1], reference.as_array(present))
+    assert_close(compute(layer, x)[1][1], reference.as_array(poses))
     assert_close(
-        layer.couplings(x)[1], np.reshape([assignments[p[:2]] for p in pairs], (3, 5, 6, 7))
+        compute(layer.couplings, x)[1],
+        np.reshape([assignments[p[:2]] for p in pairs], (3, 5, 6, 7)),
     )
 
 
 def test_primary_layer_has_a_linear_pose_and_a_sigmoid_activation():
     x, layer = normal(2, 3, 5, 6), layers.PrimaryMatrixCapsule(4)
-    layer(x)
+    build(x, layer)
     randomize(layer)
     kernel, bias = layer.get_weights()
     expected = (x @ kernel + bias).reshape(2, 3, 5, 4, 17)
     expected[..., 16] = 1 / (1 + np.exp(-expected[..., 16]))
-    assert_close(layer(x), expected)
+    assert_close(compute(layer, x), expected)
 
 
 @pytest.mark.parametrize("iterations", [1, 2, 3, 4])
@@ -89,7 +99,7 @@ def test_hand_written_gradient_equals_the_automatic_one(iterations, convolutiona
             {"routing_iterations": iterations, "algorithm": a} for a in ("auto", "direct")
         )
     )
-    fast(x), plain(x)
+    build(x, fast, plain)
     randomize(fast)
     plain.set_weights(fast.get_weights())
     results = (value_and_gradients(layer, x, training=True) for layer in (fast, plain))
@@ -98,7 +108,7 @@ def test_hand_written_gradient_equals_the_automatic_one(iterations, convolutiona
 
 
 @pytest.mark.parametrize("dtype", ["float32", "mixed_float16", "mixed_bfloat16"])
-@pytest.mark.parametrize("iterations", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("iterations", [3, *(tensorflow_only(n) for n in (1, 2, 4, 5))])
 @pytest.mark.parametrize("published", [False, True])
 def test_degenerate_input_stays_finite(dtype, iterations, published):
     ordinary = capsules(5, 4, 2)
@@ -108,7 +118,7 @@ def test_degenerate_input_stays_finite(dtype, iterations, published):
     )
     options = {**PUBLISHED, "inverse_temperature": 0.01} if published else {}
     layer = layers.ConvMatrixCapsule(3, 3, routing_iterations=iterations, dtype=dtype, **options)
-    layer(x)
+    build(x, layer)
     for kernel in (numpy(layer.kernel), np.ones(layer.kernel.shape)):  # the second: identical votes
         layer.kernel.assign(kernel)
         assert all(np.isfinite(a).all() for a in value_and_gradients(layer, x, training=True))

@@ -2,7 +2,16 @@ import keras
 import numpy as np
 import pytest
 import reference
-from helpers import assert_close, needs_tensorflow, normal, numpy, randomize, value_and_gradients
+from helpers import (
+    assert_close,
+    build,
+    compute,
+    needs_tensorflow,
+    normal,
+    numpy,
+    randomize,
+    value_and_gradients,
+)
 
 from keras_capsules import layers, ops
 from keras_capsules.layers import _primary
@@ -45,14 +54,15 @@ def matrix_indices(layer, grid, types):
 )
 def test_full_routing_matches_the_loop(cls, arguments, options):
     x, layer = normal(2, 3, 7, 4, 6), cls(8, 9, **arguments, **options)
-    layer(x)
+    build(x, layer)
     randomize(layer)
     matrices = matrix_indices(layer, (3, 7), 4)
     pairs = [(i, (j,), (matrices[i], j)) for i in np.ndindex(3, 7, 4) for j in range(8)]
+    outputs = compute(lambda x: (layer(x), layer.couplings(x)), x)
     for n, sample in enumerate(x):
         parents, couplings = expected_routing(layer, sample, pairs)
-        assert_close(layer(x)[n], reference.as_array(parents))
-        assert_close(layer.couplings(x)[n], np.reshape(list(couplings.values()), (3, 7, 4, 8)))
+        assert_close(outputs[0][n], reference.as_array(parents))
+        assert_close(outputs[1][n], np.reshape(list(couplings.values()), (3, 7, 4, 8)))
 
 
 @pytest.mark.parametrize("options", OPTIONS)
@@ -62,13 +72,13 @@ def test_full_routing_matches_the_loop(cls, arguments, options):
 )
 def test_conv_capsule_matches_the_loop(grid, kernel, strides, options):
     x, layer = normal(2, *grid, 3, 4), layers.ConvCapsule(5, 6, kernel, strides=strides, **options)
-    layer(x)
+    build(x, layer)
     randomize(layer)
     pairs = list(reference.window_pairs(grid, 3, kernel, strides, 5))
     parents, couplings = expected_routing(layer, x[1], pairs)
-    assert_close(layer(x)[1], reference.as_array(parents))
+    assert_close(compute(layer, x)[1], reference.as_array(parents))
     by_slot = {(*parent[:-1], *matrix): couplings[child, parent] for child, parent, matrix in pairs}
-    assert_close(layer.couplings(x)[1], reference.as_array(by_slot))
+    assert_close(compute(layer.couplings, x)[1], reference.as_array(by_slot))
 
 
 def test_same_padding_adds_zero_children():
@@ -114,7 +124,7 @@ def test_vote_free_routing_has_the_plain_gradients(seed):
     else:
         layer = layers.SharedCapsule(parents, out, per_type=seed % 4, **options)
     x = normal(batch, rows, columns, types, dim, seed=seed) / 3
-    layer(x)
+    build(x, layer)
     randomize(layer)
     plain = PlainRouting(layer, matrix_indices(layer, (rows, columns), types))
     fast = value_and_gradients(layer, x, training=True)
@@ -127,7 +137,7 @@ def assert_forms_agree(x, *arguments, **options):
         layers.PrimaryCapsule(*arguments, algorithm=algorithm, activation=None, **options)
         for algorithm in ("direct", "transform")
     )
-    direct(x), fast(x)
+    build(x, direct, fast)
     randomize(direct)
     fast.set_weights(direct.get_weights())
     for pair in zip(value_and_gradients(fast, x), value_and_gradients(direct, x), strict=True):
@@ -175,9 +185,9 @@ def test_auto_serves_any_batch_from_one_trace(xla):
 @pytest.mark.parametrize("grid", [(7,), (7, 6), (7, 6, 5)])
 def test_primary_capsule_matches_the_loop(grid):
     x, layer = normal(2, *grid, 4), layers.PrimaryCapsule(8, 9, 3, strides=2)
-    layer(x)
+    build(x, layer)
     randomize(layer)
-    (kernel, bias), y = layer.get_weights(), numpy(layer(x))
+    (kernel, bias), y = layer.get_weights(), compute(layer, x)
     for place in np.ndindex(y.shape[1:-2]):
         patch = x[(1, *(slice(2 * p, 2 * p + 3) for p in place))]
         capsules = (np.tensordot(patch, kernel, patch.ndim) + bias).reshape(8, 9)
@@ -186,13 +196,13 @@ def test_primary_capsule_matches_the_loop(grid):
 
 def test_attention_follows_its_formula():
     x, layer = normal(2, 3, 5, 12), layers.SAttention(reduction=3)
-    layer(x)
+    build(x, layer)
     randomize(layer)
     squeeze, squeeze_bias, excite, excite_bias, spatial = layer.get_weights()
     channel = np.maximum(x[1].mean((0, 1)) @ squeeze + squeeze_bias, 0) @ excite + excite_bias
     gate = 1 / (1 + np.exp(-(channel + x[1] @ spatial)))
     assert_close(layer.gate(x)[1], gate)
-    assert_close(layer(x)[1], x[1] + x[1] * gate)
+    assert_close(compute(layer, x)[1], x[1] + x[1] * gate)
 
 
 def test_mask_keeps_the_labelled_or_the_longest_capsule():

@@ -3,9 +3,11 @@ import numpy as np
 import pytest
 from helpers import (
     assert_close,
+    compute,
     needs_tensorflow,
     numpy,
     separable,
+    tensorflow_only,
     tiny_model,
     value_and_gradients,
 )
@@ -28,10 +30,10 @@ def test_stm_without_its_changes_is_capsnet():
     off = {"attention": False, "num_shared_matrices": None, "activation": "squash", "l2_weight": 0}
     plain, stm = tiny_model("capsnet", stem="compact"), tiny_model("stm", **off)
     stm.set_weights(plain.get_weights())
-    assert_close(stm(X), numpy(plain(X)))
+    assert_close(compute(stm, X), compute(plain, X))
     for name, value in off.items():
         model = tiny_model("stm", **{name: value})
-        model.compile(run_eagerly=True)
+        model.compile(run_eagerly=keras.config.backend() != "jax")
         head = model.get_layer("class_capsules")
         on = {
             "attention": any(isinstance(layer, kc.layers.SAttention) for layer in model.layers),
@@ -63,6 +65,7 @@ def test_loss_terms_are_logged_apart_and_weighted():
     assert float(model.compute_loss(X, Y, scores, weights)) == pytest.approx(logs["loss"], rel=1e-4)
 
 
+@needs_tensorflow
 def test_the_encoder_runs_once_in_a_step(monkeypatch):
     model = tiny_model("capsnet")
     model.compile(run_eagerly=True)
@@ -76,20 +79,24 @@ def test_the_encoder_runs_once_in_a_step(monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_looking_inside(kind):
     model = tiny_model(kind)
-    poses, couplings = model.poses(X, batch_size=4), model.couplings(X, batch_size=4)
+    poses, couplings = model.poses(X, batch_size=5), model.couplings(X, batch_size=5)
     assert poses.shape == (10, 4, 16 if kind == "matrix" else 6)
     assert couplings.shape == (10, *model.get_layer("class_capsules").input.shape[1:-1], 4)
     np.testing.assert_allclose(couplings.sum(axis=-1), 1, rtol=1e-5)
     scores = model.predict(X, verbose=0)
-    assert_close(model(X[3:4]), scores[3:4])
+    assert_close(compute(model, X[3:4]), scores[3:4])
     if kind != "matrix":
         assert_close(np.linalg.norm(poses, axis=-1), scores)
-        assert_close(model.reconstruct(X), model.reconstruct(X, labels=scores.argmax(axis=1)))
+        assert_close(
+            model.reconstruct(X, batch_size=5),
+            model.reconstruct(X, batch_size=5, labels=scores.argmax(axis=1)),
+        )
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("dtype", "xla"), [("mixed_float16", False), ("mixed_bfloat16", False), ("float32", True)]
+    ("dtype", "xla"),
+    [("mixed_float16", False), tensorflow_only("mixed_bfloat16", False), ("float32", True)],
 )
 def test_zero_and_huge_images_stay_finite(kind, dtype, xla):
     keras.config.set_dtype_policy(dtype)
@@ -98,7 +105,7 @@ def test_zero_and_huge_images_stay_finite(kind, dtype, xla):
     model.compile(jit_compile=xla or "auto")
     assert np.isfinite(model.fit(x, Y[:3], epochs=2, verbose=0).history["loss"]).all()
     assert all(np.isfinite(weight).all() for weight in model.get_weights())
-    assert np.isfinite(numpy(model(x))).all()
+    assert np.isfinite(compute(model, x)).all()
     if kind == "matrix":
         assert all(np.isfinite(a).all() for a in value_and_gradients(model, x, training=True))
 

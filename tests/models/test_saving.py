@@ -4,7 +4,7 @@ import sys
 import keras
 import numpy as np
 import pytest
-from helpers import ROOT, assert_close, numpy, run, separable, tiny_model
+from helpers import ROOT, assert_close, compute, numpy, run, separable, tiny_model
 
 X, Y = separable(8, (20, 19, 3), 4)
 COMMON = {
@@ -53,7 +53,7 @@ def test_files_from_release_0_1_still_load_and_train(kind):
     folder = ROOT / "tests" / "released" / "0.1"
     model = keras.saving.load_model(folder / f"{kind}.keras")
     with np.load(folder / "outputs.npz") as stored:
-        assert_close(model(stored["x"]), stored[kind], 1e-4)
+        assert_close(compute(model, stored["x"]), stored[kind], 1e-4)
         logs = model.fit(stored["x"], stored["y"], verbose=0).history
         assert logs["loss"][0] == pytest.approx(stored[f"{kind}_loss"], rel=1e-3)
     assert numpy(model.optimizer.iterations) == 4

@@ -31,7 +31,8 @@ if mode == "devices":
 else:
     strategy = training.distribution_strategy()
 assert strategy.num_replicas_in_sync == 2
-training.train(data.load(source), folder, recipe=training.Recipe(**json.loads(recipe)), strategy=strategy)
+recipe = training.Recipe(**json.loads(recipe))
+training.train(data.load(source), folder, recipe=recipe, strategy=strategy)
 """
 
 

@@ -1,4 +1,5 @@
 import csv
+import gc
 import json
 import re
 import shutil
@@ -36,6 +37,11 @@ def command(folder, count):
         *TINY_OPTIONS,
     ]
     return [*COMMAND, "tune", source, "--output-dir", folder / "search", *options]
+
+
+def live_graphs():
+    gc.collect()
+    return sum(type(thing).__name__ == "FuncGraph" for thing in gc.get_objects())
 
 
 def declared(hypermodel):
@@ -130,7 +136,9 @@ def test_a_diverged_trial_fails_and_other_searches_are_refused(tmp_path, monkeyp
     assert images._fingerprint
     images.test = None  # a trial that looked at it would fail
     monkeypatch.setattr(_search, "train", lambda *args, **kwargs: None)
+    graphs = live_graphs()
     tuning.search(images, folder, max_trials=3, verbose=False, **options)
+    assert live_graphs() <= graphs
     outcomes = {float(row["learning_rate"]): row["status"] for row in trials(folder)}
     assert outcomes == {0.01: "completed", 1e30: "failed", 0.02: "completed"}
 
