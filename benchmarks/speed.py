@@ -64,8 +64,8 @@ def predict(name: str, batch: int, steps: int) -> Work:
     return partial(model(name).predict, x, batch_size=batch, verbose=0), len(x)
 
 
-def routing(kind: str, types: int = 32, classes: int = 10) -> Work:
-    """Five forward and backward passes of one layer, at batch 128."""
+def routing(kind: str, types: int = 32, classes: int = 10, passes: int = 10) -> Work:
+    """Forward and backward passes of one layer, at batch 128."""
     import tensorflow as tf
     import textbook
 
@@ -85,7 +85,7 @@ def routing(kind: str, types: int = 32, classes: int = 10) -> Work:
             loss = tf.nn.l2_loss(layer(x, training=True))
         return [tf.convert_to_tensor(g) for g in tape.gradient(loss, [x, layer.kernel.value])]
 
-    return lambda: [step(x)[1].numpy() for _ in range(5)], 5 * 128
+    return lambda: [step(x)[1].numpy() for _ in range(passes)], passes * 128
 
 
 def matmul() -> Work:
@@ -99,16 +99,16 @@ def matmul() -> Work:
 def scaling(kind: str) -> dict[str, Callable[[], Work]]:
     return {
         f"{kind}: 1,152 children, 10 classes": partial(routing, kind),
-        "ten times the children": partial(routing, kind, types=320),
-        "ten times the classes": partial(routing, kind, classes=100),
+        "ten times the children": partial(routing, kind, types=320, passes=1),
+        "ten times the classes": partial(routing, kind, classes=100, passes=1),
     }
 
 
 # In each group, the others are compared with the first.
 GROUPS: dict[str, dict[str, Callable[[], Work]]] = {
-    "train": {n: partial(fit, n, 128, 5) for n in ("textbook", "capsnet", "stm", "compact")},
+    "train": {n: partial(fit, n, 128, 4) for n in ("textbook", "capsnet", "stm", "compact")},
     "predict": {n: partial(predict, n, 128, 8) for n in ("textbook", "capsnet", "stm", "compact")},
-    "latency": {n: partial(predict, n, 1, 100) for n in ("textbook", "capsnet", "stm")},
+    "latency": {n: partial(predict, n, 1, 60) for n in ("textbook", "capsnet", "stm")},
     "shared": {n: partial(routing, n) for n in ("textbook shared", "shared")},
     "dense": {n: partial(routing, n) for n in ("textbook dense", "dense")},
     "matrix": {n: partial(fit, n, 32, 4) for n in ("textbook matrix", "matrix")},
@@ -133,6 +133,7 @@ def peak_bytes() -> int:
 def contender(make: Callable[[], Work], pipe: Any) -> None:
     work, count = make()
     while pipe.recv():
+        work()  # untimed: to trace, and to win back the memory and caches lost while asleep
         start = time.perf_counter()
         work()
         pipe.send((count / (time.perf_counter() - start), peak_bytes()))
@@ -147,7 +148,7 @@ def run_group(group: str, rounds: int) -> None:
         processes[-1].start()
         theirs.close()
     results: dict[str, list[tuple[float, int]]] = {name: [] for name in pipes}
-    for _ in range(rounds + 2):  # two rounds to trace and to warm the allocator
+    for _ in range(rounds):
         for name, pipe in pipes.items():
             pipe.send(True)
             results[name].append(pipe.recv())
@@ -155,7 +156,7 @@ def run_group(group: str, rounds: int) -> None:
         pipe.send(False)
         process.join()
 
-    rates = {name: [rate for rate, _ in rows[2:]] for name, rows in results.items()}
+    rates = {name: [rate for rate, _ in rows] for name, rows in results.items()}
     for name, own in rates.items():
         ratios = np.divide(own, next(iter(rates.values())))
         print(
@@ -168,7 +169,7 @@ def run_group(group: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     if unknown := set(args.groups) - set(GROUPS):
         parser.error(f"unknown group: {', '.join(unknown)}")

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from keras_capsules.data._source import Source, split_in_name
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 60
+_MISSING = re.compile(r"nan|#?n/a|null|-?inf(inity)?|#[a-z/0]+[!?]", re.I)
 
 
 def _rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -70,5 +72,12 @@ def read_csv(
             "tables of one kind. Name the file to use."
         )
     if _csv_pixels in readers:
-        return _csv_pixels.read(tables, paths, label_column, image_size)
-    return _csv_files.read(tables, paths, label_column)
+        source = _csv_pixels.read(tables, paths, label_column, image_size)
+    else:
+        source = _csv_files.read(tables, paths, label_column)
+    if gaps := list(filter(_MISSING.fullmatch, source.class_names)):
+        raise ValueError(
+            f"{files[0]} has the label {gaps[0]!r}, which marks a missing value. Label or remove "
+            "those rows, or give the class another name."
+        )
+    return source

@@ -76,19 +76,20 @@ def _table(
         label = next((c for c, name in enumerate(header) if LABEL_HEADING.fullmatch(name)), 0)
         if re.match(r"pixel", header[label], re.I):
             raise _UnlabelledError(f"{table} has no label column. Add one named `label`.")
-    skipped = {c for c, name in enumerate(header or []) if name.lower() in _INDEX_HEADINGS}
-    columns = [c for c in range(width) if c != label and c not in skipped]
+    columns = [c for c in _pixel_columns(header or ["?"] * width) if c != label]
     shape = _image_shape(table, len(columns), image_size)
 
     images, labels = [], []
     for line, cells in itertools.chain([first], rows):
         if cells == header:
             continue
-        if len(cells) != width or not cells[label]:
+        if len(cells) != width:
             raise ValueError(
-                f"{table}, line {line}: expected a label and {width} cells in all, but found "
+                f"{table}, line {line}: expected {width} cells, but found "
                 f"{len(cells)}. The file may be truncated; complete or remove the row."
             )
+        if not cells[label]:
+            raise ValueError(f"{table}, line {line}: the label is empty. Fill or remove the row.")
         try:
             images.append(np.array([cells[c].replace(",", ".") for c in columns], "float32"))
         except ValueError as error:
@@ -100,6 +101,14 @@ def _table(
             "last, add a header row that names that column `label`."
         )
     return np.stack(images).reshape(-1, *shape), np.array(labels)
+
+
+def _pixel_columns(header: list[str]) -> list[int]:
+    """Columns named pixel0, pixel1 and so on in that order; or else all but an index."""
+    matches = {c: re.fullmatch(r"pixel\W?_?(\d+)", name, re.I) for c, name in enumerate(header)}
+    numbers = {c: int(match[1]) for c, match in matches.items() if match}
+    others = [c for c, name in enumerate(header) if name.lower() not in _INDEX_HEADINGS]
+    return sorted(numbers, key=numbers.__getitem__) or others
 
 
 def _image_shape(table: Path, pixels: int, size: tuple[int, ...] | None) -> tuple[int, ...]:

@@ -51,7 +51,9 @@ def split_in_name(name: str) -> str | None:
 def class_name(label: Any) -> str:
     """One spelling for each class: 3, 3.0 and "3" are the same, and so are Unicode's forms."""
     text = label.decode() if isinstance(label, bytes) else str(label)
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", text).strip())
+    text = unicodedata.normalize("NFC", text).strip()
+    spelled_out = re.fullmatch(r"-?\d+(\.\d+|(\.\d+)?[eE][-+]\d\d)", text)
+    return str(int(float(text))) if spelled_out and float(text).is_integer() else text
 
 
 def sorted_names(names: Iterable[str]) -> list[str]:

@@ -136,6 +136,10 @@ VARIANTS = {
     "index column": lambda head, rows: (
         f",{head}" + "".join(f"{i},{row}\n" for i, row in enumerate(rows.splitlines()))
     ),
+    "columns reversed": lambda head, rows: "".join(
+        ",".join(row.split(",")[::-1]) + "\n" for row in (head + rows).splitlines()
+    ),
+    "extra column": lambda head, rows: head.replace("\n", ",note\n") + rows.replace("\n", ",ok\n"),
     "label moved": lambda head, rows: "".join(
         f"{row.partition(',')[2]},{row.partition(',')[0]}\n" for row in (head + rows).splitlines()
     ),
@@ -195,6 +199,7 @@ def test_kaggle_layouts(tmp_path):
         (ROWS.replace("\n", ",3.5\n"), "Add a header"),
         (ROWS + FILES[0] + "\n", "line 31.*needs a file name and a label"),
         (ROWS + "gone.png,ant\n", "gone.png: No such file"),
+        (ROWS.replace(",ant", ",#N/A", 1), "'#N/A', which marks a missing value"),
         (PIXELS[:-40], "line 30.*truncated"),
         (PIXELS.replace("\n", ",7\n"), "109 pixels.*--image-size"),
         ("a,b\n1,2\n", "neither image file names"),
@@ -205,6 +210,12 @@ def test_kaggle_layouts(tmp_path):
 def test_ambiguous_or_broken_tables_name_the_cause(photos, text, message):
     with pytest.raises(ValueError, match=message):
         data.load(table(photos, text))
+
+
+def test_a_number_is_one_class_however_it_is_spelled(photos):
+    spellings = ["{}", "{}.0", "{}.00E+00"]
+    rows = [f"{f},{spellings[i % 3].format(Y[i])}" for i, f in enumerate(FILES)]
+    assert data.load(table(photos, "\n".join(rows))).class_names == ["0", "1", "2"]
 
 
 def test_label_column_and_encoding(photos):

@@ -63,12 +63,13 @@ def test_text_is_learned():
 @gru_warning
 def test_one_shared_matrix_takes_any_length_and_ignores_padding(tmp_path):
     model = keras.Sequential([keras.Input((None,), dtype="int32"), *text_stack()])
+    model.layers[0].embeddings.assign(3 * normal(10, 6))  # so that the scores are far from zero
     short = model.predict(np.array([[3, 1, 4]]), verbose=0)
     for length in (5, 9, 11):
         padded = np.pad([[3, 1, 4]], [(0, 0), (0, length - 3)])
-        assert_close(model.predict(padded, verbose=0), short)
+        assert_close(model.predict(padded, verbose=0), short, 1e-4)
     model.save(tmp_path / "text.keras")
-    assert_close(keras.saving.load_model(tmp_path / "text.keras")(padded), short)
+    assert_close(keras.saving.load_model(tmp_path / "text.keras")(padded), short, 1e-4)
     assert not np.allclose(model.predict(np.array([[3, 1, 4, 1, 5]]), verbose=0), short)
 
 
