@@ -28,16 +28,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _without_native_noise(args.debug), warnings.catch_warnings():
             import tensorflow as tf
 
-            from keras_capsules.cli import _fitting, _using
+            from keras_capsules.cli import _fitting, _report, _using
 
             if not args.debug:
                 warnings.showwarning = _show_warning
                 for name in ("tensorflow", "absl"):
                     logging.getLogger(name).setLevel(logging.ERROR)
+            modules = {"train": _fitting, "tune": _fitting, "report": _report}
             try:
-                getattr(_fitting if args.command in ("train", "tune") else _using, args.command)(
-                    args
-                )
+                getattr(modules.get(args.command, _using), args.command)(args)
             except tf.errors.ResourceExhaustedError as error:
                 raise MemoryError(
                     "Out of memory or disk space. Free some, or lower --batch-size or "

@@ -140,4 +140,10 @@ def make_parser() -> argparse.ArgumentParser:
     add("--max-accuracy-loss", type=float, metavar="POINTS", help="default: 0.5; int8: 1")
     add("--overwrite", action="store_true", help="replace OUTPUT")
     _add_reading(export)
+
+    add = command("report", "draw a run's results and capsules on one HTML page").add_argument
+    add("run", type=Path, metavar="RUN", help="a run folder")
+    add("--output", type=Path, metavar="FILE", help="default: RUN/report.html")
+    add("--data", dest="source", metavar="DATA", help="the run's data, if it has moved")
+    add("--overwrite", action="store_true", help="replace the page")
     return parser

@@ -51,17 +51,26 @@ def images(name: str, count: int) -> np.ndarray:
     return RNG.integers(256, size=(count, *shape)).astype("float32")
 
 
+def batches(arrays: Any, batch: int) -> Any:
+    """Without tf.data's autotuner, whose shutdown can at random take as long as the work."""
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return tf.data.Dataset.from_tensor_slices(arrays).batch(batch).with_options(options)
+
+
 def fit(name: str, batch: int, steps: int) -> Work:
     network, x = model(name), images(name, batch * steps)
     classes = 5 if "matrix" in name else 10
     y = np.eye(classes, dtype="float32")[RNG.integers(classes, size=len(x))]
     inputs = (x, y) if name == "textbook" else x
-    return partial(network.fit, inputs, y, batch_size=batch, verbose=0), len(x)
+    return partial(network.fit, batches((inputs, y), batch), shuffle=False, verbose=0), len(x)
 
 
 def predict(name: str, batch: int, steps: int) -> Work:
     x = images(name, batch * steps)
-    return partial(model(name).predict, x, batch_size=batch, verbose=0), len(x)
+    return partial(model(name).predict, batches(x, batch), verbose=0), len(x)
 
 
 def routing(kind: str, types: int = 32, classes: int = 10, passes: int = 10) -> Work:

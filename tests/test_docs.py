@@ -1,4 +1,4 @@
-"""The examples in the docstrings and on the layers page must run."""
+"""The examples in the docstrings and in the manual must run."""
 
 import doctest
 import importlib
@@ -7,9 +7,17 @@ import re
 
 import keras
 import pytest
-from helpers import ROOT
+from helpers import ROOT, separable, tiny_model
+from PIL import Image
 
 import keras_capsules as kc
+
+
+def python_in(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
+
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("package", [kc.layers, kc.models])
@@ -26,7 +34,34 @@ def test_docstring_examples(package):
 
 @pytest.mark.filterwarnings("ignore:Layer 'gru.*does not support masking")
 def test_the_layers_page():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/layers.md").read_text("utf-8"), re.S)
     found = {}
-    exec("\n".join(blocks), found)
+    exec(python_in(ROOT / "docs/layers.md"), found)
     assert [found[name].output_shape for name in ("images", "text", "matrix")] == [(None, 10)] * 3
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if python_in(p) and p.stem != "layers"], ids=lambda p: p.stem
+)
+def test_the_other_pages(page, tmp_path, monkeypatch):
+    """They may assume `images`, `labels`, a compiled `model` and a folder `my_photos`."""
+    monkeypatch.chdir(tmp_path)
+    images, labels = separable(20, (32, 32, 3), 2)
+    for index, (image, label) in enumerate(zip(images, labels, strict=True)):
+        (tmp_path / f"my_photos/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(f"my_photos/{label}/{index}.png")
+    model = tiny_model("stm", (32, 32, 3), 2)
+    model.compile()
+    code = re.sub(r"epochs=\d+", "epochs=1", python_in(page))
+    exec(code, {"images": images, "labels": labels, "model": model})
+    for written in re.findall(r'"((?:out|runs)/[\w.]+|saved_model|\w+\.(?:keras|png))"', code):
+        assert (tmp_path / written).exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.stem)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]

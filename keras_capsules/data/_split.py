@@ -136,6 +136,8 @@ class Split:
             batches, output_signature=signature[: 2 + weighted]
         )
         options = tf.data.Options()
+        # There is nothing to tune, and closing an iterator can wait long for the tuner's thread.
+        options.autotune.enabled = False
         options.experimental_distribute.auto_shard_policy = (
             tf.data.experimental.AutoShardPolicy.DATA
         )

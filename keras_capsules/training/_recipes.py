@@ -76,6 +76,13 @@ class Recipe:
 
 PRESETS = {
     "svhn": Recipe(epochs=30, augment=("shift", "light", "cutout")),
+    "fashion-mnist": Recipe(
+        arguments={"stem_filters": 32, "l2_weight": 2e-5},
+        epochs=25,
+        batch_size=128,
+        augment=("shift", "flip"),
+        precision="mixed_bfloat16",
+    ),
     "matrix-mnist": Recipe(
         model="matrix", arguments={"conv_filters": 64, "capsule_types": (8, 8, 8)}, epochs=4
     ),

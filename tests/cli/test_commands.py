@@ -1,9 +1,13 @@
+import base64
 import csv
 import json
 import os
+import re
 import runpy
+import shutil
 import sys
 import time
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -13,7 +17,7 @@ from PIL import Image
 
 from _keras_capsules_cli import main
 
-NAMES = ["=1+1", "bee, big", "猫"]
+NAMES = ["=1+1", "bee, <b>big", "猫"]
 
 
 @pytest.fixture
@@ -73,6 +77,24 @@ def test_other_data_is_resized_and_matched_by_class_name(project, cli, tmp_path)
     x, y = separable(30, (24, 20, 3), 3)
     np.savez(tmp_path / "more.npz", x=x, y=2 - y, class_names=NAMES[::-1])
     assert "100.00% on 30 images" in cli("evaluate", project[1], tmp_path / "more.npz")
+
+
+def test_the_report_is_one_page_in_which_names_stay_text(project, cli, tmp_path):
+    folder = shutil.copytree(project[1], tmp_path / "<i>run")
+    cli("report", folder)
+    page = (folder / "report.html").read_text("utf-8")
+    assert "&lt;i&gt;run" in page
+    assert "<i>" not in page
+    sources = re.findall(r'(?:src|href)="(.*?)"', page)
+    assert len(sources) == 8
+    pictures = [base64.b64decode(s.removeprefix("data:image/svg+xml;base64,")) for s in sources]
+    assert set(NAMES) <= set(ElementTree.fromstring(pictures[1]).itertext())
+
+    assert "--overwrite" in cli("report", folder, status=1)
+    assert "not a run folder" in cli("report", tmp_path, status=1)
+    other = save_npz(tmp_path / "other.npz")
+    assert "not the data" in cli("report", folder, "--overwrite", "--data", other, status=1)
+    assert (folder / "report.html").read_text("utf-8") == page
 
 
 def test_mistakes_give_a_message(project, cli, tmp_path):
@@ -141,3 +163,10 @@ def test_the_smallnorb_example(tmp_path, monkeypatch, cli):
     results = run_example(monkeypatch, "train_smallnorb.py", tmp_path / "run", *options)
     assert results["settings"]["arguments"]["standardize"]
     assert "on 20 test images" in cli("evaluate", tmp_path / "run")
+    cli("report", tmp_path / "run")
+    assert re.findall("<h2>(.*)</h2>", (tmp_path / "run/report.html").read_text("utf-8")) == [
+        "Learning curves",
+        "Confusion matrix",
+        "Worst mistakes",
+        "Routing couplings",
+    ]

@@ -1,0 +1,124 @@
+"""MultiMNIST, scaled down: name two overlapping digits, and reconstruct each one alone.
+
+The model is built from the public layers, as its decoder has a target for each digit.
+"""
+
+import argparse
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from experiment import Results, adam, load
+from matplotlib.figure import Figure
+
+import keras_capsules as kc
+
+SHIFT, BATCH = 4, 64
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--data", default="mnist")
+parser.add_argument("--steps", type=int, default=2500)
+parser.add_argument("--test-images", type=int, default=10_000)
+parser.add_argument("--output", type=Path, default=Path("runs/multimnist.json"))
+
+
+def overlap(split: kc.data.Split, count: int, rng: np.random.Generator) -> tuple[Any, Any, Any]:
+    """Images in 0..1; and their two source digits and two labels, each on a leading axis."""
+    chosen = rng.integers(len(split), size=(2, count))
+    while (same := split.labels[chosen[0]] == split.labels[chosen[1]]).any():
+        chosen[1, same] = rng.integers(len(split), size=same.sum())
+    size = split.images.shape[1]
+    digits = np.zeros((2, count, size + 2 * SHIFT, size + 2 * SHIFT, 1), "float32")
+    for place, index in np.ndenumerate(chosen):
+        row, column = rng.integers(2 * SHIFT + 1, size=2)
+        digits[place][row : row + size, column : column + size] = split.images[index] / 255
+    return digits.sum(axis=0).clip(0, 1), digits, split.labels[chosen]
+
+
+def stem(x: Any) -> Any:
+    for filters, strides in ((16, 1), (48, 2), (48, 1), (96, 2), (96, 1), (96, 2)):
+        x = keras.layers.Conv2D(filters, 3, strides, "same", use_bias=False)(x)
+        x = keras.layers.ReLU()(keras.layers.BatchNormalization(momentum=0.9)(x))
+    return x
+
+
+def build(name: str, shape: tuple[int, ...], classes: int, steps: int) -> tuple[Any, Any]:
+    """The model to train, which also takes the two labels; and the classifier inside it."""
+    image, labels = keras.Input(shape), [keras.Input((), dtype="int32") for _ in range(2)]
+    if name == "CNN":
+        hidden = keras.layers.Dense(128, "relu")(keras.layers.Flatten()(stem(image)))
+        scores = keras.layers.Dense(classes, "sigmoid")(hidden)
+        model = keras.Model(image, scores)
+        model.compile(adam(steps), "binary_crossentropy")
+        return model, model
+    poses = kc.layers.DenseCapsule(classes, 16)(kc.layers.PrimaryCapsule(10, 8, 1)(stem(image)))
+    scores = kc.layers.CapsuleLength()(poses)
+    decoder = kc.layers.CapsuleDecoder(shape, hidden_units=(256, 256))
+    decoded = [decoder(kc.layers.CapsuleMask()([poses, label])) for label in labels]
+    model = keras.Model([image, *labels], [scores, *decoded])
+    weight = 0.005 * np.prod(shape)  # on each digit's summed squared error
+    losses = [kc.losses.MarginLoss(), "mse", "mse"]
+    model.compile(adam(steps), losses, loss_weights=[1, float(weight), float(weight)])
+    return model, keras.Model(image, scores)
+
+
+def draw(images: Any, digits: Any, decoded: Any, guesses: Any, path: Path) -> None:
+    """One digit is red and the other green."""
+    figure = Figure(figsize=(len(images) + 0.4, 3.3), layout="constrained")
+    panels = figure.subplots(3, len(images), squeeze=False)
+    coloured = (np.concatenate([*pair, 0 * images], axis=-1) for pair in (digits, decoded))
+    rows = zip(("input", "sources", "decoded"), (images.repeat(3, -1), *coloured), strict=True)
+    for line, (label, pictures) in zip(panels, rows, strict=True):
+        line[0].set_ylabel(label)
+        for panel, picture in zip(line, pictures, strict=True):
+            panel.imshow(picture, interpolation="nearest")
+            panel.set(xticks=[], yticks=[])
+    for panel, guess in zip(panels[2], guesses, strict=True):
+        panel.set_xlabel(f"{guess[0]} and {guess[1]}")
+    figure.savefig(path, dpi=80)
+
+
+def measure(name: str, data: kc.data.ImageData, args: argparse.Namespace) -> dict[str, Any]:
+    rng, classes = np.random.default_rng(0), len(data.class_names)
+    images, digits, labels = overlap(data.test, args.test_images, rng)
+    model, classifier = build(name, images.shape[1:], classes, args.steps)
+
+    def batches() -> Iterator[Any]:
+        while True:
+            x, sources, pair = overlap(data.train, BATCH, rng)
+            both = np.eye(classes, dtype="float32")[pair].sum(axis=0)
+            yield (x, both) if name == "CNN" else ((x, *pair), (both, *sources))
+
+    model.fit(batches(), steps_per_epoch=args.steps, shuffle=False, verbose=0)
+    guesses = classifier.predict(images, 128, verbose=0).argsort(axis=1)[:, -2:]
+    found = (labels[:, :, None] == guesses).any(axis=2)
+    if name != "CNN":
+        crossed = (guesses[:, 0] == labels[1]) | (guesses[:, 1] == labels[0])
+        guesses = np.where(crossed[:, None], guesses[:, ::-1], guesses)[:10]
+        decoded = model.predict([images[:10], *guesses.T], verbose=0)[1:]
+        args.output.parent.mkdir(parents=True, exist_ok=True)
+        draw(images[:10], digits[:, :10], decoded, guesses, args.output.with_suffix(".png"))
+    return {
+        "parameters": classifier.count_params(),
+        "digits_missed": 1 - float(found.mean()),
+        "both_right": float(found.all(axis=0).mean()),
+    }
+
+
+def main() -> None:
+    args = parser.parse_args()
+    results, data = Results(args), load(args.data)
+    for name in ("capsules", "CNN"):
+        row = results.row(name, partial(measure, name, data, args))
+        print(
+            f"{name} ({row['parameters']:,} parameters): {row['digits_missed']:.1%} of digits "
+            f"missed, both right in {row['both_right']:.1%} of images",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

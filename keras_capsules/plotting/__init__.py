@@ -1,0 +1,24 @@
+"""Pictures of a model's results, and of what its capsules see.
+
+Each function returns a Matplotlib `Figure`, to show in a notebook or to write with `savefig`.
+"""
+
+from keras_capsules.plotting._inside import (
+    attention,
+    couplings,
+    pose_perturbations,
+    reconstructions,
+    shared_regions,
+)
+from keras_capsules.plotting._results import confusion_matrix, learning_curves, worst_mistakes
+
+__all__ = [
+    "attention",
+    "confusion_matrix",
+    "couplings",
+    "learning_curves",
+    "pose_perturbations",
+    "reconstructions",
+    "shared_regions",
+    "worst_mistakes",
+]

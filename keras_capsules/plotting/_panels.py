@@ -1,0 +1,54 @@
+"""Grids of small images, with captions that stay text."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from keras_capsules.models import _inputs
+
+_MOST_IMAGES = 64
+_LONGEST_NAME = 16
+
+
+def few_images(model: Any, images: Any) -> np.ndarray:
+    """`images` as a checked array that is small enough to draw whole."""
+    if not hasattr(images, "shape"):
+        raise ValueError(f"`images` must be an array, not {type(images).__name__}.")
+    _inputs.checked(model, images)
+    if len(images) > _MOST_IMAGES:
+        raise ValueError(
+            f"{len(images)} images are too many to draw. Pass at most {_MOST_IMAGES}, "
+            "as in `images[:8]`."
+        )
+    return np.reshape(images[:], (-1, *model.image_shape))
+
+
+def grid(rows: int, columns: int, *, height: float = 1.3) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(1.2 * columns + 0.9, height * rows + 0.2), layout="constrained")
+    panels = figure.subplots(rows, columns, squeeze=False)
+    for panel in panels.flat:
+        panel.set(xticks=[], yticks=[], frame_on=False)
+    return figure, panels
+
+
+def show(panel: Any, image: np.ndarray, pixel_range: Any, **options: Any) -> None:
+    """Draw RGB in colour, and the first channel of anything else in grey."""
+    low, high = pixel_range
+    unit = np.clip((np.asarray(image, "float32") - low) / (high - low), 0, 1)
+    pixels = unit if unit.shape[-1] == 3 else unit[..., 0]
+    panel.imshow(pixels, cmap="gray", vmin=0, vmax=1, interpolation="none", **options)
+
+
+def overlay(panel: Any, image: np.ndarray, pixel_range: Any, values: Any, **style: Any) -> Any:
+    """Stretch a grid of values over an image in grey."""
+    show(panel, image.mean(axis=-1, keepdims=True), pixel_range)
+    extent = panel.images[0].get_extent()
+    return panel.imshow(values, extent=extent, alpha=0.7, interpolation="none", **style)
+
+
+def caption(name: str) -> str:
+    """A class name that fits, and that Matplotlib does not read as a formula."""
+    name = "".join(letter if letter.isprintable() else " " for letter in name)
+    short = name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
+    return short.replace("$", r"\$")

@@ -1,0 +1,99 @@
+"""How training went, and where the model is wrong."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from keras_capsules import _checks
+from keras_capsules._labels import to_targets
+from keras_capsules.models import _inputs
+from keras_capsules.plotting._panels import caption, grid, show
+
+_MOST_NAMED_CLASSES = 30
+_IMAGES_AT_ONCE = 1024
+
+
+def learning_curves(history: Mapping[str, Sequence[float]]) -> Figure:
+    """A panel for each metric, from `model.fit(...).history` or a run's `history.csv` columns."""
+    history = getattr(history, "history", history)
+    names = [name for name in history if name != "epoch" and not name.startswith("val_")]
+    if not names:
+        raise ValueError("`history` holds no metric. Pass `model.fit(...).history`.")
+    columns = min(len(names), 3)
+    rows = -(-len(names) // columns)
+    figure = Figure(figsize=(3.4 * columns, 2.5 * rows), layout="constrained")
+    for index, name in enumerate(names):
+        panel = figure.add_subplot(rows, columns, index + 1, title=name, xlabel="epoch")
+        for key, label in ((name, "training"), (f"val_{name}", "validation")):
+            if key in history:
+                panel.plot(np.arange(len(history[key])) + 1, history[key], ".-", label=label)
+        panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    figure.axes[0].legend()
+    return figure
+
+
+def confusion_matrix(model: Any, images: Any, labels: Any) -> Figure:
+    """How many images of each true class went to each predicted class."""
+    if model.multi_label:
+        raise ValueError("A multi-label model has no confusion matrix. Use `worst_mistakes`.")
+    scores, targets = _scores_and_targets(model, images, labels)
+    classes = model.num_classes
+    counts = np.zeros((classes, classes), int)
+    np.add.at(counts, (targets.argmax(axis=1), scores.argmax(axis=1)), 1)
+
+    side = min(2.5 + 0.42 * classes, 12)
+    figure = Figure(figsize=(side, side), layout="constrained")
+    panel = figure.add_subplot(xlabel="predicted", ylabel="true")
+    shades = np.sqrt(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))
+    panel.imshow(shades, cmap="Blues", vmin=0, vmax=1, interpolation="none")
+    if classes <= _MOST_NAMED_CLASSES:
+        names = [caption(name) for name in model.class_names]
+        panel.set_xticks(range(classes), names, rotation=45, ha="right", rotation_mode="anchor")
+        panel.set_yticks(range(classes), names)
+        for row, column in np.argwhere(counts):
+            color = "white" if shades[row, column] > 0.6 else "black"
+            text = str(counts[row, column])
+            panel.text(column, row, text, ha="center", va="center", color=color, size=8)
+    return figure
+
+
+def worst_mistakes(model: Any, images: Any, labels: Any, *, count: int = 16) -> Figure:
+    """Up to `count` wrongly classified images, the most confident first."""
+    _checks.whole("count", count)
+    scores, targets = _scores_and_targets(model, images, labels)
+    if model.multi_label:
+        present, chosen = targets > 0.5, scores > 0.5
+        error = np.abs(scores - present).max(axis=1)
+    else:
+        classes = np.arange(model.num_classes)
+        present, chosen = (x.argmax(axis=1)[:, None] == classes for x in (targets, scores))
+        error = scores[chosen] - scores[present]
+    wrong = np.flatnonzero((present != chosen).any(axis=1))
+    worst = wrong[np.argsort(-error[wrong], kind="stable")[:count]]
+
+    def names(row: np.ndarray) -> str:
+        return caption(", ".join(model.class_names[k] for k in np.flatnonzero(row)) or "nothing")
+
+    figure, panels = grid(max(-(-len(worst) // 8), 1), min(max(len(worst), 2), 8), height=1.6)
+    for panel, index in zip(panels.flat, worst, strict=False):
+        show(panel, np.reshape(images[index : index + 1], model.image_shape), model.pixel_range)
+        panel.set_title(f"is {names(present[index])}\nsaid {names(chosen[index])}", size=8)
+    if not len(worst):
+        figure.text(0.5, 0.5, "No mistakes", ha="center")
+    return figure
+
+
+def _scores_and_targets(model: Any, images: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+    if not hasattr(images, "shape") or len(images) != len(labels):
+        raise ValueError("`images` and `labels` must be arrays of the same length.")
+    _inputs.checked(model, images, labels)
+    scores = [
+        model.predict(images[start : start + _IMAGES_AT_ONCE], verbose=0)
+        for start in range(0, len(images), _IMAGES_AT_ONCE)
+    ]
+    targets = to_targets(ops.convert_to_tensor(np.asarray(labels)), model.num_classes)
+    return np.concatenate(scores), ops.convert_to_numpy(targets)

@@ -1,0 +1,61 @@
+"""The experiment scripts, on a few generated images."""
+
+import json
+import sys
+
+import keras
+import multimnist
+import numpy as np
+import pytest
+import robustness
+import stm_tables
+from helpers import TINY, save_npz
+
+from keras_capsules import data
+
+
+@pytest.fixture
+def digits(tmp_path):
+    return save_npz(tmp_path / "digits.npz", count=60, shape=(12, 12, 1))
+
+
+def run_script(script, monkeypatch, digits, *options):
+    output = digits.with_name("results.json")
+    monkeypatch.setattr(sys, "argv", ["", f"--data={digits}", f"--output={output}", *options])
+    script.main()
+    return json.loads(output.read_text())["rows"]
+
+
+def test_tables_resume_and_keep_other_results(monkeypatch, digits):
+    monkeypatch.setattr(stm_tables, "VARIANTS", {"tiny": TINY, "softmax head": None})
+    rows = run_script(stm_tables, monkeypatch, digits, "--epochs=1", "--seeds=1")
+    assert list(rows) == ["tiny, seed 0", "softmax head, seed 0"]
+    monkeypatch.setattr(stm_tables, "train", None)
+    assert run_script(stm_tables, monkeypatch, digits, "--epochs=1", "--seeds=1") == rows
+    with pytest.raises(SystemExit, match="other results"):
+        run_script(stm_tables, monkeypatch, digits, "--epochs=2", "--seeds=1")
+
+
+def test_multimnist_overlaps_two_different_classes(monkeypatch, digits):
+    images, sources, labels = multimnist.overlap(
+        data.load(digits).train, 50, np.random.default_rng(0)
+    )
+    assert images.shape == (50, 20, 20, 1)
+    assert (labels[0] != labels[1]).all()
+    assert (images == np.minimum(sources[0] + sources[1], 1)).all()
+    rows = run_script(multimnist, monkeypatch, digits, "--steps=1", "--test-images=4")
+    assert len(rows) == 2
+    assert digits.with_name("results.png").exists()
+
+
+def test_fgsm_moves_towards_the_best_wrong_class():
+    weights = np.array([[1, 3, 0], [2, 1, 9]], "float32")
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3, use_bias=False)])
+    model.set_weights([weights])
+    signs = robustness.harmful_signs(model, np.array([[1, 0], [0, 1]]), np.array([0, 0]))
+    assert signs.tolist() == [[1, -1], [-1, 1]]
+
+
+def test_robustness_scores_every_set(digits):
+    scores = robustness.measure("CNN", data.load(digits), 4)["accuracy"]
+    assert list(scores) == ["upright", "affine", "FGSM 0.05", "FGSM 0.1", "FGSM 0.2"]
