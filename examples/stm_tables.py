@@ -30,6 +30,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", default="svhn_cropped")
 parser.add_argument("--epochs", type=int, default=5)
 parser.add_argument("--seeds", type=int, default=3)
+parser.add_argument("--only", nargs="+", choices=VARIANTS, metavar="VARIANT", help="default: all")
 parser.add_argument("--output", type=Path, default=Path("runs/stm-tables.json"))
 
 
@@ -51,11 +52,12 @@ def train(data: kc.data.ImageData, arguments: Any, epochs: int, seed: int) -> di
 
 def main() -> None:
     args = parser.parse_args()
+    names = vars(args).pop("only") or VARIANTS
     results, data = Results(args), load(args.data)
     print("| Variant | Parameters | Validation, % | Test, % |\n| --- | --- | --- | --- |")
-    for name, arguments in VARIANTS.items():
+    for name in names:
         rows = [
-            results.row(name, partial(train, data, arguments, args.epochs, seed), seed)
+            results.row(name, partial(train, data, VARIANTS[name], args.epochs, seed), seed)
             for seed in range(args.seeds)
         ]
         scores = ([100 * row[split] for row in rows] for split in ("validation", "test"))

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -8,6 +9,8 @@ os.environ["NO_GCE_CHECK"] = "true"
 
 import keras
 import pytest
+
+gc.set_threshold(50_000, 20, 20)  # tracing allocates so much that collections add up
 
 
 @pytest.fixture(autouse=True)

@@ -30,7 +30,7 @@ def test_tables_resume_and_keep_other_results(monkeypatch, digits):
     monkeypatch.setattr(stm_tables, "VARIANTS", {"tiny": TINY, "softmax head": None})
     rows = run_script(stm_tables, monkeypatch, digits, "--epochs=1", "--seeds=1")
     assert list(rows) == ["tiny, seed 0", "softmax head, seed 0"]
-    monkeypatch.setattr(stm_tables, "train", None)
+    monkeypatch.setattr(stm_tables, "train", lambda *args: pytest.fail("trained again"))
     assert run_script(stm_tables, monkeypatch, digits, "--epochs=1", "--seeds=1") == rows
     with pytest.raises(SystemExit, match="other results"):
         run_script(stm_tables, monkeypatch, digits, "--epochs=2", "--seeds=1")

@@ -14,7 +14,7 @@ from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.layers._base import constructor_arguments
 from keras_capsules.metrics import CapsuleAccuracy
-from keras_capsules.models import _inputs
+from keras_capsules.models import _batches, _inputs
 from keras_capsules.models._optimizer import ScheduledAdam
 from keras_capsules.models._stems import PixelScaling
 
@@ -39,6 +39,27 @@ class _SampleMean(keras.losses.Loss):
 
 def sample_mean(values: Tensor, sample_weight: Tensor = None) -> Tensor:
     return _SampleMean(name="sample_mean", dtype="float32")(values, values, sample_weight)
+
+
+def _arguments(method: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments by name, defaults included."""
+    call = inspect.signature(method).bind(*args, **kwargs)
+    call.apply_defaults()
+    given = dict(call.arguments)
+    extra = given.pop("kwargs", {})
+    return {**given, **extra}
+
+
+def _batched(given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `fit`, `evaluate` or `predict`, with any arrays made into batches."""
+    names = [name for name in ("x", "y", "sample_weight") if name in given]
+    batches = _batches.from_arrays(
+        [given[name] for name in names], given["batch_size"], given.get("shuffle", False)
+    )
+    if batches is None:
+        return given
+    shuffled = {"shuffle": False} if "shuffle" in given else {}
+    return {**given, **dict.fromkeys(names), "x": batches, **shuffled}
 
 
 class CapsuleClassifier(keras.Model):
@@ -148,19 +169,21 @@ class CapsuleClassifier(keras.Model):
             metrics=accuracy if metrics == "auto" else metrics,
             **kwargs,
         )
+        self._requested_jit = kwargs.get("jit_compile", "auto")
         self.schedule_steps = schedule_steps
         if schedule_steps:
             self._plan_run(0, schedule_steps)
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """`keras.Model.fit`, after checking the data and fitting the schedules to the run."""
-        call = inspect.signature(super().fit).bind(*args, **kwargs)
-        call.apply_defaults()
-        given = call.arguments
+        given = _arguments(super().fit, args, kwargs)
         steps = _inputs.steps_per_epoch(given)
         given["x"] = _inputs.checked(self, given["x"], given["y"])
         if isinstance(given["validation_data"], tuple | list):
             _inputs.checked(self, *given["validation_data"][:2])
+            size = given["validation_batch_size"] or given["batch_size"]
+            if (batches := _batches.from_arrays(given["validation_data"], size)) is not None:
+                given["validation_data"] = batches
         else:
             given["validation_data"] = _inputs.checked(self, given["validation_data"])
         if self.compiled:
@@ -171,23 +194,27 @@ class CapsuleClassifier(keras.Model):
                 self._plan_run(given["initial_epoch"] * steps, given["epochs"] * steps)
             else:
                 self._plan_run(0, None)
-        return super().fit(**given)
+        needs_arrays = given["validation_split"] or given["class_weight"]
+        return super().fit(**(given if needs_arrays else _batched(given)))
 
     def _plan_run(self, done: int, total: int | None) -> None:
         optimizer = getattr(self.optimizer, "inner_optimizer", self.optimizer)
         if isinstance(optimizer, ScheduledAdam):
             optimizer.plan(done, total)
 
-    def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("_use_cached_eval_dataset"):  # `fit` has checked its validation data
-            x = _inputs.checked(self, x, y)
-        return super().evaluate(x, y, *args, **kwargs)
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("_use_cached_eval_dataset"):  # `fit` has checked its validation data
+            return super().evaluate(*args, **kwargs)
+        given = _arguments(super().evaluate, args, kwargs)
+        given["x"] = _inputs.checked(self, given["x"], given["y"])
+        return super().evaluate(**_batched(given))
 
     # Looking inside.
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """Class scores `(batch, classes)`, each from 0 to 1. They need not sum to 1."""
-        return super().predict(_inputs.checked(self, x), *args, **kwargs)
+        given = _arguments(super().predict, (_inputs.checked(self, x), *args), kwargs)
+        return super().predict(**_batched(given))
 
     def poses(self, images: Any, *, batch_size: int = 32) -> np.ndarray:
         """The class capsules, `(batch, classes, dim)`."""
@@ -245,7 +272,12 @@ class CapsuleClassifier(keras.Model):
 
     def get_compile_config(self) -> dict[str, Any]:
         config = super().get_compile_config()
-        return config and {**config, "schedule_steps": self.schedule_steps}
+        # Keras would store what "auto" came to here, which is very slow on another backend.
+        return config and {
+            **config,
+            "jit_compile": self._requested_jit,
+            "schedule_steps": self.schedule_steps,
+        }
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))

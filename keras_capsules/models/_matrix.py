@@ -39,7 +39,7 @@ class MatrixCapsNet(CapsuleClassifier):
         margin_start, margin_end: The margin of a `SpreadLoss` rises between these over the run.
 
     >>> MatrixCapsNet((32, 32, 2), 5).count_params()
-    317994
+    317197
     """
 
     def __init__(

@@ -10,7 +10,6 @@ from helpers import (
     build,
     compute,
     normal,
-    numpy,
     randomize,
     run,
     tensorflow_only,
@@ -93,7 +92,7 @@ import sys, keras, numpy as np, keras_capsules
 stored = np.load(sys.argv[2])
 model = keras.saving.load_model(sys.argv[1])
 inputs = [stored[f"x{i}"] for i in range(len(model.inputs))]
-for i, y in enumerate(model(inputs)):
+for i, y in enumerate(model.predict_on_batch(inputs)):
     np.testing.assert_allclose(y, stored[f"y{i}"], rtol=1e-4, atol=1e-6)
 print([loss.get_config() for loss in model.loss[:2]])
 before = model.get_weights()
@@ -114,7 +113,7 @@ def test_layers_and_losses_load_in_a_new_process_and_train(tmp_path):
     model.optimizer.learning_rate = 1.0
     model.save(tmp_path / "model.keras")
     arrays = {f"x{i}": x for i, (_, x) in enumerate(made)}
-    arrays |= {f"y{i}": y for i, y in enumerate(numpy(model(list(arrays.values()))))}
+    arrays |= {f"y{i}": y for i, y in enumerate(model.predict_on_batch(list(arrays.values())))}
     np.savez(tmp_path / "arrays.npz", **arrays)
     result = run(sys.executable, "-c", RELOAD, tmp_path / "model.keras", tmp_path / "arrays.npz")
     assert str([loss.get_config() for loss in both]) in result.stdout

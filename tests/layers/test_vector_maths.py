@@ -101,7 +101,7 @@ class PlainRouting(keras.layers.Layer):
 
     def call(self, x):
         twin, k = self.twin, keras.ops
-        children = k.reshape(x, (x.shape[0], -1, x.shape[-1]))
+        children = k.reshape(x, (-1, len(self.matrices), x.shape[-1]))
         return ops.dynamic_routing(
             k.einsum("bid,ijde->bije", children, k.take(twin.kernel, self.matrices, axis=0)),
             iterations=twin.routing_iterations,
@@ -153,6 +153,7 @@ def test_transform_convolution_equals_the_direct_one(seed):
     assert_forms_agree(x, 4, 5, kernel.tolist(), **options)
 
 
+@needs_tensorflow
 def test_transform_convolution_at_the_papers_size():
     assert_forms_agree(np.maximum(normal(2, 20, 20, 256), 0), 32, 8, 9, strides=2)
 

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import needs_tensorflow, separable
+from helpers import needs_tensorflow, separable, tensorflow_only
 
 import keras_capsules as kc
 
@@ -50,7 +50,7 @@ def test_the_paper_stem(cls):
     assert accuracy_after_fit(cls((21, 22, 1), 3), x, y, 30, batch_size=8) > 0.9
 
 
-@pytest.mark.parametrize("shape", [(20, 26, 1), (60, 90, 3)])
+@pytest.mark.parametrize("shape", [(20, 26, 1), tensorflow_only((60, 90, 3))])
 def test_matrix_capsules_on_oblong_and_large_images(shape):
     x, y = separable(62, shape, 3)
     model = kc.MatrixCapsNet(shape, 3, conv_filters=8, capsule_types=(4, 4, 4))

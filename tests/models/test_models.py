@@ -54,7 +54,7 @@ def test_loss_terms_are_logged_apart_and_weighted():
     errors = (((model.reconstruct(X, labels=Y) - X) / 255) ** 2).sum(axis=(1, 2, 3))
     kernels = [w for layer in model.layers for w in layer.weights if "kernel" in w.name]
     terms = {
-        "margin_loss": float(kc.losses.MarginLoss()(Y, model(X), weights)),
+        "margin_loss": float(kc.losses.MarginLoss()(Y, compute(model, X), weights)),
         "reconstruction_loss": 0.002 * np.mean(weights * errors),
         "l2_loss": 0.01 * sum((numpy(kernel) ** 2).sum() for kernel in kernels),
     }
@@ -118,6 +118,26 @@ def test_class_weight_equals_sample_weight():
     logs = [model.fit(X, Y, batch_size=4, verbose=0, **o).history["loss"] for o in options]
     assert logs[0] == pytest.approx(logs[1], rel=1e-5)
     assert logs[0] != pytest.approx(logs[2], rel=1e-2)
+
+
+@needs_tensorflow
+def test_arrays_are_batched_whole_and_shuffled_anew():
+    from keras_capsules.models._batches import from_arrays
+
+    rows = np.arange(10)
+    dataset = from_arrays([X, rows, rows / 2], 4, shuffle=True)
+    orders = []
+    for _ in range(2):
+        batches = list(dataset.as_numpy_iterator())
+        assert [len(batch[0]) for batch in batches] == [4, 4, 2]
+        x, order, weights = map(np.concatenate, zip(*batches, strict=True))
+        assert sorted(order) == list(rows)
+        assert (x == X[order]).all()
+        assert (weights == order / 2).all()
+        orders.append(list(order))
+    assert orders[0] != orders[1]
+    assert from_arrays([X, list(rows), None], 4) is None
+    assert from_arrays([X, None, rows], 4) is None
 
 
 def test_pixel_range_and_standardising():

@@ -57,3 +57,4 @@ def test_files_from_release_0_1_still_load_and_train(kind):
         logs = model.fit(stored["x"], stored["y"], verbose=0).history
         assert logs["loss"][0] == pytest.approx(stored[f"{kind}_loss"], rel=1e-3)
     assert numpy(model.optimizer.iterations) == 4
+    assert model.get_compile_config()["jit_compile"] == "auto"

@@ -1,7 +1,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, normal, numpy, separable, tiny_model
+from helpers import assert_close, compute, normal, numpy, separable, tiny_model
 
 import keras_capsules as kc
 from keras_capsules.models._optimizer import ScheduledAdam
@@ -36,7 +36,7 @@ def test_schedules_follow_the_run_through_saving(tmp_path):
     model.save(tmp_path / "model.keras")
     model = keras.saving.load_model(tmp_path / "model.keras")
     assert model.margin == pytest.approx(0.2 + 0.7 / 4)
-    expected = kc.losses.SpreadLoss(margin=model.margin)(Y, model(X))
+    expected = kc.losses.SpreadLoss(margin=model.margin)(Y, compute(model, X))
     assert model.evaluate(X, Y, verbose=0)[0] == pytest.approx(float(expected), rel=1e-5)
 
     model.fit(X, Y, initial_epoch=1, callbacks=[Stop()], **run)

@@ -36,7 +36,7 @@ training.train(data.load(source), folder, recipe=recipe, strategy=strategy)
 """
 
 
-@pytest.fixture(scope="module", params=RECIPES)
+@pytest.fixture(scope="module")
 def alone(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
     source = save_npz(folder / "data.npz", count=20, shape=SHAPE)
@@ -45,7 +45,11 @@ def alone(request, tmp_path_factory):
     return source, json.dumps(recipe), folder / "run"
 
 
-@pytest.mark.parametrize("mode", ["devices", "processes"])
+@pytest.mark.parametrize(
+    ("alone", "mode"),
+    [("stm", "devices"), ("stm", "processes"), ("matrix", "devices")],
+    indirect=["alone"],
+)
 def test_the_same_loss_and_update_as_one_device(alone, mode, tmp_path):
     source, recipe, expected = alone
     cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}

@@ -150,15 +150,14 @@ def test_a_diverged_trial_fails_and_other_searches_are_refused(tmp_path, monkeyp
     assert before == {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-def test_hyperband_promotes_trials_to_more_epochs(tmp_path):
-    recipe = training.Recipe(
-        model="matrix", arguments={"capsule_types": (2, 2, 2), **QUICK}, epochs=3
-    )
-    images = data.load(save_npz(tmp_path / "data.npz", count=40, shape=(17, 17, 1)))
+def test_hyperband_promotes_trials_to_more_epochs(tmp_path, monkeypatch):
+    monkeypatch.setattr(_search, "train", lambda *args, **kwargs: None)
+    recipe = training.Recipe(model="capsnet", arguments={**TINY, **QUICK}, epochs=3)
+    images = data.load(save_npz(tmp_path / "data.npz", count=40))
     tuning.search(images, tmp_path / "search", recipe=recipe, algorithm="hyperband", max_trials=5)
     rows = trials(tmp_path / "search")
     assert [row["epochs"] for row in rows] == ["3", "1", "1", "1", "3"]
-    assert rows[4]["temperature"] in {row["temperature"] for row in rows[1:4]}
+    assert rows[4]["absent_weight"] in {row["absent_weight"] for row in rows[1:4]}
 
 
 def test_a_search_from_release_0_1_resumes(tmp_path, capsys):
