@@ -50,15 +50,18 @@ def plot(rows: Sequence[Mapping[str, Any]], hyperparameters: Sequence[Any], path
         ("best", rows[:1], {"color": "tab:red", "marker": "*", "s": 140}),
     )
     for panel, hp in zip(panels.flat, hyperparameters, strict=False):
+        choices = sorted(getattr(hp, "values", []))  # drawn evenly spaced
         for label, members, style in groups:
             values = [row[hp.name] or 0 for row in members]
-            panel.scatter(values, [row[OBJECTIVE] for row in members], label=label, **style)
+            places = [choices.index(value) for value in values] if choices else values
+            panel.scatter(places, [row[OBJECTIVE] for row in members], label=label, **style)
         panel.set_xlabel(hp.name)
         if getattr(hp, "sampling", None) == "log":
             panel.set_xscale("log")
             panel.tick_params(axis="x", which="minor", labelbottom=False)
-        elif hp.name in ("num_shared_matrices", "routing_iterations") and hasattr(hp, "values"):
-            panel.set_xticks(hp.values, [str(value or "none") for value in hp.values])
+        elif choices:
+            zero = "none" if hp.name == "num_shared_matrices" else "0"
+            panel.set_xticks(range(len(choices)), [f"{c:g}" if c else zero for c in choices])
     for panel in panels.flat[len(hyperparameters) :]:
         panel.remove()
     figure.supylabel("validation accuracy")
