@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-COMMAND = "keras-capsules train --limit 1500 --epochs 8 --checkpoint-minutes 0.01 --resume"
+COMMAND = "keras-capsules train --limit 1000 --epochs 20 --checkpoint-minutes 0.02 --resume"
 rng = random.Random(0)
 
 with tempfile.TemporaryDirectory() as scratch:
@@ -24,7 +24,7 @@ with tempfile.TemporaryDirectory() as scratch:
                         checkpoint.exists() and checkpoint.stat().st_mtime > since
                     ):
                         time.sleep(0.05)
-                time.sleep(rng.uniform(0, 1.5 if kill % 5 else 10))
+                time.sleep(rng.uniform(0, 8 if kill % 5 else 10))
                 process.kill()
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         epochs = [row["epoch"] for row in csv.DictReader((folder / "history.csv").open())]
