@@ -5,6 +5,7 @@ import gc
 import logging
 import math
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,9 @@ def make_oracle(
 
         def populate_space(self, trial_id: str) -> Any:
             if self.trials:
-                return super().populate_space(trial_id)
+                with warnings.catch_warnings():  # advice that users cannot act on
+                    warnings.filterwarnings("ignore", module="sklearn")
+                    return super().populate_space(trial_id)
             defaults = {hp.name: hp.default for hp in self.hyperparameters.space}
             return {"status": "RUNNING", "values": defaults}
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from keras_tuner.engine.hyperparameters import Choice
+
 from keras_capsules._files import staged
 from keras_capsules.tuning._engine import OBJECTIVE
 
@@ -50,7 +52,7 @@ def plot(rows: Sequence[Mapping[str, Any]], hyperparameters: Sequence[Any], path
         ("best", rows[:1], {"color": "tab:red", "marker": "*", "s": 140}),
     )
     for panel, hp in zip(panels.flat, hyperparameters, strict=False):
-        choices = sorted(getattr(hp, "values", []))  # drawn evenly spaced
+        choices = sorted(hp.values) if isinstance(hp, Choice) else []  # drawn evenly spaced
         for label, members, style in groups:
             values = [row[hp.name] or 0 for row in members]
             places = [choices.index(value) for value in values] if choices else values
