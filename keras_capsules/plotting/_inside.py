@@ -38,7 +38,7 @@ def reconstructions(model: Any, images: Any) -> Figure:
     """Each image above the decoding of its predicted class."""
     _require_decoder(model)
     images = few_images(model, images)
-    figure, panels = _below_inputs(model, images, "decoded")
+    figure, panels = _below_inputs(model, images, _predicted(model, images), "decoded")
     for panel, image in zip(panels, model.reconstruct(images), strict=True):
         show(panel, image, model.pixel_range)
     return figure
@@ -72,9 +72,9 @@ def pose_perturbations(model: Any, image: Any) -> Figure:
 def couplings(model: Any, images: Any) -> Figure:
     """The share that the last layer's children at each position send to the predicted class."""
     images = few_images(model, images)
-    shares = model.couplings(images).mean(axis=-2)
-    chosen = model.predict(images, verbose=0).argmax(axis=1)
-    return _heat_maps(model, images, shares[np.arange(len(images)), :, :, chosen], "coupling")
+    chosen = _predicted(model, images)
+    shares = model.couplings(images).mean(axis=-2)[np.arange(len(images)), :, :, chosen]
+    return _heat_maps(model, images, chosen, shares, "coupling")
 
 
 def attention(model: Any, images: Any) -> Figure:
@@ -82,7 +82,7 @@ def attention(model: Any, images: Any) -> Figure:
     _require(has_attention(model), "attention", "an STMCapsNet with attention=True")
     images, layer = few_images(model, images), model.get_layer("attention")
     gates = model._compute(layer.input, layer.gate, images, len(images))
-    return _heat_maps(model, images, gates.mean(axis=-1), "gate")
+    return _heat_maps(model, images, _predicted(model, images), gates.mean(axis=-1), "gate")
 
 
 def shared_regions(model: Any) -> Figure:
@@ -97,10 +97,15 @@ def shared_regions(model: Any) -> Figure:
     return figure
 
 
-def _below_inputs(model: Any, images: np.ndarray, label: str) -> tuple[Figure, Any]:
+def _predicted(model: Any, images: np.ndarray) -> np.ndarray:
+    return model.predict(images, verbose=0).argmax(axis=1)
+
+
+def _below_inputs(
+    model: Any, images: np.ndarray, chosen: np.ndarray, label: str
+) -> tuple[Figure, Any]:
     """A row of images titled with their predicted classes, and the empty panels below."""
     figure, (inputs, below) = grid(2, len(images))
-    chosen = model.predict(images, verbose=0).argmax(axis=1)
     for panel, image, k in zip(inputs, images, chosen, strict=True):
         show(panel, image, model.pixel_range)
         panel.set_title(caption(model.class_names[k]), size=9)
@@ -109,8 +114,10 @@ def _below_inputs(model: Any, images: np.ndarray, label: str) -> tuple[Figure, A
     return figure, below
 
 
-def _heat_maps(model: Any, images: np.ndarray, maps: np.ndarray, label: str) -> Figure:
-    figure, panels = _below_inputs(model, images, label)
+def _heat_maps(
+    model: Any, images: np.ndarray, chosen: np.ndarray, maps: np.ndarray, label: str
+) -> Figure:
+    figure, panels = _below_inputs(model, images, chosen, label)
     style = {"cmap": "inferno", "vmin": maps.min(), "vmax": maps.max()}
     for panel, image, values in zip(panels, images, maps, strict=True):
         drawn = overlay(panel, image, model.pixel_range, values, **style)

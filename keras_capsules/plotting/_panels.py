@@ -32,12 +32,12 @@ def grid(rows: int, columns: int, *, height: float = 1.3) -> tuple[Figure, Any]:
     return figure, panels
 
 
-def show(panel: Any, image: np.ndarray, pixel_range: Any, **options: Any) -> None:
+def show(panel: Any, image: np.ndarray, pixel_range: Any) -> None:
     """Draw RGB in colour, and the first channel of anything else in grey."""
     low, high = pixel_range
     unit = np.clip((np.asarray(image, "float32") - low) / (high - low), 0, 1)
     pixels = unit if unit.shape[-1] == 3 else unit[..., 0]
-    panel.imshow(pixels, cmap="gray", vmin=0, vmax=1, interpolation="none", **options)
+    panel.imshow(pixels, cmap="gray", vmin=0, vmax=1, interpolation="none")
 
 
 def overlay(panel: Any, image: np.ndarray, pixel_range: Any, values: Any, **style: Any) -> Any:
