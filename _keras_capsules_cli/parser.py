@@ -70,11 +70,12 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
     add("--epochs", type=int, metavar="N", help="default: from the data; 4 for a trial")
     add("--batch-size", type=int, metavar="N", help="over all devices (default: 64; matrix: 32)")
     add("--learning-rate", type=float, metavar="RATE", help="the peak rate")
+    add("--muon", action=argparse.BooleanOptionalAction, help="train convolutions with Muon")
     add(
         "--augment",
         type=_augmentations,
         metavar="LIST",
-        help="none, or any of shift,flip,light,cutout (default: shift)",
+        help="none, or any of shift,flip,warp,light,cutout (default: shift)",
     )
     add("--class-weights", action="store_true", default=None, help="weigh all classes equally")
     add("--precision", choices=("float32", "mixed_float16", "mixed_bfloat16"))

@@ -53,9 +53,9 @@ def load(source: str, **options: Any) -> kc.data.ImageData:
         sys.exit(f"error: {error}")
 
 
-def adam(steps: int, peak: float = 5e-3) -> keras.optimizers.Optimizer:
+def adam(steps: int) -> keras.optimizers.Optimizer:
     """The schedule of `compile()`, for a model of our own."""
-    warm_up = -(-steps // 10)
+    peak, warm_up = 5e-3, -(-steps // 10)
     rate = keras.optimizers.schedules.CosineDecay(
         peak / warm_up, max(steps - warm_up, 1), 0.01, warmup_target=peak, warmup_steps=warm_up
     )

@@ -19,6 +19,20 @@ def tensorflow() -> Any:
     return tf
 
 
+def dataset_options() -> Any:
+    """For our `tf.data` datasets, on any backend.
+
+    They have nothing to tune. And in TensorFlow 2.22, closing an autotuned iterator can miss the
+    tuner's thread, and then waits up to as long as the epoch took.
+    """
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+    return options
+
+
 def on_cpu() -> bool:
     """Whether the backend sees no accelerator."""
     if tf := tensorflow():

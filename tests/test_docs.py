@@ -18,6 +18,7 @@ def python_in(page):
 
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+CARDS = sorted(ROOT.glob("exported_models/*/README.md"))
 
 
 @pytest.mark.parametrize("package", [kc.layers, kc.models])
@@ -57,7 +58,19 @@ def test_the_other_pages(page, tmp_path, monkeypatch):
         assert (tmp_path / written).exists()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.stem)
+def test_the_api_page_lists_exactly_the_public_names():
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    listed = {
+        m: set(re.findall(r"`(\w+)`", names))
+        for m, names in re.findall(r"^\| `(\w+)` \|(.*?)\|", page, re.M)
+    }
+    modules = {m.name for m in pkgutil.iter_modules(kc.__path__) if m.name[0] != "_"} - {"cli"}
+    assert listed == {
+        m: set(importlib.import_module(f"keras_capsules.{m}").__all__) for m in modules
+    }
+
+
+@pytest.mark.parametrize("page", PAGES + CARDS, ids=lambda p: p.stem)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from scipy import ndimage
 
 
 def crop(images: np.ndarray, size: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
@@ -19,6 +20,21 @@ def _shift(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def _flip(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.where(rng.random((len(images), 1, 1, 1)) < 0.5, images[:, :, ::-1], images)
+
+
+def _warp(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    centre = (np.array(images.shape[1:3]) - 1) / 2
+    warped = np.empty(images.shape, "float32")
+    for image, output in zip(images, warped, strict=True):
+        angle = np.radians(rng.uniform(-12, 12))
+        turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+        matrix = turn / rng.uniform(0.9, 1.1, 2)
+        offset = centre - matrix @ centre
+        for k in range(images.shape[3]):
+            ndimage.affine_transform(
+                image[..., k], matrix, offset, output=output[..., k], order=1, mode="nearest"
+            )
+    return np.rint(warped).astype("uint8")
 
 
 def _light(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -40,6 +56,7 @@ def _cutout(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 AUGMENTATIONS: dict[str, Callable[[np.ndarray, np.random.Generator], np.ndarray]] = {
     "shift": _shift,
     "flip": _flip,
+    "warp": _warp,
     "light": _light,
     "cutout": _cutout,
 }

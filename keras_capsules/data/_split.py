@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_capsules import _checks
+from keras_capsules._backend import dataset_options
 from keras_capsules.data._augment import AUGMENTATIONS, crop
 from keras_capsules.data._source import Source
 
@@ -54,7 +55,8 @@ class Split:
             batch_size: Images in each batch. The last may be short.
             shuffle: Use a new order on each pass.
             augment: Any of `"shift"` (up to a tenth of each side), `"flip"` (left to right),
-                `"light"` (brightness and contrast) and `"cutout"` (blank a third of each side).
+                `"warp"` (turn and stretch a little), `"light"` (brightness and contrast) and
+                `"cutout"` (blank a third of each side).
             seed: For the order and the augmentation.
         """
         import tensorflow as tf
@@ -135,13 +137,7 @@ class Split:
         dataset = tf.data.Dataset.from_generator(
             batches, output_signature=signature[: 2 + weighted]
         )
-        options = tf.data.Options()
-        # There is nothing to tune, and closing an iterator can wait long for the tuner's thread.
-        options.autotune.enabled = False
-        options.experimental_distribute.auto_shard_policy = (
-            tf.data.experimental.AutoShardPolicy.DATA
-        )
-        return dataset.prefetch(2).with_options(options)
+        return dataset.prefetch(2).with_options(dataset_options())
 
 
 class ImageData:

@@ -1,8 +1,4 @@
-"""Batches from arrays, without tf.data's autotuner.
-
-Keras feeds arrays through an autotuned dataset. In TensorFlow 2.22, closing its iterator can miss
-the tuner's thread, and then waits up to as long as the epoch took.
-"""
+"""Batches from arrays, in place of Keras's autotuned ones (see `dataset_options`)."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_capsules import _checks
-from keras_capsules._backend import tensorflow
+from keras_capsules._backend import dataset_options, tensorflow
 
 _KERAS_BATCH_SIZE = 32
 
@@ -43,9 +39,7 @@ def from_arrays(arrays: Sequence[Any], batch_size: int | None, shuffle: Any = Fa
     order = tf.data.Dataset.range(count)
     if shuffle:
         order = order.shuffle(count)
-    options = tf.data.Options()
-    options.autotune.enabled = False
+    options = dataset_options()
     options.experimental_optimization.apply_default_optimizations = False
-    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
     batches = order.batch(size, drop_remainder=count % size == 0)  # a fixed size where it can be
     return batches.map(rows).prefetch(1).with_options(options)

@@ -17,15 +17,16 @@ class CapsNet(VectorClassifier):
         input_shape: `(height, width, channels)`.
         num_classes: At least 2.
         stem: `"paper"` (the 9 by 9 layers), `"compact"` (small batch-normalised convolutions, for
-            any image size), or a Keras model from pixels in 0..255 to a feature map.
+            any image size), `"pooled"` (the same with max pooling), or a Keras model from pixels
+            in 0..255 to a feature map.
         routing_iterations: Iterations of dynamic routing.
         reconstruction_weight: The weight of the summed squared pixel error. 0 builds no decoder.
         multi_label: Whether an image may belong to several classes.
         class_names: Kept with the model and its exports.
         pixel_range: The lowest and highest pixel value of the input.
         standardize: Give each image zero mean and unit variance, inside the model.
-        stem_filters: The first convolution's width: 256 for the paper stem, 24 for the compact
-            one, whose later layers grow with it.
+        stem_filters: The first convolution's width: 256 for the paper stem, 24 for the
+            others, whose later layers grow with it.
         primary_types: Primary capsules at each position: 32 for the paper stem, otherwise 16.
         primary_dim, class_dim: Numbers in a primary and in a class capsule.
         leaky, learn_prior: As in `layers.DenseCapsule`.

@@ -15,7 +15,7 @@ from keras_capsules._backend import Tensor
 from keras_capsules.layers._base import constructor_arguments
 from keras_capsules.metrics import CapsuleAccuracy
 from keras_capsules.models import _batches, _inputs
-from keras_capsules.models._optimizer import ScheduledAdam
+from keras_capsules.models._optimizer import ScheduledAdam, ScheduledMuon
 from keras_capsules.models._stems import PixelScaling
 
 
@@ -141,6 +141,7 @@ class CapsuleClassifier(keras.Model):
         metrics: Any = "auto",
         learning_rate: float | None = None,
         schedule_steps: int | None = None,
+        muon: bool = False,
         **kwargs: Any,
     ) -> None:
         """Configure training. Other arguments are those of `keras.Model.compile`.
@@ -152,10 +153,14 @@ class CapsuleClassifier(keras.Model):
             learning_rate: The peak rate of the `"auto"` optimiser.
             schedule_steps: The length of the schedules in batches, counted over all calls to
                 `fit`. By default each `fit` works out its own length.
+            muon: Have the `"auto"` optimiser train the inner convolutions with Muon.
         """
         if optimizer == "auto":
             rate = self._default_learning_rate() if learning_rate is None else learning_rate
-            optimizer = ScheduledAdam(learning_rate=_checks.positive("learning_rate", rate))
+            kind = ScheduledMuon if muon else ScheduledAdam
+            optimizer = kind(learning_rate=_checks.positive("learning_rate", rate))
+        elif muon:
+            raise ValueError('`muon` belongs to optimizer="auto". Leave out one of the two.')
         elif learning_rate is not None:
             raise ValueError(
                 '`learning_rate` belongs to optimizer="auto". Set the rate on your own optimiser.'

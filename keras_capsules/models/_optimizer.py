@@ -1,6 +1,7 @@
-"""The optimiser behind `compile(optimizer="auto")`."""
+"""The optimisers behind `compile(optimizer="auto")`."""
 
 import math
+import re
 from typing import Any
 
 import keras
@@ -12,6 +13,12 @@ _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-7
 _WARM_UP_SHARE = 0.1
 _WARM_UP_WITHOUT_END = 50
 _FINAL_SHARE = 0.01
+
+# Convolutions that read features. The first one, which reads pixels, stays with Adam.
+_MUON_KERNELS = re.compile(r"(^|/)(stem_conv_[1-9]\d*|primary_capsules)/kernel$")
+_MUON_DECAY = 0.1
+_MUON_STEP = 0.2  # the root mean square of a typical Adam step, so that one rate suits both
+_NEWTON_SCHULZ = ((3.4445, -4.775, 2.0315),) * 5  # Jordan et al., 2024
 
 
 @register
@@ -49,10 +56,12 @@ class ScheduledAdam(keras.optimizers.Optimizer):
 
     def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Tensor) -> None:
         """Work out the step size once, not once for each variable."""
-        step = ops.cast(self.iterations + 1, "float32")
-        correction = ops.sqrt(1 - ops.power(_BETA_2, step)) / (1 - ops.power(_BETA_1, step))
-        rate = ops.cast(learning_rate, "float32") * self.rate_factor() * correction
+        rate = ops.cast(learning_rate, "float32") * self.rate_factor() * self._bias_correction()
         super()._backend_update_step(grads, variables, rate)
+
+    def _bias_correction(self) -> Tensor:
+        step = ops.cast(self.iterations + 1, "float32")
+        return ops.sqrt(1 - ops.power(_BETA_2, step)) / (1 - ops.power(_BETA_1, step))
 
     def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
         index = self._get_variable_index(variable)
@@ -76,3 +85,39 @@ class ScheduledAdam(keras.optimizers.Optimizer):
         self.assign_add(momentum, (gradient - momentum) * (1 - _BETA_1))
         self.assign_add(velocity, (ops.square(gradient) - velocity) * (1 - _BETA_2))
         self.assign_sub(variable, rate * momentum / (ops.sqrt(velocity) + _EPSILON))
+
+
+@register
+class ScheduledMuon(ScheduledAdam):
+    """`ScheduledAdam`, but inner convolutions step along their orthogonalised momentum.
+
+    Keras's own Muon leaves convolution kernels to Adam.
+    """
+
+    def build(self, variables: list[Any]) -> None:
+        if not self.built:
+            super().build(variables)
+            self._orthogonalized = [bool(_MUON_KERNELS.search(v.path)) for v in variables]
+
+    def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
+        index = self._get_variable_index(variable)
+        if not self._orthogonalized[index]:
+            super().update_step(gradient, variable, learning_rate)
+            return
+        rate = ops.cast(learning_rate / self._bias_correction(), variable.dtype)
+        gradient = ops.cast(gradient, variable.dtype)
+        momentum = self._momentums[index] * _BETA_1 + gradient
+        self.assign(self._momentums[index], momentum)
+        matrix = ops.reshape(gradient + _BETA_1 * momentum, (-1, variable.shape[-1]))
+        step = _orthogonalize(matrix) * (_MUON_STEP * math.sqrt(max(matrix.shape)))
+        step = ops.reshape(step, variable.shape) + ops.multiply(variable, _MUON_DECAY)
+        self.assign_sub(variable, rate * step)
+
+
+def _orthogonalize(matrix: Tensor) -> Tensor:
+    """Keep a matrix's singular vectors, and bring its singular values near 1."""
+    x = matrix / (ops.sqrt(ops.sum(ops.square(matrix))) + _EPSILON)
+    for linear, cubic, quintic in _NEWTON_SCHULZ:
+        gram = ops.matmul(ops.transpose(x), x)
+        x = linear * x + ops.matmul(x, cubic * gram + quintic * ops.matmul(gram, gram))
+    return x

@@ -101,23 +101,32 @@ def relu_convolution(x: Tensor, filters: int, size: int, strides: int = 1) -> Te
     )(x)
 
 
-def compact_stem(x: Tensor, largest_grid: int, width: int) -> Tensor:
-    """Batch-normalised 3 by 3 convolutions that halve each side until it fits `largest_grid`."""
+def compact_stem(x: Tensor, largest_grid: int, width: int, pooled: bool = False) -> Tensor:
+    """Batch-normalised 3 by 3 convolutions that halve each side until it fits `largest_grid`.
+
+    With `pooled`, the last two halvings are max pooling, in place of strides.
+    """
     halvings = [max(math.ceil(math.log2(side / largest_grid)), 0) for side in x.shape[1:3]]
     extra = max(max(halvings) - 2, 0)
     widths = [width * factor for factor in (1,) * extra + (1, 2, 2, 4, 4)]
-    may_halve = [*range(extra), extra + 1, extra + 3]
+    may_halve = [*range(extra), extra + 1, extra + (2 if pooled else 3)]
     for index, filters in enumerate(widths):
+        factors = tuple(2 if index in may_halve[:count] else 1 for count in halvings)
+        pools = pooled and index >= extra and 2 in factors
         x = keras.layers.Conv2D(
             filters,
             3,
-            strides=tuple(2 if index in may_halve[:count] else 1 for count in halvings),
+            strides=1 if pools else factors,
             padding="same",
             use_bias=False,
             kernel_initializer="he_normal",
             data_format="channels_last",
             name=f"stem_conv_{index}",
         )(x)
+        if pools:
+            x = keras.layers.MaxPooling2D(
+                factors, padding="same", data_format="channels_last", name=f"stem_pool_{index}"
+            )(x)
         # The usual momentum of 0.99 leaves the statistics far behind in a short run.
         x = FusedBatchNormalization(momentum=0.9, name=f"stem_norm_{index}")(x)
         x = keras.layers.ReLU(name=f"stem_relu_{index}")(x)

@@ -17,6 +17,7 @@ from keras_capsules.losses import MarginLoss
 from keras_capsules.models import _stems
 from keras_capsules.models._classifier import CapsuleClassifier, sample_mean
 
+_OWN_STEMS = ("compact", "pooled")
 _COMPACT_GRID = 8
 # Adam moves all matrices in step, so one update changes a class capsule in proportion to the
 # children for each class. With many, it saturates the squash for good; past this, votes shrink.
@@ -68,7 +69,7 @@ class VectorClassifier(CapsuleClassifier):
         algorithm: str = "auto",
         **kwargs: Any,
     ) -> None:
-        _stems.check_stem(stem, ("paper", "compact"), kwargs.get("standardize", False))
+        _stems.check_stem(stem, ("paper", *_OWN_STEMS), kwargs.get("standardize", False))
         reconstruction_weight = _checks.number("reconstruction_weight", reconstruction_weight)
         l2_weight = _checks.number("l2_weight", changes.l2_weight)
         paper = stem == "paper"
@@ -80,8 +81,8 @@ class VectorClassifier(CapsuleClassifier):
             if paper:
                 _stems.require_size(x, 17, 'Enlarge them, or use stem="compact".')
                 x = _stems.relu_convolution(x, stem_filters or 256, 9)
-            elif stem == "compact":
-                x = _stems.compact_stem(x, _COMPACT_GRID, stem_filters or 24)
+            elif stem in _OWN_STEMS:
+                x = _stems.compact_stem(x, _COMPACT_GRID, stem_filters or 24, stem == "pooled")
             else:
                 x = _stems.backbone_features(stem, x)
             if changes.attention:
@@ -153,7 +154,7 @@ class VectorClassifier(CapsuleClassifier):
         return MarginLoss()
 
     def _default_learning_rate(self) -> float:
-        return 5e-3 if self.stem == "compact" else 1e-3
+        return 5e-3 if self.stem in _OWN_STEMS else 1e-3
 
     def compute_loss(
         self,

@@ -59,16 +59,17 @@ def _sections(
         "Training figures include augmentation. The pictures below use the validation images.",
         _results.learning_curves(history),
     )
+    scored = _results.scores_and_targets(model, images, labels)
     if not model.multi_label:
         yield (
             "Confusion matrix",
             "The diagonal holds the right answers.",
-            _results.confusion_matrix(model, images, labels),
+            _results.draw_confusion(model, *scored),
         )
     yield (
         "Worst mistakes",
         "The most confident come first. Wrong labels often show up here.",
-        _results.worst_mistakes(model, images, labels),
+        _results.draw_mistakes(model, images, *scored),
     )
     if _inside.has_decoder(model):
         yield (

@@ -40,7 +40,10 @@ def confusion_matrix(model: Any, images: Any, labels: Any) -> Figure:
     """How many images of each true class went to each predicted class."""
     if model.multi_label:
         raise ValueError("A multi-label model has no confusion matrix. Use `worst_mistakes`.")
-    scores, targets = _scores_and_targets(model, images, labels)
+    return draw_confusion(model, *scores_and_targets(model, images, labels))
+
+
+def draw_confusion(model: Any, scores: np.ndarray, targets: np.ndarray) -> Figure:
     classes = model.num_classes
     counts = np.zeros((classes, classes), int)
     np.add.at(counts, (targets.argmax(axis=1), scores.argmax(axis=1)), 1)
@@ -64,7 +67,12 @@ def confusion_matrix(model: Any, images: Any, labels: Any) -> Figure:
 def worst_mistakes(model: Any, images: Any, labels: Any, *, count: int = 16) -> Figure:
     """Up to `count` wrongly classified images, the most confident first."""
     _checks.whole("count", count)
-    scores, targets = _scores_and_targets(model, images, labels)
+    return draw_mistakes(model, images, *scores_and_targets(model, images, labels), count)
+
+
+def draw_mistakes(
+    model: Any, images: Any, scores: np.ndarray, targets: np.ndarray, count: int = 16
+) -> Figure:
     if model.multi_label:
         present, chosen = targets > 0.5, scores > 0.5
         error = np.abs(scores - present).max(axis=1)
@@ -87,7 +95,7 @@ def worst_mistakes(model: Any, images: Any, labels: Any, *, count: int = 16) -> 
     return figure
 
 
-def _scores_and_targets(model: Any, images: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+def scores_and_targets(model: Any, images: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
     if not hasattr(images, "shape") or len(images) != len(labels):
         raise ValueError("`images` and `labels` must be arrays of the same length.")
     _inputs.checked(model, images, labels)

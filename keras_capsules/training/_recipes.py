@@ -31,6 +31,7 @@ class Recipe:
         epochs: By default enough for 1,000 steps, but from 10 to 100.
         batch_size: Over all devices. By default 64, and 32 for matrix capsules.
         learning_rate: The peak rate.
+        muon: As in `compile`.
         augment: As in `Split.dataset`. By default `("shift",)`; for smallNORB, `("light",)`.
         class_weights: Give each class the same total weight.
         patience: Stop after this many epochs without a better validation accuracy.
@@ -43,6 +44,7 @@ class Recipe:
     epochs: int | None = None
     batch_size: int | None = None
     learning_rate: float | None = None
+    muon: bool = False
     augment: Sequence[str] | None = None
     class_weights: bool = False
     patience: int | None = None
@@ -74,18 +76,34 @@ class Recipe:
             ) from None
 
 
+def _pooled_stm(width: int, **settings: Any) -> Recipe:
+    return Recipe(
+        arguments={"stem": "pooled", "stem_filters": width, "primary_types": 8, "l2_weight": 2e-5},
+        batch_size=128,
+        muon=True,
+        precision="mixed_bfloat16",
+        **settings,
+    )
+
+
+_PAPER_2017: dict[str, Any] = {
+    "arguments": {"stem": "paper"},
+    "epochs": 640,
+    "batch_size": 128,
+    "augment": ("shift",),
+}
+
 PRESETS = {
     "svhn": Recipe(epochs=30, augment=("shift", "light", "cutout")),
-    "fashion-mnist": Recipe(
-        arguments={"stem_filters": 32, "l2_weight": 2e-5},
-        epochs=25,
-        batch_size=128,
-        augment=("shift", "flip"),
-        precision="mixed_bfloat16",
-    ),
+    "fashion-mnist": _pooled_stm(32, epochs=24, augment=("shift", "flip")),
+    "cifar10": _pooled_stm(32, epochs=15, augment=("shift", "flip")),
+    "mnist": _pooled_stm(32, epochs=14, augment=("warp", "shift")),
     "matrix-mnist": Recipe(
         model="matrix", arguments={"conv_filters": 64, "capsule_types": (8, 8, 8)}, epochs=4
     ),
+    "paper-capsnet": Recipe(model="capsnet", **_PAPER_2017),
+    "paper-stm": Recipe(**_PAPER_2017),
+    "paper-matrix": Recipe(model="matrix", arguments={"stem": "paper"}, epochs=300),
 }
 
 
@@ -147,5 +165,5 @@ def build_model(recipe: Recipe, input_shape: Sequence[int], num_classes: int, **
     model = MODELS[recipe.model](
         input_shape, num_classes, dtype=recipe.precision, **arguments, **kwargs
     )
-    model.compile(loss=loss, learning_rate=recipe.learning_rate)
+    model.compile(loss=loss, learning_rate=recipe.learning_rate, muon=recipe.muon)
     return model

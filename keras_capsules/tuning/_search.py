@@ -125,7 +125,10 @@ def search(
     say(f"Validation accuracy: default {before}, best {content['val_accuracy']:.2%}. Retraining.")
 
     run = RunFolder(folder / "best")
-    if run.plan.exists() and read_json(run.plan)["settings"] != content["settings"]:
+    if (
+        run.plan.exists()
+        and _recipes.as_json(_recipes.load_recipe(run.plan)) != content["settings"]
+    ):
         run.path.rename(unused_path(folder / "earlier-best"))
     train(data, run.path, recipe=best, resume=True, verbose=verbose)
     return content

@@ -9,6 +9,7 @@ from helpers import separable
 
 from keras_capsules import data
 from keras_capsules.data import _formats, _tfds
+from keras_capsules.data._augment import AUGMENTATIONS
 from keras_capsules.data._load import renumber
 
 X, Y = separable(40, (6, 5, 1), 4)
@@ -223,6 +224,17 @@ def test_augmentations(tmp_path, name):
             "light": np.corrcoef(new.ravel(), old.ravel())[0, 1] > 0.9,
             "cutout": (new != old).sum() <= 4,
         }[name]
+
+
+def test_warp_turns_and_stretches_about_the_centre():
+    images = np.zeros((60, 41, 61, 2), "uint8")
+    images[:, 19:22, 29:32, 0] = images[:, 19:22, 49:52, 1] = 255  # the centre, and 20 to its right
+    warped = AUGMENTATIONS["warp"](images, np.random.default_rng(0))
+    rows, columns = np.mgrid[-20:21, -30:31]
+    places = np.einsum("nhwc,hw->cn", warped, columns + 1j * rows) / warped.sum(axis=(1, 2)).T
+    assert np.abs(places[0]).max() < 0.1
+    assert 10 < np.abs(np.angle(places[1], deg=True)).max() < 14.5
+    assert (np.abs(places[1]).min(), np.abs(places[1]).max()) == pytest.approx((18, 22), abs=0.4)
 
 
 def test_labels_follow_the_models_class_names():

@@ -15,7 +15,7 @@ X, Y = separable(64, (20, 19, 3), 4)
 IMAGES = X.astype("float32")
 MODELS = {
     "capsnet": {"algorithm": "transform", "leaky": True},
-    "stm": {"dtype": "mixed_bfloat16", "standardize": True},
+    "stm": {"dtype": "mixed_bfloat16", "standardize": True, "stem": "pooled"},
     "matrix": {},
 }
 

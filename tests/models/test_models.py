@@ -243,3 +243,15 @@ def test_datasets_are_checked_too():
         model.evaluate(batches(X, Y + 1))
     with pytest.warns(UserWarning, match=r"look like 0\.\.1"):
         model.predict(batches(X / 255))
+
+
+@pytest.mark.parametrize(
+    ("shape", "grid", "pools"),
+    [((7, 8), (7, 8), 0), ((13, 29), (7, 8), 2), ((28, 28), (7, 7), 2), ((100, 15), (7, 8), 2)],
+)
+def test_the_pooled_stem_has_the_compact_ones_grid_and_size(shape, grid, pools):
+    compact, pooled = (tiny_model("stm", (*shape, 1), stem=stem) for stem in ("compact", "pooled"))
+    for model in (compact, pooled):
+        assert model.get_layer("primary_capsules").output.shape[1:3] == grid
+    assert pooled.count_params() == compact.count_params()
+    assert sum(isinstance(layer, keras.layers.MaxPooling2D) for layer in pooled.layers) == pools

@@ -4,7 +4,7 @@ import pytest
 from helpers import assert_close, compute, normal, numpy, separable, tiny_model
 
 import keras_capsules as kc
-from keras_capsules.models._optimizer import ScheduledAdam
+from keras_capsules.models._optimizer import ScheduledAdam, ScheduledMuon
 
 X, Y = separable(20, (20, 19, 3), 4)
 
@@ -20,6 +20,44 @@ def test_the_optimiser_is_adam_under_a_warm_up_and_a_cosine():
         scheduled.apply([gradient], [ours])
         adam.apply([gradient], [theirs])
     assert_close(ours, numpy(theirs))
+
+
+def test_muon_steps_along_the_orthogonalised_momentum():
+    with keras.name_scope("stem_conv_1"):
+        kernel = keras.Variable(normal(2, 3, 4, 5), name="kernel")
+    optimizer = ScheduledMuon(learning_rate=0.1)
+    optimizer.plan(0, 30)
+    start = numpy(kernel)
+    expected, momentum = start.reshape(24, 5), 0
+    for step in range(3):
+        gradient = normal(24, 5, seed=step + 1)
+        optimizer.apply([keras.ops.reshape(gradient, kernel.shape)], [kernel])
+        momentum = 0.9 * momentum + gradient
+        left, values, right = np.linalg.svd(gradient + 0.9 * momentum, full_matrices=False)
+        values /= np.linalg.norm(values)
+        for _ in range(5):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        direction = 0.2 * 24**0.5 * (left * values) @ right
+        expected = expected - 0.1 * (step + 1) / 3 * (direction + 0.1 * expected)
+    assert_close(numpy(kernel) - start, expected.reshape(start.shape) - start, 1e-4)
+
+
+def test_muon_takes_the_inner_convolutions_and_survives_saving(tmp_path):
+    model = tiny_model("stm", stem="pooled", routing_iterations=1)
+    model.compile(muon=True)
+    model.fit(X, Y, batch_size=10, verbose=0)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    for each in (model, loaded):
+        each.fit(X, Y, batch_size=10, shuffle=False, verbose=0)
+    for pair in zip(loaded.get_weights(), model.get_weights(), strict=True):
+        assert_close(*pair)
+    slots = zip(loaded.trainable_variables, loaded.optimizer._velocities, strict=True)
+    unseen_by_adam = [v.path for v, slot in slots if "kernel" in v.path and not numpy(slot).any()]
+    layers = [*(f"stem_conv_{index}" for index in (1, 2, 3, 4)), "primary_capsules"]
+    assert [p for p in unseen_by_adam if "attention" not in p] == [f"{n}/kernel" for n in layers]
+    with pytest.raises(ValueError, match="`muon` belongs"):
+        model.compile("sgd", muon=True)
 
 
 class Stop(keras.callbacks.Callback):

@@ -13,7 +13,10 @@ from keras_capsules import data, training
 SHAPE = (18, 20, 1)
 RECIPES = {
     # The paper stem has no batch normalisation.
-    "stm": {"arguments": {**TINY, "stem": "paper", "num_shared_matrices": 2, "l2_weight": 0.01}},
+    "stm": {
+        "arguments": {**TINY, "stem": "paper", "num_shared_matrices": 2, "l2_weight": 0.01},
+        "muon": True,
+    },
     "matrix": {
         "model": "matrix",
         "arguments": {"conv_filters": 4, "capsule_types": [2, 2, 2], "routing_iterations": 2},

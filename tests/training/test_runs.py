@@ -12,7 +12,7 @@ import pytest
 from helpers import ROOT, TINY, assert_close, save_npz
 
 from keras_capsules import data, training
-from keras_capsules.training import _devices, _guardian
+from keras_capsules.training import _devices, _guardian, _recipes
 from keras_capsules.training._run_folder import Progress, RunFolder
 
 RECIPE = training.Recipe(arguments={**TINY, "routing_iterations": 1}, epochs=3, batch_size=16)
@@ -151,6 +151,15 @@ def test_a_run_from_release_0_1_resumes(tmp_path):
     training.train(data.load(released / "data.npz"), folder, recipe=recipe, resume=True)
     assert history(folder)[0] == history(released / "search/best")[0]
     assert len(history(folder)) == 2
+
+
+@pytest.mark.parametrize("name", _recipes.PRESETS)
+def test_named_recipes_build_models_of_their_size(name):
+    recipe = training.load_recipe(name)
+    model = _recipes.build_model(recipe, (28, 28, 1), 10)
+    size = sum(layer.count_params() for layer in model.layers if layer.name != "decoder")
+    assert (size > 1e6) == (name in ("paper-capsnet", "paper-stm"))
+    assert type(model.optimizer).__name__ == ("ScheduledMuon" if recipe.muon else "ScheduledAdam")
 
 
 def test_bad_recipes_are_named():

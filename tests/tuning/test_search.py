@@ -163,7 +163,10 @@ def test_hyperband_promotes_trials_to_more_epochs(tmp_path, monkeypatch):
 def test_a_search_from_release_0_1_resumes(tmp_path, capsys):
     released = ROOT / "tests/released/0.1"
     folder = shutil.copytree(released / "search", tmp_path / "search")
-    tuning.search(data.load(released / "data.npz"), folder, recipe=RECIPE, max_trials=3)
+    images = data.load(released / "data.npz")
+    tuning.search(images, folder, recipe=RECIPE, max_trials=2)
+    assert not (folder / "earlier-best").exists()  # settings added since are no change
+    tuning.search(images, folder, recipe=RECIPE, max_trials=3)
     assert trained(capsys.readouterr().out) == [2]
     assert trials(folder)[:2] == trials(released / "search")
 
