@@ -7,6 +7,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+_CPU_INFO = Path("/proc/cpuinfo")
+_INSTRUCTIONS = {  # Linux's names for them, on x86 and on Arm
+    "mixed_bfloat16": {"avx512_bf16", "amx_bf16", "avx_ne_convert", "bf16"},
+    "mixed_float16": {"avx512_fp16", "amx_fp16", "avx_ne_convert", "asimdhp"},
+}
+
 
 @functools.cache
 def distribution_strategy() -> Any:
@@ -58,4 +64,17 @@ def unused_gpu_advice() -> str | None:
     return (
         "An NVIDIA card is present, but TensorFlow cannot use it. On Linux or WSL, install the "
         'cuda extra from the checkout: pip install ".[cuda]"'
+    )
+
+
+def slow_precision_advice(precision: str) -> str | None:
+    import tensorflow as tf
+
+    if precision not in _INSTRUCTIONS or tf.config.get_visible_devices("GPU"):
+        return None
+    if not _CPU_INFO.exists() or _INSTRUCTIONS[precision] & set(_CPU_INFO.read_text().split()):
+        return None
+    return (
+        f"This processor has no instructions for {precision}, so training will be several times "
+        "slower than in float32. For speed, start a new run with --precision float32."
     )

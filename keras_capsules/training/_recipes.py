@@ -76,12 +76,11 @@ class Recipe:
             ) from None
 
 
-def _pooled_stm(width: int, **settings: Any) -> Recipe:
+def _pooled_stm(**settings: Any) -> Recipe:
     return Recipe(
-        arguments={"stem": "pooled", "stem_filters": width, "primary_types": 8, "l2_weight": 2e-5},
+        arguments={"stem": "pooled", "stem_filters": 32, "primary_types": 8, "l2_weight": 2e-5},
         batch_size=128,
         muon=True,
-        precision="mixed_bfloat16",
         **settings,
     )
 
@@ -95,9 +94,9 @@ _PAPER_2017: dict[str, Any] = {
 
 PRESETS = {
     "svhn": Recipe(epochs=30, augment=("shift", "light", "cutout")),
-    "fashion-mnist": _pooled_stm(32, epochs=24, augment=("shift", "flip")),
-    "cifar10": _pooled_stm(32, epochs=15, augment=("shift", "flip")),
-    "mnist": _pooled_stm(32, epochs=14, augment=("warp", "shift")),
+    "fashion-mnist": _pooled_stm(epochs=24, augment=("shift", "flip")),
+    "cifar10": _pooled_stm(epochs=15, augment=("shift", "flip")),
+    "mnist": _pooled_stm(epochs=14, augment=("warp", "shift")),
     "matrix-mnist": Recipe(
         model="matrix", arguments={"conv_filters": 64, "capsule_types": (8, 8, 8)}, epochs=4
     ),

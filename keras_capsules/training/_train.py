@@ -78,7 +78,8 @@ def train(
             say(f"{folder.path} is finished. Test accuracy: {results['test_accuracy']:.2%}")
             return results
     device = _devices.describe(strategy)
-    say(data, f"Device: {device}", *filter(None, [_devices.unused_gpu_advice()]), sep="\n")
+    advice = _devices.unused_gpu_advice(), _devices.slow_precision_advice(recipe.precision)
+    say(data, f"Device: {device}", *filter(None, advice), sep="\n")
 
     keras.utils.set_random_seed(recipe.seed)
     with strategy.scope():

@@ -178,3 +178,24 @@ def test_an_unused_nvidia_card_gets_advice(monkeypatch):
     assert "[cuda]" in _devices.unused_gpu_advice()
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: ["GPU:0"])
     assert _devices.unused_gpu_advice() is None
+
+
+@pytest.mark.parametrize(
+    ("precision", "flags", "slow"),
+    [
+        ("float32", "avx2", False),
+        ("mixed_bfloat16", "avx2 avx512f", True),
+        ("mixed_bfloat16", "avx2 avx512_bf16", False),
+        ("mixed_float16", "avx2 avx512_bf16", True),
+        ("mixed_float16", "avx2 avx512_fp16", False),
+        ("mixed_bfloat16", None, False),
+    ],
+)
+def test_emulated_half_precision_gets_advice(precision, flags, slow, tmp_path, monkeypatch):
+    import tensorflow as tf
+
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [])
+    monkeypatch.setattr(_devices, "_CPU_INFO", tmp_path / "cpuinfo")
+    if flags:
+        _devices._CPU_INFO.write_text(f"flags\t: fpu {flags}\n")
+    assert ("--precision float32" in (_devices.slow_precision_advice(precision) or "")) == slow
