@@ -1,26 +1,36 @@
 """Write the files that guard a release's formats: python tools/make_released.py tests/released/X
 
-Run it once for a release that changes a format. Never rewrite an earlier release's files.
+Run it with that release's code on the path. It adds the parts that the folder lacks, and never
+rewrites one.
 """
 
+import contextlib
+import json
+import os
 import shutil
+import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
+import stored
 from helpers import TINY, numpy, save_npz, separable, tiny_model
 
 from keras_capsules import data, training, tuning
 
 
-def main() -> None:
-    folder = Path(sys.argv[1])
-    folder.mkdir(parents=True)
-    keras.utils.set_random_seed(0)
+def load(path: Path) -> data.ImageData:
+    images = data.load(path)
+    images._arguments["source"] = path.name  # not this checkout's path
+    return images
+
+
+def three_models(path: Path) -> None:
     x, y = separable(6, (19, 21, 1), 3)
     arrays = {"x": x, "y": y}
     for kind in ("capsnet", "stm", "matrix"):
@@ -29,17 +39,81 @@ def main() -> None:
         model = tiny_model(kind, (19, 21, 1), 3, **options)
         model.compile()
         model.fit(x, y, epochs=3, verbose=0)
-        model.save(folder / f"{kind}.keras")
+        model.save(path.with_name(f"{kind}.keras"))
         arrays[kind] = numpy(model(x))
         arrays[f"{kind}_loss"] = model.fit(x, y, verbose=0).history["loss"][0]
+    np.savez_compressed(path, **arrays)
+
+
+def more_models(folder: Path) -> None:
+    """Each in both formats, with its scores, and its loss and scores after one more step."""
+    folder.mkdir()
+    arrays = {}
+    for name, make in stored.MODELS.items():
+        model, x = make(), stored.inputs(name)
+        model.fit(x, stored.Y, epochs=3, verbose=0)
+        model.save(folder / f"{name}.keras")
+        model.save_weights(folder / f"{name}.weights.h5")
+        arrays[name] = numpy(model(x))
+        if hasattr(model, "couplings"):
+            arrays[f"{name}_couplings"] = model.couplings(x[:2])
+            arrays[f"{name}_poses"] = model.poses(x[:2])
+        logs = model.fit(x, stored.Y, shuffle=False, verbose=0).history
+        arrays |= {f"{name}_log_{key}": values[0] for key, values in logs.items()}
+        arrays[f"{name}_next"] = numpy(model(x))
     np.savez_compressed(folder / "outputs.npz", **arrays)
 
-    images = data.load(save_npz(folder / "data.npz", count=60, shape=(6, 6, 1)))
-    images._arguments["source"] = "data.npz"  # not this checkout's path
-    recipe = training.Recipe(arguments=TINY, epochs=1)
-    tuning.search(images, folder / "search", recipe=recipe, max_trials=2)
-    shutil.rmtree(folder / "search/best/saved_model")
-    (folder / "search/trials.png").unlink()
+
+def search(folder: Path, source: Path, recipe: training.Recipe) -> None:
+    tuning.search(load(source), folder, recipe=recipe, max_trials=2)
+    shutil.rmtree(folder / "best/saved_model")
+    (folder / "trials.png").unlink()
+
+
+def stopped_run(folder: Path) -> None:
+    """A run that is stopped within its second epoch, and the history that it then goes on to."""
+    images = load(folder.with_name("wide.npz"))
+    recipe = training.Recipe(model="matrix", arguments=stored.MATRIX, epochs=2, batch_size=16)
+    original = keras.callbacks.CallbackList.on_train_batch_end
+
+    def stop(callbacks, batch, logs=None):
+        if int(callbacks.model.optimizer.iterations) == 4:
+            os.kill(os.getpid(), signal.SIGINT)
+        original(callbacks, batch, logs)
+
+    with (
+        mock.patch.object(keras.callbacks.CallbackList, "on_train_batch_end", stop),
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        training.train(images, folder, recipe=recipe)
+    resumed = shutil.copytree(folder, folder.with_name("resumed"))
+    training.train(images, resumed, resume=True)
+    shutil.copy(resumed / "history.csv", folder.with_name("stopped-run-history.csv"))
+    shutil.rmtree(resumed)
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
+    folder.mkdir(parents=True, exist_ok=True)
+    small, wide = folder / "data.npz", folder / "wide.npz"
+    matrix = training.Recipe(model="matrix", arguments=stored.MATRIX, epochs=1)
+    parts = {
+        "outputs.npz": three_models,
+        "models": more_models,
+        "data.npz": lambda path: save_npz(path, count=60, shape=(6, 6, 1)),
+        "wide.npz": lambda path: save_npz(path, count=60, shape=(8, 9, 1)),
+        "search": lambda path: search(path, small, training.Recipe(arguments=TINY, epochs=1)),
+        "matrix-search": lambda path: search(path, wide, matrix),
+        "words-search": lambda path: search(
+            path, small, training.Recipe(arguments=stored.WORDS, epochs=1)
+        ),
+        "stopped-run": stopped_run,
+        "surface.json": lambda path: path.write_text(json.dumps(stored.public_surface()) + "\n"),
+    }
+    for name, write in parts.items():
+        if not (folder / name).exists():
+            keras.utils.set_random_seed(0)
+            write(folder / name)
 
 
 if __name__ == "__main__":
