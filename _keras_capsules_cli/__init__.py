@@ -28,12 +28,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _without_native_noise(args.debug), warnings.catch_warnings():
             import tensorflow as tf
 
-            from keras_capsules.cli import _fitting, _report, _using
+            from keras_capsules.cli import _fitting, _importing, _report, _using
 
             if not args.debug:
                 warnings.showwarning = _show_warning
                 for name in ("tensorflow", "absl"):
                     logging.getLogger(name).setLevel(logging.ERROR)
+            for file in args.imports:
+                _importing.import_file(file)
             modules = {"train": _fitting, "tune": _fitting, "report": _report}
             try:
                 getattr(modules.get(args.command, _using), args.command)(args)

@@ -58,7 +58,12 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
     _add_reading(group)
 
     add = parser.add_argument_group("training").add_argument
-    add("--model", choices=("capsnet", "stm", "matrix"), help="default: stm")
+    add(
+        "--model",
+        metavar="NAME",
+        help="stm (default), capsnet, matrix, cnn (a plain baseline), a name that an --import "
+        "registers, or my_file.py:build",
+    )
     add("--recipe", metavar="NAME", help="a named recipe, or a JSON file such as best.json")
     add(
         "--set",
@@ -96,6 +101,15 @@ def make_parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.add_argument("--debug", action="store_true", help="show tracebacks and library logs")
+        sub.add_argument(
+            "--import",
+            dest="imports",
+            type=Path,
+            action="append",
+            default=[],
+            metavar="FILE",
+            help="a Python file to run first, with your own classes or models; may be repeated",
+        )
         return sub
 
     train = command("train", "train a model and write a run folder")

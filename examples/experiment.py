@@ -62,18 +62,15 @@ def adam(steps: int) -> keras.optimizers.Optimizer:
     return keras.optimizers.Adam(rate)
 
 
-def plain_cnn(shape: tuple[int, ...], classes: int, steps: int, stem_filters: int = 24) -> Any:
+def pooled_cnn(shape: tuple[int, ...], classes: int, steps: int, stem_filters: int = 24) -> Any:
     """STM-CapsNet's compact stem, schedule and L2, with a pooled softmax head. It gives logits."""
-    stm = kc.STMCapsNet(shape, classes, stem="compact", stem_filters=stem_filters)
+    stm = kc.STMCapsNet(
+        shape, classes, stem="compact", stem_filters=stem_filters, reconstruction_weight=0
+    )
     features = keras.layers.GlobalAveragePooling2D()(stm.get_layer("attention").input)
-    model = keras.Model(stm.input, keras.layers.Dense(classes)(features))
-    kernels = [weight for weight in model.trainable_weights if weight.name == "kernel"]
-
-    def loss(labels: Any, logits: Any) -> Any:
-        entropy = keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
-        return entropy + stm.l2_weight * sum(keras.ops.sum(keras.ops.square(k)) for k in kernels)
-
-    model.compile(adam(steps), loss)
+    head = keras.layers.Dense(classes, kernel_regularizer=keras.regularizers.L2(stm.l2_weight))
+    model = keras.Model(stm.input, head(features))
+    model.compile(adam(steps), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     return model
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import scipy.ndimage
 import tensorflow as tf
-from experiment import Results, accuracy, encoder_size, load, plain_cnn
+from experiment import Results, accuracy, encoder_size, load, pooled_cnn
 
 import keras_capsules as kc
 
@@ -66,7 +66,7 @@ def harmful_signs(model: Any, images: np.ndarray, labels: np.ndarray) -> np.ndar
 
 def build(name: str, classes: int, steps: int) -> Any:
     if name == "CNN":
-        return plain_cnn(SHAPE, classes, steps, stem_filters=10)
+        return pooled_cnn(SHAPE, classes, steps, stem_filters=10)
     model: Any = (
         kc.MatrixCapsNet(SHAPE, classes, conv_filters=64, capsule_types=(8, 8, 8))
         if name == "matrix capsules"

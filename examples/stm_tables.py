@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from experiment import Results, accuracy, encoder_size, load, plain_cnn
+from experiment import Results, accuracy, encoder_size, load, pooled_cnn
 
 import keras_capsules as kc
 
@@ -38,7 +38,7 @@ def train(data: kc.data.ImageData, arguments: Any, epochs: int, seed: int) -> di
     batches = data.train.dataset(shuffle=True, augment=["shift"], seed=seed)
     shape, classes = data.image_shape, len(data.class_names)
     if arguments is None:
-        model = plain_cnn(shape, classes, epochs * len(batches))
+        model = pooled_cnn(shape, classes, epochs * len(batches))
     else:
         model = kc.STMCapsNet(shape, classes, stem="compact", **arguments)
         model.compile()

@@ -1,13 +1,14 @@
 """Capsule networks for Keras 3. Importing the package registers every class for `load_model`."""
 
-from keras_capsules import data, layers, losses, metrics, ops
+from keras_capsules import data, layers, losses, metrics, models, ops, optimizers, routing
 from keras_capsules.export import export_saved_model, export_tflite
-from keras_capsules.models import CapsNet, MatrixCapsNet, STMCapsNet
+from keras_capsules.models import CapsNet, CapsuleClassifier, MatrixCapsNet, STMCapsNet
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CapsNet",
+    "CapsuleClassifier",
     "MatrixCapsNet",
     "STMCapsNet",
     "data",
@@ -16,5 +17,8 @@ __all__ = [
     "layers",
     "losses",
     "metrics",
+    "models",
     "ops",
+    "optimizers",
+    "routing",
 ]

@@ -1,5 +1,8 @@
 """What `keras.ops` cannot express: device queries, run-time checks and TensorFlow's kernels."""
 
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import keras
@@ -8,6 +11,33 @@ Tensor: TypeAlias = Any
 Shape: TypeAlias = tuple[Any, ...]
 
 register = keras.saving.register_keras_serializable(package="keras_capsules")
+
+_exporting = contextvars.ContextVar("exporting", default=False)
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """Have this thread's layer calls avoid transformed weights, which a converter would store."""
+    token = _exporting.set(True)
+    try:
+        yield
+    finally:
+        _exporting.reset(token)
+
+
+def is_exporting() -> bool:
+    return _exporting.get()
+
+
+@contextlib.contextmanager
+def dtype_policy(policy: Any) -> Iterator[None]:
+    """Build layers under `policy`, or under the global one if it is None."""
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(before if policy is None else keras.dtype_policies.get(policy))
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
 
 
 def tensorflow() -> Any:
@@ -44,6 +74,18 @@ def require(condition: Tensor, message: str) -> None:
     """Raise `message` at run time unless `condition` holds. Only TensorFlow without XLA can."""
     if tf := tensorflow():
         tf.debugging.Assert(condition, [message])
+
+
+def call_if(condition: Tensor, function: Callable[[], None]) -> None:
+    """Call a Python function at run time if `condition` holds. Not in TensorFlow's XLA."""
+    if keras.config.backend() == "jax":
+        import jax
+
+        jax.lax.cond(condition, lambda: jax.debug.callback(function), lambda: None)
+    elif (tf := tensorflow()) and not tf.executing_eagerly():
+        tf.cond(condition, lambda: tf.group(tf.numpy_function(function, [], [])), tf.no_op)
+    elif condition:
+        function()
 
 
 def custom_gradient(forward: Any, backward: Any) -> Any:

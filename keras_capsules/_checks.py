@@ -1,11 +1,34 @@
 """Argument checks. Each message names the argument, its rule and the value received."""
 
 import math
+import warnings
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_WORDS = {
+    **dict.fromkeys(("true", "yes", "on", "y", "t", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "n", "f", "0", "none", ""), False),
+}
+
+
+class ArgumentWarning(UserWarning):
+    """An argument that is probably not what was meant. Loading a stored model does not give it."""
+
+
+def doubt(message: str) -> None:
+    warnings.warn(message, ArgumentWarning, stacklevel=4)
+
+
+def flag(name: str, value: Any) -> bool:
+    """A switch. Python would take the word "no" for True."""
+    if not isinstance(value, str):
+        return bool(value)
+    if value.strip().lower() not in _WORDS:
+        raise ValueError(f"`{name}` must be true or false (or yes or no). Received: {value!r}")
+    return _WORDS[value.strip().lower()]
 
 
 def whole(name: str, value: Any, *, minimum: int = 1) -> int:

@@ -1,4 +1,7 @@
-"""Capsule losses. They take integer, one-hot or multi-hot labels, in any Keras model."""
+"""Capsule losses. They take integer, one-hot or multi-hot labels, in any Keras model.
+
+Scores are `(batch, classes)`, or `(batch, *grid, classes)` with a label for each position.
+"""
 
 from typing import Any
 
@@ -40,7 +43,7 @@ class MarginLoss(keras.losses.Loss):
         self.absent_weight = _checks.number("absent_weight", absent_weight)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        targets = _labels.to_targets(y_true, y_pred.shape[-1], self.dtype)
+        targets = _labels.to_targets(y_true, y_pred.shape, self.dtype)
         present = ops.square(ops.relu(self.positive_margin - y_pred))
         absent = ops.square(ops.relu(y_pred - self.negative_margin))
         return ops.sum(targets * present + self.absent_weight * (1 - targets) * absent, axis=-1)
@@ -61,8 +64,8 @@ class SpreadLoss(keras.losses.Loss):
         Σ over present t and absent k of max(0, m - (a_t - a_k))²
 
     Args:
-        margin: m. A `MatrixCapsNet` replaces it with one that rises over the run, from its
-            `margin_start` to its `margin_end`. In any other model it is fixed.
+        margin: m. A classifier whose capsules have activations, such as `MatrixCapsNet`, replaces
+            it with one that rises from `margin_start` to `margin_end`. Elsewhere it is fixed.
     """
 
     def __init__(self, *, margin: float = 0.2, name: str = "spread_loss", **kwargs: Any) -> None:
@@ -70,14 +73,13 @@ class SpreadLoss(keras.losses.Loss):
         self.margin = _checks.number("margin", margin, high=1)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        classes = y_pred.shape[-1]
-        targets = _labels.to_targets(y_true, classes, self.dtype)
-        if _labels.is_sparse(y_true, classes):  # one present class: no need for all pairs
+        targets = _labels.to_targets(y_true, y_pred.shape, self.dtype)
+        if _labels.is_sparse(y_true, y_pred.shape):  # one present class: no need for all pairs
             gaps = ops.sum(targets * y_pred, axis=-1, keepdims=True) - y_pred
             return ops.sum((1 - targets) * ops.square(ops.relu(self.margin - gaps)), axis=-1)
-        gaps = y_pred[:, :, None] - y_pred[:, None, :]
-        pairs = targets[:, :, None] * (1 - targets[:, None, :])
-        return ops.sum(pairs * ops.square(ops.relu(self.margin - gaps)), axis=(1, 2))
+        gaps = ops.expand_dims(y_pred, -1) - ops.expand_dims(y_pred, -2)
+        pairs = ops.expand_dims(targets, -1) * (1 - ops.expand_dims(targets, -2))
+        return ops.sum(pairs * ops.square(ops.relu(self.margin - gaps)), axis=(-2, -1))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "margin": self.margin}

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_capsules import _labels
+from keras_capsules import _checks, _compat, _labels
 from keras_capsules._backend import Tensor, register
 
 __all__ = ["CapsuleAccuracy"]
@@ -22,12 +22,12 @@ class CapsuleAccuracy(keras.metrics.Mean):
 
     def __init__(self, *, multi_label: bool = False, name: str = "accuracy", **kwargs: Any) -> None:
         super().__init__(name=name, **kwargs)
-        self.multi_label = bool(multi_label)
-        self._direction = "up"  # read by EarlyStopping and ModelCheckpoint in mode="auto"
+        self.multi_label = _checks.flag("multi_label", multi_label)
+        _compat.set_direction(self)
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
         y_pred = ops.convert_to_tensor(y_pred)
-        targets = _labels.to_targets(y_true, y_pred.shape[-1])
+        targets = _labels.to_targets(y_true, y_pred.shape)
         if self.multi_label:
             right = ops.all(ops.equal(y_pred > 0.5, targets > 0.5), axis=-1)
         else:

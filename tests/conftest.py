@@ -10,6 +10,8 @@ os.environ["NO_GCE_CHECK"] = "true"
 import keras
 import pytest
 
+from _keras_capsules_cli import main
+
 gc.set_threshold(50_000, 20, 20)  # tracing allocates so much that collections add up
 
 
@@ -30,3 +32,16 @@ def offline_tfds(tmp_path, monkeypatch):
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
     assert tfds.builder("mnist").data_dir.startswith(str(tmp_path))  # never the user's own copy
     return tfds
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+
+    def call(*arguments, status=0):
+        found = main(list(map(str, arguments)))
+        output = capsys.readouterr()
+        assert found == status, output.err
+        return output.err if status else output.out
+
+    return call

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import robustness
 import stm_tables
-from helpers import TINY, save_npz
+from helpers import TINY, numpy, save_npz
 
 from keras_capsules import data
 
@@ -56,6 +56,25 @@ def test_fgsm_moves_towards_the_best_wrong_class():
     assert signs.tolist() == [[1, -1], [-1, 1]]
 
 
-def test_robustness_scores_every_set(digits):
-    scores = robustness.measure("CNN", data.load(digits), 4)["accuracy"]
+def test_robustness_scores_every_set(digits, monkeypatch):
+    seen, score = [], robustness.accuracy
+    monkeypatch.setattr(robustness, "accuracy", lambda *args: seen.append(args) or score(*args))
+    loaded = data.load(digits)
+    scores = robustness.measure("CNN", loaded, 4)["accuracy"]
     assert list(scores) == ["upright", "affine", "FGSM 0.05", "FGSM 0.1", "FGSM 0.2"]
+    (model, upright, labels), (_, affine, _), *attacked = seen
+    assert (labels == loaded.test.labels[:4]).all()
+    ink = upright.sum(axis=(1, 2, 3))
+    assert (ink == loaded.test.images[:4].sum(axis=(1, 2, 3))).all()
+    assert (affine != upright).any(axis=(1, 2, 3)).all()
+    assert affine.sum(axis=(1, 2, 3)) == pytest.approx(ink, rel=0.5)
+
+    def lead(images):
+        """The right class's score over the best wrong one."""
+        logits, right = numpy(model(images)), np.eye(3, dtype=bool)[labels]
+        return logits[right] - np.where(right, -np.inf, logits).max(axis=1)
+
+    for (_, images, _), epsilon in zip(attacked, (0.05, 0.1, 0.2), strict=True):
+        assert np.abs(images - upright).max() == pytest.approx(255 * epsilon)
+    assert (lead(attacked[0][1]) < lead(upright)).all()
+    assert list(scores.values()) == [np.mean(lead(images) > 0) for _, images, _ in seen]

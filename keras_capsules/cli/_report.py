@@ -7,7 +7,11 @@ from typing import Any
 from keras_capsules import data
 from keras_capsules._files import read_json, write_text
 from keras_capsules.cli._fitting import given
+from keras_capsules.data._runs import fingerprint
 from keras_capsules.export import _predictor
+from keras_capsules.models import _storage
+from keras_capsules.models._task import describe, rescale
+from keras_capsules.training._recipes import stored_settings
 from keras_capsules.training._run_folder import RunFolder
 
 
@@ -31,7 +35,7 @@ def report(args: Namespace) -> None:
         loaded = data.load(**loading)
     except (OSError, ValueError) as error:
         raise ValueError(f"{error} If the run's data has moved, name it with --data.") from error
-    if loaded._fingerprint != plan["fingerprint"]:
+    if fingerprint(loaded) != plan["fingerprint"]:
         raise ValueError(
             f"{loading['source']} is not the data that this run was trained on, so its validation "
             "images cannot be found. Name the unchanged data with --data."
@@ -40,7 +44,8 @@ def report(args: Namespace) -> None:
     history = {name: [float(row[name] or "nan") for row in rows] for name in rows[0]}
     facts = _facts(folder, plan, model, loaded, history)
     title, split = args.run.resolve().name, loaded.validation
-    write_text(output, page(title, facts, model, history, split.images, split.labels))
+    images = rescale(split.images, describe(model).pixel_range)
+    write_text(output, page(title, facts, model, history, images, split.labels))
     print(f"Wrote {output}")
 
 
@@ -51,13 +56,15 @@ def _facts(
     loaded: data.ImageData,
     history: dict[str, list[float]],
 ) -> dict[str, str]:
-    settings = {k: v for k, v in plan["settings"].items() if k != "model" and v is not None}
+    settings = {
+        k: v for k, v in stored_settings(plan["settings"]).items() if k != "model" and v is not None
+    }
     settings.update(settings.pop("arguments"))
     test = "not scored, as the run is unfinished"
     if folder.results.is_file():
         test = f"{read_json(folder.results)['test_accuracy']:.2%} on {len(loaded.test):,} images"
     return {
-        "Model": f"{type(model).__name__}, {model.count_params():,} parameters",
+        "Model": _storage.title(model),
         "Data": f"{len(loaded.train):,} training {str(loaded).splitlines()[0]}",
         "Settings": ", ".join(f"{k}={v}" for k, v in settings.items()),
         "Validation accuracy": (

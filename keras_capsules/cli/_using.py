@@ -16,7 +16,9 @@ from keras_capsules._files import csv_line, read_json
 from keras_capsules.cli._fitting import given
 from keras_capsules.data._images import UnreadableImageError, image_files
 from keras_capsules.data._load import load_for_scoring, renumber
+from keras_capsules.data._runs import fingerprint
 from keras_capsules.export import _predictor, _serving
+from keras_capsules.models._task import describe, rescale
 from keras_capsules.training._run_folder import RunFolder
 
 
@@ -67,7 +69,7 @@ def _own_data(args: Namespace) -> data.ImageData | None:
     if plan is None or (named and plan["data"]["source"] not in (named, os.path.realpath(named))):
         return None
     loaded = data.load(**{**plan["data"], **given(args, data.load)})
-    if loaded._fingerprint != plan["fingerprint"]:
+    if fingerprint(loaded) != plan["fingerprint"]:
         warnings.warn(
             "The data has changed since this run, so its splits may differ, and images that the "
             "model trained on may be scored.",
@@ -105,19 +107,20 @@ def export(args: Namespace) -> None:
         export_saved_model(model, args.output, overwrite=args.overwrite)
         return
 
+    task = describe(model)
     samples: dict[str, Any] = {}
     loaded = _own_data(args) if args.source or args.quantization == "int8" else None
     if loaded is None and args.source:
-        *size, channels = model.image_shape
+        *size, channels = task.image_shape
         shape: dict[str, Any] = {"image_size": size, "channels": channels}
         loaded = data.load(**given(args, data.load), **(shape if channels in (1, 3) else {}))
     if loaded is not None:
         typical, _ = next(loaded.train.dataset(batch_size=256, shuffle=True).as_numpy_iterator())
         samples = {
-            "representative_images": _predictor.rescale(typical, model.pixel_range),
+            "representative_images": rescale(typical, task.pixel_range),
             "validation_data": (
-                _predictor.rescale(loaded.validation.images, model.pixel_range),
-                renumber(loaded.validation.labels, loaded.class_names, model.class_names),
+                rescale(loaded.validation.images, task.pixel_range),
+                renumber(loaded.validation.labels, loaded.class_names, task.class_names),
             ),
         }
     export_tflite(

@@ -1,11 +1,11 @@
 """Image-classification sets from tensorflow-datasets."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from keras_capsules import _compat
 from keras_capsules.data import _smallnorb
 from keras_capsules.data._arrays import as_svhn
 from keras_capsules.data._source import SPLIT_NAMES, Fetch, Part, Source
@@ -45,11 +45,11 @@ def _prepared_builder(tfds: Any, name: str) -> Any:
         )
     builder = tfds.builder(name)
     _keys(tfds, builder)
+    _compat.limit_download_waits(builder, _TIMEOUT_SECONDS)
     try:
-        with _impatient_downloads():
-            builder.download_and_prepare(
-                download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-            )
+        builder.download_and_prepare(
+            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+        )
     except Exception as error:  # builders raise whatever their download or parser raises
         raise OSError(
             f"tensorflow-datasets could not download or prepare {name!r}: {str(error)[:300]}\n"
@@ -57,24 +57,6 @@ def _prepared_builder(tfds: Any, name: str) -> Any:
             "each class, an .npz or CSV file, or a folder of IDX, SVHN .mat or smallNORB files."
         ) from error
     return builder
-
-
-@contextlib.contextmanager
-def _impatient_downloads() -> Iterator[None]:
-    """The library has no setting for this: it waits for ever, and retries for minutes."""
-    from requests.adapters import HTTPAdapter, Retry
-
-    original = HTTPAdapter.send
-
-    def send(adapter: HTTPAdapter, request: Any, **kwargs: Any) -> Any:
-        adapter.max_retries = Retry(1)
-        return original(adapter, request, **{**kwargs, "timeout": _TIMEOUT_SECONDS})
-
-    HTTPAdapter.send = send
-    try:
-        yield
-    finally:
-        HTTPAdapter.send = original
 
 
 def _keys(tfds: Any, builder: Any) -> tuple[str, str]:

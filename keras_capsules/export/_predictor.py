@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 
 from keras_capsules._backend import tensorflow
 from keras_capsules._files import read_json
 from keras_capsules.export import _saved_model, _serving, _tflite
-from keras_capsules.models._classifier import CapsuleClassifier
+from keras_capsules.models import _storage
+from keras_capsules.models._task import describe, rescale
 
 
 @dataclass
@@ -29,13 +29,8 @@ class Predictor:
         return outputs["scores"]
 
 
-def rescale(images: Any, pixel_range: Any) -> Any:
-    low, high = pixel_range
-    return images if (low, high) == (0, 255) else low + images[:] * np.float32((high - low) / 255)
-
-
-def load_keras(path: Path) -> CapsuleClassifier:
-    """The model in a `.keras` file or a run folder. Keras's safe mode stays on."""
+def load_keras(path: Path) -> Any:
+    """The model in a `.keras` file or a run folder."""
     file = path / "model.keras" if path.is_dir() else path
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
@@ -43,19 +38,12 @@ def load_keras(path: Path) -> CapsuleClassifier:
         raise ValueError(f"{path} is neither a .keras file nor a run folder with a finished epoch.")
     if not zipfile.is_zipfile(file):
         raise ValueError(f"{file} is truncated or damaged. Copy it again.")
-    try:
-        model = keras.saving.load_model(file, compile=False)
-    except (TypeError, KeyError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{file} cannot be loaded: {str(error)[:500]}") from None
-    if not isinstance(model, CapsuleClassifier):
-        raise ValueError(f"{file} holds no CapsNet, STMCapsNet or MatrixCapsNet.")
-    return model
+    return _storage.load_model(file, compile=False)
 
 
-def from_keras(model: CapsuleClassifier) -> Predictor:
-    encoder = _serving.encoder_of(model)
-    run = tensorflow().function(encoder, autograph=False, reduce_retracing=True)
-    return Predictor(run, model.image_shape, **_serving.description(model))
+def from_keras(model: Any) -> Predictor:
+    task, run = describe(model), _serving.Served(model, for_export=False).traced()
+    return Predictor(run, task.image_shape, **_serving.description(task))
 
 
 def load_predictor(path: Path) -> Predictor:

@@ -6,6 +6,7 @@ from typing import Any
 from keras_capsules._backend import tensorflow
 from keras_capsules._files import PathLike, is_occupied, staged, write_json
 from keras_capsules.export import _serving
+from keras_capsules.models._inside import random_images
 
 DESCRIPTION = Path("assets.extra", "classes.json")
 
@@ -19,7 +20,8 @@ def export_saved_model(
     `scores`, `poses`, `class_id` and `class_name`. It computes in float32, and holds no decoder.
 
     Args:
-        model: A `CapsNet`, `STMCapsNet` or `MatrixCapsNet`.
+        model: A `CapsuleClassifier`, or a plain Keras classifier, which gives no `poses`. Its
+            attributes `class_names`, `pixel_range` and `multi_label` are used if it has them.
         path: The folder to write.
         overwrite: Replace a SavedModel at `path`. Other folders are never replaced.
         verbose: Print the size and the agreement.
@@ -30,21 +32,21 @@ def export_saved_model(
     path = Path(path)
     if is_occupied(path) and not (path / "saved_model.pb").exists():
         raise FileExistsError(f"{path} exists and is not a SavedModel. Choose another name.")
-    _serving.check_request(model, [path], overwrite)
-    tf = tensorflow()
-    names = list(model.class_names)
+    task = _serving.check_request(model, [path], overwrite)
+    tf, served = tensorflow(), _serving.Served(model, for_export=True)
+    names = task.class_names
 
     def with_classes(outputs: dict[str, Any]) -> dict[str, Any]:
         best = tf.argmax(outputs["scores"], axis=-1)
         return {**outputs, "class_id": best, "class_name": tf.gather(tf.constant(names), best)}
 
-    with _serving.plain_encoder(model) as encoder, staged(path) as draft:
-        _serving.save_signature(encoder, draft, with_classes)
-        write_json(draft / DESCRIPTION, _serving.description(model))
-        loaded, images = tf.saved_model.load(str(draft)), _serving.probe_images(model, 3)
+    with staged(path) as draft:
+        _serving.save_signature(served, draft, with_classes)
+        write_json(draft / DESCRIPTION, _serving.description(task))
+        loaded, images = tf.saved_model.load(str(draft)), random_images(model, 3)
         difference = _serving.compare(
             _serving.in_batches(loaded.serve, images),
-            _serving.in_batches(encoder, images),
+            _serving.in_batches(served, images),
             exact=True,
         )
     size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())

@@ -1,18 +1,19 @@
 """What both exports share: the graph to serve, and its comparison with Keras."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_capsules._backend import tensorflow
+from keras_capsules._backend import exporting, tensorflow
 from keras_capsules._files import is_occupied
-from keras_capsules.layers._base import Layer
+from keras_capsules.export._float32 import in_float32
 from keras_capsules.metrics import CapsuleAccuracy
-from keras_capsules.models._classifier import CapsuleClassifier
+from keras_capsules.models import CapsuleClassifier
+from keras_capsules.models._task import Task, describe
 
 TOLERANCE = 1e-4
 BATCH = 32
@@ -20,12 +21,8 @@ BATCH = 32
 Outputs = dict[str, np.ndarray]
 
 
-def check_request(model: Any, paths: list[Path], overwrite: bool) -> None:
-    if not isinstance(model, CapsuleClassifier):
-        raise TypeError(
-            "Only CapsNet, STMCapsNet and MatrixCapsNet are exported this way. For your own "
-            f"model, use Keras's `model.export`. Received: {type(model).__name__}"
-        )
+def check_request(model: Any, paths: list[Path], overwrite: bool) -> Task:
+    task = describe(model)
     if tensorflow() is None:
         raise RuntimeError(
             "Exports need the TensorFlow backend. Save a .keras file, and export that with "
@@ -39,57 +36,54 @@ def check_request(model: Any, paths: list[Path], overwrite: bool) -> None:
             )
     if not all(np.isfinite(weight).all() for weight in model.get_weights()):
         raise ValueError("The model holds NaN or infinite weights. Export an earlier checkpoint.")
+    return task
 
 
-def encoder_of(model: CapsuleClassifier) -> keras.Model:
-    return keras.Model(model.input, {"scores": model.output, "poses": model._symbolic_poses()})
+class Served:
+    """A classifier as a function from images to `scores`, and `poses` if it has them.
 
-
-@contextlib.contextmanager
-def plain_encoder(model: CapsuleClassifier) -> Iterator[keras.Model]:
-    """The model without its decoder, for the moment in float32 and with plain algorithms.
-
-    A converter would store the fast forms' transformed weights, at several times the size.
+    With `for_export` it computes in float32 and without transformed weights, which a converter
+    would store at several times the size. The model itself is left as it is.
     """
-    encoder = encoder_of(model)
-    with contextlib.ExitStack() as undo:
-        for layer in encoder._flatten_layers():
-            changes = {"dtype_policy": "float32"} if "mixed" in layer.dtype_policy.name else {}
-            if isinstance(layer, Layer) and hasattr(layer, "algorithm"):
-                changes["algorithm"] = "direct"
-            for name, value in changes.items():
-                undo.callback(setattr, layer, name, getattr(layer, name))
-                setattr(layer, name, value)
-        yield encoder
+
+    def __init__(self, model: Any, *, for_export: bool) -> None:
+        network = model.scores_and_poses() if isinstance(model, CapsuleClassifier) else model
+        self.image_shape = describe(model).image_shape
+        self.network = in_float32(network, self.image_shape) if for_export else network
+        self._scope = exporting if for_export else contextlib.nullcontext
+
+    def __call__(self, images: Any) -> dict[str, Any]:
+        with self._scope():
+            outputs = self.network(images, training=False)
+        outputs = outputs if isinstance(outputs, dict) else {"scores": outputs}
+        return {name: keras.ops.cast(value, "float32") for name, value in outputs.items()}
+
+    def traced(self) -> Callable[[Any], Any]:
+        return tensorflow().function(self.__call__, autograph=False, reduce_retracing=True)
 
 
 def save_signature(
-    encoder: keras.Model, path: Path, extend: Callable[[Any], Any] = lambda outputs: outputs
+    served: Served, path: Path, extend: Callable[[Any], Any] = lambda outputs: outputs
 ) -> None:
     tf = tensorflow()
     module = tf.Module()
-    module.weights = [variable.value for variable in encoder.variables]
+    module.weights = [variable.value for variable in served.network.variables]
     module.serve = tf.function(
-        lambda image: extend(encoder(image, training=False)),
-        input_signature=[tf.TensorSpec(encoder.input_shape, tf.float32, name="image")],
+        lambda image: extend(served(image)),
+        input_signature=[tf.TensorSpec((None, *served.image_shape), tf.float32, name="image")],
         autograph=False,
     )
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(path), {"serving_default": module.serve}, options)
 
 
-def description(model: CapsuleClassifier) -> dict[str, Any]:
+def description(task: Task) -> dict[str, Any]:
     """What a user of an export needs to know besides its signature."""
     return {
-        "class_names": list(model.class_names),
-        "pixel_range": list(model.pixel_range),
-        "multi_label": model.multi_label,
+        "class_names": task.class_names,
+        "pixel_range": list(task.pixel_range),
+        "multi_label": task.multi_label,
     }
-
-
-def probe_images(model: CapsuleClassifier, count: int) -> np.ndarray:
-    size = (count, *model.image_shape)
-    return np.random.default_rng(0).uniform(*model.pixel_range, size).astype("float32")
 
 
 def in_batches(run: Callable[[np.ndarray], Any], images: Any) -> Outputs:
@@ -101,6 +95,7 @@ def in_batches(run: Callable[[np.ndarray], Any], images: Any) -> Outputs:
     return {
         name: np.concatenate([np.asarray(result[name]) for result in results])
         for name in ("scores", "poses")
+        if name in results[0]
     }
 
 
@@ -111,7 +106,7 @@ def compare(exported: Outputs, expected: Outputs, *, exact: bool) -> float:
         if not np.isfinite(error) or (exact and error > TOLERANCE):
             raise RuntimeError(
                 f"The export's {name} differ from Keras's by {error:.2g}, so it was not kept. "
-                "If the model has a backbone, check that it is deterministic in inference."
+                "If it has parts of your own, check that they are deterministic in inference."
             )
     return float(np.abs(exported["scores"] - expected["scores"]).max())
 

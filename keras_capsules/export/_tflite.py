@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from keras_capsules._backend import tensorflow
 from keras_capsules._files import PathLike, staged, write_json
 from keras_capsules.export import _serving
 from keras_capsules.models import _inputs
+from keras_capsules.models._inside import random_images
+from keras_capsules.models._task import Task
 
 # The accuracy that each form may lose by default, in percentage points.
 ALLOWED_LOSS = {None: 0.5, "float16": 0.5, "dynamic": 0.5, "int8": 1.0}
@@ -51,7 +54,7 @@ def export_tflite(
     `poses`. The class names go beside it: `model.tflite` gets `model.classes.json`.
 
     Args:
-        model: A `CapsNet`, `STMCapsNet` or `MatrixCapsNet`.
+        model: As for `export_saved_model`.
         path: The file to write.
         quantization: None (float32), `"float16"`, `"dynamic"` (int8 weights) or `"int8"` (int8
             convolutions, calibrated; attention, squash and routing stay float).
@@ -69,7 +72,7 @@ def export_tflite(
     _checks.choice("quantization", quantization, ALLOWED_LOSS)
     allowed = ALLOWED_LOSS[quantization] if max_accuracy_loss is None else max_accuracy_loss
     _checks.number("max_accuracy_loss", allowed)
-    _serving.check_request(model, [path, description_path(path)], overwrite)
+    task = _serving.check_request(model, [path, description_path(path)], overwrite)
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path}/model.tflite.")
     if quantization == "int8" and representative_images is None:
@@ -77,20 +80,22 @@ def export_tflite(
             "int8 is calibrated on typical images. Pass --data "
             "(in Python, `representative_images`)."
         )
-    images, calibration = _serving.probe_images(model, 3), None
+    images, calibration = random_images(model, 3), None
     if representative_images is not None:
-        images = _sliceable(model, "representative_images", representative_images)
+        images = _sliceable(task, "representative_images", representative_images)
         chosen = np.linspace(0, len(images) - 1, min(len(images), _CALIBRATION_IMAGES))
         images = calibration = np.asarray(images[chosen.astype(int)], "float32")
     if validation_data is not None:
         if not isinstance(validation_data, tuple | list) or len(validation_data) != 2:
             raise ValueError("`validation_data` must be a pair of arrays, (images, labels).")
-        images = _sliceable(model, "validation_data", *validation_data)
+        images = _sliceable(task, "validation_data", *validation_data)
 
-    with _serving.plain_encoder(model) as encoder, staged(path) as draft:
-        draft.write_bytes(_convert(encoder, quantization, calibration))
+    served = _serving.Served(model, for_export=True)
+    with staged(path) as draft:
+        with _naming_unsupported_ops():
+            draft.write_bytes(_convert(served, quantization, calibration))
         runner = open_tflite(draft)
-        expected = _serving.in_batches(tensorflow().function(encoder, autograph=False), images)
+        expected = _serving.in_batches(served.traced(), images)
         exported = _serving.in_batches(lambda batch: runner(image=batch), images)
         same = exported["scores"].argmax(axis=1) == expected["scores"].argmax(axis=1)
         report = {
@@ -101,7 +106,7 @@ def export_tflite(
         accuracies = ""
         if validation_data is not None:
             own, original = (
-                _serving.accuracy(outputs["scores"], validation_data[1], model.multi_label)
+                _serving.accuracy(outputs["scores"], validation_data[1], task.multi_label)
                 for outputs in (exported, expected)
             )
             report.update(accuracy=own, keras_accuracy=original)
@@ -112,7 +117,7 @@ def export_tflite(
                     f"allowed.{accuracies} Use a milder quantization, or raise "
                     "--max-accuracy-loss (in Python, `max_accuracy_loss`)."
                 )
-        write_json(description_path(path), _serving.description(model))
+        write_json(description_path(path), _serving.description(task))
     if verbose:
         given = validation_data is not None or calibration is not None
         print(
@@ -123,20 +128,20 @@ def export_tflite(
     return report
 
 
-def _sliceable(model: Any, name: str, images: Any, labels: Any = None) -> Any:
+def _sliceable(task: Task, name: str, images: Any, labels: Any = None) -> Any:
     if not hasattr(images, "shape"):
         raise ValueError(f"`{name}` must hold an array of images, not {type(images).__name__}.")
     if labels is not None and len(labels) != len(images):
         raise ValueError(f"`{name}` holds {len(images)} images but {len(labels)} labels.")
-    _inputs.checked(model, images, labels)
+    _inputs.checked(task, images, labels)
     in_memory = hasattr(images, "__array__")
-    return np.reshape(images, (-1, *model.image_shape)) if in_memory else images
+    return np.reshape(images, (-1, *task.image_shape)) if in_memory else images
 
 
-def _convert(encoder: Any, quantization: str | None, calibration: Any) -> bytes:
+def _convert(served: _serving.Served, quantization: str | None, calibration: Any) -> bytes:
     tf = tensorflow()
     with tempfile.TemporaryDirectory() as folder, _quiet():
-        _serving.save_signature(encoder, Path(folder))
+        _serving.save_signature(served, Path(folder))
         converter = tf.lite.TFLiteConverter.from_saved_model(folder)
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
         if quantization is not None:
@@ -154,12 +159,33 @@ def _convert(encoder: Any, quantization: str | None, calibration: Any) -> bytes:
         # The debugger is TensorFlow's only public way to keep chosen ops in float.
         converter.representative_dataset = samples
         floating = [op for op in vars(BuiltinOperator) if op.isupper() and op not in _INTEGER_OPS]
-        debugger = tf.lite.experimental.QuantizationDebugger(
-            converter=converter,
-            debug_dataset=samples,
-            debug_options=tf.lite.experimental.QuantizationDebugOptions(denylisted_ops=floating),
-        )
+        options = tf.lite.experimental.QuantizationDebugOptions(denylisted_ops=floating)
+        try:
+            debugger = tf.lite.experimental.QuantizationDebugger(
+                converter=converter, debug_dataset=samples, debug_options=options
+            )
+        except ValueError as error:
+            if "debug mode" not in str(error):  # its words for a model with nothing quantised
+                raise
+            raise ValueError(
+                'int8 applies to 2-D convolutions, and this model has none. Use "dynamic".'
+            ) from None
         return bytes(debugger.get_nondebug_quantized_model())
+
+
+@contextlib.contextmanager
+def _naming_unsupported_ops() -> Iterator[None]:
+    """The converter buries them in pages of its own code, and its error's class is private."""
+    try:
+        yield
+    except Exception as error:
+        found = re.findall(r"'tf\.(\w+)' op is neither a custom op nor a flex op", str(error))
+        if not found:
+            raise
+        raise ValueError(
+            f"TFLite has no builtin form of {', '.join(sorted(set(found)))} as this model uses it. "
+            "Write that step with other ops, or export a SavedModel."
+        ) from error
 
 
 @contextlib.contextmanager

@@ -9,12 +9,14 @@ from keras_capsules.layers._matrix import (
     ConvMatrixCapsule,
     PrimaryMatrixCapsule,
 )
+from keras_capsules.layers._normalization import CapsuleNormalization
 from keras_capsules.layers._primary import PrimaryCapsule
 
 __all__ = [
     "CapsuleDecoder",
     "CapsuleLength",
     "CapsuleMask",
+    "CapsuleNormalization",
     "ClassMatrixCapsule",
     "ConvCapsule",
     "ConvMatrixCapsule",

@@ -61,6 +61,7 @@ class SAttention(KernelLayer):
         self.spatial_kernel = kernel("spatial_kernel", channels, 1)
 
     def call(self, inputs: Tensor) -> Tensor:
+        self._record(inputs)
         x = self._positions(inputs)
         y = ops.reshape(x * (1 + self._gate(x)), ops.shape(inputs))
         if self.compute_dtype == "float16":

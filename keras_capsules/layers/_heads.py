@@ -6,10 +6,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_capsules import _checks
+from keras_capsules import _checks, _compat
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules._labels import to_targets
 from keras_capsules.layers._base import Layer
+from keras_capsules.layers._vanishing import VanishingWatch
 from keras_capsules.ops._squash import length, widen
 
 
@@ -17,21 +18,32 @@ from keras_capsules.ops._squash import length, widen
 class CapsuleLength(Layer):
     """Each capsule's length: `(..., dim)` to `(...)`. Stays float32 under mixed precision.
 
+    In training, it warns if the lengths after a stack of routed layers have vanished.
+
     >>> CapsuleLength()(keras.ops.array([[[3.0, 4.0]]])).numpy()
     array([[5.]], dtype=float32)
     """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
+        self._watch = VanishingWatch()
 
-    def compute_output_spec(self, inputs: Tensor) -> Tensor:
+    def compute_output_spec(self, inputs: Tensor, training: bool = False) -> Tensor:
+        self._watch.note_layers(_compat.layers_behind(inputs))
         return keras.KerasTensor(inputs.shape[:-1], self.variable_dtype)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape[:-1]
 
-    def call(self, inputs: Tensor) -> Tensor:
-        return length(inputs)
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        lengths = length(inputs)
+        if training:
+            self._watch.check(lengths)
+        return lengths
+
+
+def follows_a_stack(layer: CapsuleLength) -> bool:
+    return layer._watch.applies
 
 
 @register
@@ -69,7 +81,7 @@ def mask_capsules(capsules: Tensor, labels: Tensor) -> Tensor:
     if labels is None:
         keep = ops.one_hot(ops.argmax(length(capsules), axis=-1), classes)
     else:
-        keep = to_targets(labels, classes)
+        keep = to_targets(labels, (None, classes))
     masked = capsules * ops.expand_dims(ops.cast(keep, capsules.dtype), -1)
     return ops.reshape(masked, (-1, classes * dim))
 

@@ -15,9 +15,11 @@ from keras import ops
 from keras_capsules import _checks
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._base import KernelLayer
+from keras_capsules.layers._routed import RoutedLayer, fixed_shape, of_routing
 from keras_capsules.ops import _em
+from keras_capsules.ops._sharing import Sharing
 from keras_capsules.ops._squash import widen
-from keras_capsules.ops._windows import Windows
+from keras_capsules.routing import EM
 
 POSE = 16
 _MAX_VOTE_VALUES = 2**27  # for one image: 0.5 GiB, which training makes about 2 GiB
@@ -72,35 +74,33 @@ class PrimaryMatrixCapsule(KernelLayer):
         return ops.cast(ops.reshape(x, shape), self.compute_dtype)
 
 
-class _EMLayer(KernelLayer):
+class MatrixRoutedLayer(RoutedLayer):
+    _default_routing = EM
+    _has_activations = True
+
+    inverse_temperature = of_routing("inverse_temperature")
+    temperature = of_routing("temperature")
+    variance_floor = of_routing("variance_floor")
+    normalize_cost = of_routing("normalize_cost")
+    beta_u = of_routing("beta_u")
+    beta_a = of_routing("beta_a")
+
     def __init__(
         self,
         *,
-        routing_iterations: int = 3,
         inverse_temperature: float | Sequence[float] = _em.INVERSE_TEMPERATURE,
         temperature: float = _em.TEMPERATURE,
         variance_floor: float = _em.VARIANCE_FLOOR,
         normalize_cost: bool = True,
-        algorithm: str = "auto",
         **kwargs: Any,
     ) -> None:
-        super().__init__(**{**kwargs, "autocast": False})
-        self.routing_iterations = routing_iterations
-        self.inverse_temperature = inverse_temperature
-        self.temperature = temperature
-        self.variance_floor = variance_floor
-        self.normalize_cost = bool(normalize_cost)
-        self.algorithm = _checks.choice("algorithm", algorithm, ("auto", "direct"))
-        self._settings()
-
-    def _settings(self) -> _em.EM:
-        return _em.EM(
-            self.routing_iterations,
-            self.inverse_temperature,
-            self.temperature,
-            self.variance_floor,
-            self.normalize_cost,
-        )
+        shorthand = {
+            "inverse_temperature": inverse_temperature,
+            "temperature": temperature,
+            "variance_floor": variance_floor,
+            "normalize_cost": normalize_cost,
+        }
+        super().__init__(shorthand, **kwargs)
 
     def _check_capsules(self, shape: Shape) -> None:
         if len(shape) < 4 or shape[-1] != POSE + 1 or None in shape[1:]:
@@ -110,7 +110,7 @@ class _EMLayer(KernelLayer):
                 shape,
             )
 
-    def _add_routing_weights(self, matrices: int, parents: int, uses: int) -> None:
+    def _add_pose_matrices(self, matrices: int, parents: int, uses: int) -> None:
         values = matrices * parents * uses * POSE
         if values > _MAX_VOTE_VALUES:
             raise ValueError(
@@ -118,38 +118,30 @@ class _EMLayer(KernelLayer):
                 f"about {values * 16 / 1e9:.0f} GB for each image in training. Use smaller "
                 'images, fewer capsule types, or stem="compact".'
             )
-        self.kernel = self._add_matrices(
-            (matrices, parents, 4, 4), self._initializer(1.0), self.kernel_regularizer
-        )
-        self.beta_u, self.beta_a = (
-            self.add_weight(name=name, shape=(parents,), initializer="zeros", autocast=False)
-            for name in ("beta_u", "beta_a")
-        )
+        self._add_matrices((matrices, parents, 4, 4), 1.0)
 
-    def _votes(self, poses: Tensor) -> Tensor:
-        multiply = _em.block_votes if self.algorithm == "auto" else _em.matrix_votes
-        return multiply(poses, ops.convert_to_tensor(self.kernel))
+    def _children(self, poses: Tensor, activations: Tensor, count: int) -> dict[str, Any]:
+        return {
+            "children": ops.reshape(poses, (-1, count, POSE)),
+            "activations": ops.clip(ops.reshape(activations, (-1, count)), 0.0, 1.0),
+            "kernel": ops.convert_to_tensor(self.kernel),
+        }
 
-    def _route(
-        self, votes: Tensor, activations: Tensor, training: bool, windows: Windows | None = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        poses, presence, assignments = _em.route_em(
-            votes,
-            ops.clip(activations, 0.0, 1.0),
-            self.beta_u,
-            self.beta_a,
-            self._settings(),
-            windows=windows,
-            training=bool(training) and self.algorithm == "auto",
-        )
-        return _bounded(poses, poses.dtype), presence, ops.swapaxes(assignments, 1, 2)
+    def _split(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The poses and the activations, a row for each capsule."""
+        capsules = ops.reshape(_bounded(inputs, self.variable_dtype), (-1, POSE + 1))
+        return capsules[:, :POSE], capsules[:, POSE:]
+
+    def _parents(self, inputs: Tensor, training: bool) -> tuple[Tensor, Tensor]:
+        poses, activations = self._route(inputs, None, training)
+        return _bounded(poses, self.variable_dtype), ops.cast(activations, self.variable_dtype)
 
 
 @register
-class ConvMatrixCapsule(_EMLayer):
-    """EM routing within sliding windows, with 4 by 4 matrices shared over positions.
+class ConvMatrixCapsule(MatrixRoutedLayer):
+    """Routing within sliding windows, with 4 by 4 matrices shared over positions.
 
-    A child's assignments sum to 1 over every window and type that sees it.
+    Under `routing.EM`, a child's assignments sum to 1 over every window and type that sees it.
 
     Input: `(batch, *grid, types, 17)`, with 1 to 3 grid axes of fixed size.
     Output: `(batch, *new_grid, num_types, 17)`.
@@ -157,10 +149,11 @@ class ConvMatrixCapsule(_EMLayer):
     Args:
         num_types: Parents at each position.
         kernel_size, strides, padding: As in a Keras convolution.
+        routing: A `routing.Routing` object that reads activations. By default `routing.EM`.
         routing_iterations, inverse_temperature, temperature, variance_floor, normalize_cost:
-            As in `ops.em_routing`.
-        algorithm: `"direct"` computes the same function more slowly, with plain 4 by 4 products
-            and automatic gradients. Use it for second derivatives and for your own exports.
+            Shorthand for `routing.EM`'s.
+        algorithm: `"direct"` computes the same function more slowly, through the routing's plain
+            `call`. Use it for second derivatives and for your own exports.
         kernel_initializer, kernel_regularizer: As in Keras.
 
     >>> ConvMatrixCapsule(6, 3, strides=2)(keras.ops.ones((1, 7, 9, 4, 17))).shape
@@ -188,41 +181,28 @@ class ConvMatrixCapsule(_EMLayer):
 
     def build(self, input_shape: Shape) -> None:
         self._check_capsules(input_shape)
-        self._windows = self._make_windows(
-            input_shape, self.kernel_size, self.strides, self.padding
-        )
-        self._add_routing_weights(self._windows.size, self.num_types, self._windows.count)
+        windows = self._make_windows(input_shape, self.kernel_size, self.strides, self.padding)
+        self.input_spec = fixed_shape(input_shape)
+        self._add_pose_matrices(windows.size, self.num_types, windows.count)
+        self._build_routing((windows.size, self.num_types, POSE), windows=windows)
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
-        poses, activations, _ = self._parents(inputs, training)
+        poses, activations = self._parents(inputs, training)
         capsules = ops.concatenate([poses, ops.expand_dims(activations, -1)], axis=-1)
         shape = (-1, *self._windows.grid, self.num_types, POSE + 1)
         return ops.cast(ops.reshape(capsules, shape), self.compute_dtype)
 
-    def couplings(self, inputs: Tensor) -> Tensor:
-        """The last assignments, `(batch, *new_grid, window positions · types, num_types)`."""
-        inputs = ops.convert_to_tensor(inputs)
-        if not self.built:
-            self.build(tuple(inputs.shape))
-        shape = (-1, *self._windows.grid, self._windows.size, self.num_types)
-        return ops.reshape(self._parents(inputs, False)[2], shape)
-
-    def _parents(self, inputs: Tensor, training: bool) -> tuple[Tensor, Tensor, Tensor]:
-        windows = self._windows
-        inputs = _bounded(inputs, self.variable_dtype)
-        cells = ops.reshape(inputs, (-1, POSE + 1))
+    def _parts(self, inputs: Tensor, mask: Tensor) -> dict[str, Any]:
         poses, activations = (
-            windows.gather(ops.reshape(part, (-1, *inputs.shape[1:-1], part.shape[-1])))
-            for part in (cells[:, :POSE], cells[:, POSE:])
+            self._windows.gather(ops.reshape(part, (-1, *inputs.shape[1:-1], part.shape[-1])))
+            for part in self._split(inputs)
         )
-        poses = ops.reshape(poses, (-1, windows.size, POSE))
-        votes = self._votes(poses)
-        return self._route(ops.transpose(votes, (1, 2, 0, 3)), activations, training, windows)
+        return self._children(poses, activations, self._windows.size)
 
 
 @register
-class ClassMatrixCapsule(_EMLayer):
-    """EM routing from a whole grid to one capsule for each class.
+class ClassMatrixCapsule(MatrixRoutedLayer):
+    """Routing from a whole grid to one capsule for each class.
 
     Children of one type share their matrices over positions.
 
@@ -235,10 +215,11 @@ class ClassMatrixCapsule(_EMLayer):
         coordinate_addition: Add each child's place, `(index + 0.5) / size` on each grid axis,
             to the first entries of its votes.
         return_poses: Return `(activations, poses)`.
+        routing: A `routing.Routing` object that reads activations. By default `routing.EM`.
         routing_iterations, inverse_temperature, temperature, variance_floor, normalize_cost:
-            As in `ops.em_routing`.
-        algorithm: `"direct"` computes the same function more slowly, with plain 4 by 4 products
-            and automatic gradients. Use it for second derivatives and for your own exports.
+            Shorthand for `routing.EM`'s.
+        algorithm: `"direct"` computes the same function more slowly, through the routing's plain
+            `call`. Use it for second derivatives and for your own exports.
         kernel_initializer, kernel_regularizer: As in Keras.
 
     >>> ClassMatrixCapsule(5)(keras.ops.ones((1, 4, 3, 8, 17))).shape
@@ -255,8 +236,8 @@ class ClassMatrixCapsule(_EMLayer):
     ) -> None:
         super().__init__(**kwargs)
         self.num_capsules = _checks.whole("num_capsules", num_capsules)
-        self.coordinate_addition = bool(coordinate_addition)
-        self.return_poses = bool(return_poses)
+        self.coordinate_addition = _checks.flag("coordinate_addition", coordinate_addition)
+        self.return_poses = _checks.flag("return_poses", return_poses)
 
     def compute_output_shape(self, input_shape: Shape) -> Any:
         shape = (input_shape[0], self.num_capsules)
@@ -270,30 +251,21 @@ class ClassMatrixCapsule(_EMLayer):
 
     def build(self, input_shape: Shape) -> None:
         self._check_capsules(input_shape)
-        self._add_routing_weights(input_shape[-2], self.num_capsules, math.prod(input_shape[1:-2]))
+        self.input_spec = fixed_shape(input_shape, -2)
+        grid, types = tuple(input_shape[1:-2]), input_shape[-2]
+        self._add_pose_matrices(types, self.num_capsules, math.prod(grid))
+        votes_shape = (math.prod(grid) * types, self.num_capsules, POSE)
+        self._build_routing(votes_shape, sharing=Sharing(grid, types, regions=1, per_type=True))
 
     def call(self, inputs: Tensor, training: bool = False) -> Any:
-        poses, activations, _ = self._parents(inputs, training)
+        poses, activations = self._parents(inputs, training)
         return (activations, poses) if self.return_poses else activations
 
-    def couplings(self, inputs: Tensor) -> Tensor:
-        """The last assignments, `(batch, *grid, types, num_capsules)`."""
-        inputs = ops.convert_to_tensor(inputs)
-        if not self.built:
-            self.build(tuple(inputs.shape))
-        shape = (-1, *inputs.shape[1:-1], self.num_capsules)
-        return ops.reshape(self._parents(inputs, False)[2], shape)
-
-    def _parents(self, inputs: Tensor, training: bool) -> tuple[Tensor, Tensor, Tensor]:
+    def _parts(self, inputs: Tensor, mask: Tensor) -> dict[str, Any]:
         *grid, types, _ = inputs.shape[1:]
-        cells = math.prod(grid)
-        children = ops.reshape(_bounded(inputs, self.variable_dtype), (-1, types, POSE + 1))
-        votes = self._votes(children[:, :, :POSE])
-        votes = ops.reshape(votes, (types, -1, cells, self.num_capsules, POSE))
-        votes = ops.transpose(votes, (1, 3, 2, 0, 4))
-        votes = ops.reshape(votes, (-1, self.num_capsules, cells * types, POSE))
+        parts = self._children(*self._split(inputs), math.prod(grid) * types)
         if self.coordinate_addition:
-            places = np.zeros((cells, POSE), "float32")
+            places = np.zeros((math.prod(grid), POSE), "float32")
             places[:, : len(grid)] = (np.indices(grid).reshape(len(grid), -1).T + 0.5) / grid
-            votes = ops.add(votes, np.repeat(places, types, axis=0))
-        return self._route(votes, children[:, :, POSE], training)
+            parts["offsets"] = np.repeat(places, types, axis=0)
+        return parts

@@ -6,10 +6,10 @@ from typing import Any
 from keras import ops
 
 from keras_capsules import _checks
-from keras_capsules._backend import Shape, Tensor, on_cpu, register
+from keras_capsules._backend import Shape, Tensor, is_exporting, on_cpu, register
 from keras_capsules.layers._base import KernelLayer
-from keras_capsules.ops._convolution import break_even_batch, transform_conv
 from keras_capsules.ops._squash import ACTIVATIONS, activation_name, widen
+from keras_capsules.ops.fast._convolution import break_even_batch, transform_conv
 
 ALGORITHMS = ("auto", "direct", "transform")
 
@@ -109,8 +109,10 @@ class PrimaryCapsule(KernelLayer):
                 features, ops.convert_to_tensor(self.kernel), self._steps, self.padding
             )
 
-        if self.algorithm != "auto":
-            return direct() if self.algorithm == "direct" else transform()
+        if self.algorithm == "direct" or is_exporting():
+            return direct()
+        if self.algorithm == "transform":
+            return transform()
         grid = tuple(x.shape[1:-1])
         if len(grid) != 2 or not all(isinstance(size, int) for size in grid) or not on_cpu():
             return direct()

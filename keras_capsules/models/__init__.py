@@ -1,7 +1,18 @@
-"""The ready-made classifiers."""
+"""The classifier for any encoder, the ready-made models, and their names."""
 
 from keras_capsules.models._capsnet import CapsNet
+from keras_capsules.models._classifier import CapsuleClassifier
+from keras_capsules.models._cnn import plain_cnn
 from keras_capsules.models._matrix import MatrixCapsNet
+from keras_capsules.models._registry import model_names, register_model
 from keras_capsules.models._stm import STMCapsNet
 
-__all__ = ["CapsNet", "MatrixCapsNet", "STMCapsNet"]
+__all__ = [
+    "CapsNet",
+    "CapsuleClassifier",
+    "MatrixCapsNet",
+    "STMCapsNet",
+    "model_names",
+    "plain_cnn",
+    "register_model",
+]

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_capsules._backend import register
-from keras_capsules.models._vector import Changes, VectorClassifier
+from keras_capsules.models import _arguments, _vector
+from keras_capsules.models._classifier import CapsuleClassifier
 
 
 @register
-class CapsNet(VectorClassifier):
+class CapsNet(CapsuleClassifier):
     """The network of "Dynamic Routing Between Capsules" (Sabour, Frosst and Hinton, 2017).
 
     Input: images `(batch, *input_shape)`. Output: capsule lengths `(batch, num_classes)`.
@@ -31,6 +32,7 @@ class CapsNet(VectorClassifier):
         primary_dim, class_dim: Numbers in a primary and in a class capsule.
         leaky, learn_prior: As in `layers.DenseCapsule`.
         algorithm: As in `layers.PrimaryCapsule`. `"direct"` also routes through plain votes.
+        dtype: A Keras dtype policy. By default the global one.
 
     >>> CapsNet((28, 28, 1), 10).count_params()
     8215568
@@ -44,14 +46,20 @@ class CapsNet(VectorClassifier):
         stem: Any = "paper",
         routing_iterations: int = 3,
         reconstruction_weight: float = 0.0005,
+        stem_filters: int | None = None,
+        primary_types: int | None = None,
+        primary_dim: int = 8,
+        class_dim: int = 16,
+        leaky: bool = False,
+        learn_prior: bool = False,
+        algorithm: str = "auto",
+        multi_label: bool = False,
+        class_names: Sequence[str] | None = None,
+        pixel_range: tuple[float, float] = (0, 255),
+        standardize: bool = False,
+        dtype: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            input_shape,
-            num_classes,
-            Changes(),
-            stem=stem,
-            routing_iterations=routing_iterations,
-            reconstruction_weight=reconstruction_weight,
-            **kwargs,
-        )
+        given = _arguments.given(CapsNet, locals())
+        super().__init__(**_vector.classifier_arguments(given), **kwargs)
+        _arguments.keep(self, given)

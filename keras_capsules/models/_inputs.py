@@ -1,7 +1,8 @@
 """Checks on what users pass to `fit`, `evaluate` and `predict`."""
 
+import itertools
 import warnings
-from collections.abc import Sized
+from collections.abc import Generator, Sized
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ import numpy as np
 
 from keras_capsules._backend import tensorflow
 from keras_capsules._labels import is_sparse, label_rule
+from keras_capsules.models._task import Task
 
 _NOT_FINITE = (
     "The images hold NaN or infinite pixels. Remove those images, or fill the gaps, "
@@ -20,27 +22,57 @@ def _is_array(x: Any) -> bool:
     return isinstance(x, np.ndarray) or keras.ops.is_tensor(x)
 
 
+def _is_a(x: Any, class_name: str) -> bool:
+    """`isinstance`, without importing the class's library."""
+    return any(cls.__name__ == class_name for cls in type(x).__mro__)
+
+
 def _is_dataset(x: Any) -> bool:
-    return any(cls.__name__ == "DatasetV2" for cls in type(x).__mro__)
+    return _is_a(x, "DatasetV2")
 
 
-def checked(model: Any, x: Any, y: Any = None) -> Any:
-    """Check arrays now, or return a `tf.data.Dataset` that checks each batch as it passes."""
+def checked(task: Task, x: Any, y: Any = None) -> Any:
+    """`x`, checked now if it is an array or by its first batch. A dataset checks every batch."""
     if _is_dataset(x):
-        return _checked_dataset(model, x)
+        return _checked_dataset(task, x)
     if _is_array(x):
-        _check_shape(model.image_shape, tuple(x.shape))
-        images = x if isinstance(x, np.ndarray) else keras.ops.convert_to_numpy(x)
-        if not images.size:
-            raise ValueError("There are no images: the array is empty.")
-        low, high = float(images.min()), float(images.max())
-        if not np.isfinite([low, high]).all():
-            raise ValueError(_NOT_FINITE)
-        if _looks_unscaled(model.pixel_range, low, high):
-            _warn_of_range(model.pixel_range, low, high)
+        _check_images(task, x)
+    elif isinstance(x, keras.utils.PyDataset):
+        if x.num_batches != 0:
+            _check_batch(task, x[0])
+    elif isinstance(x, Generator):
+        first = list(itertools.islice(x, 1))
+        for batch in first:
+            _check_batch(task, batch)
+        return (batch for batch in itertools.chain(first, x))
+    elif _is_a(x, "DataLoader"):  # PyTorch's
+        for batch in itertools.islice(x, 1):
+            _check_batch(task, batch)
     if y is not None and (_is_array(y) or isinstance(y, list)):
-        _check_labels(model, keras.ops.convert_to_numpy(y) if keras.ops.is_tensor(y) else y)
+        _check_labels(task, _as_numpy(y))
     return x
+
+
+def _check_images(task: Task, x: Any) -> None:
+    _check_shape(task.image_shape, tuple(x.shape))
+    images = _as_numpy(x)
+    if not images.size:
+        raise ValueError("There are no images: the array is empty.")
+    low, high = float(images.min()), float(images.max())
+    if not np.isfinite([low, high]).all():
+        raise ValueError(_NOT_FINITE)
+    if _looks_unscaled(task.pixel_range, low, high):
+        _warn_of_range(task.pixel_range, low, high)
+
+
+def _as_numpy(x: Any) -> np.ndarray:
+    return keras.ops.convert_to_numpy(x) if keras.ops.is_tensor(x) else np.asarray(x)
+
+
+def _check_batch(task: Task, batch: Any) -> None:
+    images = keras.tree.flatten(batch)[0]
+    if hasattr(images, "shape"):
+        _check_images(task, images)
 
 
 def _check_shape(expected: tuple[int, ...], shape: tuple[Any, ...]) -> None:
@@ -76,11 +108,11 @@ def _warn_of_range(pixel_range: tuple[float, float], low: float, high: float) ->
     )
 
 
-def _check_labels(model: Any, y: Any) -> None:
-    labels, classes = np.asarray(y), model.num_classes
+def _check_labels(task: Task, labels: np.ndarray) -> None:
+    classes = task.num_classes
     if labels.dtype.kind not in "biuf" or labels.ndim not in (1, 2) or not labels.size:
         found = f"{labels.dtype} labels of shape {labels.shape}"
-    elif is_sparse(labels, classes):
+    elif is_sparse(labels, (None, classes)):
         wrong = labels[~np.isin(labels, np.arange(classes))]
         found = f"the label {wrong[0]}" if wrong.size else ""
     elif labels.shape[1] != classes:
@@ -89,7 +121,7 @@ def _check_labels(model: Any, y: Any) -> None:
         found = f"values from {labels.min()} to {labels.max()}"
     else:
         found = ""
-        if not model.multi_label and labels.sum(axis=1).max() >= 2:
+        if not task.multi_label and labels.sum(axis=1).max() >= 2:
             warnings.warn(
                 "Some images have several labels. Build the model with multi_label=True, "
                 "so that `accuracy` scores the whole set.",
@@ -99,14 +131,18 @@ def _check_labels(model: Any, y: Any) -> None:
         raise ValueError(f"Received {found}. {label_rule(classes)}")
 
 
-def _checked_dataset(model: Any, dataset: Any) -> Any:
+def _checked_dataset(task: Task, dataset: Any) -> Any:
     spec = keras.tree.flatten(dataset.element_spec)[0]
     if spec.shape.rank is not None:
-        _check_shape(model.image_shape, tuple(spec.shape))
+        _check_shape(task.image_shape, tuple(spec.shape))
     tf = tensorflow()
-    if tf is None or not spec.dtype.is_floating:
+    if not spec.dtype.is_floating:
         return dataset
-    pixel_range = model.pixel_range
+    if tf is None:
+        for batch in dataset.take(1):
+            _check_batch(task, batch)
+        return dataset
+    pixel_range = task.pixel_range
 
     def warn(low: Any, high: Any) -> bool:
         _warn_of_range(pixel_range, low, high)

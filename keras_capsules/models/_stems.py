@@ -1,21 +1,30 @@
 """What comes before the capsules: pixel scaling and convolutional stems."""
 
 import math
+import warnings
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_capsules import _checks
+from keras_capsules import _checks, _compat
 from keras_capsules._backend import Shape, Tensor, on_cpu, register, tensorflow
 from keras_capsules.layers._base import Layer
 
+SMALL_STEMS = ("compact", "pooled")
+VECTOR_STEMS = ("paper", *SMALL_STEMS)
+
+_VECTOR_GRID = 8
 _FURTHEST_PIXEL = 32.0  # in pixel ranges: no image lies beyond, and float16 cannot overflow
 
 
 @register
 class PixelScaling(Layer):
-    """Bring pixels from `pixel_range` to 0..`scale`, or standardise each image."""
+    """Bring pixels from `pixel_range` to 0..`scale`, or standardise each image.
+
+    Every use of a classifier's layers passes through here, so this is also where a classifier
+    learns that it is trained as part of another model.
+    """
 
     def __init__(
         self,
@@ -29,11 +38,16 @@ class PixelScaling(Layer):
         self.pixel_range = pixel_range
         self.standardize = standardize
         self.scale = scale
+        self.warning_if_wrapped: str | None = None
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
 
-    def call(self, inputs: Tensor) -> Tensor:
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        if training and self.trainable and self.warning_if_wrapped:
+            outermost = _compat.outermost_layer()
+            if self not in (outermost, getattr(outermost, "_scaling", None)):
+                warnings.warn(self.warning_if_wrapped, stacklevel=1)
         x = unit_pixels(inputs, self.pixel_range)
         if self.standardize:
             x = x - ops.mean(x, axis=(1, 2, 3), keepdims=True)
@@ -65,18 +79,27 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         return y
 
 
-def check_stem(stem: Any, names: tuple[str, ...], standardize: bool) -> None:
+def pixel_scale(stem: Any, names: tuple[str, ...], standardize: bool, **unused: Any) -> float:
+    """Check a stem, and give the top of the range that it takes pixels in.
+
+    `unused` are the model's arguments that a backbone leaves without effect, if they are set.
+    """
     if isinstance(stem, keras.layers.Layer):
+        for name, value in unused.items():
+            if value:
+                _checks.doubt(f"`{name}` has no effect with a backbone as the stem. Leave it out.")
         if standardize:
             raise ValueError(
                 "A backbone receives pixels in 0..255 and scales them itself, so `standardize` "
                 "does not apply. Leave it off, or standardise inside the backbone."
             )
-    elif stem not in names:
+        return 255.0
+    if stem not in names:
         raise ValueError(
             f"`stem` must be a Keras model or one of {', '.join(map(repr, names))}. "
             f"Received: {stem!r}"
         )
+    return 1.0
 
 
 def require_size(x: Tensor, least: int, remedy: str) -> None:
@@ -88,7 +111,21 @@ def require_size(x: Tensor, least: int, remedy: str) -> None:
         )
 
 
-def relu_convolution(x: Tensor, filters: int, size: int, strides: int = 1) -> Tensor:
+def vector_stem(x: Tensor, stem: Any, filters: int | None, regularizer: Any = None) -> Tensor:
+    """The features on which the vector models and the plain CNN build."""
+    if filters is not None:
+        _checks.whole("stem_filters", filters)
+    if stem == "paper":
+        require_size(x, 17, 'Enlarge them, or use stem="compact".')
+        return relu_convolution(x, filters or 256, 9, regularizer=regularizer)
+    if stem in SMALL_STEMS:
+        return compact_stem(x, _VECTOR_GRID, filters or 24, stem == "pooled", regularizer)
+    return backbone_features(stem, x)
+
+
+def relu_convolution(
+    x: Tensor, filters: int, size: int, strides: int = 1, regularizer: Any = None
+) -> Tensor:
     """The single convolution with which both papers begin."""
     return keras.layers.Conv2D(
         filters,
@@ -96,12 +133,15 @@ def relu_convolution(x: Tensor, filters: int, size: int, strides: int = 1) -> Te
         strides=strides,
         activation="relu",
         kernel_initializer="he_normal",
+        kernel_regularizer=regularizer,
         data_format="channels_last",
         name="stem_conv",
     )(x)
 
 
-def compact_stem(x: Tensor, largest_grid: int, width: int, pooled: bool = False) -> Tensor:
+def compact_stem(
+    x: Tensor, largest_grid: int, width: int, pooled: bool = False, regularizer: Any = None
+) -> Tensor:
     """Batch-normalised 3 by 3 convolutions that halve each side until it fits `largest_grid`.
 
     With `pooled`, the last two halvings are max pooling, in place of strides.
@@ -120,6 +160,7 @@ def compact_stem(x: Tensor, largest_grid: int, width: int, pooled: bool = False)
             padding="same",
             use_bias=False,
             kernel_initializer="he_normal",
+            kernel_regularizer=regularizer,
             data_format="channels_last",
             name=f"stem_conv_{index}",
         )(x)

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+from keras_capsules import _checks
 from keras_capsules._backend import register
-from keras_capsules.models._vector import Changes, VectorClassifier
-
-DEFAULT_SHARED_MATRICES = 5
+from keras_capsules.models import _arguments, _vector
+from keras_capsules.models._classifier import CapsuleClassifier
+from keras_capsules.ops._squash import activation_name
 
 
 @register
-class STMCapsNet(VectorClassifier):
+class STMCapsNet(CapsuleClassifier):
     """The shared-transformation-matrix network (Wen, Xue and Ji, 2023), as this project reads it.
 
     It is `CapsNet` with four changes, and takes all of its arguments.
@@ -35,24 +36,30 @@ class STMCapsNet(VectorClassifier):
         stem: Any = "paper",
         routing_iterations: int = 3,
         reconstruction_weight: float = 0.0005,
-        num_shared_matrices: int | None = DEFAULT_SHARED_MATRICES,
+        num_shared_matrices: int | None = 5,
         attention: bool = True,
         activation: Any = "e_squash",
         l2_weight: float = 1e-4,
         per_type: bool | None = None,
+        stem_filters: int | None = None,
+        primary_types: int | None = None,
+        primary_dim: int = 8,
+        class_dim: int = 16,
+        leaky: bool = False,
+        learn_prior: bool = False,
+        algorithm: str = "auto",
+        multi_label: bool = False,
+        class_names: Sequence[str] | None = None,
+        pixel_range: tuple[float, float] = (0, 255),
+        standardize: bool = False,
+        dtype: Any = None,
         **kwargs: Any,
     ) -> None:
-        per_type = stem != "paper" if per_type is None else bool(per_type)
-        super().__init__(
-            input_shape,
-            num_classes,
-            Changes(attention, num_shared_matrices, per_type, activation, l2_weight),
-            stem=stem,
-            routing_iterations=routing_iterations,
-            reconstruction_weight=reconstruction_weight,
-            **kwargs,
-        )
-        self.num_shared_matrices = num_shared_matrices
-        self.attention = bool(attention)
-        self.activation = self.get_layer("class_capsules").activation
-        self.per_type = per_type
+        given = _arguments.given(STMCapsNet, locals())
+        if given["per_type"] and num_shared_matrices is None:
+            _checks.doubt("`per_type` has no effect without shared matrices. Leave it out.")
+        if per_type is None:
+            given["per_type"] = stem != "paper"
+        given["activation"] = activation_name(activation)
+        super().__init__(**_vector.classifier_arguments(given), **kwargs)
+        _arguments.keep(self, given)

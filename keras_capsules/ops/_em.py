@@ -1,31 +1,27 @@
 """EM routing between matrix capsules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import keras
-import numpy as np
 from keras import ops
 
 from keras_capsules import _checks
 from keras_capsules._backend import Tensor
-from keras_capsules.ops._moments import Moments, TrainingMoments
-from keras_capsules.ops._softmax import softmax
+from keras_capsules.ops import _softmax
 from keras_capsules.ops._squash import widen
-from keras_capsules.ops._windows import Windows
 
 INVERSE_TEMPERATURE = 1.0
 TEMPERATURE = 16.0
 VARIANCE_FLOOR = 5e-4
 
 LARGEST_POSE = 1e4  # Far above any trained pose; clipping here keeps fourth powers finite.
-_LEAST_MASS = 1e-6
-_RESOLUTION = 1e-5  # float32 cannot resolve a variance below this share of the squared mean
+LEAST_MASS = 1e-6
+RESOLUTION = 1e-5  # float32 cannot resolve a variance below this share of the squared mean
 
 
 @dataclass(frozen=True)
-class EM:
+class Settings:
     """The settings of EM routing; see `em_routing`."""
 
     iterations: int
@@ -35,7 +31,7 @@ class EM:
     normalize_cost: bool
 
     def __post_init__(self) -> None:
-        _checks.whole("routing_iterations", self.iterations)
+        _checks.whole("iterations", self.iterations)
         _checks.positive("temperature", self.temperature)
         _checks.positive("variance_floor", self.variance_floor)
         if len(self.schedule()) != self.iterations:
@@ -63,6 +59,7 @@ def em_routing(
     temperature: float = TEMPERATURE,
     variance_floor: float = VARIANCE_FLOOR,
     normalize_cost: bool = True,
+    softmax: Callable[..., Tensor] = _softmax.softmax,
     return_assignments: bool = False,
 ) -> tuple[Any, ...]:
     """Fit one Gaussian for each parent to the children's votes (Hinton et al., 2018).
@@ -83,6 +80,7 @@ def em_routing(
         variance_floor: Added to every variance.
         normalize_cost: Divide m_j by its value for uniform routing of fully active children,
             and average the cost over h, so that one λ suits layers of any size.
+        softmax: Normalises logits `(batch, children, parents)` over each child's parents.
         return_assignments: Also return the last R, `(batch, children, parents)`.
 
     Returns:
@@ -94,99 +92,41 @@ def em_routing(
             "`votes` must be (batch, children, parents, dim) and `activations` (batch, children). "
             f"Received: {tuple(votes.shape)} and {tuple(activations.shape)}"
         )
-    settings = EM(iterations, inverse_temperature, temperature, variance_floor, normalize_cost)
-    poses, presence, assignments = route_em(
-        ops.transpose(ops.clip(votes, -LARGEST_POSE, LARGEST_POSE), (0, 2, 1, 3)),
-        ops.cast(activations, votes.dtype),
-        ops.cast(beta_u, votes.dtype),
-        ops.cast(beta_a, votes.dtype),
-        settings,
+    settings = Settings(
+        iterations, inverse_temperature, temperature, variance_floor, normalize_cost
     )
-    if return_assignments:
-        return poses, presence, ops.transpose(assignments, (0, 2, 1))
-    return poses, presence
+    votes = ops.clip(votes, -LARGEST_POSE, LARGEST_POSE)
+    children_active = ops.expand_dims(ops.cast(activations, votes.dtype), 2)
+    beta_u, beta_a = ops.cast(beta_u, votes.dtype), ops.cast(beta_a, votes.dtype)
+    dim = votes.shape[3]
 
-
-def route_em(
-    votes: Tensor,
-    activations: Tensor,
-    beta_u: Tensor,
-    beta_a: Tensor,
-    settings: EM,
-    *,
-    windows: Windows | None = None,
-    training: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Route `(batch, parents, children, dim)`; with windows, `batch` is `batch · windows`.
-
-    Returns poses, activations and the assignments `(batch, parents, children)`.
-    """
-    _, parents, children, dim = votes.shape
-    # PyTorch's custom gradients in Keras allow a single output only.
-    by_hand = training and keras.config.backend() != "torch"
-    moments = TrainingMoments(votes, 2 * settings.iterations - 1) if by_hand else Moments(votes)
-    activations = ops.reshape(activations, (-1, 1, children))
-    share = np.ones((1, 1, children), "float32") if windows is None else windows.share
-    by_window = (-1, len(share), parents, children)
-    cost_scale = parents / share.sum(-1, keepdims=True) if settings.normalize_cost else dim
-
-    ones = ops.reshape(ops.ones_like(activations), (-1, len(share), 1, children))
-    assignments = ops.tile(ops.multiply(ones, share / parents), (1, 1, parents, 1))
-    for step, inverse_temperature in enumerate(settings.schedule(), start=1):
-        assignments = ops.reshape(assignments, (-1, parents, children))
-        weights = ops.expand_dims(assignments * activations, 2)
-        mass = ops.sum(weights, axis=-1, keepdims=True)
-        total, total_squares = moments.sums(weights)
-        per_mass = ops.reciprocal(ops.maximum(mass, _LEAST_MASS))
-        mean = total * per_mass
-        squared = ops.square(mean)
-        spread = ops.maximum(total_squares * per_mass - squared, _RESOLUTION * squared)
-        variance = spread + settings.variance_floor
-        log_deviation = 0.5 * ops.mean(ops.log(variance), axis=-1, keepdims=True)
-
-        cost = mass * (ops.reshape(beta_u, (-1, 1, 1)) + log_deviation)
-        cost = ops.multiply(ops.reshape(cost, (*by_window[:3], 1)), cost_scale)
-        cost = ops.reshape(cost, (-1, parents, 1, 1))
-        logit = inverse_temperature * (ops.reshape(beta_a, (-1, 1, 1)) - cost)
-        if step == settings.iterations:
+    assignments = softmax(ops.zeros_like(votes[:, :, :, 0]))
+    cost_scale = 1 / ops.sum(assignments, axis=1) if normalize_cost else dim
+    for step, sharpness in enumerate(settings.schedule(), start=1):
+        # M-step
+        weights = ops.expand_dims(assignments * children_active, 3)
+        mass = ops.sum(weights, axis=1)
+        safe_mass = ops.maximum(mass, LEAST_MASS)
+        mean = ops.sum(weights * votes, axis=1) / safe_mass
+        errors = ops.square(votes - ops.expand_dims(mean, 1))
+        spread = ops.sum(weights * errors, axis=1) / safe_mass
+        variance = ops.maximum(spread, RESOLUTION * ops.square(mean)) + variance_floor
+        log_deviation = 0.5 * ops.mean(ops.log(variance), axis=2)
+        cost = ops.squeeze(mass, 2) * (log_deviation + beta_u) * cost_scale
+        logit = sharpness * (-cost + beta_a)
+        if step == iterations:
             break
 
-        # ln p is a quadratic in the vote. Its constant ½ ln 2π cancels in the softmax.
-        precision = ops.reciprocal(variance * settings.temperature)
-        offset = (_log_sigmoid(logit) - dim * log_deviation) / settings.temperature
-        offset = offset - 0.5 * ops.sum(squared * precision, axis=-1, keepdims=True)
-        logits = ops.reshape(
-            moments.quadratic(mean * precision, -0.5 * precision) + offset, by_window
-        )
-        assignments = softmax(logits, 2) if windows is None else windows.softmax(logits)
+        # E-step. The density's constant ½ ln 2π cancels in the softmax.
+        distance = ops.sum(errors / ops.expand_dims(2 * variance, 1), axis=3)
+        evidence = ops.expand_dims(log_sigmoid(logit) - dim * log_deviation, 1) - distance
+        assignments = softmax(evidence / temperature)
 
-    return ops.squeeze(mean, 2), ops.sigmoid(ops.reshape(logit, (-1, parents))), assignments
+    parents = (mean, ops.sigmoid(logit))
+    return (*parents, assignments) if return_assignments else parents
 
 
-def _log_sigmoid(x: Tensor) -> Tensor:
+def log_sigmoid(x: Tensor) -> Tensor:
     """TFLite expands `ops.log_sigmoid` into a form that overflows."""
     low = ops.minimum(x, 0.0)
     return low - ops.log(ops.exp(low) + ops.exp(low - x))
-
-
-def matrix_votes(poses: Tensor, kernel: Tensor) -> Tensor:
-    """`(batch, children, 16)` by `(children, parents, 4, 4)`: `(children, batch, parents, 16)`."""
-    children, parents = kernel.shape[:2]
-    rows = ops.reshape(ops.transpose(poses, (1, 0, 2)), (children, -1, 4))
-    columns = ops.reshape(ops.transpose(kernel, (0, 2, 1, 3)), (children, 4, parents * 4))
-    votes = ops.swapaxes(ops.reshape(ops.matmul(rows, columns), (-1, 4, parents, 4)), 1, 2)
-    return ops.reshape(votes, (children, -1, parents, 16))
-
-
-def block_votes(poses: Tensor, kernel: Tensor) -> Tensor:
-    """`matrix_votes` through block-diagonal 16 by 16 matrices.
-
-    That is four times the arithmetic but much less time, as the votes come out in order.
-    """
-    children, parents = kernel.shape[:2]
-    place = np.einsum("bf,cg,ae->bcafeg", *[np.eye(4, dtype="float32")] * 3).reshape(16, 256)
-    blocks = ops.matmul(ops.reshape(kernel, (-1, 16)), ops.cast(place, kernel.dtype))
-    blocks = ops.transpose(ops.reshape(blocks, (children, parents, 16, 16)), (0, 2, 1, 3))
-    poses = ops.transpose(poses, (1, 0, 2))
-    votes = ops.matmul(poses, ops.reshape(blocks, (children, 16, parents * 16)))
-    return ops.reshape(votes, (children, -1, parents, 16))

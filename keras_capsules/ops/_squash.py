@@ -14,7 +14,7 @@ Activation: TypeAlias = Callable[[Tensor], Tensor]
 # Past this size both non-linearities equal the unit vector in float32. The constant and the
 # shortest length below also survive being stored as float16 in an export.
 _SATURATED = 2.0**15
-_SHORTEST = 1e-6
+SHORTEST = 1e-6  # a shorter capsule counts as this long, and its length has no gradient
 
 
 def _tensor(x: Tensor) -> Tensor:
@@ -47,13 +47,27 @@ def _shrink(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
     scale = _saturation_scale(x, axis)
     x = x * scale
     squared = ops.sum(ops.square(x), axis=axis, keepdims=True)
-    return x, ops.maximum(ops.sqrt(squared + 1e-20), _SHORTEST), scale
+    return x, ops.maximum(ops.sqrt(squared + 1e-20), SHORTEST), scale
 
 
 def length(x: Tensor) -> Tensor:
     """Euclidean length over the last axis, with a finite gradient at zero."""
     _, size, scale = _shrink(x, -1)
     return ops.squeeze(size * ops.reciprocal(scale), -1)
+
+
+def normalize_samples(capsules: Tensor, present: Tensor = None) -> Tensor:
+    """Scale each sample's capsules together, to a root-mean-square length of 1.
+
+    `present` is 1 for the capsules that count and 0 for those that are zero padding.
+    """
+    capsules = bound_samples(capsules)
+    axes = tuple(range(1, len(capsules.shape)))
+    squared = ops.sum(ops.square(capsules), axis=-1, keepdims=True)
+    mean = ops.mean(squared, axis=axes, keepdims=True)
+    if present is not None:
+        mean = mean / ops.maximum(ops.mean(present, axis=axes, keepdims=True), SHORTEST)
+    return capsules / ops.maximum(ops.sqrt(mean + 1e-20), SHORTEST)
 
 
 def _like(result: Tensor, x: Tensor) -> Tensor:

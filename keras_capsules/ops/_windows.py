@@ -59,17 +59,19 @@ class Windows:
         """One over the number of windows that see each slot's child: `(windows, 1, slots)`."""
 
     def gather(self, capsules: Tensor) -> Tensor:
-        """From `(batch, *grid, types, dim)` to `(batch, windows, slots, dim)`."""
+        """From `(batch, *grid, types, dim)` to `(batch · windows, slots, dim)`."""
         dim = capsules.shape[-1]
         capsules_in_cell = self._types * dim
         if any(map(any, self._margins)):
             capsules = ops.reshape(capsules, (-1, *capsules.shape[1:-2], capsules_in_cell))
             capsules = ops.pad(capsules, [(0, 0), *self._margins, (0, 0)])
         cells = ops.reshape(capsules, (-1, self._cell_count, capsules_in_cell))
-        return ops.reshape(ops.take(cells, self._cells, axis=1), (-1, self.count, self.size, dim))
+        return ops.reshape(ops.take(cells, self._cells, axis=1), (-1, self.size, dim))
 
     def softmax(self, logits: Tensor, leaky: bool = False) -> Tensor:
-        """Normalise `(batch, windows, types, slots)` over every window and type of each child."""
+        """Normalise `(batch · windows, types, slots)` over every window and type of each child."""
+        types = logits.shape[1]
+        logits = ops.reshape(logits, (-1, self.count, types, self.size))
         weights, peak = exponentials(logits, 2, leaky)
         total = ops.sum(weights, axis=2, keepdims=True)
 
@@ -82,7 +84,8 @@ class Windows:
         if leaky:
             child_total = child_total + ops.exp(-top)
         factor = ops.exp(peak - top) / child_total
-        return weights * ops.reshape(factor, (-1, self.count, 1, self.size))
+        shares = weights * ops.reshape(factor, (-1, self.count, 1, self.size))
+        return ops.reshape(shares, (-1, types, self.size))
 
     def _of_peers(self, values: Tensor) -> Tensor:
         values = ops.reshape(values, (-1, len(self._cells), self._types))

@@ -11,6 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from keras_capsules.models._task import describe
 from keras_capsules.plotting import _inside, _results
 
 _EXAMPLES = 8
@@ -59,17 +60,17 @@ def _sections(
         "Training figures include augmentation. The pictures below use the validation images.",
         _results.learning_curves(history),
     )
-    scored = _results.scores_and_targets(model, images, labels)
-    if not model.multi_label:
+    task, scored = describe(model), _results.scores_and_targets(model, images, labels)
+    if not task.multi_label:
         yield (
             "Confusion matrix",
             "The diagonal holds the right answers.",
-            _results.draw_confusion(model, *scored),
+            _results.draw_confusion(task, *scored),
         )
     yield (
         "Worst mistakes",
         "The most confident come first. Wrong labels often show up here.",
-        _results.draw_mistakes(model, images, *scored),
+        _results.draw_mistakes(task, images, *scored),
     )
     if _inside.has_decoder(model):
         yield (
@@ -82,11 +83,13 @@ def _sections(
             "The first image above, decoded with one dimension of its capsule changed.",
             _inside.pose_perturbations(model, examples[0]),
         )
-    yield (
-        "Routing couplings",
-        f"The share that each position's capsules send to the predicted class. {_STRETCHED}",
-        _inside.couplings(model, examples),
-    )
+    if _inside.has_couplings(model):
+        yield (
+            "Routing couplings",
+            "The share that each position's capsules send to the predicted class, or without a "
+            f"grid, that each child sends to each parent. {_STRETCHED}",
+            _inside.couplings(model, examples),
+        )
     if _inside.has_attention(model):
         yield (
             "S-Attention",

@@ -6,22 +6,23 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from keras_capsules.models import _inputs
+from keras_capsules.models._task import Task
 
 _MOST_IMAGES = 64
 _LONGEST_NAME = 16
 
 
-def few_images(model: Any, images: Any) -> np.ndarray:
+def few_images(task: Task, images: Any) -> np.ndarray:
     """`images` as a checked array that is small enough to draw whole."""
     if not hasattr(images, "shape"):
         raise ValueError(f"`images` must be an array, not {type(images).__name__}.")
-    _inputs.checked(model, images)
+    _inputs.checked(task, images)
     if len(images) > _MOST_IMAGES:
         raise ValueError(
             f"{len(images)} images are too many to draw. Pass at most {_MOST_IMAGES}, "
             "as in `images[:8]`."
         )
-    return np.reshape(images[:], (-1, *model.image_shape))
+    return np.reshape(images[:], (-1, *task.image_shape))
 
 
 def grid(rows: int, columns: int, *, height: float = 1.3) -> tuple[Figure, Any]:

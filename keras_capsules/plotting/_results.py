@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from keras_capsules import _checks
 from keras_capsules._labels import to_targets
 from keras_capsules.models import _inputs
+from keras_capsules.models._task import Task, describe
 from keras_capsules.plotting._panels import caption, grid, show
 
 _MOST_NAMED_CLASSES = 30
@@ -38,13 +39,14 @@ def learning_curves(history: Mapping[str, Sequence[float]]) -> Figure:
 
 def confusion_matrix(model: Any, images: Any, labels: Any) -> Figure:
     """How many images of each true class went to each predicted class."""
-    if model.multi_label:
+    task = describe(model)
+    if task.multi_label:
         raise ValueError("A multi-label model has no confusion matrix. Use `worst_mistakes`.")
-    return draw_confusion(model, *scores_and_targets(model, images, labels))
+    return draw_confusion(task, *scores_and_targets(model, images, labels))
 
 
-def draw_confusion(model: Any, scores: np.ndarray, targets: np.ndarray) -> Figure:
-    classes = model.num_classes
+def draw_confusion(task: Task, scores: np.ndarray, targets: np.ndarray) -> Figure:
+    classes = task.num_classes
     counts = np.zeros((classes, classes), int)
     np.add.at(counts, (targets.argmax(axis=1), scores.argmax(axis=1)), 1)
 
@@ -54,7 +56,7 @@ def draw_confusion(model: Any, scores: np.ndarray, targets: np.ndarray) -> Figur
     shades = np.sqrt(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))
     panel.imshow(shades, cmap="Blues", vmin=0, vmax=1, interpolation="none")
     if classes <= _MOST_NAMED_CLASSES:
-        names = [caption(name) for name in model.class_names]
+        names = [caption(name) for name in task.class_names]
         panel.set_xticks(range(classes), names, rotation=45, ha="right", rotation_mode="anchor")
         panel.set_yticks(range(classes), names)
         for row, column in np.argwhere(counts):
@@ -67,28 +69,28 @@ def draw_confusion(model: Any, scores: np.ndarray, targets: np.ndarray) -> Figur
 def worst_mistakes(model: Any, images: Any, labels: Any, *, count: int = 16) -> Figure:
     """Up to `count` wrongly classified images, the most confident first."""
     _checks.whole("count", count)
-    return draw_mistakes(model, images, *scores_and_targets(model, images, labels), count)
+    return draw_mistakes(describe(model), images, *scores_and_targets(model, images, labels), count)
 
 
 def draw_mistakes(
-    model: Any, images: Any, scores: np.ndarray, targets: np.ndarray, count: int = 16
+    task: Task, images: Any, scores: np.ndarray, targets: np.ndarray, count: int = 16
 ) -> Figure:
-    if model.multi_label:
+    if task.multi_label:
         present, chosen = targets > 0.5, scores > 0.5
         error = np.abs(scores - present).max(axis=1)
     else:
-        classes = np.arange(model.num_classes)
+        classes = np.arange(task.num_classes)
         present, chosen = (x.argmax(axis=1)[:, None] == classes for x in (targets, scores))
         error = scores[chosen] - scores[present]
     wrong = np.flatnonzero((present != chosen).any(axis=1))
     worst = wrong[np.argsort(-error[wrong], kind="stable")[:count]]
 
     def names(row: np.ndarray) -> str:
-        return caption(", ".join(model.class_names[k] for k in np.flatnonzero(row)) or "nothing")
+        return caption(", ".join(task.class_names[k] for k in np.flatnonzero(row)) or "nothing")
 
     figure, panels = grid(max(-(-len(worst) // 8), 1), min(max(len(worst), 2), 8), height=1.6)
     for panel, index in zip(panels.flat, worst, strict=False):
-        show(panel, np.reshape(images[index : index + 1], model.image_shape), model.pixel_range)
+        show(panel, np.reshape(images[index : index + 1], task.image_shape), task.pixel_range)
         panel.set_title(f"is {names(present[index])}\nsaid {names(chosen[index])}", size=8)
     if not len(worst):
         figure.text(0.5, 0.5, "No mistakes", ha="center")
@@ -98,10 +100,13 @@ def draw_mistakes(
 def scores_and_targets(model: Any, images: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
     if not hasattr(images, "shape") or len(images) != len(labels):
         raise ValueError("`images` and `labels` must be arrays of the same length.")
-    _inputs.checked(model, images, labels)
+    task = describe(model)
+    _inputs.checked(task, images, labels)
     scores = [
-        model.predict(images[start : start + _IMAGES_AT_ONCE], verbose=0)
+        model.predict(
+            np.reshape(images[start : start + _IMAGES_AT_ONCE], (-1, *task.image_shape)), verbose=0
+        )
         for start in range(0, len(images), _IMAGES_AT_ONCE)
     ]
-    targets = to_targets(ops.convert_to_tensor(np.asarray(labels)), model.num_classes)
+    targets = to_targets(ops.convert_to_tensor(np.asarray(labels)), (None, task.num_classes))
     return np.concatenate(scores), ops.convert_to_numpy(targets)

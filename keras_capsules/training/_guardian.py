@@ -64,8 +64,7 @@ class Guardian(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._require(math.isfinite(logs["val_loss"]))
-        row = {"epoch": epoch + 1, **{name: round(float(x), 6) for name, x in logs.items()}}
-        self._progress.history.append(row)
+        self._progress.history.append({"epoch": epoch + 1, **_numbers(logs)})
         self._save()
         if self._chief:
             self._folder.publish(self._progress)
@@ -105,3 +104,13 @@ class Guardian(keras.callbacks.Callback):
             f"{message} To go on: keras-capsules train --resume --output-dir "
             f"{shlex.quote(str(self._folder.path))}"
         )
+
+
+def _numbers(logs: dict[str, Any]) -> dict[str, float]:
+    """A column for each number. A metric may give one for each class."""
+    row: dict[str, float] = {}
+    for name, value in logs.items():
+        values = keras.ops.convert_to_numpy(value)
+        names = [f"{name}_{k}" for k in range(values.size)] if values.ndim else [name]
+        row |= {key: round(float(x), 6) for key, x in zip(names, values.flat, strict=True)}
+    return row

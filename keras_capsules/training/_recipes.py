@@ -1,24 +1,31 @@
 """Training settings as plain data."""
 
+import copy
 import dataclasses
 import inspect
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_capsules import _checks
+from keras_capsules import _checks, _config
 from keras_capsules._files import PathLike, read_json
-from keras_capsules.data import ImageData
-from keras_capsules.layers._base import constructor_arguments
-from keras_capsules.losses import MarginLoss
-from keras_capsules.models import CapsNet, MatrixCapsNet, STMCapsNet
+from keras_capsules.data import ImageData, _runs
+from keras_capsules.models._arguments import as_release_0_1_read
+from keras_capsules.models._registry import UNNAMED, NamedModel, model_names, named_model
 
-MODELS = {"capsnet": CapsNet, "stm": STMCapsNet, "matrix": MatrixCapsNet}
 LOSS_ARGUMENTS = ("positive_margin", "negative_margin", "absent_weight")
 
 _FROM_DATA = {"input_shape", "num_classes", "class_names", "multi_label", "pixel_range", "dtype"}
 _FEWEST_EPOCHS, _MOST_EPOCHS, _WANTED_STEPS = 10, 100, 1000
+_BATCH_SIZE = 64
+
+
+class _Default(str):
+    """A name that was not chosen. `model=` may yet replace it, so arguments are checked later."""
+
+
+DEFAULT_MODEL = _Default("stm")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,8 +33,9 @@ class Recipe:
     """How to train. None stands for a default that follows the model and the data.
 
     Attributes:
-        model: `"stm"`, `"capsnet"` or `"matrix"`. The first two default to the compact stem.
-        arguments: For the model's constructor and for its `MarginLoss`, as JSON values.
+        model: One of `models.model_names()`. `"stm"` and `"capsnet"` default to the compact stem.
+            For a model that was handed to a run, the run records `"custom"` or `"file.py:build"`.
+        arguments: For the model's builder and for its `MarginLoss`, as JSON values.
         epochs: By default enough for 1,000 steps, but from 10 to 100.
         batch_size: Over all devices. By default 64, and 32 for matrix capsules.
         learning_rate: The peak rate.
@@ -39,7 +47,7 @@ class Recipe:
         seed: For the weights, the order of the images and their augmentation.
     """
 
-    model: str = "stm"
+    model: str = DEFAULT_MODEL
     arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     epochs: int | None = None
     batch_size: int | None = None
@@ -52,7 +60,15 @@ class Recipe:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        _checks.choice("model", self.model, MODELS)
+        if not isinstance(self.model, str) or not (named_model(self.model) or is_label(self.model)):
+            hint = _config.suggestion(str(self.model), model_names())
+            raise ValueError(
+                f"`model` must be one of {', '.join(map(repr, model_names()))}. "
+                f"Received: {self.model!r}.{hint} For a name of your own, pass --import with the "
+                "file that registers it (in Python, import that module first)."
+            )
+        for name in ("muon", "class_weights"):
+            object.__setattr__(self, name, _checks.flag(name, getattr(self, name)))
         _checks.choice("precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))
         _checks.whole("seed", self.seed, minimum=0)
         for name in ("epochs", "batch_size", "patience"):
@@ -60,20 +76,42 @@ class Recipe:
                 _checks.whole(name, getattr(self, name))
         if self.learning_rate is not None:
             _checks.positive("learning_rate", self.learning_rate)
-        known = set(constructor_arguments(MODELS[self.model])) - _FROM_DATA
-        known.update(() if self.model == "matrix" else LOSS_ARGUMENTS)
-        if unknown := sorted(set(self.arguments) - known):
-            raise ValueError(
-                f"The {self.model} model has no setting {unknown[0]!r}. "
-                f"It has: {', '.join(sorted(known))}."
-            )
         try:
             json.dumps(dict(self.arguments))
         except TypeError as error:
             raise ValueError(
                 f"A recipe holds JSON values only ({error}). To use a backbone, build the model "
-                "yourself and call `model.fit`."
+                "yourself and pass it as `model=`."
             ) from None
+        object.__setattr__(self, "arguments", copy.deepcopy(dict(self.arguments)))
+        if not isinstance(self.model, _Default) and (entry := named_model(self.model)):
+            check_settings(entry, self.arguments)
+
+
+def is_label(name: str) -> bool:
+    """Whether `name` records a model that was handed over, and is in no registry."""
+    return name == UNNAMED or ":" in name
+
+
+def is_built_in(entry: NamedModel) -> bool:
+    """These are known to survive saving, whatever JSON values they are given."""
+    return not is_label(entry.name) and _config.is_ours(entry.build)
+
+
+def check_settings(entry: NamedModel, names: Iterable[str]) -> None:
+    """Refuse an argument that neither the model's builder nor its loss takes."""
+    parameters = list(_config.named_parameters(entry.build))
+    known = {*parameters[2:], *LOSS_ARGUMENTS} - _FROM_DATA
+    unknown = set(names) - known
+    if _config.takes_any_keyword(entry.build) and not is_built_in(entry):
+        unknown &= _FROM_DATA
+    if unknown:
+        own = ", ".join(sorted(known - set(LOSS_ARGUMENTS)))
+        listed = f"It has: {own}." if own else "A model that is built already takes none."
+        raise ValueError(
+            f"The {entry.name} model has no setting {min(unknown)!r}."
+            f"{_config.suggestion(min(unknown), known)} {listed}"
+        )
 
 
 def _pooled_stm(**settings: Any) -> Recipe:
@@ -114,55 +152,62 @@ def load_recipe(name: PathLike) -> Recipe:
 def read_recipe(name: PathLike) -> tuple[Recipe, dict[str, Any]]:
     """The recipe, and the arguments of `data.load` that are stored with it."""
     if isinstance(name, str) and name in PRESETS:
-        return PRESETS[name], {}
+        return copy.deepcopy(PRESETS[name]), {}
     if not Path(name).is_file():
         raise FileNotFoundError(
             f"{name} is neither a JSON file nor a named recipe ({', '.join(PRESETS)})."
         )
     content = read_json(Path(name))
-    settings = content.get("settings", content)
+    settings = stored_settings(content["settings"]) if "settings" in content else content
     fields = inspect.signature(Recipe).parameters
     if unknown := sorted(set(settings) - set(fields)):
         raise ValueError(f"{name} holds {unknown[0]!r}, but a recipe has: {', '.join(fields)}.")
     return Recipe(**settings), content.get("data", {})
 
 
+def stored_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that a run or a search wrote, in the words of today that mean the same."""
+    settings = as_release_0_1_read(Recipe, settings)
+    if "arguments" in settings and (entry := named_model(settings.get("model", DEFAULT_MODEL))):
+        settings["arguments"] = as_release_0_1_read(entry.build, settings["arguments"])
+    return settings
+
+
 def as_json(recipe: Recipe) -> dict[str, Any]:
     return dict(json.loads(json.dumps(dataclasses.asdict(recipe))))
 
 
-def completed(recipe: Recipe, data: ImageData) -> Recipe:
-    """The recipe with the defaults that follow the data filled in."""
-    batch_size = min(recipe.batch_size or (32 if recipe.model == "matrix" else 64), len(data.train))
+def completed(recipe: Recipe, entry: NamedModel, data: ImageData) -> Recipe:
+    """The recipe with the defaults that follow the model and the data filled in.
+
+    The model's default arguments and rate apply when it is built, so that a search may vary them.
+    """
+    check_settings(entry, recipe.arguments)
+    parameters, usual = _config.named_parameters(entry.build), _runs.preparation(data)
+    arguments = dict(recipe.arguments)
+    if "standardize" in parameters:
+        own = entry.recipe.get("arguments", {}).get(
+            "standardize", parameters["standardize"].default
+        )
+        arguments = {"standardize": usual.standardize or own is True, **arguments}
+    for name, value in arguments.items():
+        if isinstance(value, str) and name in parameters and _config.is_flag(parameters[name]):
+            arguments[name] = _checks.flag(name, value)
+
+    def setting(name: str, default: Any) -> Any:
+        return entry.recipe.get(name, default) if (own := getattr(recipe, name)) is None else own
+
+    batch_size = min(setting("batch_size", _BATCH_SIZE), len(data.train))
     wanted = -(-_WANTED_STEPS // steps_per_epoch(data, batch_size))
     return dataclasses.replace(
         recipe,
-        arguments={"standardize": data._standardize, **recipe.arguments},
+        arguments=arguments,
         batch_size=batch_size,
-        epochs=recipe.epochs or min(max(wanted, _FEWEST_EPOCHS), _MOST_EPOCHS),
-        augment=data._augment if recipe.augment is None else recipe.augment,
+        epochs=setting("epochs", min(max(wanted, _FEWEST_EPOCHS), _MOST_EPOCHS)),
+        augment=setting("augment", usual.augment),
+        patience=setting("patience", None),
     )
 
 
 def steps_per_epoch(data: ImageData, batch_size: int) -> int:
     return -(-len(data.train) // batch_size)
-
-
-def training_batches(recipe: Any, data: ImageData, first_step: int = 0) -> Any:
-    """For a `completed` recipe."""
-    return data.train._endless(
-        recipe.batch_size, recipe.augment, recipe.seed, first_step, recipe.class_weights
-    )
-
-
-def build_model(recipe: Recipe, input_shape: Sequence[int], num_classes: int, **kwargs: Any) -> Any:
-    """The compiled model."""
-    arguments: dict[str, Any] = {} if recipe.model == "matrix" else {"stem": "compact"}
-    arguments.update(recipe.arguments)
-    margins: dict[str, Any] = {k: arguments.pop(k) for k in LOSS_ARGUMENTS if k in arguments}
-    loss = MarginLoss(**margins) if margins else "auto"
-    model = MODELS[recipe.model](
-        input_shape, num_classes, dtype=recipe.precision, **arguments, **kwargs
-    )
-    model.compile(loss=loss, learning_rate=recipe.learning_rate, muon=recipe.muon)
-    return model

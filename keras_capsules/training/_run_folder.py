@@ -17,6 +17,8 @@ from keras_capsules._files import (
     write_csv,
     write_json,
 )
+from keras_capsules.models import _storage
+from keras_capsules.training._recipes import stored_settings
 
 _PROGRESS_MEMBER = "run_progress.json"  # inside the checkpoint, where Keras ignores it
 
@@ -70,7 +72,7 @@ class RunFolder:
                 f"{self.path} was trained on other data or other splits ({stored['data']}). "
                 "Resume with that data, or start a new run."
             )
-        for name, before in stored["settings"].items():
+        for name, before in stored_settings(stored["settings"]).items():
             now = plan["settings"][name]
             if now != before and not (name == "epochs" and now > before):
                 raise ValueError(
@@ -91,7 +93,7 @@ class RunFolder:
 
     def save(self, model: keras.Model, progress: Progress) -> None:
         with staged(self.checkpoint) as draft:
-            model.save(draft)
+            _storage.save_model(model, draft)
             with zipfile.ZipFile(draft, "a") as archive:
                 archive.writestr(_PROGRESS_MEMBER, json.dumps(dataclasses.asdict(progress)))
 
@@ -114,4 +116,4 @@ class RunFolder:
                 f"{self.checkpoint} is damaged ({error}). To go on from the best epoch, "
                 f"copy {self.model.name} over it."
             ) from None
-        return keras.saving.load_model(self.checkpoint), progress
+        return _storage.load_model(self.checkpoint, compile=True), progress

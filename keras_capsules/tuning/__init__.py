@@ -1,6 +1,11 @@
 """Hyperparameter search with KerasTuner."""
 
-from keras_capsules.tuning._hypermodels import CapsNetHyperModel, MatrixHyperModel, STMHyperModel
+from keras_capsules.tuning._hypermodels import (
+    CapsNetHyperModel,
+    CapsuleHyperModel,
+    MatrixHyperModel,
+    STMHyperModel,
+)
 from keras_capsules.tuning._search import search
 
-__all__ = ["CapsNetHyperModel", "MatrixHyperModel", "STMHyperModel", "search"]
+__all__ = ["CapsNetHyperModel", "CapsuleHyperModel", "MatrixHyperModel", "STMHyperModel", "search"]

@@ -15,9 +15,11 @@ import keras_tuner
 from keras_tuner.engine.base_tuner import BaseTuner
 from keras_tuner.engine.trial import Trial
 
+from keras_capsules import _compat
 from keras_capsules._files import read_json, write_json
 from keras_capsules.data import ImageData
-from keras_capsules.training import _recipes
+from keras_capsules.models._compiling import plan_run
+from keras_capsules.training import _batches, _recipes
 
 ALGORITHMS = ("bayesian", "hyperband", "random")
 OBJECTIVE = "val_accuracy"
@@ -68,25 +70,17 @@ def make_oracle(
 
 @contextlib.contextmanager
 def _leaving_nothing_behind() -> Iterator[None]:
-    """Free a trial's graphs, and hush TensorFlow's remark that each trial traces anew.
-
-    TensorFlow files every traced custom gradient in a registry for good, along with its graph.
-    """
-    from tensorflow.python.framework import ops
+    """Free a trial's graphs, and hush TensorFlow's remark that each trial traces anew."""
 
     def is_news(record: logging.LogRecord) -> bool:
         return "retracing" not in record.getMessage()
 
-    gradients = ops._gradient_registry._registry
-    earlier = set(gradients)
     logging.getLogger("tensorflow").addFilter(is_news)
     try:
-        yield
+        with _compat.forgetting_gradients():
+            yield
     finally:
         logging.getLogger("tensorflow").removeFilter(is_news)
-        for name in set(gradients) - earlier:
-            if name.startswith("CustomGradient"):
-                del gradients[name]
         keras.backend.clear_session()
         gc.collect()
 
@@ -103,12 +97,12 @@ class Tuner(BaseTuner):
         epochs = trial.hyperparameters.values.get("tuner/epochs", recipe.epochs)
         keras.utils.set_random_seed(recipe.seed)
         model = self.hypermodel.build(trial.hyperparameters)
+        steps = _recipes.steps_per_epoch(data, recipe.batch_size)
+        plan_run(model.optimizer, 0, epochs * steps)
         history = model.fit(
-            _recipes.training_batches(recipe, data),
-            validation_data=data.validation.dataset(batch_size=recipe.batch_size),
+            **_batches.for_fit(model, recipe, data),
             epochs=epochs,
-            steps_per_epoch=_recipes.steps_per_epoch(data, recipe.batch_size),
-            shuffle=False,
+            steps_per_epoch=steps,
             callbacks=[_StopOnNaN()],
             verbose=0,
         ).history

@@ -1,136 +1,167 @@
-"""The three models' search spaces."""
+"""Any model's search space, as a KerasTuner hypermodel."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import keras
 import keras_tuner
 
-from keras_capsules.layers._base import MAX_ROUTING_WEIGHTS
-from keras_capsules.models._stm import DEFAULT_SHARED_MATRICES
-from keras_capsules.training._recipes import LOSS_ARGUMENTS, Recipe, build_model
+from keras_capsules import _checks, _config
+from keras_capsules.losses import MarginLoss
+from keras_capsules.models import CapsuleClassifier, _compiling, _storage
+from keras_capsules.models._task import Task, count_classes, numbered
+from keras_capsules.training._building import build_model
+from keras_capsules.training._choosing import choose
+from keras_capsules.training._recipes import Recipe, check_settings
+from keras_capsules.tuning._space import Hyperparameter
 
-NO_SHARING = 0  # KerasTuner's choices cannot hold None
-
-# A tuple is a range, and a list holds choices.
-_VECTOR_SPACE = {
-    "absent_weight": (0.1, 1.0),
-    "positive_margin": (0.7, 0.99),
-    "negative_margin": (0.01, 0.3),
-    "routing_iterations": [1, 2, 3, 4, 5],
-    "reconstruction_weight": (1e-5, 1e-2),
-}
-_LINEAR = {"absent_weight", "positive_margin", "negative_margin", "margin_start", "margin_end"}
-_WHOLE = {"routing_iterations", "num_shared_matrices"}
+_RATE = "learning_rate"
 _ORDERED = (("negative_margin", "positive_margin"), ("margin_start", "margin_end"))
 
 
+def as_builder(model: Any, image_shape: Sequence[int]) -> Any:
+    """For a model, a builder of its copies. Anything else is returned as it is."""
+    if not isinstance(model, keras.Model):
+        return model
+    count_classes(model, image_shape)  # only a built model can be copied
+    model.image_shape = getattr(model, "image_shape", tuple(image_shape))
+    return lambda input_shape, num_classes: _storage.reloaded(model)
+
+
 class CapsuleHyperModel(keras_tuner.HyperModel):
-    _model: ClassVar[str]
+    """Searches a model's learning rate, its registered space, and what `space` adds.
+
+    Args:
+        input_shape, num_classes, multi_label: As for the model.
+        model: As in `search`. By default the recipe's.
+        space: Changes to the space, by the name of any setting of the model: a value fixes it, a
+            list gives choices, and a tuple `(low, high)` gives a range. In KerasTuner's own
+            records, choices that are not numbers appear as JSON.
+        recipe: The other settings.
+    """
+
+    _model: ClassVar[str | None] = None
 
     def __init__(
         self,
         input_shape: Sequence[int],
         num_classes: int,
         *,
+        model: Any = None,
         space: Mapping[str, Any] | None = None,
         recipe: Recipe | None = None,
         multi_label: bool = False,
     ) -> None:
         super().__init__()
-        self._recipe = recipe or Recipe(model=self._model)
-        if self._recipe.model != self._model:
+        recipe = recipe or (Recipe(model=self._model) if self._model else Recipe())
+        self._recipe, self._entry = choose(recipe, as_builder(model, input_shape))
+        if self._model not in (None, self._recipe.model):
             raise ValueError(
                 f"{type(self).__name__} needs a recipe with model={self._model!r}. "
                 f"Received: {self._recipe.model!r}"
             )
-        self._task = (input_shape, num_classes)
-        self._multi_label = multi_label
-        # One shared matrix fits any grid, which the default number may not.
-        probe = {"num_shared_matrices": 1} if self._model == "stm" else {}
-        default = self._make(
-            dataclasses.replace(self._recipe, arguments={**self._recipe.arguments, **probe})
-        )
-        rate = float(f"{float(default.optimizer.learning_rate):.6g}")
-        self._space = {**self._default_space(default), "learning_rate": (rate / 5, rate * 4)}
-        self._defaults = {
-            name: getattr(default.loss if name in LOSS_ARGUMENTS else default, name, rate)
-            for name in self._space
-        }
-        self._defaults.update(dict.fromkeys(probe, DEFAULT_SHARED_MATRICES))
-        # What the recipe sets is not searched, unless `space` says otherwise.
-        given = {**self._recipe.arguments, "learning_rate": self._recipe.learning_rate}
-        for name in set(self._space) & set(given):
-            if name != "learning_rate" or given[name] is not None:
-                self._space[name] = [given[name]]
-        for name, rule in (space or {}).items():
-            self._space[name] = self._checked_rule(name, rule)
-        for lower, upper in _ORDERED:
-            if lower in self._space and max(self._space[lower]) > min(self._space[upper]):
-                raise ValueError(
-                    f"`{lower}` may exceed `{upper}` in this space: {self._space[lower]} and "
-                    f"{self._space[upper]}. Narrow one of them."
-                )
-        start = {name: self._start(name) for name in self._space}
-        for name in space or {}:  # the constructors know what is valid
-            for value in self._space[name]:
-                self._make(self._recipe_for({**start, name: value}))
+        check_settings(self._entry, self._recipe.arguments)
+        classes = numbered(_checks.whole("num_classes", num_classes, minimum=2))
+        self._task = Task(tuple(input_shape), classes, (0.0, 255.0), multi_label)
 
-    def _default_space(self, model: Any) -> dict[str, Any]:
-        raise NotImplementedError
+        space = dict(space or {})
+        self._parameters = self._settings(space)
+        optimizer = self._make(self._recipe_at(self._start())).optimizer
+        rate = float(f"{float(_compiling.unwrapped(optimizer).learning_rate):.6g}")
+        usual = (rate / 5, rate * 4) if recipe.learning_rate is None else [recipe.learning_rate]
+        self._parameters[_RATE] = Hyperparameter.checked(_RATE, space.get(_RATE, usual), rate)
+        for name in space:  # the constructors know what is valid
+            for value in self._parameters[name].rule:
+                self._make(self._recipe_at({**self._start(), name: value}))
 
-    def _make(self, recipe: Recipe) -> Any:
-        return build_model(recipe, *self._task, multi_label=self._multi_label)
+    def _settings(self, space: Mapping[str, Any]) -> dict[str, Hyperparameter]:
+        """The registered space, less what the recipe sets, and then the user's changes."""
+        registered, fixed = self._entry.space, self._recipe.arguments
+        if callable(registered):
+            registered = registered(lambda **arguments: self._make(self._with(arguments)))
+        try:
+            check_settings(self._entry, set(space) - {_RATE})
+        except ValueError as error:
+            unknown = str(error).partition("no setting ")[2]
+            raise ValueError(f"The search has no {unknown}") from None
 
-    def _checked_rule(self, name: str, rule: Any) -> Any:
-        if name not in self._space:
-            raise ValueError(f"The search has no {name!r}. It has: {', '.join(self._space)}.")
-        values = list(rule) if isinstance(rule, list | tuple) else [rule]
-        kinds = int if name in _WHOLE else int | float
-        numeric = [NO_SHARING if v is None and name == "num_shared_matrices" else v for v in values]
-        if not values or not all(isinstance(value, kinds) for value in numeric):
-            raise ValueError(
-                f"`{name}` takes a {'whole ' * (name in _WHOLE)}number, a list of them or a range. "
-                f"Received: {rule!r}"
-            )
-        if not isinstance(rule, tuple):
-            return list(dict.fromkeys(numeric))
-        if len(rule) != 2 or numeric[0] >= numeric[1]:
-            raise ValueError(f"A range for `{name}` must be (low, high). Received: {rule!r}")
-        return list(range(numeric[0], numeric[1] + 1)) if name in _WHOLE else rule
-
-    def _start(self, name: str) -> Any:
-        """The model's default, or the nearest value that the space allows."""
-        rule, default = self._space[name], self._defaults[name] or 0
-        if isinstance(rule, tuple):
-            return min(max(default, rule[0]), rule[1])
-        return min(rule, key=lambda value: abs((value or 0) - default))
-
-    def declare_hyperparameters(self, hp: keras_tuner.HyperParameters) -> None:
-        for name, rule in self._space.items():
-            kind = int if name in _WHOLE else float
-            values, start = [kind(value or 0) for value in rule], kind(self._start(name) or 0)
-            if isinstance(rule, tuple):
-                sampling = "linear" if name in _LINEAR or values[0] <= 0 else "log"
-                hp.Float(name, *values, sampling=sampling, default=start)
-            elif len(values) > 1:
-                hp.Choice(name, values, default=start)
+        found = {}
+        for name, rule in {**registered, **space}.items():
+            if name == _RATE:
+                continue
+            if name in fixed and name not in space:
+                if isinstance(fixed[name], list | tuple) and isinstance(rule, tuple):
+                    raise ValueError(f"To be searched, `{name}` must be one number.")
+                usual = Hyperparameter.checked(name, [fixed[name]], self._default_of(name))
+                found[name] = dataclasses.replace(usual, rule=[fixed[name]])
             else:
-                hp.Fixed(name, start)
+                found[name] = Hyperparameter.checked(
+                    name, self._flags(name, rule), self._default_of(name)
+                )
+        for lower, upper in _ORDERED:
+            if {lower, upper} <= found.keys() and max(found[lower].rule) > min(found[upper].rule):
+                raise ValueError(
+                    f"`{lower}` may exceed `{upper}` in this space: {found[lower].rule} and "
+                    f"{found[upper].rule}. Narrow one of them."
+                )
+        return found
+
+    def _flags(self, name: str, rule: Any) -> Any:
+        """A switch's choices, with words such as "no" as what they say."""
+        parameter = _config.named_parameters(self._entry.build).get(name)
+        if parameter is None or not _config.is_flag(parameter):
+            return rule
+        values = rule if isinstance(rule, list | tuple) else [rule]
+        return [None if value is None else _checks.flag(name, value) for value in values]
+
+    def _default_of(self, name: str) -> Any:
+        """The value of a setting where the search leaves it alone, as far as that is known."""
+        sources = (CapsuleClassifier, MarginLoss, self._entry.build)
+        defaults = {
+            key: parameter.default
+            for source in sources
+            for key, parameter in _config.named_parameters(source).items()
+            if parameter.default is not parameter.empty
+        }
+        usual = {**defaults, **self._entry.recipe.get("arguments", {})}.get(name)
+        value = self._recipe.arguments.get(name, usual)
+        if isinstance(usual, float) and isinstance(value, int):
+            return float(value)
+        return usual if value is None else value
+
+    @property
+    def _space(self) -> dict[str, Any]:
+        return {name: parameter.rule for name, parameter in self._parameters.items()}
+
+    def _start(self) -> dict[str, Any]:
+        return {name: parameter.start() for name, parameter in self._parameters.items()}
+
+    def _with(self, arguments: Mapping[str, Any]) -> Recipe:
+        arguments = {**self._recipe.arguments, **arguments}
+        rate = arguments.pop(_RATE, self._recipe.learning_rate)
+        return dataclasses.replace(self._recipe, arguments=arguments, learning_rate=rate)
+
+    def _recipe_at(self, point: Mapping[str, Any]) -> Recipe:
+        """For values as the rules hold them."""
+        return self._with({k: p.decode(p.encode(point[k])) for k, p in self._parameters.items()})
 
     def _arguments(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """A trial's values as the arguments that they set."""
-        chosen = {name: values[name] for name in self._space}
-        if chosen.get("num_shared_matrices") == NO_SHARING:
-            chosen["num_shared_matrices"] = None
-        return chosen
+        return {name: p.decode(values[name]) for name, p in self._parameters.items()}
 
     def _recipe_for(self, values: Mapping[str, Any]) -> Recipe:
-        chosen = self._arguments(values)
-        rate = chosen.pop("learning_rate")
-        arguments = {**self._recipe.arguments, **chosen}
-        return dataclasses.replace(self._recipe, arguments=arguments, learning_rate=rate)
+        return self._with(self._arguments(values))
+
+    def _make(self, recipe: Recipe) -> Any:
+        return build_model(recipe, self._entry, self._task)
+
+    def _default_model(self, task: Task) -> Any:
+        return build_model(self._recipe_at(self._start()), self._entry, task)
+
+    def declare_hyperparameters(self, hp: keras_tuner.HyperParameters) -> None:
+        for parameter in self._parameters.values():
+            parameter.declare(hp)
 
     def build(self, hp: keras_tuner.HyperParameters) -> Any:
         """The compiled model for one trial."""
@@ -141,17 +172,10 @@ class CapsuleHyperModel(keras_tuner.HyperModel):
 class CapsNetHyperModel(CapsuleHyperModel):
     """Searches `CapsNet`'s margins, routing iterations, reconstruction weight and learning rate.
 
-    Args:
-        input_shape, num_classes, multi_label: As for the model.
-        space: Changes to the space, by name: a value fixes it, a list gives choices, and a tuple
-            `(low, high)` gives a range.
-        recipe: The other settings. By default, the compact stem.
+    It takes the arguments of `CapsuleHyperModel`, and defaults to the compact stem.
     """
 
     _model = "capsnet"
-
-    def _default_space(self, model: Any) -> dict[str, Any]:
-        return dict(_VECTOR_SPACE)
 
 
 class STMHyperModel(CapsuleHyperModel):
@@ -162,34 +186,11 @@ class STMHyperModel(CapsuleHyperModel):
 
     _model = "stm"
 
-    def _default_space(self, model: Any) -> dict[str, Any]:
-        *grid, types, dim = model.get_layer("primary_capsules").output.shape[1:]
-        counts = [n for n in (1, 2, 3, 5, 8, 12, 16) if n <= math.prod(grid)]
-        if (
-            math.prod((*grid, types, dim, model.num_classes, model.class_dim))
-            <= MAX_ROUTING_WEIGHTS
-        ):
-            counts.insert(0, NO_SHARING)
-        return {"num_shared_matrices": counts, **_VECTOR_SPACE, "l2_weight": (1e-7, 1e-3)}
-
 
 class MatrixHyperModel(CapsuleHyperModel):
     """Searches `MatrixCapsNet`'s λ, E-step temperature, spread margins and learning rate.
 
-    It takes the arguments of `CapsNetHyperModel`.
+    It takes the arguments of `CapsuleHyperModel`.
     """
 
     _model = "matrix"
-
-    def _default_space(self, model: Any) -> dict[str, Any]:
-        if isinstance(model.inverse_temperature, Sequence):
-            raise ValueError("To be searched, `inverse_temperature` must be one number.")
-        return {
-            "inverse_temperature": (0.25, 4.0),
-            "temperature": (2.0, 64.0),
-            "margin_start": (0.05, 0.5),
-            "margin_end": (0.5, 1.0),
-        }
-
-
-HYPERMODELS = {cls._model: cls for cls in (CapsNetHyperModel, STMHyperModel, MatrixHyperModel)}

@@ -1,5 +1,6 @@
 """A search's results as a table and a plot."""
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,13 @@ def ranked(oracle: Any, hypermodel: Any) -> list[dict[str, Any]]:
 
 def table(rows: Sequence[Mapping[str, Any]]) -> str:
     def text(value: Any) -> str:
-        return f"{value:.4g}" if isinstance(value, float) else str(value).lower()
+        return (
+            f"{value:.4g}"
+            if isinstance(value, float)
+            else value
+            if isinstance(value, str)
+            else str(value).lower()
+        )
 
     cells = [list(rows[0]), *([text(value) for value in row.values()] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -41,6 +48,8 @@ def table(rows: Sequence[Mapping[str, Any]]) -> str:
 def plot(rows: Sequence[Mapping[str, Any]], hyperparameters: Sequence[Any], path: Path) -> None:
     """Validation accuracy against each hyperparameter."""
     from matplotlib.figure import Figure
+
+    from keras_capsules.plotting._panels import caption
 
     rows = [row for row in rows if row[OBJECTIVE] is not None]
     lines = -(-len(hyperparameters) // 4)
@@ -53,8 +62,9 @@ def plot(rows: Sequence[Mapping[str, Any]], hyperparameters: Sequence[Any], path
     )
     for panel, hp in zip(panels.flat, hyperparameters, strict=False):
         choices = sorted(hp.values) if isinstance(hp, Choice) else []  # drawn evenly spaced
+        words = isinstance(hp.default, str)  # JSON for values that are not numbers
         for label, members, style in groups:
-            values = [row[hp.name] or 0 for row in members]
+            values = [json.dumps(row[hp.name]) if words else row[hp.name] or 0 for row in members]
             places = [choices.index(value) for value in values] if choices else values
             panel.scatter(places, [row[OBJECTIVE] for row in members], label=label, **style)
         panel.set_xlabel(hp.name)
@@ -63,7 +73,10 @@ def plot(rows: Sequence[Mapping[str, Any]], hyperparameters: Sequence[Any], path
             panel.tick_params(axis="x", which="minor", labelbottom=False)
         elif choices:
             zero = "none" if hp.name == "num_shared_matrices" else "0"
-            panel.set_xticks(range(len(choices)), [f"{c:g}" if c else zero for c in choices])
+            panel.set_xticks(
+                range(len(choices)),
+                [caption(c.strip('"')) if words else f"{c:g}" if c else zero for c in choices],
+            )
     for panel in panels.flat[len(hyperparameters) :]:
         panel.remove()
     figure.supylabel("validation accuracy")

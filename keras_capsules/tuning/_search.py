@@ -17,11 +17,13 @@ from keras_capsules._files import (
     write_csv,
     write_json,
 )
-from keras_capsules.data import ImageData
-from keras_capsules.training import Recipe, _recipes, train
+from keras_capsules.data import ImageData, _runs
+from keras_capsules.models import _storage
+from keras_capsules.training import Recipe, _batches, _recipes, train
+from keras_capsules.training._choosing import choose
 from keras_capsules.training._run_folder import RunFolder
 from keras_capsules.tuning import _engine, _report
-from keras_capsules.tuning._hypermodels import HYPERMODELS
+from keras_capsules.tuning._hypermodels import CapsuleHyperModel, as_builder
 
 _DEFAULT_TRIALS = 10
 _DEFAULT_EPOCHS = 4
@@ -31,6 +33,7 @@ def search(
     data: ImageData,
     output_dir: PathLike,
     *,
+    model: Any = None,
     recipe: Recipe | None = None,
     space: Mapping[str, Any] | None = None,
     algorithm: str = "bayesian",
@@ -46,6 +49,9 @@ def search(
     Args:
         data: From `keras_capsules.data.load`. No trial sees its test split.
         output_dir: The search folder.
+        model: In place of the recipe's: a function `build(input_shape, num_classes, **arguments)`,
+            whose arguments `space` may vary; or a model, of which each trial trains a copy. The
+            learning rate is always searched.
         recipe: The model, and the settings that are not searched. Its `epochs` (by default 4) are
             those of one trial, or for Hyperband the most.
         space: Changes to the space, by name: a value fixes it, a list gives choices, and a tuple
@@ -64,13 +70,15 @@ def search(
     for name, value in (("max_trials", max_trials), ("final_epochs", final_epochs)):
         if value is not None:
             _checks.whole(name, value)
-    recipe = recipe or Recipe()
+    build = as_builder(model, data.image_shape)
+    recipe, entry = choose(recipe or Recipe(), build)
     epochs = recipe.epochs or _DEFAULT_EPOCHS
-    recipe = _recipes.completed(dataclasses.replace(recipe, epochs=epochs), data)
-    _recipes.training_batches(recipe, data)  # refuses a bad recipe before anything is written
-    hypermodel = HYPERMODELS[recipe.model](
+    recipe = _recipes.completed(dataclasses.replace(recipe, epochs=epochs), entry, data)
+    _batches.training_batches(recipe, data)  # refuses a bad recipe before anything is written
+    hypermodel = CapsuleHyperModel(
         data.image_shape,
         len(data.class_names),
+        model=build,
         space=space,
         recipe=recipe,
         multi_label=data.multi_label,
@@ -83,12 +91,16 @@ def search(
         name: {"range" if isinstance(rule, tuple) else "values": rule}
         for name, rule in hypermodel._space.items()
     }
-    identity = {
-        "fingerprint": data._fingerprint,
+    identity: dict[str, Any] = {
+        "fingerprint": _runs.fingerprint(data),
         "space": json.loads(json.dumps(rules)),
         "algorithm": algorithm,
         "settings": _recipes.as_json(recipe),
     }
+    if not _recipes.is_built_in(entry):
+        default = hypermodel._default_model(_batches.task_of(data))
+        _batches.for_fit(default, recipe, data)  # refuses a loss that does not suit the labels
+        identity["network"] = _storage.weight_shapes(_storage.checked_copy(default))
     _claim(folder, identity, worker)
     say = print if verbose else lambda *lines, **kwargs: None
     say(data, f"Searching in {folder}. Repeat the command to resume.", sep="\n", flush=True)
@@ -110,18 +122,19 @@ def search(
             f"All {len(rows)} trials failed. Narrow the space, such as to lower learning rates."
         )
     _report.plot(rows, oracle.hyperparameters.space, folder / "trials.png")
-    best = dataclasses.replace(hypermodel._recipe_for(rows[0]), epochs=final_epochs or epochs)
-    default = next(row for row in rows if row["trial"] == 0)[_engine.OBJECTIVE]
+    chosen = {name: rows[0][name] for name in hypermodel._space}
+    best = dataclasses.replace(hypermodel._with(chosen), epochs=final_epochs or epochs)
+    first = next(row for row in rows if row["trial"] == 0)[_engine.OBJECTIVE]
     content = {
         "trial": rows[0]["trial"],
         "val_accuracy": rows[0][_engine.OBJECTIVE],
-        "default_val_accuracy": default,
-        "hyperparameters": hypermodel._arguments(rows[0]),
+        "default_val_accuracy": first,
+        "hyperparameters": chosen,
         "settings": _recipes.as_json(best),
-        "data": data._arguments,
+        "data": _runs.load_arguments(data),
     }
     write_json(folder / "best.json", content)
-    before = "failed" if default is None else f"{default:.2%}"
+    before = "failed" if first is None else f"{first:.2%}"
     say(f"Validation accuracy: default {before}, best {content['val_accuracy']:.2%}. Retraining.")
 
     run = RunFolder(folder / "best")
@@ -130,7 +143,7 @@ def search(
         and _recipes.as_json(_recipes.load_recipe(run.plan)) != content["settings"]
     ):
         run.path.rename(unused_path(folder / "earlier-best"))
-    train(data, run.path, recipe=best, resume=True, verbose=verbose)
+    train(data, run.path, model=build, recipe=best, resume=True, verbose=verbose)
     return content
 
 
@@ -145,13 +158,15 @@ def _claim(folder: Path, identity: dict[str, Any], worker: bool) -> None:
         if not worker:
             write_json(file, identity)
         return
-    for key, stored in read_json(file).items():
+    content = read_json(file)
+    content["settings"] = _recipes.stored_settings(content["settings"])
+    for key, stored in content.items():
         if isinstance(stored, dict):  # a later release may add settings
-            changed = [name for name in stored if stored[name] != identity[key].get(name)]
-            difference = changed and f"other {key} ({', '.join(changed)})"
+            changed = {k: value for k, value in stored.items() if value != identity[key].get(k)}
+            difference = changed and f"other {key} ({json.dumps(changed)})"
         else:
-            what = "other data" if key == "fingerprint" else f"the {stored} algorithm"
-            difference = stored != identity[key] and what
+            what = {"fingerprint": "other data", "network": "another network"}
+            difference = stored != identity.get(key) and what.get(key, f"the {stored} algorithm")
         if difference:
             raise ValueError(
                 f"{folder} holds a search made with {difference}. It was left as it is. "

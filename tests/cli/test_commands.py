@@ -1,7 +1,6 @@
 import base64
 import csv
 import json
-import os
 import re
 import runpy
 import shutil
@@ -9,28 +8,14 @@ import sys
 import time
 from xml.etree import ElementTree
 
+import keras
 import numpy as np
 import pytest
 from formats import serve_downloads, write_smallnorb, write_svhn
 from helpers import COMMAND, ROOT, TINY_OPTIONS, run, save_npz, separable, start
 from PIL import Image
 
-from _keras_capsules_cli import main
-
 NAMES = ["=1+1", "bee, <b>big", "猫"]
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-
-    def call(*arguments, status=0):
-        found = main(list(map(str, arguments)))
-        output = capsys.readouterr()
-        assert found == status, output.err
-        return output.err if status else output.out
-
-    return call
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +113,8 @@ def test_a_killed_run_resumes(tmp_path, cli):
         16,
         "--model",
         "capsnet",
+        "--set",
+        "leaky=no",
         *TINY_OPTIONS,
     ]
     folder = tmp_path / "run"
@@ -140,6 +127,8 @@ def test_a_killed_run_resumes(tmp_path, cli):
     rows = list(csv.DictReader((folder / "history.csv").read_text().splitlines()))
     assert [int(row["epoch"]) for row in rows] == list(range(1, 13))
     assert float(rows[-1]["val_accuracy"]) > 0.9
+    assert json.loads((folder / "run.json").read_text())["settings"]["arguments"]["leaky"] is False
+    assert keras.saving.load_model(folder / "model.keras").leaky is False
 
 
 def run_example(monkeypatch, name, folder, *options):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from formats import serve_downloads, write_idx, write_smallnorb, write_svhn
 from helpers import separable
+from PIL import Image
 
 from keras_capsules import data
 from keras_capsules.data import _formats, _tfds
@@ -155,8 +156,12 @@ def test_named_sets(offline_tfds, monkeypatch, name, shape, classes):
     monkeypatch.setattr(type(builder), "_split_generators", lambda self, dl_manager: splits)
     loaded = data.load(name)
     assert loaded.image_shape == shape
-    assert sorted(loaded.test.labels) == sorted(y[30:])
-    assert shape != x.shape[1:] or contents(loaded.test) == pairs(x[30:], y[30:])
+    resized = np.stack([Image.fromarray(np.squeeze(i)).resize(shape[1::-1]) for i in x[30:]])
+    found = loaded.test.images.reshape(10, 1, -1).astype(int)
+    errors = np.abs(found - resized.reshape(1, 10, -1)).mean(axis=2)
+    assert sorted(errors.argmin(axis=1)) == list(range(10))
+    assert errors.min(axis=1).max() <= (0 if shape == x.shape[1:] else 2)
+    assert (loaded.test.labels == y[30:][errors.argmin(axis=1)]).all()
 
 
 def test_a_silent_server_gives_advice(offline_tfds, monkeypatch):

@@ -3,7 +3,9 @@ import sys
 
 import keras
 import numpy as np
+import own_code
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from helpers import ROOT, assert_close, numpy, run, run_without, separable, tiny_model
 from PIL import Image
@@ -61,6 +63,61 @@ def test_saved_model_matches_keras_without_the_package(trained, tmp_path):
     np.testing.assert_equal((model.get_config(), numpy(model(X))), before)
 
 
+def custom_ops(content):
+    """Read from the file itself: an interpreter would not open one with Flex ops."""
+    codes = schema.ModelT.InitFromPackedBuf(content, 0).operatorCodes
+    return [code.customCode for code in codes if code.customCode]
+
+
+def test_an_op_outside_tflite_is_refused_by_name(tmp_path):
+    import tensorflow as tf
+
+    class Special(kc.routing.Routing):
+        def call(self, votes):
+            return tf.math.bessel_i0e(tf.reduce_sum(votes, axis=1))
+
+    encoder = keras.Sequential([kc.layers.DenseCapsule(4, 2, routing=Special())])
+    model = kc.CapsuleClassifier((2, 3, 4), 4, encoder=encoder, reconstruction_weight=0)
+    with pytest.raises(ValueError, match=r"TFLite has no builtin.*BesselI0e"):
+        kc.export_tflite(model, tmp_path / "model.tflite")
+    assert not list(tmp_path.iterdir())
+
+    kc.export_saved_model(model, tmp_path / "saved")
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "saved"))
+    converter.allow_custom_ops = True
+    assert custom_ops(converter.convert()) == [b"BesselI0e"]
+
+
+def test_own_parts_export_in_float32_and_the_live_model_is_left_alone(tmp_path, monkeypatch):
+    def make():
+        stack = [
+            keras.layers.Conv2D(4, 5, 4),
+            keras.layers.Lambda(lambda x: keras.ops.tanh(x)),
+            kc.layers.PrimaryCapsule(2, 4, 2, algorithm="transform"),
+            kc.layers.ConvCapsule(2, 4, 2, routing=own_code.Weighted()),
+            kc.layers.CapsuleNormalization(),
+            kc.layers.SharedCapsule(4, 5, num_shared_matrices=2, routing=own_code.Weighted()),
+        ]
+        return kc.CapsuleClassifier(X.shape[1:], 4, encoder=keras.Sequential(stack))
+
+    twin = make()
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    model = make()
+    model.set_weights(twin.get_weights())
+    states, save = [], _serving.save_signature
+
+    def state():
+        found = model.encoder.layers
+        return [(x.dtype_policy.name, getattr(x, "algorithm", None)) for x in found]
+
+    before = state()
+    monkeypatch.setattr(_serving, "save_signature", lambda *a: states.append(state()) or save(*a))
+    kc.export_tflite(model, tmp_path / "model.tflite")
+    assert states == [before]
+    runner = Interpreter(str(tmp_path / "model.tflite")).get_signature_runner()
+    assert_close(runner(image=IMAGES[:3])["scores"], numpy(twin(X[:3])), 1e-4)
+
+
 @pytest.mark.parametrize(
     ("quantization", "tolerance"),
     [(None, 1e-4), ("float16", 1e-2), ("dynamic", 0.1), ("int8", 0.1)],
@@ -83,7 +140,7 @@ def test_tflite_matches_keras(trained, tmp_path, quantization, tolerance):
         assert_close(runner(image=IMAGES[:batch])["scores"], numpy(twin(X[:batch])), tolerance)
     assert np.isfinite(runner(image=0 * IMAGES[:1])["poses"]).all()
     ops = {op["op_name"] for op in interpreter._get_ops_details()}
-    assert not any(name.startswith("Flex") for name in ops)
+    assert not custom_ops(path.read_bytes())
     assert ("QUANTIZE" in ops) == (quantization == "int8")
     assert json.loads((tmp_path / "model.classes.json").read_text())["class_names"] == list("abçd")
 
@@ -130,7 +187,9 @@ def test_a_failed_export_leaves_the_old_files_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(_tflite, "_convert", lambda *arguments: before[path])
     save = _serving.save_signature
     monkeypatch.setattr(
-        _serving, "save_signature", lambda _, *rest: save(_serving.encoder_of(other), *rest)
+        _serving,
+        "save_signature",
+        lambda _, *rest: save(_serving.Served(other, for_export=True), *rest),
     )
     with pytest.raises(RuntimeError, match="differ from Keras"):
         kc.export_tflite(model, path, overwrite=True)

@@ -1,5 +1,6 @@
 """What every layer must do."""
 
+import json
 import sys
 
 import keras
@@ -35,6 +36,7 @@ CASES = {
     "conv": ("ConvCapsule", (3, 7, 3), {**ROUTING, "strides": (2, 1)}, (6, 5, 2, 4)),
     "attention": ("SAttention", (), {"reduction": 2, "kernel_initializer": "he_normal"}, (3, 5, 6)),
     "length": ("CapsuleLength", (), {}, (3, 5)),
+    "normalization": ("CapsuleNormalization", (), {}, (3, 2, 5)),
     "mask": ("CapsuleMask", (), {}, (3, 5)),
     "decoder": ("CapsuleDecoder", ((4, 3, 2),), {"hidden_units": (5,)}, (6,)),
     "primary_matrix": ("PrimaryMatrixCapsule", (3,), {}, (4, 5, 6)),
@@ -63,7 +65,7 @@ def test_shape_config_and_independent_samples(case):
     symbolic, y = layer(keras.Input(x.shape[1:])), compute(layer, x)
     assert symbolic.shape == (None, *y.shape[1:])
     assert_close(compute(layer, x[1:2]), y[1:2])
-    twin = type(layer).from_config(layer.get_config())
+    twin = type(layer).from_config(json.loads(json.dumps(layer.get_config())))
     build(x, twin)
     twin.set_weights(layer.get_weights())
     assert_close(compute(twin, x), y)
@@ -85,6 +87,15 @@ def test_zero_and_huge_input_stay_finite(case, dtype, xla):
     huge = 1e3 if case in ("mask", "decoder") and dtype == "mixed_float16" else 1e30
     x *= np.array([0, 1e3, huge], "float32").reshape(3, *[1] * (x.ndim - 1))
     assert all(np.isfinite(a).all() for a in value_and_gradients(layer, x, xla=xla, training=True))
+
+
+@pytest.mark.parametrize("case", ["dense", "shared", "conv", "conv_matrix"])
+def test_another_grid_of_the_same_size_is_refused(case):
+    layer, x = make(case)
+    build(x, layer)
+    for call in (layer, layer.couplings):
+        with pytest.raises(ValueError, match="incompatible with the layer"):
+            call(x.swapaxes(1, 2))
 
 
 RELOAD = """

@@ -73,6 +73,16 @@ def test_one_shared_matrix_takes_any_length_and_ignores_padding(tmp_path):
     assert not np.allclose(model.predict(np.array([[3, 1, 4, 1, 5]]), verbose=0), short)
 
 
+@gru_warning
+@pytest.mark.filterwarnings("ignore:Layer 'bidirectional.*does not support masking")
+def test_padding_is_ignored_through_a_normalisation():
+    embedding, gru, *rest = text_stack()
+    stack = [embedding, keras.layers.Bidirectional(gru), layers.CapsuleNormalization(), *rest]
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), *stack])
+    short = model.predict(np.array([[3, 1, 4]]), verbose=0)
+    assert_close(model.predict(np.array([[3, 1, 4, 0, 0, 0]]), verbose=0), short, 1e-4)
+
+
 def test_masked_children_have_no_effect_and_no_couplings():
     x, mask = normal(2, 5, 4), np.array([[1, 1, 1, 0, 0]] * 2, bool)
     layer = layers.DenseCapsule(3, 6)

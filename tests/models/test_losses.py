@@ -35,6 +35,22 @@ def test_spread_loss(labels, targets):
     assert_close(losses.SpreadLoss(margin=0.6, reduction=None)(labels, SCORES), expected)
 
 
+@pytest.mark.parametrize("measure", [losses.MarginLoss, losses.SpreadLoss])
+@pytest.mark.parametrize("form", ["integer", "column", "one-hot"])
+def test_scores_on_a_grid_count_position_by_position(measure, form):
+    rng = np.random.default_rng(0)
+    scores, classes = rng.random((2, 3, 4, 5), "float32"), rng.integers(5, size=(2, 3, 4))
+    labels = {"integer": classes, "column": classes[..., None], "one-hot": np.eye(5)[classes]}[form]
+    loss, expected = measure(reduction=None), np.zeros((2, 3, 4))
+    for place in np.ndindex(2, 3, 4):
+        expected[place] = loss(np.array([classes[place]]), scores[place][None])[0]
+    assert_close(loss(labels, scores), expected)
+    accuracy = float(metrics.CapsuleAccuracy()(labels, scores))
+    assert accuracy == pytest.approx(np.mean(scores.argmax(axis=-1) == classes))
+    with pytest.raises(ValueError, match="for scores of shape"):
+        loss(labels.swapaxes(1, 2), scores)
+
+
 def test_accuracy_scores_the_best_class_or_the_whole_set():
     scores = np.array([[0.9, 0.6, 0.1], [0.9, 0.6, 0.1], [0.1, 0.2, 0.3], [0.7, 0.1, 0.2]])
     sets = np.array([[1, 1, 0], [1, 0, 0], [0, 0, 1], [0, 1, 0]])

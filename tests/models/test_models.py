@@ -151,7 +151,7 @@ def test_pixel_range_and_standardising():
 def test_a_backbone_gets_raw_pixels_and_stays_frozen_through_saving(tmp_path):
     backbone = keras.Sequential([keras.Input((20, 19, 3)), keras.layers.Conv2D(6, 5, strides=4)])
     backbone.trainable = False
-    model = tiny_model("stm", stem=backbone, pixel_range=(0, 1))
+    model = tiny_model("stm", stem=backbone, stem_filters=None, pixel_range=(0, 1))
     assert_close(model.get_layer("pixel_scaling")(X / 255), X)
     model.get_layer("attention").trainable = False
     model.compile()
@@ -181,14 +181,20 @@ def test_fused_normalisation_equals_the_plain_one():
     ("build", "message"),
     [
         (lambda: kc.CapsNet((16, 28, 1), 10), 'too small.*17x17.*stem="compact"'),
-        (lambda: kc.MatrixCapsNet((16, 28, 1), 10), 'too small.*17x17.*stem="compact"'),
+        (
+            lambda: kc.MatrixCapsNet((16, 28, 1), 10, stem="paper"),
+            'too small.*17x17.*stem="compact"',
+        ),
         (lambda: kc.CapsNet((28, 28), 10), r"\(height, width, channels\)"),
         (lambda: kc.CapsNet((224, 224, 3), 10), '443M routing weights.*stem="compact"'),
         (lambda: kc.MatrixCapsNet((224, 224, 3), 10, stem="paper"), "vote values.*compact"),
         (lambda: kc.CapsNet((28, 28, 1), 1), "`num_classes`.*at least 2"),
         (lambda: kc.CapsNet((28, 28, 1), 3, class_names=["a"]), "3 names"),
         (lambda: kc.CapsNet((28, 28, 1), 3, stem="small"), "`stem` must be"),
-        (lambda: tiny_model("stm", stem=keras.layers.Flatten()), "include_top=False"),
+        (
+            lambda: tiny_model("stm", stem=keras.layers.Flatten(), stem_filters=None),
+            "include_top=False",
+        ),
         (lambda: tiny_model("stm", reconstruction_weight=0).reconstruct(X), "no decoder"),
     ],
 )

@@ -4,7 +4,7 @@ import pytest
 from helpers import assert_close, compute, normal, numpy, separable, tiny_model
 
 import keras_capsules as kc
-from keras_capsules.models._optimizer import ScheduledAdam, ScheduledMuon
+from keras_capsules.optimizers import ScheduledAdam, ScheduledMuon
 
 X, Y = separable(20, (20, 19, 3), 4)
 
@@ -23,9 +23,10 @@ def test_the_optimiser_is_adam_under_a_warm_up_and_a_cosine():
 
 
 def test_muon_steps_along_the_orthogonalised_momentum():
-    with keras.name_scope("stem_conv_1"):
-        kernel = keras.Variable(normal(2, 3, 4, 5), name="kernel")
-    optimizer = ScheduledMuon(learning_rate=0.1)
+    kernel, optimizer = keras.Variable(normal(2, 3, 4, 5)), ScheduledMuon(learning_rate=0.1)
+    with pytest.raises(ValueError, match=r"select\(kernels\)"):
+        optimizer.build([kernel])
+    optimizer.select([kernel])
     optimizer.plan(0, 30)
     start = numpy(kernel)
     expected, momentum = start.reshape(24, 5), 0

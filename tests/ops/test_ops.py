@@ -6,8 +6,8 @@ from helpers import assert_close, normal, numpy
 from scipy import ndimage
 
 from keras_capsules import ops
-from keras_capsules.ops._bilinear import strided_correlation
 from keras_capsules.ops._regions import split_grid
+from keras_capsules.ops.fast._bilinear import strided_correlation
 
 
 def by_pair(array):
@@ -67,6 +67,22 @@ def test_em_routing_matches_the_loop(iterations, temperature, normalize):
         assert_close(poses[n], reference.as_array(expected[0]))
         assert_close(present[n], reference.as_array(expected[1]))
     np.testing.assert_allclose(numpy(assignments).sum(axis=2), 1, rtol=1e-5)
+
+
+def test_routing_works_on_symbolic_tensors_and_can_be_saved(tmp_path):
+    def both(votes, activations):
+        prior, beta = normal(7, 3, seed=1), normal(3, seed=2)
+        return [
+            *ops.dynamic_routing(votes, leaky=True, prior=prior, return_couplings=True),
+            *ops.em_routing(votes, activations, beta, -beta, return_assignments=True),
+        ]
+
+    inputs = [keras.Input((7, 3, 5)), keras.Input((7,))]
+    keras.Model(inputs, both(*inputs)).save(tmp_path / "model.keras")
+    arrays = [normal(2, 7, 3, 5), np.random.default_rng(0).random((2, 7), "float32")]
+    outputs = keras.saving.load_model(tmp_path / "model.keras")(arrays)
+    for actual, expected in zip(outputs, both(*arrays), strict=True):
+        assert_close(actual, numpy(expected))
 
 
 def test_wrong_shapes_and_settings_are_named():

@@ -2,7 +2,9 @@
 
 import io
 
+import keras
 import numpy as np
+import own_code
 import pytest
 from helpers import assert_close, numpy, separable, tiny_model
 
@@ -80,11 +82,18 @@ def test_maps_hold_the_couplings_the_gates_and_the_regions(model, scores):
     shares = model.couplings(IMAGES[1:2])[0, ..., scores[1].argmax()].mean(axis=-1)
     assert_close(drawn(plotting.couplings(model, IMAGES[:2]))[3], shares)
     layer = model.get_layer("attention")
-    features = model._compute(layer.input, lambda x: x, IMAGES[1:2], 1)
+    features = keras.Model(model.input, layer.input)(IMAGES[1:2])
     gate = numpy(layer.gate(features))[0].mean(axis=-1)
     assert_close(drawn(plotting.attention(model, IMAGES[:2]))[3], gate)
     regions = model.get_layer("class_capsules").regions
     assert drawn(plotting.shared_regions(model))[0].tolist() == regions.tolist()
+
+
+def test_children_on_no_grid_are_drawn_against_their_parents():
+    model = own_code.build((20, 13, 3), 4)
+    assert_close(drawn(plotting.couplings(model, IMAGES[:2]))[3], model.couplings(IMAGES[1:2])[0])
+    with pytest.raises(ValueError, match="no couplings"):
+        plotting.couplings(own_code.build_plain((20, 13, 3), 4), IMAGES[:2])
 
 
 def test_missing_parts_and_bad_input_are_named(model):

@@ -12,7 +12,10 @@ import pytest
 from helpers import ROOT, TINY, assert_close, save_npz
 
 from keras_capsules import data, training
+from keras_capsules.models._task import Task, numbered
 from keras_capsules.training import _devices, _guardian, _recipes
+from keras_capsules.training._building import build_model
+from keras_capsules.training._choosing import choose
 from keras_capsules.training._run_folder import Progress, RunFolder
 
 RECIPE = training.Recipe(arguments={**TINY, "routing_iterations": 1}, epochs=3, batch_size=16)
@@ -156,10 +159,18 @@ def test_a_run_from_release_0_1_resumes(tmp_path):
 @pytest.mark.parametrize("name", _recipes.PRESETS)
 def test_named_recipes_build_models_of_their_size(name):
     recipe = training.load_recipe(name)
-    model = _recipes.build_model(recipe, (28, 28, 1), 10)
+    model = build_model(*choose(recipe), Task((28, 28, 1), numbered(10), (0, 255), False))
     size = sum(layer.count_params() for layer in model.layers if layer.name != "decoder")
     assert (size > 1e6) == (name in ("paper-capsnet", "paper-stm"))
     assert type(model.optimizer).__name__ == ("ScheduledMuon" if recipe.muon else "ScheduledAdam")
+
+
+def test_named_recipes_are_not_shared():
+    for name in ("paper-stm", "matrix-mnist"):
+        before = dataclasses.asdict(training.load_recipe(name))
+        training.load_recipe(name).arguments["stem"] = "pooled"
+        assert dataclasses.asdict(training.load_recipe(name)) == before
+    assert training.load_recipe("paper-capsnet").arguments == {"stem": "paper"}
 
 
 def test_bad_recipes_are_named():

@@ -2,10 +2,13 @@ import csv
 import gc
 import json
 import re
+import runpy
 import shutil
 import sys
 
 import keras_tuner
+import numpy as np
+import own_code
 import pytest
 from helpers import COMMAND, ROOT, TINY, TINY_OPTIONS, finish, free_port, run, save_npz, start
 
@@ -171,20 +174,62 @@ def test_a_search_from_release_0_1_resumes(tmp_path, capsys):
     assert trials(folder)[:2] == trials(released / "search")
 
 
-@pytest.mark.parametrize("script", ["search_stm.py", "search_matrix.py"])
-def test_the_scripts(script, tmp_path):
-    source = save_npz(tmp_path / "data.npz", count=30, shape=(17, 17, 1))
+@pytest.mark.parametrize("kind", ["stm", "matrix"])
+def test_the_scripts(kind, tmp_path, monkeypatch):
+    source, folder = (
+        save_npz(tmp_path / "data.npz", count=60, shape=(17, 17, 1)),
+        tmp_path / "search",
+    )
     options = [
         "--data",
         source,
         "--epochs",
         1,
+        "--limit",
+        9,
         "--max-trials",
-        1,
+        2,
         "--output-dir",
-        tmp_path / "search",
+        folder,
     ]
-    run(sys.executable, ROOT / "tuning" / script, *options)
-    best = json.loads((tmp_path / "search/best.json").read_text())
-    assert best["settings"]["model"] in script
-    assert best["val_accuracy"] == best["default_val_accuracy"]
+    monkeypatch.setattr(sys, "argv", ["", *map(str, options)])
+    runpy.run_path(str(ROOT / f"tuning/search_{kind}.py"), run_name="__main__")
+    best, rows = json.loads((folder / "best.json").read_text()), trials(folder)
+    assert (best["settings"]["model"], best["settings"]["epochs"]) == (kind, 1)
+    assert best["data"]["limit"] == 9
+    assert [row["status"] for row in rows] == ["completed"] * 2
+    rates = [float(row["learning_rate"]) for row in rows]
+    assert rates[0] == {"stm": 0.005, "matrix": 0.03}[kind] != rates[1]
+    scores = [float(row["val_accuracy"]) for row in rows]
+    assert (best["default_val_accuracy"], best["val_accuracy"]) == (scores[0], max(scores))
+    results = json.loads((folder / "best/results.json").read_text())
+    assert results["settings"]["learning_rate"] == rates[scores.index(max(scores))]
+
+
+def test_a_builders_arguments_can_be_searched():
+    space = {"width": (2, 200), "decode": ["no", "yes"], "absent_weight": [0.2, 0.4]}
+    hypermodel = tuning.CapsuleHyperModel((12, 10, 1), 3, model=own_code.build, space=space)
+    hp = declared(hypermodel)
+    assert hp.values == {"width": 6, "decode": "true", "absent_weight": 0.4, "learning_rate": 0.005}
+    hp.values.update(width=9, decode="false", absent_weight=0.2)
+    model = hypermodel.build(hp)
+    assert (model.encoder.layers[0].filters, model.decoder) == (9, None)
+    assert model.loss.absent_weight == 0.2
+
+
+def test_each_trial_trains_a_copy_of_a_given_model(tmp_path, monkeypatch):
+    images, folder = data.load(save_npz(tmp_path / "data.npz")), tmp_path / "search"
+    model, recipe = own_code.build_plain((12, 10, 1), 3), training.Recipe(epochs=1)
+    before, space = model.get_weights(), {"learning_rate": [1e-9, 0.05]}
+    best = tuning.search(
+        images, folder, model=model, recipe=recipe, space=space, algorithm="random"
+    )
+    untrained = np.mean(
+        model.predict(images.validation.images).argmax(1) == images.validation.labels
+    )
+    assert best["default_val_accuracy"] == pytest.approx(untrained, abs=1e-5)
+    assert best["val_accuracy"] > untrained
+    np.testing.assert_equal(model.get_weights(), before)
+    other = own_code.build((12, 10, 1), 3)
+    with pytest.raises(ValueError, match="another network"):
+        tuning.search(images, folder, model=other, recipe=recipe, space=space, algorithm="random")

@@ -1,32 +1,33 @@
 """The optimisers behind `compile(optimizer="auto")`."""
 
 import math
-import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import keras
 from keras import ops
 
+from keras_capsules import _compat
 from keras_capsules._backend import Tensor, register, tensorflow
+
+__all__ = ["ScheduledAdam", "ScheduledMuon"]
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-7
 _WARM_UP_SHARE = 0.1
 _WARM_UP_WITHOUT_END = 50
 _FINAL_SHARE = 0.01
 
-# Convolutions that read features. The first one, which reads pixels, stays with Adam.
-_MUON_KERNELS = re.compile(r"(^|/)(stem_conv_[1-9]\d*|primary_capsules)/kernel$")
 _MUON_DECAY = 0.1
 _MUON_STEP = 0.2  # the root mean square of a typical Adam step, so that one rate suits both
 _NEWTON_SCHULZ = ((3.4445, -4.775, 2.0315),) * 5  # Jordan et al., 2024
 
 
 @register
-class ScheduledAdam(keras.optimizers.Optimizer):
+class ScheduledAdam(_compat.Optimizer):
     """Adam with a linear warm-up and a cosine decay over a run of known length.
 
     `learning_rate` is the peak, and stays a plain variable that callbacks may change. The run's
     start and length are variables too, so they are saved and can change without a new trace.
+    A `CapsuleClassifier` calls `plan` on each `fit`; with another model, call it yourself.
     """
 
     def __init__(self, *, learning_rate: Any = 1e-3, **kwargs: Any) -> None:
@@ -54,17 +55,15 @@ class ScheduledAdam(keras.optimizers.Optimizer):
                 variables, ["momentum", "velocity"]
             )
 
-    def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Tensor) -> None:
-        """Work out the step size once, not once for each variable."""
-        rate = ops.cast(learning_rate, "float32") * self.rate_factor() * self._bias_correction()
-        super()._backend_update_step(grads, variables, rate)
+    def _step_size(self, learning_rate: Tensor) -> Tensor:
+        return ops.cast(learning_rate, "float32") * self.rate_factor() * self._bias_correction()
 
     def _bias_correction(self) -> Tensor:
         step = ops.cast(self.iterations + 1, "float32")
         return ops.sqrt(1 - ops.power(_BETA_2, step)) / (1 - ops.power(_BETA_1, step))
 
     def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
-        index = self._get_variable_index(variable)
+        index = self._position(variable)
         momentum, velocity = self._momentums[index], self._velocities[index]
         rate = ops.cast(learning_rate, variable.dtype)
         gradient = ops.cast(gradient, variable.dtype)
@@ -89,19 +88,42 @@ class ScheduledAdam(keras.optimizers.Optimizer):
 
 @register
 class ScheduledMuon(ScheduledAdam):
-    """`ScheduledAdam`, but inner convolutions step along their orthogonalised momentum.
+    """`ScheduledAdam`, but the kernels given to `select` follow their orthogonalised momentum.
 
     Keras's own Muon leaves convolution kernels to Adam.
+
+    Args:
+        selected: The kernels' places among the trainable variables. Saving stores them here.
     """
 
+    def __init__(self, *, selected: Sequence[int] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.selected = None if selected is None else tuple(selected)
+        self._chosen: frozenset[int] | None = None
+
+    @property
+    def has_selection(self) -> bool:
+        return self.selected is not None or self._chosen is not None
+
+    def select(self, kernels: Iterable[Any]) -> None:
+        """Before the first step, name the kernels. Each is read as a matrix with its last axis."""
+        self._chosen = frozenset(map(id, kernels))
+
     def build(self, variables: list[Any]) -> None:
-        if not self.built:
-            super().build(variables)
-            self._orthogonalized = [bool(_MUON_KERNELS.search(v.path)) for v in variables]
+        if self.built:
+            return
+        if self._chosen is not None:
+            self.selected = tuple(i for i, v in enumerate(variables) if id(v) in self._chosen)
+        if self.selected is None:
+            raise ValueError("ScheduledMuon has no kernels. Name them with `select(kernels)`.")
+        super().build(variables)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "selected": self.selected}
 
     def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
-        index = self._get_variable_index(variable)
-        if not self._orthogonalized[index]:
+        index = self._position(variable)
+        if index not in (self.selected or ()):
             super().update_step(gradient, variable, learning_rate)
             return
         rate = ops.cast(learning_rate / self._bias_correction(), variable.dtype)

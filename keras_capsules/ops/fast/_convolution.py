@@ -8,8 +8,8 @@ import numpy as np
 from keras import ops
 
 from keras_capsules._backend import Tensor
-from keras_capsules.ops._bilinear import Bilinear, strided_correlation
 from keras_capsules.ops._windows import margins, output_size
+from keras_capsules.ops.fast._bilinear import Bilinear, strided_correlation
 
 _MAX_TILE = 8
 

@@ -32,7 +32,7 @@ class Moments:
         return _quadratic(linear, square, *self._tensors)
 
 
-class TrainingMoments(Moments):
+class MomentsWithJointGradient(Moments):
     """The same values, with a gradient that writes the vote tensor once for all `uses`.
 
     Every use adds an outer product of two thin factors to the votes' gradient, and automatic

@@ -1,0 +1,146 @@
+"""Every use of a private name of Keras, TensorFlow or tensorflow-datasets, each with its reason.
+
+After an upgrade of one of them, `tests/test_compat.py` shows which no longer holds.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+from keras.src.backend.common import global_state
+
+from keras_capsules._backend import Tensor
+
+
+def all_layers(layer: keras.layers.Layer) -> list[Any]:
+    """A layer and every layer within it. Only models list theirs in public, one level deep."""
+    return [layer, *(found for child in _children(layer) for found in all_layers(child))]
+
+
+def _children(layer: Any) -> list[Any]:
+    if isinstance(layer, keras.Sequential):  # it also holds a Functional twin of itself
+        return layer.layers
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def source_of(tensor: Tensor) -> Any:
+    """The layer or operation that made a symbolic tensor, which Keras does not tell."""
+    return getattr(getattr(tensor, "_keras_history", None), "operation", None)
+
+
+def layers_behind(tensor: Tensor) -> list[Any] | None:
+    """Every layer that a symbolic tensor has passed through; None if it has no history."""
+    if source_of(tensor) is None:
+        return None
+    nodes, waiting = {}, [tensor]
+    while waiting:
+        if (history := getattr(waiting.pop(), "_keras_history", None)) is not None:
+            node = history.operation._inbound_nodes[history.node_index]
+            if id(node) not in nodes:
+                nodes[id(node)] = node.operation
+                waiting.extend(node.input_tensors)
+    found = (step for step in nodes.values() if isinstance(step, keras.layers.Layer))
+    return [inner for layer in found for inner in all_layers(layer)]
+
+
+def keep_recurrent_mask(tensor: Tensor) -> None:
+    """Keras 3.16's recurrent layers work out their output's mask, but do not hand it on."""
+    source = source_of(tensor)
+    if isinstance(source, keras.layers.RNN | keras.layers.Bidirectional):
+        source.supports_masking = True
+
+
+def check_input(layer: Any, inputs: Tensor) -> None:
+    """Hold `inputs` against the layer's `input_spec`, which Keras does only in a call."""
+    layer._assert_input_compatibility(inputs)
+
+
+def outermost_layer() -> Any:
+    """The layer or model whose call is the outermost one in progress. Keras has no hook for it."""
+    return getattr(global_state.get_global_attribute("current_call_ctx"), "entry_layer", None)
+
+
+def is_saving_legacy_h5() -> bool:
+    """`keras.saving.save_model` does not go through a model's `save`."""
+    return bool(global_state.get_global_attribute("use_legacy_config"))
+
+
+def is_validating(evaluate_arguments: Mapping[str, Any]) -> bool:
+    """Whether `fit` made this call to `evaluate`, which then ignores the data that it is given."""
+    return bool(evaluate_arguments.get("_use_cached_eval_dataset"))
+
+
+def set_direction(metric: Any, *, like: Any = None) -> None:
+    """Tell callbacks in mode="auto" that higher is better, or that it is as for `like`."""
+    if like is None or hasattr(like, "_direction"):
+        metric._direction = getattr(like, "_direction", "up")
+
+
+def in_xla() -> bool:
+    """Whether TensorFlow is tracing for XLA, which cannot call back into Python."""
+    import tensorflow as tf
+
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+class Optimizer(keras.optimizers.Optimizer):
+    """The two hooks that Keras's own optimisers use, and that it keeps private."""
+
+    def _step_size(self, learning_rate: Tensor) -> Tensor:
+        """What `update_step` gets as its rate. It is worked out once for all variables."""
+        raise NotImplementedError
+
+    def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Tensor) -> None:
+        super()._backend_update_step(grads, variables, self._step_size(learning_rate))
+
+    def _position(self, variable: Any) -> int:
+        return int(self._get_variable_index(variable))
+
+
+@contextlib.contextmanager
+def forgetting_gradients() -> Iterator[None]:
+    """TensorFlow files every traced custom gradient for good, along with its whole graph."""
+    from tensorflow.python.framework import ops
+
+    gradients = ops._gradient_registry._registry
+    earlier = set(gradients)
+    try:
+        yield
+    finally:
+        for name in set(gradients) - earlier:
+            if name.startswith("CustomGradient"):
+                del gradients[name]
+
+
+def limit_download_waits(builder: Any, seconds: float) -> None:
+    """Give one dataset builder a downloader that gives up on a silent server.
+
+    The library has no setting for this: it waits for ever, and retries for minutes.
+    """
+    import requests
+    from tensorflow_datasets.core.download import checksums, downloader
+
+    class Downloader(downloader._Downloader):
+        def _sync_download(self, url: str, destination_path: Any, verify: bool = True) -> Any:
+            if not url.startswith("http"):
+                return super()._sync_download(url, destination_path, verify)
+            options: dict[str, Any] = {"verify": verify, "timeout": seconds}
+            requests.get(url, stream=True, **options).close()  # one try, without the retries
+            with downloader._open_url(url, **options) as (response, blocks):
+                path = destination_path / downloader._get_filename(response)
+                with path.open("wb") as file:
+                    for block in blocks:
+                        file.write(block)
+            info = checksums.compute_url_info(path)
+            self._pbar_url.update(1)
+            return downloader.DownloadResult(path=path, url_info=info)
+
+    make_manager = builder._make_download_manager
+
+    def impatient_manager(*args: Any, **kwargs: Any) -> Any:
+        manager = make_manager(*args, **kwargs)
+        manager._DownloadManager__downloader = Downloader(builder.MAX_SIMULTANEOUS_DOWNLOADS)
+        return manager
+
+    builder._make_download_manager = impatient_manager

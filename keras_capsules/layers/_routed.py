@@ -1,0 +1,218 @@
+"""The base of the routed layers. A layer holds the matrices, and its routing does the rest."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import keras
+from keras import ops
+
+from keras_capsules import _checks, _compat, _config
+from keras_capsules._backend import Shape, Tensor, is_exporting
+from keras_capsules.layers._base import KernelLayer
+from keras_capsules.ops._sharing import Sharing
+from keras_capsules.ops._windows import Windows
+from keras_capsules.routing import Routing, Votes
+from keras_capsules.routing import _base as contract
+
+MAX_ROUTING_WEIGHTS = 2**28  # 1 GiB, which gradients and Adam make 4 GiB
+
+
+def of_routing(name: str) -> Any:
+    """A layer's attribute that its routing keeps."""
+    return property(
+        lambda layer: getattr(layer.routing, name),
+        lambda layer, value: setattr(layer.routing, name, value),
+    )
+
+
+class RoutedLayer(KernelLayer):
+    """Routing runs in float32 under mixed precision."""
+
+    _default_routing: ClassVar[type[Routing]]
+    _has_activations: ClassVar[bool]
+    _algorithms: ClassVar[tuple[str, ...]] = ("auto", "direct")
+
+    _sharing: Any
+    _windows: Any
+
+    routing_iterations = of_routing("iterations")
+
+    def __init__(
+        self,
+        shorthand: Mapping[str, Any],
+        /,
+        *,
+        routing: Routing | None = None,
+        routing_iterations: int = 3,
+        algorithm: str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        """`shorthand` holds the layer's arguments that stand for those of its default routing."""
+        super().__init__(**{**kwargs, "autocast": False})
+        self.algorithm = _checks.choice("algorithm", algorithm, self._algorithms)
+        iterations = _checks.whole("routing_iterations", routing_iterations)
+        default = self._default_routing(iterations=iterations, **shorthand, name="routing")
+        self._shorthand = ("routing_iterations", *shorthand)
+        self._implied_routing = default if routing is None else None
+        if routing is not None:
+            self._refuse_shorthand(default)
+        self.routing = contract.take(default if routing is None else routing, self.variable_dtype)
+        if not self.trainable:
+            self.routing.trainable = False
+
+    def _refuse_shorthand(self, implied: Routing) -> None:
+        for name, parameter in _config.named_parameters(self._default_routing).items():
+            if getattr(implied, name) != parameter.default:
+                argument = "routing_iterations" if name == "iterations" else name
+                raise ValueError(
+                    f"`{argument}` is shorthand for the default routing, and does not reach the "
+                    f"`routing` that was given. Set it there, as in "
+                    f"routing.{type(implied).__name__}({name}=...)."
+                )
+
+    def _stored_arguments(self) -> list[str]:
+        left_out = ("routing",) if self.routing is self._implied_routing else self._shorthand
+        return [name for name in super()._stored_arguments() if name not in left_out]
+
+    def load_own_variables(self, store: Any) -> None:
+        kernel, *others = [store[str(index)] for index in range(len(store.keys()))] or [None]
+        if others and len(others) == len(self.routing.weights):
+            contract.load_from_layer(self.routing, others)
+            store = {"0": kernel}
+        super().load_own_variables(store)
+
+    # Building.
+
+    def _make_windows(self, shape: Shape, kernel_size: Any, strides: Any, padding: str) -> Windows:
+        """The windows over `(batch, *grid, types, dim)`."""
+        if not 4 <= len(shape) <= 6 or None in shape[1:]:
+            raise self._shape_error(
+                "takes capsules (batch, *grid, types, dim) on a fixed grid of 1 to 3 axes: "
+                "put a primary capsule layer before it, and give the model a full input shape",
+                shape,
+            )
+        grid = shape[1:-2]
+        self._output_grid(grid, kernel_size, strides, padding)
+        kernel = _checks.per_axis("kernel_size", kernel_size, len(grid))
+        steps = _checks.per_axis("strides", strides, len(grid))
+        return Windows(grid, shape[-2], kernel, steps, padding)
+
+    def _add_matrices(self, shape: tuple[int, ...], deviation: float) -> None:
+        count = math.prod(shape)
+        if count > MAX_ROUTING_WEIGHTS:
+            raise ValueError(
+                f"{type(self).__name__} `{self.name}` would need {count / 1e6:.0f}M routing "
+                f"weights of shape {shape}, about {count * 16 / 1e9:.0f} GB in training. Use "
+                'smaller images, stem="compact", or shared matrices (STMCapsNet, SharedCapsule).'
+            )
+        self.kernel = self.add_weight(
+            name="kernel",
+            shape=shape,
+            initializer=self._initializer(deviation),
+            regularizer=self.kernel_regularizer,
+            autocast=False,
+        )
+
+    def _build_routing(
+        self,
+        votes_shape: Shape,
+        *,
+        sharing: Sharing | None = None,
+        windows: Windows | None = None,
+    ) -> None:
+        """Build the routing for votes `(children, parents, dim)`, if it can read them."""
+        self._sharing, self._windows = sharing, windows
+        contract.connect(self.routing, sharing, windows)
+        self._check_pairing()
+        children, parents, dim = votes_shape
+        inputs = {}
+        wanted: Any = (None, parents, dim)
+        if self._has_activations:
+            inputs["activations"] = keras.KerasTensor((None, children), self.variable_dtype)
+            wanted = [wanted, (None, parents)]
+        result = self.routing(
+            keras.KerasTensor((None, *votes_shape), self.variable_dtype), **inputs
+        )
+        nested = isinstance(result, list | tuple)
+        found = [x.shape for x in result] if nested else getattr(result, "shape", result)
+        if found != wanted:
+            raise ValueError(
+                f"{type(self.routing).__name__}.call must return {wanted} in `{self.name}`, from "
+                f"votes of shape {(None, *votes_shape)}: (batch, children, parents, dim). "
+                f"It returned {found}."
+            )
+
+    def _check_pairing(self) -> None:
+        activations = _config.named_parameters(self.routing.call).get("activations")
+        pair = f"{type(self.routing).__name__} cannot route in {type(self).__name__} `{self.name}`"
+        if self._has_activations and activations is None:
+            raise ValueError(
+                f"{pair}: matrix capsules need a routing whose `call` takes `activations` and "
+                "returns (poses, activations), such as routing.EM()."
+            )
+        if not self._has_activations and activations and activations.default is activations.empty:
+            raise ValueError(
+                f"{pair}: it needs the children's activations, which vector capsules lack. Use "
+                "routing.Dynamic() here, or ConvMatrixCapsule and ClassMatrixCapsule."
+            )
+
+    # Routing.
+
+    def _parts(self, inputs: Tensor, mask: Tensor) -> dict[str, Any]:
+        """The tensors among the fields of `Votes`."""
+        raise NotImplementedError
+
+    def _votes(self, inputs: Tensor, mask: Tensor) -> Votes:
+        return Votes(
+            **self._parts(inputs, mask),
+            algorithm="export" if is_exporting() else self.algorithm,
+            sharing=self._sharing,
+            windows=self._windows,
+        )
+
+    def _route(self, inputs: Tensor, mask: Tensor, training: bool) -> Any:
+        self._record(inputs, mask)
+        votes = self._votes(inputs, mask)
+        if self.algorithm == "direct":
+            return contract.plain_call(self.routing, votes, bool(training))
+        return self.routing.fast_call(votes, bool(training))
+
+    def couplings(self, inputs: Tensor, *, mask: Tensor = None) -> Tensor:
+        """The share that each child sent to each parent, in the routing's last iteration.
+
+        Returns:
+            The input's shape, with the parents in place of its last axis. From a convolutional
+            layer, `(batch, *new_grid, window positions · types, num_types)`.
+        """
+        inputs = ops.convert_to_tensor(inputs)
+        if not self.built:
+            self.build(tuple(inputs.shape))
+        _compat.check_input(self, inputs)
+        votes = self._votes(inputs, mask)
+        extras = contract.wanted_by(
+            self.routing.couplings, activations=votes.activations, mask=votes.mask
+        )
+        shares = masked(self.routing.couplings(votes.compute(), **extras), votes.mask)
+        windows = self._windows
+        axes = ops.shape(inputs)[1:-1] if windows is None else (*windows.grid, windows.size)
+        return ops.reshape(shares, (-1, *axes, self.kernel.shape[1]))
+
+
+def spread(mask: Tensor, x: Tensor) -> Tensor:
+    """A mask of `x`'s leading axes, as one value for each capsule: `(..., 1)`."""
+    mask = ops.cast(mask, "bool")
+    while len(mask.shape) < len(x.shape):
+        mask = ops.expand_dims(mask, -1)
+    return ops.broadcast_to(mask, (*ops.shape(x)[:-1], 1))
+
+
+def masked(x: Tensor, mask: Tensor) -> Tensor:
+    return x if mask is None else ops.where(spread(mask, x), x, ops.zeros_like(x))
+
+
+def fixed_shape(shape: Shape, first_axis: int = 1) -> keras.layers.InputSpec:
+    """A spec that holds the axes from `first_axis` on as they are in `shape`."""
+    rank = len(shape) if first_axis > 0 else None
+    axes = range(first_axis, len(shape) if first_axis > 0 else 0)
+    return keras.layers.InputSpec(ndim=rank, axes={axis: shape[axis] for axis in axes})

@@ -1,0 +1,43 @@
+"""The warning for a stack of routed layers whose capsules have shrunk to nothing."""
+
+import warnings
+from typing import Any
+
+from keras import ops
+
+from keras_capsules import _compat
+from keras_capsules._backend import Tensor, call_if, tensorflow
+from keras_capsules.layers._vector import VectorRoutedLayer
+from keras_capsules.ops._squash import SHORTEST
+
+
+class VanishingWatch:
+    """Warns once, of a batch in which no length is long enough to have a gradient."""
+
+    def __init__(self) -> None:
+        self._stack: list[str] | None = None  # the routed layers' names, where they are known
+        self._warned = False
+
+    def note_layers(self, layers: list[Any] | None) -> None:
+        if layers is not None:
+            self._stack = sorted({x.name for x in layers if isinstance(x, VectorRoutedLayer)})
+
+    @property
+    def applies(self) -> bool:
+        return self._stack is None or len(self._stack) > 1
+
+    def check(self, lengths: Tensor) -> None:
+        if self.applies and not (tensorflow() and _compat.in_xla()):
+            call_if(ops.max(ops.stop_gradient(lengths)) < 1.01 * SHORTEST, self._warn)
+
+    def _warn(self) -> None:
+        if self._warned:
+            return
+        self._warned = True
+        names = f" after the routed layers {', '.join(self._stack)}" if self._stack else ""
+        warnings.warn(
+            f"The capsules' lengths have vanished{names}, so the model gets no gradient from this "
+            "batch. Each squash makes a short capsule far shorter. Put a "
+            "layers.CapsuleNormalization() before each routed layer.",
+            stacklevel=1,
+        )

@@ -1,0 +1,150 @@
+"""`compile`, `fit`, `evaluate` and `predict`, with defaults, checks and schedules."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_capsules import _checks, _compat
+from keras_capsules.metrics import CapsuleAccuracy
+from keras_capsules.models import _batches, _compiling, _inputs
+from keras_capsules.models._label_forms import for_any_labels
+from keras_capsules.models._task import describe
+
+
+def _arguments(method: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments by name, defaults included."""
+    call = inspect.signature(method).bind(*args, **kwargs)
+    call.apply_defaults()
+    given = dict(call.arguments)
+    extra = given.pop("kwargs", {})
+    return {**given, **extra}
+
+
+def _batched(given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `fit`, `evaluate` or `predict`, with any arrays made into batches."""
+    names = [name for name in ("x", "y", "sample_weight") if name in given]
+    batches = _batches.from_arrays(
+        [given[name] for name in names], given["batch_size"], given.get("shuffle", False)
+    )
+    if batches is None:
+        return given
+    shuffled = {"shuffle": False} if "shuffle" in given else {}
+    return {**given, **dict.fromkeys(names), "x": batches, **shuffled}
+
+
+class ScheduledModel(keras.Model):
+    """The part of `CapsuleClassifier` that surrounds Keras's own training step."""
+
+    default_learning_rate: float
+    multi_label: bool
+    schedule_steps: int | None = None
+
+    def _own_layers(self) -> list[Any]:
+        """The encoder's layers that L2 and Muon apply to."""
+        raise NotImplementedError
+
+    def default_loss(self) -> keras.losses.Loss:
+        raise NotImplementedError
+
+    def compile(
+        self,
+        optimizer: Any = "auto",
+        loss: Any = "auto",
+        *,
+        metrics: Any = "auto",
+        learning_rate: float | None = None,
+        schedule_steps: int | None = None,
+        muon: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Configure training. Other arguments are those of `keras.Model.compile`.
+
+        Args:
+            optimizer: `"auto"` is Adam, with a warm-up and a cosine decay over each `fit`.
+            loss: `"auto"` is `MarginLoss`, or `SpreadLoss` where the capsules have activations.
+            metrics: `"auto"` is `accuracy`. Keras's metrics take integer and one-hot labels alike.
+            learning_rate: The peak rate of the `"auto"` optimiser.
+            schedule_steps: The length of the schedules in batches, counted over all calls to
+                `fit`. By default each `fit` works out its own length.
+            muon: Have the `"auto"` optimiser train the inner convolutions with Muon.
+        """
+        muon = _checks.flag("muon", muon)
+        if optimizer == "auto":
+            rate = self.default_learning_rate if learning_rate is None else learning_rate
+            optimizer = _compiling.scheduled_optimizer(rate, muon)
+        elif muon:
+            raise ValueError('`muon` belongs to optimizer="auto". Leave out one of the two.')
+        elif learning_rate is not None:
+            raise ValueError(
+                '`learning_rate` belongs to optimizer="auto". Set the rate on your own optimiser.'
+            )
+        if schedule_steps is not None:
+            schedule_steps = _checks.whole("schedule_steps", schedule_steps)
+        _compiling.select_for_muon(optimizer, self, self._own_layers())
+        accuracy = [CapsuleAccuracy(multi_label=self.multi_label)]
+        super().compile(
+            optimizer=optimizer,
+            loss=self.default_loss() if loss == "auto" else loss,
+            metrics=accuracy if metrics == "auto" else for_any_labels(metrics),
+            weighted_metrics=for_any_labels(kwargs.pop("weighted_metrics", None)),
+            **kwargs,
+        )
+        self._requested_jit = kwargs.get("jit_compile", "auto")
+        self.schedule_steps = schedule_steps
+        if schedule_steps:
+            self._plan_run(0, schedule_steps)
+
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        """`keras.Model.fit`, after checking the data and fitting the schedules to the run."""
+        given = _arguments(super().fit, args, kwargs)
+        task, steps = describe(self), _inputs.steps_per_epoch(given)
+        given["x"] = _inputs.checked(task, given["x"], given["y"])
+        if isinstance(given["validation_data"], tuple | list):
+            _inputs.checked(task, *given["validation_data"][:2])
+            size = given["validation_batch_size"] or given["batch_size"]
+            if (batches := _batches.from_arrays(given["validation_data"], size)) is not None:
+                given["validation_data"] = batches
+        else:
+            given["validation_data"] = _inputs.checked(task, given["validation_data"])
+        if self.compiled:
+            if self.schedule_steps:
+                done = int(ops.convert_to_numpy(self.optimizer.iterations))
+                self._plan_run(done, self.schedule_steps)
+            elif steps:
+                self._plan_run(given["initial_epoch"] * steps, given["epochs"] * steps)
+            else:
+                self._plan_run(0, None)
+        needs_arrays = given["validation_split"] or given["class_weight"]
+        return super().fit(**(given if needs_arrays else _batched(given)))
+
+    def _plan_run(self, done: int, total: int | None) -> None:
+        _compiling.plan_run(self.optimizer, done, total)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if _compat.is_validating(kwargs):  # `fit` has checked its validation data
+            return super().evaluate(*args, **kwargs)
+        given = _arguments(super().evaluate, args, kwargs)
+        given["x"] = _inputs.checked(describe(self), given["x"], given["y"])
+        return super().evaluate(**_batched(given))
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """Class scores `(batch, classes)`, each from 0 to 1. They need not sum to 1."""
+        given = _arguments(super().predict, (_inputs.checked(describe(self), x), *args), kwargs)
+        return super().predict(**_batched(given))
+
+    def get_compile_config(self) -> dict[str, Any]:
+        config = super().get_compile_config()
+        # Keras would store what "auto" came to here, which is very slow on another backend.
+        return config and {
+            **config,
+            "jit_compile": self._requested_jit,
+            "schedule_steps": self.schedule_steps,
+        }
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.optimizer is not None:
+            self.optimizer.build(self.trainable_variables)

@@ -1,0 +1,53 @@
+"""What reaches a model's capsule layers, wherever in the model they lie."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_capsules import _checks
+from keras_capsules._backend import Tensor
+from keras_capsules.layers._base import Call, recorded_calls
+from keras_capsules.layers._routed import RoutedLayer
+from keras_capsules.models import _inputs
+from keras_capsules.models._task import describe
+
+
+def in_batches(
+    model: Any, function: Callable[[Tensor], Tensor], images: Any, batch_size: int
+) -> np.ndarray:
+    """`function` of an array of the model's images, or of a dataset of batches."""
+    task = describe(model)
+    batches = images = _inputs.checked(task, images)
+    if hasattr(images, "shape"):
+        size = _checks.whole("batch_size", batch_size)
+        batches = (images[start : start + size] for start in range(0, len(images), size))
+    results = []
+    for batch in batches:
+        pixels = ops.convert_to_numpy(batch[0] if isinstance(batch, tuple) else batch)
+        result = function(pixels.astype("float32").reshape(-1, *task.image_shape))
+        results.append(ops.convert_to_numpy(ops.cast(result, "float32")))
+    return np.concatenate(results)
+
+
+def random_images(model: Any, count: int) -> np.ndarray:
+    task = describe(model)
+    size = (count, *task.image_shape)
+    return np.random.default_rng(0).uniform(*task.pixel_range, size).astype("float32")
+
+
+def last_call(model: Any, kind: type, images: Any = None) -> Call | None:
+    """The last call of a layer of this kind as the model scores `images`, or a random one."""
+    with recorded_calls() as calls:
+        model(random_images(model, 1) if images is None else images)
+    return next((call for call in reversed(calls) if isinstance(call.layer, kind)), None)
+
+
+def couplings(model: Any, images: Any, batch_size: int) -> np.ndarray:
+    def of_batch(x: Tensor) -> Tensor:
+        if (call := last_call(model, RoutedLayer, x)) is None:
+            raise ValueError("This model has no couplings. That needs a routed layer.")
+        return call.layer.couplings(call.inputs, mask=call.mask)
+
+    return in_batches(model, of_batch, images, batch_size)

@@ -1,0 +1,120 @@
+"""The named models: what `--model` and `Recipe(model=...)` can stand for."""
+
+import copy
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from keras_capsules import layers
+from keras_capsules.layers._routed import MAX_ROUTING_WEIGHTS
+from keras_capsules.models._capsnet import CapsNet
+from keras_capsules.models._cnn import plain_cnn
+from keras_capsules.models._matrix import MatrixCapsNet
+from keras_capsules.models._stm import STMCapsNet
+
+UNNAMED = "custom"  # what a run records of a model that was handed to it
+
+_RECIPE_KEYS = ("arguments", "augment", "batch_size", "epochs", "learning_rate", "patience")
+
+
+@dataclass(frozen=True)
+class NamedModel:
+    name: str
+    build: Callable[..., Any]
+    recipe: Mapping[str, Any] = field(default_factory=dict)
+    space: Any = field(default_factory=dict)
+
+
+_models: dict[str, NamedModel] = {}
+
+
+def register_model(
+    name: str,
+    build: Callable[..., Any],
+    *,
+    recipe: Mapping[str, Any] | None = None,
+    space: Mapping[str, Any] | Callable[..., Mapping[str, Any]] | None = None,
+) -> None:
+    """Give a model a name, under which the commands, recipes and searches take it.
+
+    Args:
+        name: Letters, digits, `-` and `_`. Only the same function may register it again.
+        build: `build(input_shape, num_classes, **arguments)` returns a `CapsuleClassifier` or a
+            plain Keras classifier. It also gets `class_names`, `multi_label` and `standardize`
+            from the data, if it names them.
+        recipe: Its defaults for any of a `Recipe`'s `arguments`, `augment`, `batch_size`,
+            `epochs`, `learning_rate` and `patience`.
+        space: What a search varies besides the learning rate, as `tuning.search` takes it. Or a
+            function that returns that, given a function that builds the model from arguments.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name) or name == UNNAMED:
+        raise ValueError(
+            f"`name` must be letters, digits, - and _, and not {UNNAMED!r}. Received: {name!r}"
+        )
+    if not callable(build) or (hasattr(build, "trainable_weights") and not isinstance(build, type)):
+        raise ValueError(
+            "`build` must be a function build(input_shape, num_classes, **arguments) that returns "
+            f"a model. Received: {build!r}"
+        )
+    if name in _models and _origin(_models[name].build) != _origin(build):
+        raise ValueError(f"There is a model named {name!r} already. Choose another name.")
+    if not isinstance(recipe, Mapping | None) or set(recipe or ()) - set(_RECIPE_KEYS):
+        raise ValueError(
+            f"`recipe` must be a dict with any of {', '.join(_RECIPE_KEYS)}. Received: {recipe!r}"
+        )
+    _models[name] = NamedModel(name, build, copy.deepcopy(recipe or {}), space or {})
+
+
+def model_names() -> list[str]:
+    """The names that are registered, the built-in ones first."""
+    return list(_models)
+
+
+def named_model(name: str) -> NamedModel | None:
+    return _models.get(name)
+
+
+def _origin(build: Any) -> tuple[Any, ...]:
+    """Stays the same when a notebook's cell is run again."""
+    return getattr(build, "__module__", None), getattr(build, "__qualname__", None)
+
+
+# A tuple is a range, and a list holds choices.
+_VECTOR_SPACE = {
+    "absent_weight": (0.1, 1.0),
+    "positive_margin": (0.7, 0.99),
+    "negative_margin": (0.01, 0.3),
+    "routing_iterations": [1, 2, 3, 4, 5],
+    "reconstruction_weight": (1e-5, 1e-2),
+}
+
+
+def _stm_space(build: Callable[..., Any]) -> dict[str, Any]:
+    model = build(num_shared_matrices=1)  # one fits any grid, which the default number may not
+    (head,) = (layer for layer in model.layers if isinstance(layer, layers.SharedCapsule))
+    *grid, types, dim = head.input.shape[1:]
+    counts: list[int | None] = [n for n in (1, 2, 3, 5, 8, 12, 16) if n <= math.prod(grid)]
+    if math.prod((*grid, types, dim, *head.output.shape[1:])) <= MAX_ROUTING_WEIGHTS:
+        counts.insert(0, None)
+    return {"num_shared_matrices": counts, **_VECTOR_SPACE, "l2_weight": (1e-7, 1e-3)}
+
+
+_MATRIX_SPACE = {
+    "inverse_temperature": (0.25, 4.0),
+    "temperature": (2.0, 64.0),
+    "margin_start": (0.05, 0.5),
+    "margin_end": (0.5, 1.0),
+}
+_COMPACT = {"arguments": {"stem": "compact"}}
+
+register_model("capsnet", CapsNet, recipe=_COMPACT, space=_VECTOR_SPACE)
+register_model("stm", STMCapsNet, recipe=_COMPACT, space=_stm_space)
+register_model("matrix", MatrixCapsNet, recipe={"batch_size": 32}, space=_MATRIX_SPACE)
+register_model(
+    "cnn",
+    plain_cnn,
+    recipe={"learning_rate": 1e-2},
+    space={"dropout": (0.0, 0.5), "l2_weight": (1e-6, 3e-3)},
+)

@@ -1,0 +1,138 @@
+"""`.keras` files of any classifier: writing, reading, and proving that both work."""
+
+import contextlib
+import dataclasses
+import json
+import re
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_capsules.models._classifier import CapsuleClassifier
+from keras_capsules.models._inside import random_images
+from keras_capsules.models._task import Task, describe
+
+_TASK_MEMBER = "task.json"  # inside a plain classifier's file, where Keras ignores it
+_TOLERANCE = 1e-3
+# What differs between two copies of one network, in a config.
+_INCIDENTAL = {
+    *("name", "keras_history", "input_layers", "output_layers", "pretrained"),
+    *("module", "shared_object_id", "build_config", "compile_config"),
+}
+
+
+def label(model: Any, task: Task) -> None:
+    """Give a model the attributes from which `describe` reads `task`."""
+    for name, value in dataclasses.asdict(task).items():
+        setattr(model, name, value)
+
+
+def save_model(model: Any, file: Path) -> None:
+    model.save(file)
+    if not isinstance(model, CapsuleClassifier):  # ours keep this in their config
+        with zipfile.ZipFile(file, "a") as archive:
+            archive.writestr(_TASK_MEMBER, json.dumps(dataclasses.asdict(describe(model))))
+
+
+def load_model(file: Path, *, compile: bool) -> Any:
+    """Keras's safe mode stays on, and no module is imported on the file's word."""
+    try:
+        return _load(file, compile)
+    except (TypeError, KeyError, zipfile.BadZipFile) as error:
+        if missing := _missing_object(error):
+            raise ValueError(
+                f"{file} needs `{missing}`, which is not defined here. Name the file that "
+                "registers it with --import my_file.py (in Python, import that module first)."
+            ) from None
+        raise ValueError(f"{file} cannot be loaded: {str(error)[:500]}") from None
+
+
+def _load(file: Path, compile: bool) -> Any:
+    model = keras.saving.load_model(file, compile=compile)
+    with zipfile.ZipFile(file) as archive:
+        if _TASK_MEMBER in archive.namelist():
+            fields = json.loads(archive.read(_TASK_MEMBER))
+            label(
+                model,
+                Task(**{field.name: fields[field.name] for field in dataclasses.fields(Task)}),
+            )
+    return model
+
+
+def _missing_object(error: BaseException) -> str | None:
+    found = re.search(r"Could not locate (?:class|function) '(.+?)'", str(error))
+    return found and found[1].rpartition(">")[2]
+
+
+@contextlib.contextmanager
+def refusing_unsaveable() -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:  # from the user's own `get_config` and constructors too
+        if missing := _missing_object(error):
+            cause = (
+                f"`{missing}` is not registered. Put "
+                "@keras.saving.register_keras_serializable() above it."
+            )
+        else:
+            detail = str(error).rpartition("Exception encountered:")[2].strip()
+            cause = (
+                "give each class of your own a `get_config` that returns its constructor's "
+                "arguments, and use a layer in place of a Python lambda. "
+                f"Keras said: {detail[:400]}"
+            )
+        raise ValueError(f"This model could not be saved and loaded again: {cause}") from error
+
+
+def reloaded(model: Any) -> Any:
+    """A copy that has been through a file. Refuses a model that does not survive that."""
+    if model.compiled and model.optimizer is not None and not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+    with tempfile.TemporaryDirectory() as folder, refusing_unsaveable():
+        save_model(model, file := Path(folder, "model.keras"))
+        return _load(file, compile=True)
+
+
+def checked_copy(model: Any) -> Any:
+    """`reloaded`, which must also give the model's answers."""
+    copy, images = reloaded(model), random_images(model, 2)
+    before, after = (ops.convert_to_numpy(ops.cast(m(images), "float32")) for m in (model, copy))
+    if not np.allclose(
+        after, before, rtol=_TOLERANCE, atol=_TOLERANCE * np.abs(before).max(), equal_nan=True
+    ):
+        raise ValueError(
+            "This model gives other answers after it is saved and loaded again. Check that each "
+            "`get_config` returns all of its constructor's arguments, that all state is in "
+            "weights, and that inference is not random."
+        )
+    return copy
+
+
+def same_network(first: Any, second: Any) -> bool:
+    """Whether two loaded models differ only in their names and their weights' values."""
+
+    def essence(config: Any) -> Any:
+        if isinstance(config, dict):
+            return {key: essence(value) for key, value in config.items() if key not in _INCIDENTAL}
+        return [essence(item) for item in config] if isinstance(config, list | tuple) else config
+
+    configs = [essence(keras.saving.serialize_keras_object(model)) for model in (first, second)]
+    return configs[0] == configs[1] and weight_shapes(first) == weight_shapes(second)
+
+
+def weight_shapes(model: Any) -> list[list[int]]:
+    return [list(weight.shape) for weight in model.weights]
+
+
+def title(model: Any) -> str:
+    kind = type(model).__name__
+    name = model.name if kind in ("Functional", "Sequential") else kind
+    return f"{name}, {model.count_params():,} parameters"

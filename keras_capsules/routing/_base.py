@@ -1,0 +1,167 @@
+"""The routing contract, and how a layer takes a routing on."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_capsules import _config
+from keras_capsules._backend import Tensor
+from keras_capsules.ops._sharing import Sharing
+from keras_capsules.ops._softmax import softmax
+from keras_capsules.ops._windows import Windows
+from keras_capsules.routing._votes import Votes
+
+
+class Routing(keras.layers.Layer):
+    """A way from votes to parents. A subclass needs only `call`.
+
+    It is a Keras layer: make weights in `build(votes_shape)`, and register the class so that it
+    can be loaded. It computes in float32 under mixed precision. Each routed layer has a routing
+    of its own; a second layer that is given the same object takes a fresh copy.
+
+    `call(votes)` takes `(batch, children, parents, dim)` and returns `(batch, parents, dim)`. It
+    may also take `training`, and `mask`: `(batch, children)`, false for padding. To route matrix
+    capsules, it takes `activations` `(batch, children)` and returns `(poses, activations)`. If
+    `activations` has a default, the routing suits both kinds of capsule.
+
+    In a convolutional layer each window is a sample, and only `softmax` looks beyond it.
+
+    >>> class Mean(Routing):
+    ...     def call(self, votes):
+    ...         return keras.ops.mean(votes, axis=1)
+    >>> Mean()(keras.ops.ones((1, 7, 3, 5))).shape
+    TensorShape([1, 3, 5])
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        _config.check_layer_keywords(type(self), kwargs)
+        super().__init__(**{"dtype": "float32", **kwargs, "autocast": False})
+        self.supports_masking = True
+        self._taken = False
+        self._loaded_by_layer = False
+        self._sharing: Sharing | None = None
+        self._windows: Windows | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """A class that changes the maths must not inherit the short cuts to the old maths."""
+        super().__init_subclass__(**kwargs)
+        outdated = {"call": ("fast_call", "couplings"), "softmax": ("fast_call",)}
+        for changed in outdated.keys() & vars(cls).keys():
+            for name in set(outdated[changed]) - vars(cls).keys():
+                setattr(cls, name, getattr(Routing, name))
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor = None) -> None:
+        return None  # parents are never padding
+
+    def add_weight(self, *args: Any, **kwargs: Any) -> Any:
+        """As in Keras, but the weight keeps its type within a mixed-precision layer."""
+        return super().add_weight(*args, **{"autocast": False, **kwargs})
+
+    # What a subclass may add.
+
+    def couplings(self, votes: Tensor) -> Tensor:
+        """The share that each child sent to each parent, `(batch, children, parents)`.
+
+        Like `call`, it may take `activations` and `mask`.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} does not tell its couplings. Give it a `couplings(votes)` "
+            "method that returns (batch, children, parents)."
+        )
+
+    def fast_call(self, votes: Votes, training: bool = False) -> Any:
+        """The result of `call`, from votes that need not be multiplied out.
+
+        Layers use it unless their `algorithm` is `"direct"`. Where your form does not apply,
+        return `super().fast_call(votes, training)`, which goes through `call`.
+        """
+        return plain_call(self, votes, training)
+
+    # What it can use.
+
+    def softmax(self, logits: Tensor, *, leaky: bool = False) -> Tensor:
+        """Normalise `(batch, children, parents)` over all parents of a child, in every window.
+
+        `leaky` adds a logit fixed at 0, and drops its share.
+        """
+        if self._windows is None:
+            return softmax(logits, leaky=leaky)
+        return ops.swapaxes(self._windows.softmax(ops.swapaxes(logits, 1, 2), leaky), 1, 2)
+
+    def num_matrices(self, votes_shape: Sequence[Any]) -> int:
+        """How many matrices the layer has for each parent. Unlike the children, they are fixed."""
+        return votes_shape[1] if self._sharing is None else self._sharing.num_matrices
+
+    def per_child(self, values: Tensor, votes: Tensor) -> Tensor:
+        """Repeat values for each matrix, `(matrices, ...)`, for its children: `(children, ...)`."""
+        values = ops.convert_to_tensor(values)
+        if self._sharing is None:
+            return values
+        return self._sharing.per_child(values, ops.shape(votes)[1])
+
+    # Saving.
+
+    def get_build_config(self) -> Any:
+        return None if self._taken else super().get_build_config()  # its layer builds it
+
+    def load_own_variables(self, store: Any) -> None:
+        early, self._loaded_by_layer = self._loaded_by_layer, False
+        if not early:
+            super().load_own_variables(store)
+
+
+class StoredByName(Routing):
+    """A routing whose config is its constructor's arguments, a subclass's included."""
+
+    def get_config(self) -> dict[str, Any]:
+        names = _config.constructor_arguments(type(self), ours_only=False)
+        arguments = {name: getattr(self, name) for name in names if hasattr(self, name)}
+        return {**super().get_config(), **{k: _config.stored(v) for k, v in arguments.items()}}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        return cls(**{name: _config.restored(value) for name, value in config.items()})
+
+
+def take(routing: Any, dtype: str) -> Routing:
+    """The routing for one layer, from an object or its config."""
+    routing = _config.restored(routing)
+    if not isinstance(routing, Routing):
+        is_class = inspect.isclass(routing) and issubclass(routing, Routing)
+        example = f"{routing.__name__}()" if is_class else "routing.Dynamic()"
+        raise ValueError(
+            f"`routing` must be a routing object, such as {example}. Received: {routing!r}"
+        )
+    if routing._taken or routing.built:
+        routing = type(routing).from_config(routing.get_config())
+    routing._taken = True
+    routing.dtype_policy = dtype
+    return routing
+
+
+def connect(routing: Routing, sharing: Sharing | None, windows: Windows | None) -> None:
+    routing._sharing, routing._windows = sharing, windows
+
+
+def load_from_layer(routing: Routing, values: Sequence[Any]) -> None:
+    """Take the weights that release 0.1 stored in the layer, in place of the routing's own."""
+    routing.load_own_variables({str(index): value for index, value in enumerate(values)})
+    routing._loaded_by_layer = True
+
+
+def has_couplings(routing: Routing) -> bool:
+    return type(routing).couplings is not Routing.couplings
+
+
+def wanted_by(method: Callable[..., Any], **offered: Any) -> dict[str, Any]:
+    """Those of the optional arguments that exist and that `method` names."""
+    names = _config.named_parameters(method)
+    return {name: value for name, value in offered.items() if name in names and value is not None}
+
+
+def plain_call(routing: Routing, votes: Votes, training: bool) -> Any:
+    extras = {"activations": votes.activations, "mask": votes.mask, "training": training}
+    return routing(votes.compute(), **wanted_by(routing.call, **extras))

@@ -1,0 +1,91 @@
+"""Routing by agreement."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_capsules import _checks
+from keras_capsules._backend import Shape, Tensor, register
+from keras_capsules.ops._dynamic import dynamic_routing
+from keras_capsules.ops._squash import ACTIVATIONS, activation_name
+from keras_capsules.ops.fast import _dynamic as fast
+from keras_capsules.routing._base import StoredByName
+from keras_capsules.routing._votes import Votes
+
+_FACTORED_FROM_BATCH = 8
+_LARGEST_FACTORED_CHILD = 16
+
+
+@register
+class Dynamic(StoredByName):
+    """Dynamic routing between vector capsules (Sabour, Frosst and Hinton, 2017).
+
+        c_i = softmax over parents of b_i;   v_j = squash(Σ_i c_ij û_ij);   b_ij += û_ij · v_j
+
+    Input: votes `(batch, children, parents, dim)`. Output: `(batch, parents, dim)`.
+
+    Args:
+        iterations, activation, leaky: As in `ops.dynamic_routing`.
+        learn_prior: Learn the logits' start, one for each of the layer's matrices.
+
+    >>> Dynamic(iterations=2)(keras.ops.ones((1, 7, 3, 5))).shape
+    TensorShape([1, 3, 5])
+    """
+
+    def __init__(
+        self,
+        *,
+        iterations: int = 3,
+        activation: Any = "squash",
+        leaky: bool = False,
+        learn_prior: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.iterations = _checks.whole("iterations", iterations)
+        self.activation = activation_name(activation)
+        self.leaky = _checks.flag("leaky", leaky)
+        self.learn_prior = _checks.flag("learn_prior", learn_prior)
+        self.prior: Any = None
+
+    def compute_output_shape(self, votes_shape: Shape) -> Shape:
+        return (votes_shape[0], *votes_shape[2:])
+
+    def build(self, votes_shape: Shape) -> None:
+        if self.learn_prior:
+            shape = (self.num_matrices(votes_shape), votes_shape[2])
+            self.prior = self.add_weight(name="prior", shape=shape, initializer="zeros")
+
+    def call(self, votes: Tensor) -> Tensor:
+        return self._route(votes)[0]
+
+    def couplings(self, votes: Tensor) -> Tensor:
+        return self._route(votes)[1]
+
+    def _route(self, votes: Tensor) -> tuple[Tensor, Tensor]:
+        return dynamic_routing(
+            votes,
+            iterations=self.iterations,
+            activation=self.activation,
+            leaky=self.leaky,
+            prior=None if self.prior is None else self.per_child(self.prior, votes),
+            softmax=self.softmax,
+            return_couplings=True,
+        )
+
+    def fast_call(self, votes: Votes, training: bool = False) -> Tensor:
+        prior = None if self.prior is None else ops.convert_to_tensor(self.prior)
+        activation = ACTIVATIONS[self.activation]
+        settings = fast.Settings(self.iterations, activation, self.leaky, prior, training)
+        if votes.sharing is not None:
+            return fast.from_groups(votes.groups(), votes.kernel, settings)
+        if votes.algorithm == "factored" or _factoring_pays(votes):
+            return fast.from_children(votes.children, votes.kernel, settings)
+        return fast.from_votes(votes.by_parent(), settings, votes.windows)
+
+
+def _factoring_pays(votes: Votes) -> bool:
+    batch, _, dim = votes.children.shape
+    few = isinstance(batch, int) and batch < _FACTORED_FROM_BATCH
+    small = dim <= min(votes.kernel.shape[-1], _LARGEST_FACTORED_CHILD)
+    return votes.algorithm == "auto" and votes.windows is None and small and not few

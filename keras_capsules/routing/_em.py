@@ -1,0 +1,91 @@
+"""Routing by expectation and maximisation."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from keras_capsules import _checks
+from keras_capsules._backend import Shape, Tensor, register
+from keras_capsules.ops import _em
+from keras_capsules.ops.fast import _em as fast
+from keras_capsules.routing._base import StoredByName
+from keras_capsules.routing._votes import Votes
+
+
+@register
+class EM(StoredByName):
+    """EM routing between matrix capsules (Hinton, Sabour and Frosst, 2018).
+
+    It fits a Gaussian to each parent's votes, as `ops.em_routing` sets out, and learns the costs
+    `beta_u` and `beta_a`.
+
+    Input: votes `(batch, children, parents, dim)` and activations `(batch, children)`.
+    Output: poses `(batch, parents, dim)` and activations `(batch, parents)`.
+
+    Args:
+        iterations, inverse_temperature, temperature, variance_floor, normalize_cost:
+            As in `ops.em_routing`.
+
+    >>> poses, activations = EM()(keras.ops.ones((1, 7, 3, 16)), keras.ops.ones((1, 7)))
+    >>> poses.shape, activations.shape
+    (TensorShape([1, 3, 16]), TensorShape([1, 3]))
+    """
+
+    def __init__(
+        self,
+        *,
+        iterations: int = 3,
+        inverse_temperature: float | Sequence[float] = _em.INVERSE_TEMPERATURE,
+        temperature: float = _em.TEMPERATURE,
+        variance_floor: float = _em.VARIANCE_FLOOR,
+        normalize_cost: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.iterations = iterations
+        self.inverse_temperature = inverse_temperature
+        self.temperature = temperature
+        self.variance_floor = variance_floor
+        self.normalize_cost = _checks.flag("normalize_cost", normalize_cost)
+        self._settings()
+
+    def _settings(self) -> _em.Settings:
+        return _em.Settings(*(getattr(self, f.name) for f in dataclasses.fields(_em.Settings)))
+
+    def compute_output_shape(self, votes_shape: Shape) -> tuple[Shape, Shape]:
+        batch, _, parents, dim = votes_shape
+        return (batch, parents, dim), (batch, parents)
+
+    def build(self, votes_shape: Shape) -> None:
+        self.beta_u, self.beta_a = (
+            self.add_weight(name=name, shape=(votes_shape[2],), initializer="zeros")
+            for name in ("beta_u", "beta_a")
+        )
+
+    def call(self, votes: Tensor, activations: Tensor) -> tuple[Tensor, ...]:
+        return self._route(votes, activations)[:2]
+
+    def couplings(self, votes: Tensor, activations: Tensor) -> Tensor:  # type: ignore[override]
+        return self._route(votes, activations)[2]
+
+    def _route(self, votes: Tensor, activations: Tensor) -> tuple[Tensor, ...]:
+        return _em.em_routing(
+            votes,
+            activations,
+            self.beta_u,
+            self.beta_a,
+            **vars(self._settings()),
+            softmax=self.softmax,
+            return_assignments=True,
+        )
+
+    def fast_call(self, votes: Votes, training: bool = False) -> tuple[Tensor, Tensor]:
+        return fast.from_moments(
+            votes.by_parent(),
+            votes.activations,
+            self.beta_u,
+            self.beta_a,
+            self._settings(),
+            windows=votes.windows,
+            training=training,
+        )

@@ -1,0 +1,84 @@
+"""Deep stacks: the normalisation that lets them learn, and the warning where it is missing."""
+
+import warnings
+
+import keras
+import numpy as np
+import pytest
+from helpers import assert_close, compute, needs_tensorflow, normal, numpy, separable
+
+import keras_capsules as kc
+from keras_capsules import layers, losses
+
+X, Y = separable(32, (6, 5, 1), 3)
+
+
+def stack(depth, normalised, **options):
+    found = [layers.PrimaryCapsule(2, 4, 3)]
+    for index in range(depth):
+        found += [layers.CapsuleNormalization()] if normalised else []
+        found.append(layers.DenseCapsule(3 if index == depth - 1 else 6, 4, **options))
+    return found
+
+
+def sequential(routed, shape=X.shape[1:]):
+    scaling = keras.layers.Rescaling(1 / 255)
+    model = keras.Sequential([keras.Input(shape), scaling, *routed, layers.CapsuleLength()])
+    model.compile("adam", losses.MarginLoss(), metrics=["accuracy"])
+    return model
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1, 1e30])
+def test_normalisation_matches_the_loop(scale):
+    x = normal(2, 3, 5, 4, 6) * np.float32(scale)
+    x[1] /= 7
+    for sample, result in zip(x, compute(layers.CapsuleNormalization(), x), strict=True):
+        squares = [np.sum(sample[i].astype("float64") ** 2) for i in np.ndindex(3, 5, 4)]
+        assert_close(result, sample / np.sqrt(np.mean(squares)))
+
+
+def test_normalisation_counts_no_padding():
+    x, layer = normal(2, 5, 3, 4), layers.CapsuleNormalization()
+    expected = np.pad(numpy(layer(x[:, :2])), [(0, 0), (0, 3), (0, 0), (0, 0)])
+    x[:, 2:] = np.nan
+    assert_close(layer(x, mask=np.array([[1, 1, 0, 0, 0]] * 2, bool)), expected)
+
+
+def test_normalisation_refuses_matrix_capsules():
+    with pytest.raises(ValueError, match="is for vector capsules"):
+        layers.CapsuleNormalization()(layers.PrimaryMatrixCapsule(2)(keras.Input((3, 4, 5))))
+
+
+def test_a_vanished_stack_warns_once_and_a_normalised_one_does_not():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        for normalised in (True, False):
+            model = sequential(stack(4, normalised, routing_iterations=1))
+            model.fit(X, Y, batch_size=8, verbose=0)
+            found = [str(w.message) for w in caught if "CapsuleNormalization" in str(w.message)]
+            assert len(found) == (not normalised)
+    assert model.layers[-2].name in found[0]
+
+
+@needs_tensorflow
+def test_a_classifier_warns_under_xla_too():
+    encoder = keras.Sequential(stack(4, False, routing_iterations=1))
+    model = kc.CapsuleClassifier(X.shape[1:], 3, encoder=encoder, reconstruction_weight=0)
+    model.compile(jit_compile=True)
+    with pytest.warns(UserWarning, match="vanished.*CapsuleNormalization"):
+        assert np.isfinite(model.fit(X, Y, verbose=0).history["loss"]).all()
+
+
+@needs_tensorflow
+@pytest.mark.slow
+def test_six_routed_layers_learn_fashion_mnist():
+    sample = kc.data.load()
+    routed = [
+        keras.layers.Conv2D(32, 5, 2, activation="relu"),
+        layers.PrimaryCapsule(6, 8, 5, strides=2),
+    ]
+    for size in [(16, 8)] * 5 + [(10, 12)]:
+        routed += [layers.CapsuleNormalization(), layers.DenseCapsule(*size)]
+    model = sequential(routed, sample.image_shape)
+    model.fit(sample.train.dataset(batch_size=32, shuffle=True), epochs=3, shuffle=False, verbose=0)
+    assert model.evaluate(sample.validation.dataset(), verbose=0)[1] > 0.75

@@ -1,0 +1,108 @@
+"""Programs and files of release 0.1 keep working. `tools/make_released.py` wrote the files."""
+
+import csv
+import importlib
+import json
+import shutil
+
+import keras
+import numpy as np
+import pytest
+import stored
+from helpers import ROOT, assert_close, compute, needs_tensorflow, numpy
+
+from keras_capsules import data, training, tuning
+
+FOLDER = ROOT / "tests/released/0.1"
+
+
+def rows(file):
+    return list(csv.DictReader(file.read_text().splitlines()))
+
+
+def test_every_name_argument_default_and_option_is_still_there():
+    before = json.loads((FOLDER / "surface.json").read_text())
+    now = json.loads(json.dumps(stored.public_surface()))
+    for name, methods in before["names"].items():
+        module, _, member = name.rpartition(".")
+        thing = getattr(importlib.import_module(module), member)
+        for method, arguments in methods.items():
+            found = now["names"][name][method]
+            assert arguments.items() <= found.items(), (name, method)
+            by_position = [
+                [k for k, v in a.items() if "POSITIONAL" in v[0]] for a in (arguments, found)
+            ]
+            assert by_position[0] == by_position[1][: len(by_position[0])], (thing, method)
+    for command, options in before["options"].items():
+        assert set(options) <= set(now["options"][command])
+
+
+@pytest.mark.filterwarnings("ignore:Layer 'gru.*does not support masking")
+@pytest.mark.parametrize("name", stored.MODELS)
+def test_models_and_weights_files_give_the_same_answers(name):
+    x, expected = stored.inputs(name), dict(np.load(FOLDER / "models/outputs.npz"))
+    loaded, rebuilt = (
+        keras.saving.load_model(FOLDER / f"models/{name}.keras"),
+        stored.MODELS[name](),
+    )
+    rebuilt.optimizer.build(rebuilt.trainable_variables)
+    rebuilt.load_weights(FOLDER / f"models/{name}.weights.h5")
+    for a, b in zip(*(m.weights + m.optimizer.variables for m in (loaded, rebuilt)), strict=True):
+        np.testing.assert_array_equal(numpy(a), numpy(b))
+    assert_close(compute(rebuilt, x), expected[name], 1e-4)
+    if f"{name}_poses" in expected:
+        assert_close(loaded.poses(x[:2]), expected[f"{name}_poses"], 1e-4)
+        assert_close(loaded.couplings(x[:2]), expected[f"{name}_couplings"], 1e-4)
+
+    logs = loaded.fit(x, stored.Y, shuffle=False, verbose=0).history
+    wanted = {
+        k.split("_log_")[1]: float(v) for k, v in expected.items() if k.startswith(f"{name}_log_")
+    }
+    assert {key: values[0] for key, values in logs.items()} == pytest.approx(wanted, rel=1e-3)
+    assert_close(compute(loaded, x), expected[f"{name}_next"], 2e-3)
+
+
+@needs_tensorflow
+def test_a_stopped_run_goes_on_as_it_would_have(tmp_path):
+    folder = shutil.copytree(FOLDER / "stopped-run", tmp_path / "run")
+    training.train(data.load(FOLDER / "wide.npz"), folder, resume=True)
+    histories = rows(folder / "history.csv"), rows(FOLDER / "stopped-run-history.csv")
+    for row, wanted in zip(*histories, strict=True):
+        assert {k: float(v) for k, v in row.items()} == pytest.approx(
+            {k: float(v) for k, v in wanted.items()}, rel=1e-3
+        )
+
+
+@needs_tensorflow
+@pytest.mark.parametrize(
+    ("name", "source", "settings"),
+    [
+        ("matrix-search", "wide.npz", {"model": "matrix", "arguments": stored.MATRIX}),
+        (
+            "words-search",
+            "data.npz",
+            {"arguments": {**stored.WORDS, "attention": True, "leaky": True}},
+        ),
+    ],
+)
+def test_searches_give_the_same_best_setting(name, source, settings, tmp_path):
+    folder = shutil.copytree(FOLDER / name, tmp_path / name)
+    (folder / "best/saved_model").mkdir()  # left out of the stored files for its size
+    recipe = training.Recipe(**settings, epochs=1)
+    best = tuning.search(data.load(FOLDER / source), folder, recipe=recipe, max_trials=2)
+    before = json.loads((FOLDER / name / "best.json").read_text())
+    assert (best["trial"], best["hyperparameters"]) == (before["trial"], before["hyperparameters"])
+    assert rows(folder / "trials.csv") == rows(FOLDER / name / "trials.csv")
+    assert not (folder / "earlier-best").exists()
+
+
+@needs_tensorflow
+def test_a_stored_word_for_a_switch_keeps_the_meaning_that_it_had(tmp_path):
+    """Release 0.1 read `attention=no` as True."""
+    folder = shutil.copytree(FOLDER / "words-search", tmp_path / "search")
+    arguments = training.load_recipe(folder / "best.json").arguments
+    model = keras.saving.load_model(folder / "best/model.keras")
+    assert [arguments["attention"], arguments["leaky"], model.attention, model.leaky] == [True] * 4
+    recipe = training.Recipe(arguments=stored.WORDS, epochs=1)
+    with pytest.raises(ValueError, match=r'other settings.*"attention": true'):
+        tuning.search(data.load(FOLDER / "data.npz"), folder, recipe=recipe, max_trials=2)
