@@ -6,11 +6,13 @@ import pkgutil
 import re
 
 import keras
+import numpy as np
 import pytest
 from helpers import ROOT, separable, tiny_model
 from PIL import Image
 
 import keras_capsules as kc
+from keras_capsules.models import _registry
 
 
 def python_in(page):
@@ -21,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CARDS = sorted(ROOT.glob("exported_models/*/README.md"))
 
 
-@pytest.mark.parametrize("package", [kc.layers, kc.models])
+@pytest.mark.parametrize("package", [kc.layers, kc.models, kc.routing])
 def test_docstring_examples(package):
     names = [
         f"{package.__name__}.{module.name}" for module in pkgutil.iter_modules(package.__path__)
@@ -29,7 +31,8 @@ def test_docstring_examples(package):
     results = [
         doctest.testmod(importlib.import_module(n), extraglobs={"keras": keras}) for n in names
     ]
-    assert sum(result.attempted for result in results) >= len(package.__all__)
+    without = {"Votes", "model_names", "register_model"}  # the manual shows these
+    assert sum(result.attempted for result in results) >= len(set(package.__all__) - without)
     assert not any(result.failed for result in results)
 
 
@@ -38,6 +41,7 @@ def test_the_layers_page():
     found = {}
     exec(python_in(ROOT / "docs/layers.md"), found)
     assert [found[name].output_shape for name in ("images", "text", "matrix")] == [(None, 10)] * 3
+    assert np.median(found["images"](kc.data.load().test.images[:8])) > 1e-3
 
 
 @pytest.mark.parametrize(
@@ -46,6 +50,7 @@ def test_the_layers_page():
 def test_the_other_pages(page, tmp_path, monkeypatch):
     """They may assume `images`, `labels`, a compiled `model` and a folder `my_photos`."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_registry, "_models", dict(_registry._models))
     images, labels = separable(20, (32, 32, 3), 2)
     for index, (image, label) in enumerate(zip(images, labels, strict=True)):
         (tmp_path / f"my_photos/{label}").mkdir(parents=True, exist_ok=True)
@@ -53,7 +58,7 @@ def test_the_other_pages(page, tmp_path, monkeypatch):
     model = tiny_model("stm", (32, 32, 3), 2)
     model.compile()
     code = re.sub(r"epochs=\d+", "epochs=1", python_in(page))
-    exec(code, {"images": images, "labels": labels, "model": model})
+    exec(code, {"__name__": "page", "images": images, "labels": labels, "model": model})
     for written in re.findall(r'"((?:out|runs)/[\w.]+|saved_model|\w+\.(?:keras|png))"', code):
         assert (tmp_path / written).exists()
 

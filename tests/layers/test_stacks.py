@@ -49,6 +49,13 @@ def test_normalisation_refuses_matrix_capsules():
         layers.CapsuleNormalization()(layers.PrimaryMatrixCapsule(2)(keras.Input((3, 4, 5))))
 
 
+def test_only_a_layer_after_a_normalisation_starts_with_smaller_matrices():
+    x, (usual, after) = keras.Input((40, 8)), (layers.DenseCapsule(10, 16) for _ in range(2))
+    usual(x), after(layers.CapsuleNormalization()(x))
+    assert numpy(usual.kernel).std() == pytest.approx(0.4 * 10 / (40 * 16) ** 0.5, rel=0.02)
+    assert numpy(after.kernel).std() == pytest.approx(0.3 * numpy(usual.kernel).std(), rel=0.02)
+
+
 def test_a_vanished_stack_warns_once_and_a_normalised_one_does_not():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
@@ -81,4 +88,4 @@ def test_six_routed_layers_learn_fashion_mnist():
         routed += [layers.CapsuleNormalization(), layers.DenseCapsule(*size)]
     model = sequential(routed, sample.image_shape)
     model.fit(sample.train.dataset(batch_size=32, shuffle=True), epochs=3, shuffle=False, verbose=0)
-    assert model.evaluate(sample.validation.dataset(), verbose=0)[1] > 0.75
+    assert model.evaluate(sample.validation.dataset(), verbose=0)[1] > 0.78

@@ -219,7 +219,7 @@ def test_a_builders_arguments_can_be_searched():
 
 def test_each_trial_trains_a_copy_of_a_given_model(tmp_path, monkeypatch):
     images, folder = data.load(save_npz(tmp_path / "data.npz")), tmp_path / "search"
-    model, recipe = own_code.build_plain((12, 10, 1), 3), training.Recipe(epochs=1)
+    model, recipe = own_code.build_plain((12, 10, 1), 3), training.Recipe(epochs=1, batch_size=8)
     before, space = model.get_weights(), {"learning_rate": [1e-9, 0.05]}
     best = tuning.search(
         images, folder, model=model, recipe=recipe, space=space, algorithm="random"
