@@ -81,7 +81,11 @@ def call_if(condition: Tensor, function: Callable[[], None]) -> None:
     if keras.config.backend() == "jax":
         import jax
 
-        jax.lax.cond(condition, lambda: jax.debug.callback(function), lambda: None)
+        def checked(holds: Any) -> None:  # under `vmap`, both branches run
+            if holds:
+                function()
+
+        jax.lax.cond(condition, lambda: jax.debug.callback(checked, condition), lambda: None)
     elif (tf := tensorflow()) and not tf.executing_eagerly():
         tf.cond(condition, lambda: tf.group(tf.numpy_function(function, [], [])), tf.no_op)
     elif condition:

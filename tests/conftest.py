@@ -15,6 +15,13 @@ from _keras_capsules_cli import main
 gc.set_threshold(50_000, 20, 20)  # tracing allocates so much that collections add up
 
 
+@pytest.fixture(autouse=True, scope="module")
+def settled_heap():
+    """Keras and searches collect garbage in full, which takes seconds once many graphs exist."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def fresh_keras():
     keras.utils.set_random_seed(0)

@@ -13,6 +13,8 @@ from helpers import TINY, numpy, save_npz
 
 from keras_capsules import data
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def digits(tmp_path):

@@ -30,7 +30,8 @@ def test_every_name_argument_default_and_option_is_still_there():
             found = now["names"][name][method]
             assert arguments.items() <= found.items(), (name, method)
             by_position = [
-                [k for k, v in a.items() if "POSITIONAL" in v[0]] for a in (arguments, found)
+                [k for k, v in a.items() if v[0] == "POSITIONAL_OR_KEYWORD"]
+                for a in (arguments, found)
             ]
             assert by_position[0] == by_position[1][: len(by_position[0])], (thing, method)
     for command, options in before["options"].items():

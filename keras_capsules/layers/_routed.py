@@ -54,7 +54,7 @@ class RoutedLayer(KernelLayer):
         iterations = _checks.whole("routing_iterations", routing_iterations)
         default = self._default_routing(iterations=iterations, **shorthand, name="routing")
         self._shorthand = ("routing_iterations", *shorthand)
-        self._implied_routing = default if routing is None else None
+        self._routing_is_implied = routing is None
         if routing is not None:
             self._refuse_shorthand(default)
         self.routing = contract.take(default if routing is None else routing, self.variable_dtype)
@@ -72,7 +72,7 @@ class RoutedLayer(KernelLayer):
                 )
 
     def _stored_arguments(self) -> list[str]:
-        left_out = ("routing",) if self.routing is self._implied_routing else self._shorthand
+        left_out = ("routing",) if self._routing_is_implied else self._shorthand
         return [name for name in super()._stored_arguments() if name not in left_out]
 
     def load_own_variables(self, store: Any) -> None:

@@ -2,8 +2,10 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import keras
 
 from keras_capsules import _checks, _config
 from keras_capsules._backend import dtype_policy
@@ -85,3 +87,27 @@ def as_release_0_1_read(build: Any, stored: Mapping[str, Any]) -> dict[str, Any]
     """Release 0.1 took any word for True, even "no", and stored the word. Later ones store none."""
     flags = {name for name, p in _config.named_parameters(build).items() if _config.is_flag(p)}
     return {k: bool(v) if k in flags and isinstance(v, str) else v for k, v in stored.items()}
+
+
+def _places(parts: Sequence[Any]) -> Iterator[tuple[list[int], Any]]:
+    """Each layer with its path of positions. Automatic names differ from one build to the next."""
+    for position, part in enumerate(parts):
+        yield [position], part
+        for place, inner in _places(part.layers if isinstance(part, keras.Model) else []):
+            yield [position, *place], inner
+
+
+def frozen_places(parts: Sequence[Any]) -> list[list[int]]:
+    return [place for place, layer in _places(parts) if not layer.trainable]
+
+
+def freeze(parts: Sequence[Any], frozen: Sequence[Any]) -> None:
+    """The inverse of `frozen_places`. Release 0.1 stored the outer layers' names."""
+    if any(isinstance(entry, str) for entry in frozen):
+        for layer in parts:
+            if layer.name in frozen and layer.trainable:
+                layer.trainable = False
+    elif frozen:
+        for place, layer in _places(parts):
+            if layer.trainable == (place in frozen):
+                layer.trainable = place not in frozen

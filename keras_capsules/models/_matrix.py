@@ -6,7 +6,8 @@ from typing import Any
 from keras_capsules import _checks, layers
 from keras_capsules._backend import Tensor, register
 from keras_capsules.models import _arguments, _stems
-from keras_capsules.models._classifier import MARGIN_END, MARGIN_START, CapsuleClassifier
+from keras_capsules.models._classifier import CapsuleClassifier
+from keras_capsules.models._loss import MARGIN_END, MARGIN_START
 from keras_capsules.ops import _em
 
 _CONV_FILTERS = 32

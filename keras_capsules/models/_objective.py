@@ -1,4 +1,4 @@
-"""The parts of a classifier's loss that go beyond its compiled one."""
+"""The layers and the regulariser from which a classifier's loss is put together."""
 
 import threading
 from typing import Any

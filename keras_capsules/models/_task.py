@@ -82,10 +82,10 @@ def count_classes(model: keras.Model, image_shape: Sequence[int]) -> int:
     """This also builds a model that is not built."""
     scores = model.output if hasattr(model, "output") else model(keras.Input(tuple(image_shape)))
     found = [tuple(x.shape) for x in keras.tree.flatten(scores)]
-    if not isinstance(scores, keras.KerasTensor) or len(found[0]) != 2 or (found[0][1] or 0) < 2:
+    if isinstance(scores, dict) or [len(s) for s in found] != [2] or (found[0][1] or 0) < 2:
         raise ValueError(
             f"`{model.name}` must return one score for each class, (batch, classes), even for "
-            f"two classes. It returns {found[0] if len(found) == 1 else found}."
+            f"two classes. It returns {keras.tree.map_structure(lambda x: str(x.shape), scores)}."
         )
     return int(found[0][1])
 

@@ -14,7 +14,7 @@ from keras_capsules.models import CapsuleClassifier, _compiling, _storage
 from keras_capsules.models._label_forms import for_any_labels
 from keras_capsules.models._registry import NamedModel
 from keras_capsules.models._task import Task, count_classes, numbered
-from keras_capsules.optimizers import ScheduledMuon
+from keras_capsules.optimizers import ScheduledAdam, ScheduledMuon
 from keras_capsules.training._recipes import LOSS_ARGUMENTS, Recipe
 
 _PLAIN_LEARNING_RATE = 1e-3
@@ -62,8 +62,8 @@ def _label(model: Any, task: Task) -> None:
     names: Sequence[str] = list(getattr(model, "class_names", None) or numbered(classes))
     if task.class_names != numbered(classes) and names not in (task.class_names, numbered(classes)):
         raise ValueError(
-            f"The model's `class_names` are {names}, but the data's are {task.class_names}. Build "
-            "it without `class_names`, and it takes the data's."
+            f"The model's `class_names` are {names}, but the data's are {task.class_names}. "
+            "To train it on these classes, set `model.class_names = data.class_names`."
         )
     own: dict[str, Any] = {"pixel_range": getattr(model, "pixel_range", task.pixel_range)}
     if task.class_names == numbered(classes):
@@ -79,11 +79,15 @@ def _compile(
     if model.compiled:
         with _storage.refusing_unsaveable():
             settings = keras.saving.deserialize_keras_object(model.get_compile_config())
-    if settings.get("optimizer") is None:
+    own = _compiling.unwrapped(settings.get("optimizer"))
+    if own is None:
         default = getattr(model, "default_learning_rate", _PLAIN_LEARNING_RATE)
         settings["optimizer"] = _compiling.scheduled_optimizer(rate or default, muon)
+    elif muon and type(own) is ScheduledAdam:  # as `compile()` or an earlier run left it
+        settings["optimizer"] = ScheduledMuon.from_config(own.get_config())
+        _adjust(settings["optimizer"], rate, muon)
     else:
-        _adjust(_compiling.unwrapped(settings["optimizer"]), rate, muon)
+        _adjust(own, rate, muon)
     if settings.get("loss") is None:
         settings["loss"] = _default_loss(model, multi_label)
     if margins:

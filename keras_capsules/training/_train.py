@@ -189,7 +189,9 @@ def _start(
                 f"{resumed.path} was started with another network than this `model`. Resume it "
                 "with that network or without `model`, or start a new run."
             )
-        model.load_weights(resumed.checkpoint)
+        with strategy.scope():
+            model.compile_from_config(stored.get_compile_config())
+            model.load_weights(resumed.checkpoint)
     return model, progress
 
 

@@ -98,9 +98,7 @@ def search(
         "settings": _recipes.as_json(recipe),
     }
     if not _recipes.is_built_in(entry):
-        default = hypermodel._default_model(_batches.task_of(data))
-        _batches.for_fit(default, recipe, data)  # refuses a loss that does not suit the labels
-        identity["network"] = _storage.weight_shapes(_storage.checked_copy(default))
+        identity["network"] = _checked_network(hypermodel, data)
     _claim(folder, identity, worker)
     say = print if verbose else lambda *lines, **kwargs: None
     say(data, f"Searching in {folder}. Repeat the command to resume.", sep="\n", flush=True)
@@ -145,6 +143,18 @@ def search(
         run.path.rename(unused_path(folder / "earlier-best"))
     train(data, run.path, model=build, recipe=best, resume=True, verbose=verbose)
     return content
+
+
+def _checked_network(hypermodel: CapsuleHyperModel, data: ImageData) -> list[list[int]]:
+    """The shapes of a user's model, which is refused if it cannot give fair trials and a run."""
+    first, second = (hypermodel._default_model(_batches.task_of(data)) for _ in range(2))
+    if set(map(id, first.trainable_weights)) & set(map(id, second.trainable_weights)):
+        raise ValueError(
+            "The builder gives each model the same trainable layers, so each trial would go on "
+            "from the last. Make the layers inside the builder, or pass a model instead."
+        )
+    _batches.for_fit(first, hypermodel._recipe, data)  # refuses a loss that the labels do not suit
+    return _storage.weight_shapes(_storage.checked_copy(first))
 
 
 def _claim(folder: Path, identity: dict[str, Any], worker: bool) -> None:

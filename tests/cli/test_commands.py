@@ -40,6 +40,7 @@ def test_help_loads_no_heavy_library():
     }
 
 
+@pytest.mark.slow
 def test_every_form_of_a_model_predicts_and_evaluates_alike(project, cli):
     photos, folder = project
     assert "agree" in cli("export", folder, folder / "model.tflite")
@@ -58,12 +59,14 @@ def test_every_form_of_a_model_predicts_and_evaluates_alike(project, cli):
     assert np.ptp(scores, axis=0).max() <= 2e-4
 
 
+@pytest.mark.slow
 def test_other_data_is_resized_and_matched_by_class_name(project, cli, tmp_path):
     x, y = separable(30, (24, 20, 3), 3)
     np.savez(tmp_path / "more.npz", x=x, y=2 - y, class_names=NAMES[::-1])
     assert "100.00% on 30 images" in cli("evaluate", project[1], tmp_path / "more.npz")
 
 
+@pytest.mark.slow
 def test_the_report_is_one_page_in_which_names_stay_text(project, cli, tmp_path):
     folder = shutil.copytree(project[1], tmp_path / "<i>run")
     cli("report", folder)
@@ -82,6 +85,7 @@ def test_the_report_is_one_page_in_which_names_stay_text(project, cli, tmp_path)
     assert (folder / "report.html").read_text("utf-8") == page
 
 
+@pytest.mark.slow
 def test_mistakes_give_a_message(project, cli, tmp_path):
     photos, folder = project
     for name in ("bad.png", "bad.keras", "bad.tflite"):
@@ -104,6 +108,7 @@ def test_mistakes_give_a_message(project, cli, tmp_path):
     assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes(tmp_path, cli):
     options = [
         save_npz(tmp_path / "data.npz"),
@@ -137,6 +142,7 @@ def run_example(monkeypatch, name, folder, *options):
     return json.loads((folder / "results.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_svhn_example_runs_the_real_builder(tmp_path, monkeypatch, offline_tfds):
     write_svhn(tmp_path)
     serve_downloads(offline_tfds, monkeypatch, tmp_path)
@@ -146,6 +152,7 @@ def test_the_svhn_example_runs_the_real_builder(tmp_path, monkeypatch, offline_t
     )
 
 
+@pytest.mark.slow
 def test_the_smallnorb_example(tmp_path, monkeypatch, cli):
     write_smallnorb(tmp_path)
     options = ["--data", str(tmp_path), "--limit", "5", "--viewpoints", "novel-azimuth"]

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import shutil
+import sys
 
 import pytest
 from helpers import COMMAND, ROOT, run, save_npz
@@ -35,18 +36,20 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("arguments", "advice"),
-    [
-        (["evaluate", "run"], "needs `Mean`.*--import my_file.py"),
-        (["train", "--resume", "--output-dir", "run", "--epochs", 3], "needs `Mean`.*--import"),
-        (["train", "--recipe", "run/results.json"], "imports no code.*--model own_code.py:build"),
-    ],
-)
-def test_a_run_folder_imports_nothing(folder, arguments, advice):
-    result = run(*COMMAND, *arguments, cwd=folder, check=False)
-    assert result.returncode == 1
-    assert re.fullmatch(f"keras-capsules: error: .*{advice}.*\n", result.stderr)
+def test_a_run_folder_imports_nothing(folder):
+    advice = {
+        "evaluate run": "needs `Mean`.*--import my_file.py",
+        "report run": "needs `Mean`.*--import",
+        "train --resume --output-dir run --epochs 3": "needs `Mean`.*--import",
+        "train --recipe run/results.json": "imports no code.*--model own_code.py:build",
+    }
+    script = (
+        "import sys, _keras_capsules_cli as c; print(*(c.main(a.split()) for a in sys.argv[1:]))"
+    )
+    result = run(sys.executable, "-c", script, *advice, cwd=folder)
+    assert result.stdout.splitlines()[-1] == "1 1 1 1"
+    for line, pattern in zip(result.stderr.splitlines(), advice.values(), strict=True):
+        assert re.fullmatch(f"keras-capsules: error: .*{pattern}.*", line)
     assert not (folder / "imported").exists()
     assert (folder / "run/results.json").exists()
 

@@ -1,3 +1,4 @@
+import functools
 import json
 import sys
 
@@ -22,14 +23,12 @@ MODELS = {
 }
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def trained(request):
+@functools.cache
+def trained(kind):
     """A trained model, and its twin in float32."""
     keras.utils.set_random_seed(0)
-    options = {**MODELS[request.param], "class_names": ["a", "b", "ç", "d"]}
-    model, twin = (
-        tiny_model(request.param, **o) for o in (options, {**options, "dtype": "float32"})
-    )
+    options = {**MODELS[kind], "class_names": ["a", "b", "ç", "d"]}
+    model, twin = (tiny_model(kind, **o) for o in (options, {**options, "dtype": "float32"}))
     model.compile(learning_rate=0.01)
     model.fit(X, Y, batch_size=16, epochs=12, verbose=0)
     twin.set_weights(model.get_weights())
@@ -40,27 +39,32 @@ SERVE = """
 import sys
 sys.modules["keras_capsules"] = None
 import numpy as np, tensorflow as tf
-model, stored = tf.saved_model.load(sys.argv[1]), np.load(sys.argv[2])
-for batch in (1, 7):
-    result = model.signatures["serving_default"](image=stored["x"][:batch])
-    assert sorted(result) == ["class_id", "class_name", "poses", "scores"]
-    for name in ("scores", "poses"):
-        np.testing.assert_allclose(result[name], stored[name][:batch], atol=1e-4)
-    best = stored["scores"][:batch].argmax(axis=1).tolist()
-    assert result["class_id"].numpy().tolist() == best
-    assert [name.decode() for name in result["class_name"].numpy()] == ["abçd"[k] for k in best]
-print(sum(np.prod(v.shape) for v in model.weights))
+for folder in sys.argv[1:]:
+    model, stored = tf.saved_model.load(folder), np.load(f"{folder}.npz")
+    for batch in (1, 7):
+        result = model.signatures["serving_default"](image=stored["x"][:batch])
+        assert sorted(result) == ["class_id", "class_name", "poses", "scores"]
+        for name in ("scores", "poses"):
+            np.testing.assert_allclose(result[name], stored[name][:batch], atol=1e-4)
+        best = stored["scores"][:batch].argmax(axis=1).tolist()
+        assert result["class_id"].numpy().tolist() == best
+        assert [n.decode() for n in result["class_name"].numpy()] == ["abçd"[k] for k in best]
+    print(sum(np.prod(v.shape) for v in model.weights))
 """
 
 
-def test_saved_model_matches_keras_without_the_package(trained, tmp_path):
-    model, twin = trained
-    before = model.get_config(), numpy(model(X))
-    kc.export_saved_model(model, tmp_path / "saved")
-    np.savez(tmp_path / "arrays.npz", x=IMAGES, scores=numpy(twin(X)), poses=twin.poses(X))
-    result = run(sys.executable, "-c", SERVE, tmp_path / "saved", tmp_path / "arrays.npz")
-    assert int(result.stdout) == sum(layer.count_params() for layer in model.layers)
-    np.testing.assert_equal((model.get_config(), numpy(model(X))), before)
+@pytest.mark.slow
+def test_saved_model_matches_keras_without_the_package(tmp_path):
+    sizes = []
+    for kind in MODELS:
+        model, twin = trained(kind)
+        before = model.get_config(), numpy(model(X))
+        kc.export_saved_model(model, tmp_path / kind)
+        np.savez(tmp_path / f"{kind}.npz", x=IMAGES, scores=numpy(twin(X)), poses=twin.poses(X))
+        np.testing.assert_equal((model.get_config(), numpy(model(X))), before)
+        sizes.append(sum(layer.count_params() for layer in model.layers))
+    result = run(sys.executable, "-c", SERVE, *MODELS, cwd=tmp_path)
+    assert list(map(int, result.stdout.split())) == sizes
 
 
 def custom_ops(content):
@@ -122,8 +126,10 @@ def test_own_parts_export_in_float32_and_the_live_model_is_left_alone(tmp_path, 
     ("quantization", "tolerance"),
     [(None, 1e-4), ("float16", 1e-2), ("dynamic", 0.1), ("int8", 0.1)],
 )
-def test_tflite_matches_keras(trained, tmp_path, quantization, tolerance):
-    model, twin = trained
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.slow
+def test_tflite_matches_keras(kind, tmp_path, quantization, tolerance):
+    model, twin = trained(kind)
     path = tmp_path / "model.tflite"
     report = kc.export_tflite(
         model,
@@ -205,6 +211,7 @@ def test_a_failed_export_leaves_the_old_files_whole(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_the_prediction_examples_need_nothing_else(tmp_path):
     model = tiny_model("stm", pixel_range=(0, 1))
     kc.export_tflite(model, tmp_path / "model.tflite")

@@ -112,6 +112,7 @@ assert all((a != b).any() for a, b in zip(before, model.get_weights()))
 """
 
 
+@pytest.mark.slow
 def test_layers_and_losses_load_in_a_new_process_and_train(tmp_path):
     made = [make(case) for case in CASES]
     inputs = [keras.Input(x.shape[1:]) for _, x in made]

@@ -15,6 +15,7 @@ def assert_learns(stack, x, y, rate=0.01):
 
 
 @pytest.mark.parametrize(("rank", "shape"), [(1, (48, 4)), (2, (8, 8, 3)), (3, (4, 4, 6, 2))])
+@pytest.mark.slow
 def test_stacked_capsules_learn_after_any_convolution(rank, shape):
     x, y = separable(96, (8, 8, 3), 3)
     stack = [
@@ -29,6 +30,7 @@ def test_stacked_capsules_learn_after_any_convolution(rank, shape):
     assert_learns(stack, x.reshape(-1, *shape).astype("float32") / 255, y)
 
 
+@pytest.mark.slow
 def test_matrix_capsules_learn_in_a_sequential_model():
     x, y = separable(96, (5, 6, 8), 3)
     stack = [
@@ -74,7 +76,9 @@ def test_one_shared_matrix_takes_any_length_and_ignores_padding(tmp_path):
 
 
 @gru_warning
-@pytest.mark.filterwarnings("ignore:Layer 'bidirectional.*does not support masking")
+@pytest.mark.filterwarnings(
+    "ignore:Layer '(bidirectional|forward|backward).*does not support masking"
+)
 def test_padding_is_ignored_through_a_normalisation():
     embedding, gru, *rest = text_stack()
     stack = [embedding, keras.layers.Bidirectional(gru), layers.CapsuleNormalization(), *rest]

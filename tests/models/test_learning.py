@@ -7,6 +7,8 @@ from helpers import needs_tensorflow, separable, tensorflow_only
 
 import keras_capsules as kc
 
+pytestmark = pytest.mark.slow
+
 
 def accuracy_after_fit(model, x, y, steps, batch_size=16):
     model.compile()

@@ -98,6 +98,7 @@ def test_looking_inside(kind):
     ("dtype", "xla"),
     [("mixed_float16", False), tensorflow_only("mixed_bfloat16", False), ("float32", True)],
 )
+@pytest.mark.slow
 def test_zero_and_huge_images_stay_finite(kind, dtype, xla):
     keras.config.set_dtype_policy(dtype)
     model = tiny_model(kind)

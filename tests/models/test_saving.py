@@ -25,27 +25,31 @@ ARGUMENTS = {
 }
 RELOAD = """
 import json, sys, keras, numpy as np, keras_capsules
-model, stored = keras.saving.load_model(sys.argv[1]), np.load(sys.argv[2])
-print(json.dumps(model.get_config()))
-model.train_on_batch(stored["x"], stored["y"])
-np.savez(sys.argv[2], *model.get_weights())
+stored = dict(np.load("arrays.npz"))
+for kind in sys.argv[1:]:
+    model = keras.saving.load_model(f"{kind}.keras")
+    print(json.dumps(model.get_config()))
+    model.train_on_batch(stored["x"], stored["y"])
+    np.savez(f"{kind}.npz", *model.get_weights())
 """
 
 
-@pytest.mark.parametrize("kind", ARGUMENTS)
-def test_training_goes_on_in_a_new_process(kind, tmp_path):
-    model = tiny_model(kind, **COMMON, **ARGUMENTS[kind])
-    model.compile(schedule_steps=5)
-    model.train_on_batch(X, Y)
-    model.save(tmp_path / "model.keras")
+@pytest.mark.slow
+def test_training_goes_on_in_a_new_process(tmp_path):
+    models = {kind: tiny_model(kind, **COMMON, **ARGUMENTS[kind]) for kind in ARGUMENTS}
+    for kind, model in models.items():
+        model.compile(schedule_steps=5)
+        model.train_on_batch(X, Y)
+        model.save(tmp_path / f"{kind}.keras")
     np.savez(tmp_path / "arrays.npz", x=X, y=Y)
-    result = run(sys.executable, "-c", RELOAD, tmp_path / "model.keras", tmp_path / "arrays.npz")
-    given = json.loads(json.dumps({**COMMON, **ARGUMENTS[kind]}))
-    assert given.items() <= json.loads(result.stdout).items()
-    model.train_on_batch(X, Y)
-    with np.load(tmp_path / "arrays.npz") as theirs:
-        for actual, expected in zip(theirs.values(), model.get_weights(), strict=True):
-            assert_close(actual, expected, 1e-3)
+    configs = run(sys.executable, "-c", RELOAD, *models, cwd=tmp_path).stdout.splitlines()
+    for (kind, model), config in zip(models.items(), configs, strict=True):
+        given = json.loads(json.dumps({**COMMON, **ARGUMENTS[kind]}))
+        assert given.items() <= json.loads(config).items()
+        model.train_on_batch(X, Y)
+        with np.load(tmp_path / f"{kind}.npz") as theirs:
+            for actual, expected in zip(theirs.values(), model.get_weights(), strict=True):
+                assert_close(actual, expected, 1e-3)
 
 
 @pytest.mark.parametrize("kind", ARGUMENTS)

@@ -5,10 +5,13 @@ import json
 import sys
 
 import keras
+import own_code
 import pytest
-from helpers import TINY, assert_close, finish, free_port, save_npz, start
+from helpers import ROOT, TINY, assert_close, finish, free_port, save_npz, start
 
 from keras_capsules import data, training
+
+pytestmark = pytest.mark.slow
 
 SHAPE = (18, 20, 1)
 RECIPES = {
@@ -17,6 +20,7 @@ RECIPES = {
         "arguments": {**TINY, "stem": "paper", "num_shared_matrices": 2, "l2_weight": 0.01},
         "muon": True,
     },
+    "own": {"model": "custom"},
     "matrix": {
         "model": "matrix",
         "arguments": {"conv_filters": 4, "capsule_types": [2, 2, 2], "routing_iterations": 2},
@@ -24,7 +28,7 @@ RECIPES = {
 }
 COMMON = {"epochs": 2, "batch_size": 8, "learning_rate": 1e-3}
 SCRIPT = """
-import json, sys, tensorflow as tf
+import json, sys, keras, tensorflow as tf
 from keras_capsules import data, training
 source, folder, recipe, mode = sys.argv[1:]
 if mode == "devices":
@@ -35,7 +39,15 @@ else:
     strategy = training.distribution_strategy()
 assert strategy.num_replicas_in_sync == 2
 recipe = training.Recipe(**json.loads(recipe))
-training.train(data.load(source), folder, recipe=recipe, strategy=strategy)
+model = None
+if recipe.model == "custom":  # built outside the strategy's scope
+    import own_code
+    keras.utils.set_random_seed(0)
+    model = own_code.build((18, 20, 1), 3)
+training.train(data.load(source), folder, model=model, recipe=recipe, strategy=strategy)
+if model is not None:
+    best = keras.saving.load_model(f"{folder}/model.keras").get_weights()
+    assert all((a == b).all() for a, b in zip(model.get_weights(), best))
 """
 
 
@@ -44,13 +56,15 @@ def alone(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
     source = save_npz(folder / "data.npz", count=20, shape=SHAPE)
     recipe = {**RECIPES[request.param], **COMMON}
-    training.train(data.load(source), folder / "run", recipe=training.Recipe(**recipe))
+    keras.utils.set_random_seed(0)
+    model = own_code.build(SHAPE, 3) if request.param == "own" else None
+    training.train(data.load(source), folder / "run", model=model, recipe=training.Recipe(**recipe))
     return source, json.dumps(recipe), folder / "run"
 
 
 @pytest.mark.parametrize(
     ("alone", "mode"),
-    [("stm", "devices"), ("stm", "processes"), ("matrix", "devices")],
+    [("stm", "devices"), ("stm", "processes"), ("matrix", "devices"), ("own", "devices")],
     indirect=["alone"],
 )
 def test_the_same_loss_and_update_as_one_device(alone, mode, tmp_path):
@@ -67,7 +81,7 @@ def test_the_same_loss_and_update_as_one_device(alone, mode, tmp_path):
                 tmp_path / str(i),
                 recipe,
                 mode,
-                env={"TF_CONFIG": json.dumps(config)},
+                env={"TF_CONFIG": json.dumps(config), "PYTHONPATH": str(ROOT / "tests")},
             )
             for i, config in enumerate(configs if mode == "processes" else [{}])
         )

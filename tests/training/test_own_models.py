@@ -99,6 +99,28 @@ def test_a_compiled_model_keeps_its_choices_and_a_callback_can_end_the_run(
     assert float(best["val_loss"]) == pytest.approx(numpy(entropy).mean(), rel=1e-3)
 
 
+@own_code.register
+class Subclassed(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.convolutions = [keras.layers.Conv2D(3, 3, 2) for _ in range(2)]
+        self.dense = keras.layers.Dense(3)
+
+    def call(self, x):
+        return self.dense(
+            keras.ops.mean(self.convolutions[1](self.convolutions[0](x / 255)), (1, 2))
+        )
+
+
+def test_a_subclassed_plain_model_runs_and_muon_replaces_the_scheduled_adam(images, tmp_path):
+    model = Subclassed()
+    model.compile(kc.optimizers.ScheduledAdam(), keras.losses.CategoricalCrossentropy(True))
+    training.train(images, tmp_path, model=model, recipe=training.Recipe(epochs=1, muon=True))
+    assert model.optimizer.selected == (2,)
+    scores = load_predictor(tmp_path / "saved_model").scores(images.test.images)
+    assert_close(scores, numpy(model(images.test.images.astype("float32"))), 1e-4)
+
+
 def test_a_registered_model_brings_its_recipe(images, tmp_path, monkeypatch, no_export):
     monkeypatch.setattr(_registry, "_models", dict(_registry._models))
     defaults = {"arguments": {"width": 3}, "batch_size": 50, "epochs": 1, "learning_rate": 0.03}

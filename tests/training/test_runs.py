@@ -87,6 +87,7 @@ def test_ctrl_c_saves_and_the_resumed_run_is_the_same(
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(images, unbroken, tmp_path, monkeypatch):
     def fail(model, path):
         path.write_bytes(b"half a file")

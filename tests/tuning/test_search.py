@@ -88,6 +88,7 @@ def test_the_space_follows_the_input_and_the_user():
             tuning.STMHyperModel((8, 8, 1), 3, space=space)
 
 
+@pytest.mark.slow
 def test_a_killed_search_resumes_and_its_best_setting_repeats(tmp_path):
     process = start(*command(tmp_path, 7))
     assert any(line.startswith("Trial 2") for line in process.stdout)
@@ -112,6 +113,7 @@ def test_a_killed_search_resumes_and_its_best_setting_repeats(tmp_path):
     assert first["validation_accuracy"] == again["validation_accuracy"] == best["val_accuracy"]
 
 
+@pytest.mark.slow
 def test_a_chief_with_two_workers(tmp_path):
     address = {"KERASTUNER_ORACLE_IP": "127.0.0.1", "KERASTUNER_ORACLE_PORT": str(free_port())}
     arguments = command(tmp_path, 6)
@@ -128,6 +130,7 @@ def test_a_chief_with_two_workers(tmp_path):
     assert (tmp_path / "search/best/results.json").is_file()
 
 
+@pytest.mark.slow
 def test_a_diverged_trial_fails_and_other_searches_are_refused(tmp_path, monkeypatch):
     images, folder = data.load(save_npz(tmp_path / "data.npz")), tmp_path / "search"
     fixed = declared(tuning.STMHyperModel((8, 8, 1), 3)).values
@@ -153,6 +156,7 @@ def test_a_diverged_trial_fails_and_other_searches_are_refused(tmp_path, monkeyp
     assert before == {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_hyperband_promotes_trials_to_more_epochs(tmp_path, monkeypatch):
     monkeypatch.setattr(_search, "train", lambda *args, **kwargs: None)
     recipe = training.Recipe(model="capsnet", arguments={**TINY, **QUICK}, epochs=3)
@@ -163,6 +167,7 @@ def test_hyperband_promotes_trials_to_more_epochs(tmp_path, monkeypatch):
     assert rows[4]["absent_weight"] in {row["absent_weight"] for row in rows[1:4]}
 
 
+@pytest.mark.slow
 def test_a_search_from_release_0_1_resumes(tmp_path, capsys):
     released = ROOT / "tests/released/0.1"
     folder = shutil.copytree(released / "search", tmp_path / "search")
@@ -175,6 +180,7 @@ def test_a_search_from_release_0_1_resumes(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("kind", ["stm", "matrix"])
+@pytest.mark.slow
 def test_the_scripts(kind, tmp_path, monkeypatch):
     source, folder = (
         save_npz(tmp_path / "data.npz", count=60, shape=(17, 17, 1)),
@@ -233,3 +239,10 @@ def test_each_trial_trains_a_copy_of_a_given_model(tmp_path, monkeypatch):
     other = own_code.build((12, 10, 1), 3)
     with pytest.raises(ValueError, match="another network"):
         tuning.search(images, folder, model=other, recipe=recipe, space=space, algorithm="random")
+
+
+def test_a_builder_that_reuses_its_layers_is_refused(tmp_path):
+    images, model = data.load(save_npz(tmp_path / "data.npz")), own_code.build_plain((12, 10, 1), 3)
+    with pytest.raises(ValueError, match="same trainable layers"):
+        tuning.search(images, tmp_path / "search", model=lambda shape, classes: model)
+    assert not (tmp_path / "search").exists()

@@ -1,0 +1,181 @@
+"""A classifier's whole loss: the compiled one at a rising margin, reconstruction and L2."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_capsules import _checks, layers
+from keras_capsules._backend import Tensor
+from keras_capsules._labels import to_targets
+from keras_capsules.layers._heads import mask_capsules
+from keras_capsules.losses import MarginLoss, SpreadLoss
+from keras_capsules.models import _objective
+from keras_capsules.models._fitting import ScheduledModel
+from keras_capsules.models._stems import PixelScaling, unit_pixels
+
+MARGIN_START, MARGIN_END = 0.2, 0.9
+DECODER_UNITS, RECONSTRUCTION_SIZE = (128, 128), 32
+
+
+class ModelWithLoss(ScheduledModel):
+    """The part of `CapsuleClassifier` that computes and logs its loss."""
+
+    image_shape: tuple[int, ...]
+    pixel_range: tuple[float, float]
+    _scaling: PixelScaling
+    _poses: Tensor
+
+    def _add_l2(self, weight: float) -> None:
+        self._penalty = _objective.EncoderL2(_checks.number("l2_weight", weight))
+        if weight:
+            _objective.penalize_kernels(self._own_layers(), self._penalty)
+
+    def _add_margins(self, start: float, end: float, rising: bool) -> None:
+        self.margin_start = _checks.number("margin_start", start, high=1)
+        self.margin_end = _checks.number("margin_end", end, low=self.margin_start, high=1)
+        self.margin_schedule: Any = (
+            _objective.MarginSchedule(name="margin_schedule") if rising else None
+        )
+        if not rising and (start, end) != (MARGIN_START, MARGIN_END):
+            _checks.doubt(
+                "`margin_start` and `margin_end` have no effect, as the encoder returns no "
+                "activations. Set margins on the loss: compile(loss=MarginLoss(...))."
+            )
+
+    def _add_decoder(self, weight: float, units: Sequence[int], size: int | None) -> None:
+        self.reconstruction_weight = weight
+        self.decoder_units = _checks.wholes("decoder_units", units)
+        self.reconstruction_size = size and _checks.whole("reconstruction_size", size)
+        *sides, channels = self.image_shape
+        self._pooling = tuple(math.ceil(side / (size or side)) for side in sides)
+        self.decoder = None
+        if weight:
+            reduced = (
+                -(-side // factor) for side, factor in zip(sides, self._pooling, strict=True)
+            )
+            self.decoder = layers.CapsuleDecoder(
+                (*reduced, channels),
+                hidden_units=self.decoder_units,
+                dtype=self.dtype_policy,
+                name="decoder",
+            )
+            self.decoder.build((None, math.prod(self._poses.shape[1:])))
+        elif (self.decoder_units, size) != (DECODER_UNITS, RECONSTRUCTION_SIZE):
+            _checks.doubt(
+                "`decoder_units` and `reconstruction_size` have no effect with "
+                "reconstruction_weight=0, which builds no decoder."
+            )
+
+    def _add_terms(self) -> None:
+        """The terms that are logged apart, and the warning of those that need `compute_loss`."""
+        weights = {"reconstruction": self.reconstruction_weight, "l2": self.l2_weight}
+        terms = [term for term, weight in weights.items() if weight]
+        if self.margin_schedule is None or terms:
+            terms.insert(0, "margin" if self.margin_schedule is None else "spread")
+        self._terms = {term: keras.metrics.Mean(name=f"{term}_loss") for term in terms}
+        parts = {"reconstruction loss": self.decoder, "rising margin": self.margin_schedule}
+        if lost := [name for name, part in parts.items() if part is not None]:
+            self._scaling.warning_if_wrapped = (
+                f"This {type(self).__name__} is being trained inside another model, which goes "
+                f"without its {' and '.join(lost)}. To keep all, train the classifier itself, "
+                "with your other layers in the `encoder` of a CapsuleClassifier."
+            )
+
+    @property
+    def l2_weight(self) -> float:
+        return float(self._penalty.l2)
+
+    @l2_weight.setter
+    def l2_weight(self, value: float) -> None:
+        self._penalty.l2 = _checks.number("l2_weight", value)
+
+    @property
+    def margin(self) -> float:
+        """The spread loss's margin at this point of training."""
+        if self.margin_schedule is None:
+            raise AttributeError("Only a classifier with activations has a rising `margin`.")
+        return float(ops.convert_to_numpy(self._margin()))
+
+    def _margin(self) -> Tensor:
+        rise = self.margin_end - self.margin_start
+        return self.margin_start + rise * self.margin_schedule.progress()
+
+    def default_loss(self) -> keras.losses.Loss:
+        """The loss of `compile(loss="auto")`. A subclass may give another."""
+        return MarginLoss() if self.margin_schedule is None else SpreadLoss()
+
+    def _scheduled_loss(self) -> SpreadLoss | None:
+        """The compiled `SpreadLoss`, alone or in a list or dict, if its margin is to rise."""
+        found = (x for x in keras.tree.flatten(self.loss) if isinstance(x, SpreadLoss))
+        return None if self.margin_schedule is None else next(found, None)
+
+    def _plan_run(self, done: int, total: int | None) -> None:
+        super()._plan_run(done, total)
+        if self.margin_schedule is None:
+            return
+        self.margin_schedule.plan(None if total is None else total - done)
+        loss = self._scheduled_loss()
+        if loss is None and (self.margin_start, self.margin_end) != (MARGIN_START, MARGIN_END):
+            _checks.doubt("`margin_start` and `margin_end` have no effect without a SpreadLoss.")
+        if loss is not None and loss.margin not in (MARGIN_START, self.margin_start):
+            warnings.warn(
+                f"{type(self).__name__} sets the margin itself, so SpreadLoss(margin={loss.margin})"
+                " has no effect. Give the model `margin_start` and `margin_end`.",
+                stacklevel=3,
+            )
+
+    def compute_loss(
+        self,
+        x: Tensor = None,
+        y: Tensor = None,
+        y_pred: Tensor = None,
+        sample_weight: Tensor = None,
+        training: bool = True,
+    ) -> Tensor:
+        """The compiled loss, at the current margin, plus reconstruction and L2, logged apart."""
+        poses, scores = _objective.poses_behind(y_pred), y_pred
+        if (spread := self._scheduled_loss()) is not None:
+            # Lowering the present classes' scores is the same as widening the margin. That keeps
+            # state out of the loss, where it would be neither saved nor updated on JAX.
+            present = ops.cast(to_targets(keras.tree.flatten(y)[0], y_pred.shape) > 0.5, "float32")
+            scores = ops.cast(y_pred, "float32") - (self._margin() - spread.margin) * present
+        if training and self.margin_schedule is not None:
+            self.margin_schedule.advance()
+        compiled = super().compute_loss(x, y, scores, sample_weight, training)  # L2 is in it
+        if not self._terms:
+            return compiled
+
+        share = _objective.sample_mean(ops.ones((1,)))  # one over the number of replicas
+        ours = (w for w in self.trainable_weights if w.regularizer is self._penalty)
+        l2 = share * sum(self._penalty(weight) for weight in ours)
+        decoding = 0.0 if self.decoder is None else self._decoding_error(x, y, poses, sample_weight)
+        values = {"reconstruction": decoding, "l2": l2}
+        for term, metric in self._terms.items():
+            value = values.get(term, compiled - l2)
+            metric.update_state(value / share, sample_weight=ops.shape(y_pred)[0])
+        return compiled + decoding
+
+    def _decoding_error(self, x: Tensor, y: Tensor, poses: Tensor, sample_weight: Tensor) -> Tensor:
+        x = ops.reshape(ops.cast(x, "float32"), (-1, *self.image_shape))
+        if poses is None:  # called by hand, with scores from elsewhere
+            poses = self.scores_and_poses()(x)["poses"]
+        target = unit_pixels(x, self.pixel_range)
+        if self._pooling != (1, 1):
+            target = ops.average_pool(target, self._pooling, None, "same", "channels_last")
+        errors = ops.sum(ops.square(self._decode(poses, y) - target), axis=(1, 2, 3))
+        return self.reconstruction_weight * _objective.sample_mean(errors, sample_weight)
+
+    def _decode(self, poses: Tensor, labels: Tensor) -> Tensor:
+        if self.decoder is None:
+            raise ValueError(
+                "This model has no decoder. Build it with a `reconstruction_weight` above 0."
+            )
+        return ops.cast(self.decoder(mask_capsules(poses, labels)), "float32")
+
+    def scores_and_poses(self) -> keras.Model:
+        """A plain model of the same layers, without the decoder, that returns both in a dict."""
+        return keras.Model(self.input, {"scores": self.output, "poses": self._poses})
