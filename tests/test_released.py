@@ -28,7 +28,9 @@ def test_every_name_argument_default_and_option_is_still_there():
         thing = getattr(importlib.import_module(module), member)
         for method, arguments in methods.items():
             found = now["names"][name][method]
-            assert arguments.items() <= found.items(), (name, method)
+            # Positional-only ones are those of a private base class's constructor.
+            public = {k: v for k, v in arguments.items() if v[0] != "POSITIONAL_ONLY"}
+            assert {k: found.get(k) for k in public} == public, (name, method)
             by_position = [
                 [k for k, v in a.items() if v[0] == "POSITIONAL_OR_KEYWORD"]
                 for a in (arguments, found)

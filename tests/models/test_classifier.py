@@ -32,7 +32,7 @@ def function_encoder(pixels):
 
 
 @own_code.register
-class Subclassed(keras.Model):
+class SubclassedEncoder(keras.Model):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
         self.primary = layers.PrimaryCapsule(2, 4, 5, strides=4)
@@ -56,7 +56,7 @@ def classifier(encoder, **options):
 MODELS = {
     "sequential": lambda **k: classifier(own_code.encoder(3), l2_weight=0.01, **k),
     "function": lambda **k: classifier(function_encoder, **k),
-    "subclassed encoder": lambda **k: classifier(Subclassed(), **k),
+    "subclassed encoder": lambda **k: classifier(SubclassedEncoder(), **k),
     "activations": lambda **k: classifier(matrix_encoder(), margin_end=0.7, **k),
     "subclass": lambda **k: Network(SHAPE, 3, width=4, **k),
     "capsnet": lambda **k: tiny_model("capsnet", SHAPE, 3, stem="compact", **k),
@@ -143,8 +143,8 @@ def vectors(*tail):
             lambda: classifier(vectors(layers.DenseCapsule(3, 5), layers.CapsuleLength())),
             "Leave out a final CapsuleLength",
         ),
-        (lambda: classifier(Subclassed(), pretrained=[Subclassed()]), "not in the encoder"),
-        (lambda: classifier(Subclassed(), l2=1), "no argument `l2`"),
+        (lambda: classifier(SubclassedEncoder(), pretrained=[Subclassed()]), "not in the encoder"),
+        (lambda: classifier(SubclassedEncoder(), l2=1), "no argument `l2`"),
     ],
 )
 def test_bad_encoders_are_named(mistake, message):
