@@ -2,11 +2,13 @@
 
 import contextlib
 import faulthandler
+import importlib
 import logging
 import os
 import platform
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,33 +19,14 @@ _USER_ERRORS = (ValueError, OSError, RuntimeError, FloatingPointError, MemoryErr
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
-    os.environ["KERAS_BACKEND"] = "tensorflow"
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
-    if platform.machine() in ("x86_64", "AMD64"):
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    _set_environment(args.command)
     if hasattr(sys.stdout, "reconfigure"):  # file and class names may hold any character
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+        encoding = "utf-8" if args.command == "predict" else None  # CSV is data, not display
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace", line_buffering=True)
     try:
         with _without_native_noise(args.debug), warnings.catch_warnings():
-            import tensorflow as tf
-
-            from keras_capsules.cli import _fitting, _importing, _report, _using
-
-            if not args.debug:
-                warnings.showwarning = _show_warning
-                for name in ("tensorflow", "absl"):
-                    logging.getLogger(name).setLevel(logging.ERROR)
-            for file in args.imports:
-                _importing.import_file(file)
-            modules = {"train": _fitting, "tune": _fitting, "report": _report}
-            try:
-                getattr(modules.get(args.command, _using), args.command)(args)
-            except tf.errors.ResourceExhaustedError as error:
-                raise MemoryError(
-                    "Out of memory or disk space. Free some, or lower --batch-size or "
-                    f"--image-size. ({error.message.strip()[-200:]})"
-                ) from error
+            _import_backend(os.environ["KERAS_BACKEND"])
+            _run(args)
     except KeyboardInterrupt as interruption:
         print(f"\n{str(interruption) or 'Interrupted.'}", file=sys.stderr)
         return 130
@@ -56,6 +39,47 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"keras-capsules: error: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _set_environment(command: str) -> None:
+    if command == "export" or os.environ.get("KERAS_BACKEND") not in ("jax", "torch"):
+        os.environ["KERAS_BACKEND"] = "tensorflow"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+    if platform.machine() in ("x86_64", "AMD64"):
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # Take a card's memory as it is needed, and not all at once.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def _import_backend(backend: str) -> None:
+    try:
+        importlib.import_module(backend)
+    except ImportError as error:
+        raise RuntimeError(
+            f"The {backend} backend cannot be imported ({error}). Install it, or set KERAS_BACKEND "
+            "to one that you have: tensorflow, jax or torch. `export` always needs tensorflow."
+        ) from error
+
+
+def _run(args: Namespace) -> None:
+    from keras_capsules import _memory
+    from keras_capsules.cli import _fitting, _importing, _report, _using
+
+    if not args.debug:
+        warnings.showwarning = _show_warning
+        for name in ("tensorflow", "absl"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+    modules = {"train": _fitting, "tune": _fitting, "report": _report}
+    try:
+        for file in args.imports:
+            _importing.import_file(file)
+        getattr(modules.get(args.command, _using), args.command)(args)
+    except Exception as error:
+        if (words := _memory.exhaustion_behind(error)) is None:
+            raise
+        raise MemoryError(f"Out of memory or disk space. {_memory.ADVICE} ({words})") from error
 
 
 def _show_warning(message: Any, *details: Any, **more: Any) -> None:

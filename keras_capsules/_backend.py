@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -47,6 +48,29 @@ def tensorflow() -> Any:
     import tensorflow as tf
 
     return tf
+
+
+def import_tensorflow(purpose: str, remedy: str) -> Any:
+    """The `tensorflow` module, for something that needs it on any backend."""
+    try:
+        import tensorflow as tf
+    except ImportError as error:
+        raise RuntimeError(
+            f"{purpose} needs TensorFlow, which cannot be imported ({error}). {remedy}"
+        ) from None
+    return tf
+
+
+def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A function of tensors that takes arrays, and runs as one graph where the backend has them."""
+    if tf := tensorflow():
+        xla = sys.platform == "linux"  # elsewhere a build or a device may lack it
+        function = tf.function(function, autograph=False, jit_compile=xla)
+    elif keras.config.backend() == "jax":
+        import jax
+
+        function = jax.jit(function)
+    return lambda *arrays: function(*map(keras.ops.convert_to_tensor, arrays))
 
 
 def dataset_options() -> Any:

@@ -84,6 +84,18 @@ def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def start_from_one_share(model: Any) -> None:
+    """Keras learns a batch's shapes from the mean of the replicas' shares, which may be unequal."""
+
+    def build(iterator: Any = None, data_batch: Any = None) -> None:
+        for _, _, batches in iterator or ():
+            data_batch = model.distribute_strategy.experimental_local_results(next(batches))[0]
+            break
+        type(model)._maybe_symbolic_build(model, data_batch=data_batch)
+
+    model._maybe_symbolic_build = build
+
+
 class Optimizer(keras.optimizers.Optimizer):
     """The two hooks that Keras's own optimisers use, and that it keeps private."""
 

@@ -6,8 +6,12 @@ import io
 import itertools
 import json
 import os
+import re
+import shlex
 import shutil
+import sys
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,6 +20,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 FORMAT_VERSION = 1
 STAGING_PREFIX = ".staging-"
+LOCK_NAME = ".keras-capsules.lock"
 
 
 @contextlib.contextmanager
@@ -41,9 +46,35 @@ def staged(path: Path) -> Iterator[Path]:
         shutil.rmtree(old)
 
 
+@contextlib.contextmanager
+def unless_held(path: Path, remedy: str) -> Iterator[None]:
+    """For writing what can be derived again. On Windows, a spreadsheet holds the file it shows."""
+    try:
+        yield
+    except PermissionError:
+        warnings.warn(
+            f"{path} was not updated. If it is open in another program, close it. {remedy}",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def printable(text: Any) -> str:
+    """With escapes for the bytes of a file name that is not UTF-8."""
+    return str(text).encode(errors="backslashreplace").decode()
+
+
+def shell_word(path: Path) -> str:
+    """A path as it is typed in this platform's shell."""
+    text = printable(path)
+    if sys.platform != "win32":
+        return shlex.quote(text)
+    return text if re.fullmatch(r"[\w.:\\/-]+", text) else f'"{text}"'
+
+
 def write_text(path: Path, text: str) -> None:
     with staged(path) as draft:
-        draft.write_text(text, encoding="utf-8", newline="")
+        draft.write_text(printable(text), encoding="utf-8", newline="")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -80,13 +111,13 @@ def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
 
 
 def is_occupied(path: Path) -> bool:
-    """Whether `path` is a file, or a folder with more in it than abandoned scratch folders."""
+    """Whether `path` is a file, or a folder with more in it than a lock and scratch folders."""
     if path.is_dir():
-        return any(not child.name.startswith(STAGING_PREFIX) for child in path.iterdir())
+        return any(not x.name.startswith((STAGING_PREFIX, LOCK_NAME)) for x in path.iterdir())
     return path.exists()
 
 
-def unused_path(path: Path) -> Path:
-    """`path`, or the first of `path-2`, `path-3` and so on that is free."""
+def unused_paths(path: Path) -> Iterator[Path]:
+    """Those of `path`, `path-2`, `path-3` and so on that are free."""
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
-    return next(p for p in itertools.chain([path], numbered) if not is_occupied(p))
+    return (p for p in itertools.chain([path], numbered) if not is_occupied(p))

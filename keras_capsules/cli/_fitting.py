@@ -1,6 +1,7 @@
 """The `train` and `tune` commands."""
 
-import dataclasses
+import contextlib
+import functools
 import inspect
 import os
 import re
@@ -9,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from keras_capsules import data, training
-from keras_capsules._files import unused_path
+from keras_capsules._files import unused_paths
+from keras_capsules._locking import FolderInUseError, locked
 from keras_capsules.cli._importing import builder_in
+from keras_capsules.training import _devices
 from keras_capsules.training._choosing import choose
-from keras_capsules.training._recipes import Recipe, check_settings, read_recipe
+from keras_capsules.training._recipes import Recipe, check_settings, stated_settings
 from keras_capsules.training._run_folder import RunFolder
 
 
@@ -24,10 +27,10 @@ def given(args: Namespace, function: Any) -> dict[str, Any]:
     }
 
 
-def _settings(args: Namespace, stored: Path | str | None) -> tuple[Recipe, Any, dict[str, Any]]:
+def _settings(args: Namespace, plan: Path | None = None) -> tuple[Recipe, Any, dict[str, Any]]:
     """The recipe, the user's builder if there is one, and the data arguments.
 
-    The options override what is stored.
+    The options override --recipe, which overrides the `plan` of a run that is resumed.
     """
     options, build = given(args, Recipe), None
     file, colon, function = (args.model or "").rpartition(":")
@@ -36,12 +39,17 @@ def _settings(args: Namespace, stored: Path | str | None) -> tuple[Recipe, Any, 
         options["model"] = f"{Path(file).name}:{function}"
     elif function.endswith(".py"):
         raise ValueError(f"--model must also name the function to call, as in {function}:build.")
-    recipe, loading = read_recipe(stored) if stored else (Recipe(), {})
+    named, loading = stated_settings(args.recipe) if args.recipe else ({}, {})
+    stored, loading = stated_settings(plan) if plan else ({}, loading)
     if args.source is not None and loading.get("source") != os.path.realpath(args.source):
         # Another source: of the stored data arguments, only a resumed run's still apply.
         loading = loading if getattr(args, "resume", False) else {}
-    arguments = {**recipe.arguments, **dict(args.set or [])}
-    recipe = dataclasses.replace(recipe, **options, arguments=arguments)
+    arguments = {
+        **stored.get("arguments", {}),
+        **named.get("arguments", {}),
+        **dict(args.set or []),
+    }
+    recipe = Recipe(**{**stored, **named, **options, "arguments": arguments})
     file, _, function = recipe.model.rpartition(":")
     for imported in args.imports:  # a stored label counts only for a file that the user named
         if build is None and imported.name == file:
@@ -56,19 +64,23 @@ def _default_name(recipe: Recipe, loading: dict[str, Any]) -> str:
 
 
 def train(args: Namespace) -> None:
-    strategy = training.distribution_strategy()
-    stored = args.recipe
-    if args.output_dir and args.resume and RunFolder(args.output_dir).plan.exists():
-        stored = RunFolder(args.output_dir).plan
-    recipe, build, loading = _settings(args, stored)
-    if args.output_dir is None and (args.resume or args.overwrite):
+    strategy, folder = training.distribution_strategy(), args.output_dir
+    if folder is None and (args.resume or args.overwrite):
         raise ValueError("--resume and --overwrite need --output-dir, to say which run.")
-    folder = args.output_dir or unused_path(Path("runs", _default_name(recipe, loading)))
-    if not args.resume and strategy.cluster_resolver is None:
-        RunFolder(folder).check({}, resume=False, overwrite=args.overwrite)  # before a long load
-    training.train(
+    if folder is not None and _devices.is_chief(strategy):
+        with locked(folder):  # refuse before a long load
+            if not args.resume:
+                RunFolder(folder).check({}, resume=False, overwrite=args.overwrite)
+    resumed = args.resume and RunFolder(folder).plan.exists()
+    recipe, build, loading = _settings(args, RunFolder(folder).plan if resumed else None)
+    if args.resume and "source" not in loading:
+        raise ValueError(
+            f"{folder} holds no run to resume: check the name. If it was stopped in its first "
+            "seconds, repeat the command that started it. With DATA, --resume starts a run."
+        )
+    run = functools.partial(
+        training.train,
         data.load(**loading),
-        folder,
         model=build,
         recipe=recipe,
         resume=args.resume,
@@ -77,15 +89,26 @@ def train(args: Namespace) -> None:
         checkpoint_minutes=args.checkpoint_minutes,
         strategy=strategy,
     )
+    if folder is not None:
+        run(folder)
+        return
+    for free in unused_paths(Path("runs", _default_name(recipe, loading))):
+        with contextlib.suppress(FolderInUseError):  # another command is starting in it
+            run(free)
+            return
 
 
 def tune(args: Namespace) -> None:
     from keras_capsules import tuning
+    from keras_capsules.tuning import _folder
 
-    recipe, build, loading = _settings(args, args.recipe)
+    recipe, build, loading = _settings(args)
+    folder = args.output_dir or Path("searches", _default_name(recipe, loading))
+    with _folder.held(folder):
+        pass  # refuse before a long load
     tuning.search(
         data.load(**loading),
-        args.output_dir or Path("searches", _default_name(recipe, loading)),
+        folder,
         model=build,
         recipe=recipe,
         space=dict(args.space or []),

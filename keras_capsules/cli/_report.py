@@ -7,7 +7,7 @@ from typing import Any
 from keras_capsules import data
 from keras_capsules._files import read_json, write_text
 from keras_capsules.cli._fitting import given
-from keras_capsules.data._runs import fingerprint
+from keras_capsules.data._runs import as_stored, fingerprint
 from keras_capsules.export import _predictor
 from keras_capsules.models import _storage
 from keras_capsules.models._task import describe, rescale
@@ -24,7 +24,7 @@ def report(args: Namespace) -> None:
             f"{args.run} is not a run folder with a finished epoch. Name the folder that "
             "`keras-capsules train` wrote."
         )
-    output = args.output or args.run / "report.html"
+    output = args.output or folder.report
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise ValueError(f"--output must name an .html file, not {output}.")
     if output.exists() and not args.overwrite:
@@ -32,7 +32,7 @@ def report(args: Namespace) -> None:
     plan, model = read_json(folder.plan), _predictor.load_keras(args.run)
     loading = {**plan["data"], **given(args, data.load)}
     try:
-        loaded = data.load(**loading)
+        loaded = as_stored(data.load(**loading), plan["fingerprint"])
     except (OSError, ValueError) as error:
         raise ValueError(f"{error} If the run's data has moved, name it with --data.") from error
     if fingerprint(loaded) != plan["fingerprint"]:

@@ -16,7 +16,7 @@ from keras_capsules._files import csv_line, read_json
 from keras_capsules.cli._fitting import given
 from keras_capsules.data._images import UnreadableImageError, image_files
 from keras_capsules.data._load import load_for_scoring, renumber
-from keras_capsules.data._runs import fingerprint
+from keras_capsules.data._runs import as_stored, fingerprint
 from keras_capsules.export import _predictor, _serving
 from keras_capsules.models._task import describe, rescale
 from keras_capsules.training._run_folder import RunFolder
@@ -68,7 +68,7 @@ def _own_data(args: Namespace) -> data.ImageData | None:
     named = args.source
     if plan is None or (named and plan["data"]["source"] not in (named, os.path.realpath(named))):
         return None
-    loaded = data.load(**{**plan["data"], **given(args, data.load)})
+    loaded = as_stored(data.load(**{**plan["data"], **given(args, data.load)}), plan["fingerprint"])
     if fingerprint(loaded) != plan["fingerprint"]:
         warnings.warn(
             "The data has changed since this run, so its splits may differ, and images that the "

@@ -3,7 +3,7 @@
 import warnings
 from pathlib import Path
 
-from keras_capsules.data._images import SUFFIXES, image_files, is_stray
+from keras_capsules.data._images import SUFFIXES, image_files, in_order, is_stray
 from keras_capsules.data._source import (
     SPLIT_NAMES,
     Source,
@@ -15,7 +15,7 @@ from keras_capsules.data._source import (
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return sorted(p for p in folder.iterdir() if not is_stray(p.name) and p.is_dir())
+    return [p for p in in_order(folder) if not is_stray(p.name) and p.is_dir()]
 
 
 def split_folders(root: Path) -> dict[str, Path]:

@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 
 from keras_capsules.data import _arrays, _csv, _folders, _smallnorb, _tfds
-from keras_capsules.data._images import is_stray
+from keras_capsules.data._images import in_order, is_stray
 from keras_capsules.data._source import Source, split_in_name
 
 SAMPLE = Path(__file__).parent / "sample" / "fashion_mnist.npz"
@@ -50,7 +50,7 @@ def _read_path(
 ) -> Source:
     folder = path if path.is_dir() else path.parent
     by_kind: dict[str | None, list[Path]] = {}
-    for file in sorted(folder.iterdir()):
+    for file in in_order(folder):
         if not is_stray(file.name) and _kind(file) and file.is_file():
             by_kind.setdefault(_kind(file), []).append(file)
 

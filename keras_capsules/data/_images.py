@@ -1,9 +1,10 @@
 """From an image file or an array to uint8 pixels. Training and prediction both come here."""
 
 import contextlib
+import contextvars
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -20,6 +21,9 @@ _ORIENTATION = 0x0112
 
 Encoded: TypeAlias = PathLike | bytes
 
+# What a file's name sorts by. Only a run that release 0.1 stored on Windows needs another.
+name_order = contextvars.ContextVar[Callable[[str], str]]("name_order", default=str)
+
 
 class UnreadableImageError(ValueError):
     """An image that cannot be decoded. `reason` leaves out its name."""
@@ -34,9 +38,14 @@ def is_stray(name: str) -> bool:
     return name.startswith(".") or name.lower() in ("__macosx", "@eadir", "$recycle.bin")
 
 
+def in_order(folder: Path) -> list[Path]:
+    """A folder's entries by code point. Paths themselves sort without case on Windows."""
+    return sorted(folder.iterdir(), key=lambda path: name_order.get()(path.name))
+
+
 def image_files(folder: Path) -> Iterator[Path]:
     """The images in and below `folder`, in a fixed order."""
-    for path in sorted(folder.iterdir()):
+    for path in in_order(folder):
         if is_stray(path.name):
             continue
         if path.suffix.lower() in SUFFIXES and not path.is_dir():

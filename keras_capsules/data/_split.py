@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from keras import ops
 
 from keras_capsules import _checks
-from keras_capsules._backend import dataset_options
-from keras_capsules.data._augment import AUGMENTATIONS, crop
+from keras_capsules._backend import import_tensorflow, tensorflow
+from keras_capsules.data._augment import AUGMENTATIONS, augmented, crop
+from keras_capsules.data._feeding import as_dataset
 from keras_capsules.data._source import Source
 
 
@@ -59,8 +61,9 @@ class Split:
                 `"cutout"` (blank a third of each side).
             seed: For the order and the augmentation.
         """
-        import tensorflow as tf
-
+        import_tensorflow(
+            "`dataset`", "Pass `images` and `labels` to `fit`, or use `training.train`."
+        )
         self._check(batch_size, augment)
         passes = itertools.count()
 
@@ -68,14 +71,16 @@ class Split:
             rng = np.random.default_rng([seed, next(passes)])
             order = rng.permutation(len(self)) if shuffle else np.arange(len(self))
             for start in range(0, len(self), batch_size):
-                yield self._batch(order[start : start + batch_size], augment, rng)
+                images, labels = self._batch(order[start : start + batch_size], augment, rng)
+                yield (images if tensorflow() else ops.convert_to_numpy(images)), labels
 
-        length = tf.data.experimental.assert_cardinality(-(-len(self) // batch_size))
-        return self._as_dataset(batches, None).apply(length)
+        shapes = (*self._size, self.images.shape[3]), self.labels.shape[1:]
+        parts = [((None, *shapes[0]), "uint8"), ((None, *shapes[1]), "int32")]
+        return as_dataset(batches, parts, -(-len(self) // batch_size))
 
-    def _endless(
-        self, batch_size: int, augment: Sequence[str], seed: int, first_step: int, balance: bool
-    ) -> Any:
+    def _by_step(
+        self, batch_size: int, augment: Sequence[str], seed: int, balance: bool
+    ) -> Callable[[int], tuple[Any, ...]]:
         """Full training batches that depend only on the seed and the step, so a run can resume.
 
         An epoch's last batch is filled up from its first images. `balance` adds sample weights
@@ -85,17 +90,18 @@ class Split:
         steps = -(-len(self) // batch_size)
         weights = self._balancing_weights() if balance else None
 
-        def batches() -> Iterator[tuple[np.ndarray, ...]]:
-            for step in itertools.count(first_step):
-                epoch, place = divmod(step, steps)
-                if place == 0 or step == first_step:
-                    order = np.random.default_rng([seed, epoch]).permutation(len(self))
-                    order = np.resize(order, (steps, batch_size))
-                rng = np.random.default_rng([seed, epoch, place + 1])
-                batch = self._batch(order[place], augment, rng)
-                yield batch if weights is None else (*batch, weights[order[place]])
+        @functools.lru_cache(maxsize=1)
+        def order(epoch: int) -> np.ndarray:
+            shuffled = np.random.default_rng([seed, epoch]).permutation(len(self))
+            return np.resize(shuffled, (steps, batch_size))
 
-        return self._as_dataset(batches, batch_size, weighted=balance)
+        def at_step(step: int) -> tuple[Any, ...]:
+            epoch, place = divmod(step, steps)
+            rows, rng = order(epoch)[place], np.random.default_rng([seed, epoch, place + 1])
+            batch = self._batch(rows, augment, rng)
+            return batch if weights is None else (*batch, weights[rows])
+
+        return at_step
 
     def _balancing_weights(self) -> np.ndarray:
         rarity = 1 / np.maximum(class_counts(self.labels, self._classes), 1)
@@ -116,28 +122,11 @@ class Split:
 
     def _batch(
         self, indices: np.ndarray, augment: Sequence[str], rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> tuple[Any, np.ndarray]:
         images = self.images[indices]
         if images.shape[1:3] != self._size:
             images = crop(images, self._size, rng)
-        for name in augment:
-            images = AUGMENTATIONS[name](images, rng)
-        return images, self.labels[indices].astype("int32")
-
-    def _as_dataset(
-        self, batches: Callable[[], Iterator[Any]], size: int | None, weighted: bool = False
-    ) -> Any:
-        import tensorflow as tf
-
-        signature = (
-            tf.TensorSpec((size, *self._size, self.images.shape[3]), tf.uint8),
-            tf.TensorSpec((size, *self.labels.shape[1:]), tf.int32),
-            tf.TensorSpec((size,), tf.float32),
-        )
-        dataset = tf.data.Dataset.from_generator(
-            batches, output_signature=signature[: 2 + weighted]
-        )
-        return dataset.prefetch(2).with_options(dataset_options())
+        return augmented(images, augment, rng), self.labels[indices].astype("int32")
 
 
 class ImageData:

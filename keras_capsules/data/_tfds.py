@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_capsules import _compat
+from keras_capsules._backend import import_tensorflow
 from keras_capsules.data import _smallnorb
 from keras_capsules.data._arrays import as_svhn
 from keras_capsules.data._source import SPLIT_NAMES, Fetch, Part, Source
@@ -14,6 +15,10 @@ _TIMEOUT_SECONDS = 15
 
 
 def read_tfds(name: str, viewpoints: str) -> Source:
+    import_tensorflow(
+        f"{name!r} is neither a file nor a folder, and tensorflow-datasets",
+        "Give the path of local files.",
+    )
     import tensorflow_datasets as tfds
 
     builder = _prepared_builder(tfds, name)

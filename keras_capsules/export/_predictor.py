@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from keras_capsules._backend import tensorflow
 from keras_capsules._files import read_json
 from keras_capsules.export import _saved_model, _serving, _tflite
 from keras_capsules.models import _storage
@@ -56,10 +55,7 @@ def load_predictor(path: Path) -> Predictor:
         shape = tuple(runner.get_input_details()["image"]["shape"][1:].tolist())
         return _described(lambda x: runner(image=x), shape, _tflite.description_path(path))
     if (path / "saved_model.pb").is_file():
-        try:
-            loaded = tensorflow().saved_model.load(str(path))
-        except Exception as error:  # protobuf, checkpoint and TensorFlow errors alike
-            raise ValueError(f"{path} is a damaged SavedModel ({error}). Copy it again.") from None
+        loaded = _saved_model.open_saved_model(path)
         shape = tuple(loaded.signatures["serving_default"].inputs[0].shape[1:])
         return _described(lambda x: loaded.serve(x), shape, path / _saved_model.DESCRIPTION)
     return from_keras(load_keras(path))

@@ -1,14 +1,30 @@
-"""The SavedModel export."""
+"""The SavedModel export.
 
+TensorFlow reads a path as a pattern, and only in UTF-8. So it is given temporary folders alone.
+"""
+
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
-from keras_capsules._backend import tensorflow
-from keras_capsules._files import PathLike, is_occupied, staged, write_json
+from keras_capsules._backend import import_tensorflow, tensorflow
+from keras_capsules._files import PathLike, is_occupied, printable, staged, write_json
+from keras_capsules._signals import interruptible
 from keras_capsules.export import _serving
 from keras_capsules.models._inside import random_images
 
 DESCRIPTION = Path("assets.extra", "classes.json")
+
+
+def open_saved_model(path: Path) -> Any:
+    tf = import_tensorflow("A SavedModel", "Name the run folder or its model.keras.")
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(path, Path(scratch, "model"))
+        try:
+            return tf.saved_model.load(str(copy))
+        except Exception as error:  # protobuf, checkpoint and TensorFlow errors alike
+            raise ValueError(f"{path} is a damaged SavedModel ({error}). Copy it again.") from None
 
 
 def export_saved_model(
@@ -40,16 +56,22 @@ def export_saved_model(
         best = tf.argmax(outputs["scores"], axis=-1)
         return {**outputs, "class_id": best, "class_name": tf.gather(tf.constant(names), best)}
 
-    with staged(path) as draft:
-        _serving.save_signature(served, draft, with_classes)
-        write_json(draft / DESCRIPTION, _serving.description(task))
-        loaded, images = tf.saved_model.load(str(draft)), random_images(model, 3)
-        difference = _serving.compare(
-            _serving.in_batches(loaded.serve, images),
-            _serving.in_batches(served, images),
-            exact=True,
-        )
+    with staged(path) as draft, interruptible(), tempfile.TemporaryDirectory() as scratch:
+        folder, images = Path(scratch, "model"), random_images(model, 3)
+        _serving.save_signature(served, folder, with_classes)
+        write_json(folder / DESCRIPTION, _serving.description(task))
+        with _serving.true_float32():
+            loaded = tf.saved_model.load(str(folder))  # its variables last only as long as it does
+            difference = _serving.compare(
+                _serving.in_batches(loaded.serve, images),
+                _serving.in_batches(served, images),
+                exact=True,
+            )
+        shutil.move(folder, draft)
     size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
     if verbose:
-        print(f"Wrote {path}: {size / 1e6:.2f} MB, scores within {difference:.1e} of Keras's.")
+        print(
+            f"Wrote {printable(path)}: {size / 1e6:.2f} MB, scores within {difference:.1e} of "
+            "Keras's."
+        )
     return {"bytes": size, "max_difference": difference}

@@ -1,7 +1,7 @@
 """What both exports share: the graph to serve, and its comparison with Keras."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +54,30 @@ class Served:
 
     def __call__(self, images: Any) -> dict[str, Any]:
         with self._scope():
-            outputs = self.network(images, training=False)
-        outputs = outputs if isinstance(outputs, dict) else {"scores": outputs}
+            outputs = _named(self.network(images, training=False))
         return {name: keras.ops.cast(value, "float32") for name, value in outputs.items()}
 
     def traced(self) -> Callable[[Any], Any]:
-        return tensorflow().function(self.__call__, autograph=False, reduce_retracing=True)
+        if tf := tensorflow():
+            return tf.function(self.__call__, autograph=False, reduce_retracing=True)
+        return lambda images: _named(self.network.predict_on_batch(images))
+
+
+def _named(outputs: Any) -> dict[str, Any]:
+    return outputs if isinstance(outputs, dict) else {"scores": outputs}
+
+
+@contextlib.contextmanager
+def true_float32() -> Iterator[None]:
+    """For comparing. A GPU rounds float32 products to 10 bits, which moves scores by up to 4e-3."""
+    tf = tensorflow()
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)  # for what stays on the card
+    try:
+        with tf.device("CPU"):
+            yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
 
 
 def save_signature(
@@ -93,7 +111,7 @@ def in_batches(run: Callable[[np.ndarray], Any], images: Any) -> Outputs:
         for start in range(0, len(images), BATCH)
     ]
     return {
-        name: np.concatenate([np.asarray(result[name]) for result in results])
+        name: np.concatenate([np.asarray(result[name], "float32") for result in results])
         for name in ("scores", "poses")
         if name in results[0]
     }

@@ -13,7 +13,8 @@ import numpy as np
 
 from keras_capsules import _checks
 from keras_capsules._backend import tensorflow
-from keras_capsules._files import PathLike, staged, write_json
+from keras_capsules._files import PathLike, printable, staged, write_json
+from keras_capsules._signals import interruptible
 from keras_capsules.export import _serving
 from keras_capsules.models import _inputs
 from keras_capsules.models._inside import random_images
@@ -91,11 +92,12 @@ def export_tflite(
         images = _sliceable(task, "validation_data", *validation_data)
 
     served = _serving.Served(model, for_export=True)
-    with staged(path) as draft:
+    with staged(path) as draft, interruptible():
         with _naming_unsupported_ops():
             draft.write_bytes(_convert(served, quantization, calibration))
         runner = open_tflite(draft)
-        expected = _serving.in_batches(served.traced(), images)
+        with _serving.true_float32():
+            expected = _serving.in_batches(served.traced(), images)
         exported = _serving.in_batches(lambda batch: runner(image=batch), images)
         same = exported["scores"].argmax(axis=1) == expected["scores"].argmax(axis=1)
         report = {
@@ -121,7 +123,7 @@ def export_tflite(
     if verbose:
         given = validation_data is not None or calibration is not None
         print(
-            f"Wrote {path}: {report['bytes'] / 1e6:.2f} MB. On {len(images)} "
+            f"Wrote {printable(path)}: {report['bytes'] / 1e6:.2f} MB. On {len(images)} "
             f"{'' if given else 'random '}images, scores are within {report['max_difference']:.1e} "
             f"of Keras's and {report['agreement']:.1%} of the classes agree.{accuracies}"
         )

@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_capsules import _checks, _compat
 from keras_capsules.metrics import CapsuleAccuracy
-from keras_capsules.models import _batches, _compiling, _inputs
+from keras_capsules.models import _batches, _compiling, _finite, _inputs, _replicas
 from keras_capsules.models._label_forms import for_any_labels
 from keras_capsules.models._task import describe
 
@@ -92,6 +92,7 @@ class ScheduledModel(keras.Model):
             weighted_metrics=for_any_labels(kwargs.pop("weighted_metrics", None)),
             **kwargs,
         )
+        _replicas.prepare(self)
         self._requested_jit = kwargs.get("jit_compile", "auto")
         self.schedule_steps = schedule_steps
         if schedule_steps:
@@ -101,9 +102,10 @@ class ScheduledModel(keras.Model):
         """`keras.Model.fit`, after checking the data and fitting the schedules to the run."""
         given = _arguments(super().fit, args, kwargs)
         task, steps = describe(self), _inputs.steps_per_epoch(given)
-        given["x"] = _inputs.checked(task, given["x"], given["y"])
+        given["x"] = _inputs.checked(task, given["x"], given["y"], given["sample_weight"])
+        _finite.required((None, given["class_weight"]))
         if isinstance(given["validation_data"], tuple | list):
-            _inputs.checked(task, *given["validation_data"][:2])
+            _inputs.checked(task, *given["validation_data"][:3])
             size = given["validation_batch_size"] or given["batch_size"]
             if (batches := _batches.from_arrays(given["validation_data"], size)) is not None:
                 given["validation_data"] = batches
@@ -127,13 +129,27 @@ class ScheduledModel(keras.Model):
         if _compat.is_validating(kwargs):  # `fit` has checked its validation data
             return super().evaluate(*args, **kwargs)
         given = _arguments(super().evaluate, args, kwargs)
-        given["x"] = _inputs.checked(describe(self), given["x"], given["y"])
+        given["x"] = _inputs.checked(describe(self), given["x"], given["y"], given["sample_weight"])
         return super().evaluate(**_batched(given))
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """Class scores `(batch, classes)`, each from 0 to 1. They need not sum to 1."""
         given = _arguments(super().predict, (_inputs.checked(describe(self), x), *args), kwargs)
         return super().predict(**_batched(given))
+
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        return self._on_batch(super().train_on_batch, args, kwargs)
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        return self._on_batch(super().test_on_batch, args, kwargs)
+
+    def predict_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        return self._on_batch(super().predict_on_batch, args, kwargs)
+
+    def _on_batch(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        given = _arguments(method, args, kwargs)
+        _finite.required([given.get(name) for name in ("x", "y", "sample_weight", "class_weight")])
+        return method(**given)
 
     def get_compile_config(self) -> dict[str, Any]:
         config = super().get_compile_config()

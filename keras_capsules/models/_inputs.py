@@ -10,12 +10,9 @@ import numpy as np
 
 from keras_capsules._backend import tensorflow
 from keras_capsules._labels import is_sparse, label_rule
+from keras_capsules.models import _finite
+from keras_capsules.models._finite import as_numpy
 from keras_capsules.models._task import Task
-
-_NOT_FINITE = (
-    "The images hold NaN or infinite pixels. Remove those images, or fill the gaps, "
-    "for example with numpy.nan_to_num."
-)
 
 
 def _is_array(x: Any) -> bool:
@@ -31,8 +28,8 @@ def _is_dataset(x: Any) -> bool:
     return _is_a(x, "DatasetV2")
 
 
-def checked(task: Task, x: Any, y: Any = None) -> Any:
-    """`x`, checked now if it is an array or by its first batch. A dataset checks every batch."""
+def checked(task: Task, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
+    """`x`, checked now if it is an array or by its first batch. Later ones must be finite."""
     if _is_dataset(x):
         return _checked_dataset(task, x)
     if _is_array(x):
@@ -40,33 +37,34 @@ def checked(task: Task, x: Any, y: Any = None) -> Any:
     elif isinstance(x, keras.utils.PyDataset):
         if x.num_batches != 0:
             _check_batch(task, x[0])
+        return _finite.Batches(x)
     elif isinstance(x, Generator):
         first = list(itertools.islice(x, 1))
         for batch in first:
             _check_batch(task, batch)
-        return (batch for batch in itertools.chain(first, x))
+        return (_finite.required(batch) for batch in itertools.chain(first, x))
     elif _is_a(x, "DataLoader"):  # PyTorch's
+        x = _finite.loader(x)
         for batch in itertools.islice(x, 1):
             _check_batch(task, batch)
+    else:
+        _finite.required(x)
     if y is not None and (_is_array(y) or isinstance(y, list)):
-        _check_labels(task, _as_numpy(y))
+        _check_labels(task, as_numpy(y))
+    _finite.required((None, sample_weight))
     return x
 
 
 def _check_images(task: Task, x: Any) -> None:
     _check_shape(task.image_shape, tuple(x.shape))
-    images = _as_numpy(x)
+    images = as_numpy(x)
     if not images.size:
         raise ValueError("There are no images: the array is empty.")
     low, high = float(images.min()), float(images.max())
     if not np.isfinite([low, high]).all():
-        raise ValueError(_NOT_FINITE)
+        raise ValueError(_finite.complaint(0))
     if _looks_unscaled(task.pixel_range, low, high):
         _warn_of_range(task.pixel_range, low, high)
-
-
-def _as_numpy(x: Any) -> np.ndarray:
-    return keras.ops.convert_to_numpy(x) if keras.ops.is_tensor(x) else np.asarray(x)
 
 
 def _check_batch(task: Task, batch: Any) -> None:
@@ -135,30 +133,38 @@ def _checked_dataset(task: Task, dataset: Any) -> Any:
     spec = keras.tree.flatten(dataset.element_spec)[0]
     if spec.shape.rank is not None:
         _check_shape(task.image_shape, tuple(spec.shape))
-    tf = tensorflow()
-    if not spec.dtype.is_floating:
+    if not any(part.dtype.is_floating for part in keras.tree.flatten(dataset.element_spec)):
         return dataset
-    if tf is None:
+    import tensorflow as tf
+
+    if tensorflow() is None and spec.dtype.is_floating:
         for batch in dataset.take(1):
             _check_batch(task, batch)
-        return dataset
     pixel_range = task.pixel_range
 
     def warn(low: Any, high: Any) -> bool:
         _warn_of_range(pixel_range, low, high)
         return True
 
-    @tf.autograph.experimental.do_not_convert
-    def check(*batch: Any) -> Any:
-        images = tf.nest.flatten(batch)[0]
+    def range_check(images: Any) -> Any:
         low, high = tf.reduce_min(images), tf.reduce_max(images)
-        finite = tf.debugging.Assert(tf.reduce_all(tf.math.is_finite(images)), [_NOT_FINITE])
-        warned = tf.cond(
+        return tf.cond(
             _looks_unscaled(pixel_range, low, high),
             lambda: tf.numpy_function(warn, [low, high], tf.bool),
             lambda: tf.constant(False),
         )
-        with tf.control_dependencies([finite, warned]):
+
+    @tf.autograph.experimental.do_not_convert
+    def check(*batch: Any) -> Any:
+        parts = tf.nest.flatten(batch)
+        checks = [
+            tf.debugging.Assert(tf.reduce_all(tf.math.is_finite(part)), [_finite.complaint(place)])
+            for place, part in enumerate(parts)
+            if part.dtype.is_floating
+        ]
+        if tensorflow() and spec.dtype.is_floating:
+            checks.append(range_check(parts[0]))
+        with tf.control_dependencies(checks):
             return tf.nest.map_structure(tf.identity, batch if len(batch) > 1 else batch[0])
 
     return dataset.map(check).prefetch(1)

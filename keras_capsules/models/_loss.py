@@ -1,5 +1,6 @@
 """A classifier's whole loss: the compiled one at a rising margin, reconstruction and L2."""
 
+import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from keras_capsules._backend import Tensor
 from keras_capsules._labels import to_targets
 from keras_capsules.layers._heads import mask_capsules
 from keras_capsules.losses import MarginLoss, SpreadLoss
-from keras_capsules.models import _objective
+from keras_capsules.models import _objective, _replicas
 from keras_capsules.models._fitting import ScheduledModel
 from keras_capsules.models._stems import PixelScaling, unit_pixels
 
@@ -128,6 +129,10 @@ class ModelWithLoss(ScheduledModel):
                 stacklevel=3,
             )
 
+    def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
+        whole = functools.partial(super().call, training=training, mask=mask)
+        return _replicas.even_if_empty(whole, inputs)
+
     def compute_loss(
         self,
         x: Tensor = None,
@@ -137,6 +142,12 @@ class ModelWithLoss(ScheduledModel):
         training: bool = True,
     ) -> Tensor:
         """The compiled loss, at the current margin, plus reconstruction and L2, logged apart."""
+        loss = self._whole_loss(x, y, y_pred, sample_weight, training)
+        return _replicas.weighted_by_share(loss, ops.shape(y_pred)[0]) if training else loss
+
+    def _whole_loss(
+        self, x: Tensor, y: Tensor, y_pred: Tensor, sample_weight: Tensor, training: bool
+    ) -> Tensor:
         poses, scores = _objective.poses_behind(y_pred), y_pred
         if (spread := self._scheduled_loss()) is not None:
             # Lowering the present classes' scores is the same as widening the margin. That keeps

@@ -24,6 +24,13 @@ def poses_behind(scores: Tensor) -> Tensor:
     return poses if latest is scores else None
 
 
+def first_of(scores: Tensor, count: Tensor) -> Tensor:
+    """The first `count` rows of the latest call's scores, with their poses behind them."""
+    poses, scores = poses_behind(scores), scores[:count]
+    _latest.pair = (scores, None if poses is None else poses[:count])
+    return scores
+
+
 @register
 class ClassScores(CapsuleLength):
     """Capsule lengths that leave the poses where `compute_loss` finds them."""

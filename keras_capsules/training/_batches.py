@@ -1,50 +1,120 @@
-"""A run's batches, in the form that its model and its loss take."""
+"""A run's batches, in the form that its model, its loss, its devices and the backend take."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
+from keras import ops
 
-from keras_capsules.data import ImageData, _runs
+from keras_capsules._backend import tensorflow
+from keras_capsules.data import ImageData, _feeding, _runs
+from keras_capsules.models import CapsuleClassifier
 from keras_capsules.models._label_forms import label_form
 from keras_capsules.models._task import Task, describe, rescale
+
+Batch = tuple[Any, ...]
 
 
 def task_of(data: ImageData) -> Task:
     return Task(data.image_shape, list(data.class_names), (0.0, 255.0), data.multi_label)
 
 
-def training_batches(recipe: Any, data: ImageData, first_step: int = 0) -> Any:
-    """For a `completed` recipe."""
-    return _runs.endless_batches(
-        data, recipe.batch_size, recipe.augment, recipe.seed, first_step, recipe.class_weights
+def check(recipe: Any, data: ImageData) -> None:
+    """Refuse a `completed` recipe or data that would fail later, before anything is written."""
+    _training_batches(recipe, data)
+    for name in data.class_names:
+        if name != name.encode(errors="replace").decode():
+            raise ValueError(
+                f"The class name {name!a} is not valid UTF-8, so no export or report could hold "
+                "it. Rename its folder."
+            )
+
+
+def _training_batches(recipe: Any, data: ImageData) -> Callable[[int], Batch]:
+    return _runs.batches_by_step(
+        data, recipe.batch_size, recipe.augment, recipe.seed, recipe.class_weights
     )
 
 
-def for_fit(model: Any, recipe: Any, data: ImageData, first_step: int = 0) -> dict[str, Any]:
+def for_fit(
+    model: Any, recipe: Any, data: ImageData, first_step: int = 0, replicas: int = 1
+) -> dict[str, Any]:
     """The arguments of `model.fit` that hold the data."""
-    validation = data.validation.dataset(batch_size=recipe.batch_size)
+    adapt, at_step, size = _adapter(model), _training_batches(recipe, data), recipe.batch_size
+    share = -(-size // replicas)
+    # A classifier weighs TensorFlow's unequal shares itself. For an empty one, filler is better.
+    unequal = (
+        tensorflow() and isinstance(model, CapsuleClassifier) and share * (replicas - 1) < size
+    )
+    filled, held_out = size if unequal else share * replicas, data.validation
+
+    def training(index: int) -> Batch:
+        return _filled_up(adapt(*at_step(first_step + index)), filled)
+
+    def validation(index: int) -> Batch:
+        rows = slice(index * share * replicas, (index + 1) * share * replicas)
+        return adapt(held_out.images[rows], held_out.labels[rows].astype("int32"))
+
     return {
-        "x": _adapted(training_batches(recipe, data, first_step), model),
-        "validation_data": _adapted(validation, model),
+        "x": _for_backend(training, None),
+        "validation_data": _for_backend(validation, -(-len(held_out) // (share * replicas))),
         "shuffle": False,
     }
 
 
-def _adapted(batches: Any, model: Any) -> Any:
-    import tensorflow as tf
-
+def _adapter(model: Any) -> Callable[..., Batch]:
+    """To the model's pixel range, and its loss's form of labels."""
     task, loss = describe(model), keras.tree.flatten(model.loss)[0]
     adaptive = loss in ("crossentropy", "ce")  # Keras picks by the labels
     form = None if adaptive else label_form(keras.losses.get(loss))
     if form == "numbers" and task.multi_label:
         raise ValueError("A sparse loss cannot take several labels for an image. Use another.")
     one_hot = form == "rows" and not task.multi_label
-    if not one_hot and task.pixel_range == (0, 255):
-        return batches
 
-    @tf.autograph.experimental.do_not_convert
-    def adapt(images: Any, labels: Any, *weights: Any) -> Any:
-        labels = tf.one_hot(labels, task.num_classes) if one_hot else labels
-        return rescale(tf.cast(images, "float32"), task.pixel_range), labels, *weights
+    def adapt(images: Any, labels: np.ndarray, *weights: np.ndarray) -> Batch:
+        if one_hot:
+            labels = (labels[:, None] == np.arange(task.num_classes)).astype("float32")
+        if task.pixel_range != (0, 255):
+            images = rescale(ops.cast(images, "float32"), task.pixel_range)
+        return images, labels, *weights
 
-    return batches.map(adapt)
+    return adapt
+
+
+def _filled_up(batch: Batch, size: int) -> Batch:
+    """Repeat images, without weight, up to `size`. The loss stays what it was."""
+    images, labels, *given = batch
+    count = len(labels)
+    if count == size:
+        return batch
+    rows, weights = np.arange(size, dtype="int32") % count, np.zeros(size, "float32")
+    weights[:count] = (given[0] if given else 1) * (size / count)
+    return ops.take(images, rows, axis=0), labels[rows], weights
+
+
+class _Batches(keras.utils.PyDataset):
+    def __init__(self, batch: Callable[[int], Batch], count: int | None) -> None:
+        super().__init__()
+        self._at, self._count = batch, count
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._count
+
+    def __getitem__(self, index: int) -> Batch:
+        return self._at(index)
+
+
+def _for_backend(batch: Callable[[int], Batch], count: int | None) -> Any:
+    """`count` batches, or without it equal ones for ever."""
+    if tensorflow() is None:
+        return _Batches(batch, count)
+    parts = [
+        ((None if count else len(x), *x.shape[1:]), keras.backend.standardize_dtype(x.dtype))
+        for x in batch(0)
+    ]
+    return _feeding.as_dataset(
+        lambda: map(batch, range(count) if count else itertools.count()), parts, count
+    )

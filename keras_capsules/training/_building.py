@@ -10,7 +10,7 @@ from keras_capsules import _compat, _config, layers
 from keras_capsules._backend import dtype_policy
 from keras_capsules.losses import MarginLoss, SpreadLoss
 from keras_capsules.metrics import CapsuleAccuracy
-from keras_capsules.models import CapsuleClassifier, _compiling, _storage
+from keras_capsules.models import CapsuleClassifier, _compiling, _replicas, _storage
 from keras_capsules.models._label_forms import for_any_labels
 from keras_capsules.models._registry import NamedModel
 from keras_capsules.models._task import Task, count_classes, numbered
@@ -103,6 +103,7 @@ def _compile(
     if not isinstance(model, CapsuleClassifier):
         _compiling.select_for_muon(settings["optimizer"], model, _compat.all_layers(model))
     model.compile(**settings)
+    _replicas.prepare(model)
 
 
 def _adjust(optimizer: Any, rate: float | None, muon: bool) -> None:

@@ -1,29 +1,56 @@
-"""Finding the devices to train on, and saying which they are."""
+"""The devices that a run trains on, on any backend."""
 
+import contextlib
 import functools
 import os
 import platform
-import shutil
-from pathlib import Path
 from typing import Any
 
-_CPU_INFO = Path("/proc/cpuinfo")
-_INSTRUCTIONS = {  # Linux's names for them, on x86 and on Arm
-    "mixed_bfloat16": {"avx512_bf16", "amx_bf16", "avx_ne_convert", "bf16"},
-    "mixed_float16": {"avx512_fp16", "amx_fp16", "avx_ne_convert", "asimdhp"},
-}
+import keras
+
+from keras_capsules._backend import on_cpu, tensorflow
+
+
+class _OneDevice:
+    """What JAX and PyTorch have in place of TensorFlow's default strategy."""
+
+    def scope(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+class _DataParallel(keras.distribution.DataParallel):
+    def get_data_layout(self, data_shape: Any) -> Any:
+        """A batch that does not divide goes to every device whole. JAX would refuse it."""
+        if data_shape[0] % replicas(self):
+            return keras.distribution.TensorLayout([None] * len(data_shape), self.device_mesh)
+        return super().get_data_layout(data_shape)
+
+
+def distribution_strategy() -> Any:
+    """How this process trains. Build and compile a model in its `scope()`.
+
+    On TensorFlow, call it before any other use of TensorFlow. With a cluster in `TF_CONFIG`, it is
+    a `MultiWorkerMirroredStrategy` under which Keras's `fit` works. With several GPUs it is a
+    `MirroredStrategy`, and otherwise the default strategy.
+
+    On JAX it is the `keras.distribution` that is set, or with several GPUs a `DataParallel` that
+    takes batches of any size. PyTorch uses one device.
+    """
+    if tensorflow():
+        return _tensorflow_strategy()
+    if keras.config.backend() == "jax":
+        if (chosen := keras.distribution.distribution()) is not None:
+            return chosen
+        if not on_cpu() and len(keras.distribution.list_devices()) > 1:
+            return _DataParallel()
+    return _OneDevice()
 
 
 @functools.cache
-def distribution_strategy() -> Any:
-    """The `tf.distribute` strategy for this process. Call it before any other use of TensorFlow.
+def _tensorflow_strategy() -> Any:
+    tf = tensorflow()
 
-    With a cluster in `TF_CONFIG`, it is a `MultiWorkerMirroredStrategy` under which Keras's `fit`
-    works. With several GPUs it is a `MirroredStrategy`, and otherwise the default strategy.
-    """
-    import tensorflow as tf
-
-    class Workers(tf.distribute.MultiWorkerMirroredStrategy):
+    class Workers(tf.distribute.MultiWorkerMirroredStrategy):  # type: ignore[name-defined]
         def reduce(self, reduce_op: Any, value: Any, axis: Any) -> Any:
             """Accept the two calls from Keras 3 that the base class refuses."""
             if tf.nest.is_nested(value):  # a whole batch, of which Keras only reads the shapes
@@ -38,43 +65,54 @@ def distribution_strategy() -> Any:
     return tf.distribute.get_strategy()
 
 
+def checked(strategy: Any) -> Any:
+    """The strategy of a run that is given `strategy`."""
+    strategy, backend = strategy or distribution_strategy(), keras.config.backend()
+    if backend == "jax" and isinstance(strategy, keras.distribution.DataParallel):
+        import jax
+
+        if jax.process_count() == 1:
+            return _DataParallel(strategy.device_mesh)
+    elif isinstance(strategy, tf.distribute.Strategy if (tf := tensorflow()) else _OneDevice):
+        return strategy
+    raise ValueError(
+        "A run takes a `tf.distribute` strategy on TensorFlow, a `keras.distribution.DataParallel` "
+        f"of one machine on JAX, and no strategy on PyTorch. Received on {backend}: {strategy!r}"
+    )
+
+
+def fitting(strategy: Any) -> Any:
+    """The scope for `fit`. A TensorFlow model knows its strategy, but a JAX one does not."""
+    return contextlib.nullcontext() if tensorflow() else strategy.scope()
+
+
+def replicas(strategy: Any) -> int:
+    if isinstance(strategy, keras.distribution.DataParallel):
+        return int(strategy.device_mesh.shape[0])
+    return int(getattr(strategy, "num_replicas_in_sync", 1))
+
+
 def is_chief(strategy: Any) -> bool:
-    return strategy.cluster_resolver is None or bool(strategy.extended.should_checkpoint)
+    alone = getattr(strategy, "cluster_resolver", None) is None
+    return alone or bool(strategy.extended.should_checkpoint)
 
 
 def describe(strategy: Any) -> str:
-    import tensorflow as tf
-
-    if gpus := tf.config.get_visible_devices("GPU"):
-        details = tf.config.experimental.get_device_details(gpus[0])
-        name = f"GPU ({details.get('device_name', gpus[0].name)})"
-    else:
-        name = f"CPU ({platform.machine()}, {os.cpu_count()} cores)"
-    replicas = strategy.num_replicas_in_sync
-    return name if replicas == 1 else f"{replicas} replicas on {name}"
+    name = f"CPU ({platform.machine()}, {os.cpu_count()} cores)" if on_cpu() else _accelerator()
+    count = replicas(strategy)
+    return name if count == 1 else f"{count} replicas on {name}"
 
 
-def unused_gpu_advice() -> str | None:
-    import tensorflow as tf
+def _accelerator() -> str:
+    if tf := tensorflow():
+        device = next(d for d in tf.config.get_visible_devices() if d.device_type != "CPU")
+        details = tf.config.experimental.get_device_details(device)
+        return f"{device.device_type} ({details.get('device_name', device.name)})"
+    if keras.config.backend() == "jax":
+        import jax
 
-    present = shutil.which("nvidia-smi") or Path("/proc/driver/nvidia/gpus").exists()
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if not present or hidden or tf.config.list_physical_devices("GPU"):
-        return None
-    return (
-        "An NVIDIA card is present, but TensorFlow cannot use it. On Linux or WSL, install the "
-        'cuda extra from the checkout: pip install ".[cuda]"'
-    )
+        return f"{jax.default_backend().upper()} ({jax.devices()[0].device_kind})"
+    import torch
 
-
-def slow_precision_advice(precision: str) -> str | None:
-    import tensorflow as tf
-
-    if precision not in _INSTRUCTIONS or tf.config.get_visible_devices("GPU"):
-        return None
-    if not _CPU_INFO.exists() or _INSTRUCTIONS[precision] & set(_CPU_INFO.read_text().split()):
-        return None
-    return (
-        f"This processor has no instructions for {precision}, so training will be several times "
-        "slower than in float32. For speed, start a new run with --precision float32."
-    )
+    device = keras.ops.zeros(()).device
+    return f"GPU ({torch.cuda.get_device_name(device) if device.type == 'cuda' else device.type})"

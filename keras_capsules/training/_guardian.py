@@ -2,9 +2,6 @@
 
 import contextlib
 import math
-import shlex
-import signal
-import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_capsules import _signals
 from keras_capsules.training._run_folder import Progress, RunFolder
 
 
@@ -40,18 +38,16 @@ class Guardian(keras.callbacks.Callback):
     def catching_signals(self) -> Iterator[None]:
         """Put off Ctrl-C and SIGTERM to the end of the step. A second one acts at once."""
 
-        def note(number: int, frame: Any) -> None:
+        def note() -> None:
             if self._interrupted:
-                raise KeyboardInterrupt(self._how_to_resume("Stopped at the last checkpoint."))
+                raise KeyboardInterrupt(
+                    self._folder.how_to_resume("Stopped at the last checkpoint.")
+                )
             self._interrupted = True
 
-        with contextlib.ExitStack() as undo:
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    undo.callback(
-                        signal.signal, number, signal.signal(number, note) or signal.SIG_DFL
-                    )
+        with _signals.handled(_signals.STOPPING, note):
             yield
+        self._stop_if_interrupted()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._require(math.isfinite(logs["loss"]))
@@ -82,7 +78,7 @@ class Guardian(keras.callbacks.Callback):
                 self._folder.save(self.model, self._progress)
             except OSError as error:
                 cause = f"Cannot write a checkpoint ({error}). The last one is whole."
-                raise OSError(self._how_to_resume(f"{cause} Free some space.")) from None
+                raise OSError(self._folder.how_to_resume(f"{cause} Free some space.")) from None
 
     def _require(self, finite: bool) -> None:
         if not finite:
@@ -97,13 +93,8 @@ class Guardian(keras.callbacks.Callback):
 
     def _stop_if_interrupted(self) -> None:
         if self._interrupted:
-            raise KeyboardInterrupt(self._how_to_resume(f"Saved at step {self._progress.step}."))
-
-    def _how_to_resume(self, message: str) -> str:
-        return (
-            f"{message} To go on: keras-capsules train --resume --output-dir "
-            f"{shlex.quote(str(self._folder.path))}"
-        )
+            saved = f"Saved at step {self._progress.step}."
+            raise KeyboardInterrupt(self._folder.how_to_resume(saved))
 
 
 def _numbers(logs: dict[str, Any]) -> dict[str, float]:

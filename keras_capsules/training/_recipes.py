@@ -151,8 +151,15 @@ def load_recipe(name: PathLike) -> Recipe:
 
 def read_recipe(name: PathLike) -> tuple[Recipe, dict[str, Any]]:
     """The recipe, and the arguments of `data.load` that are stored with it."""
+    settings, loading = stated_settings(name)
+    return Recipe(**settings), loading
+
+
+def stated_settings(name: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
+    """As `read_recipe`, but only the settings that the recipe does not leave open."""
     if isinstance(name, str) and name in PRESETS:
-        return copy.deepcopy(PRESETS[name]), {}
+        preset, usual = dataclasses.asdict(PRESETS[name]), dataclasses.asdict(Recipe())
+        return {key: value for key, value in preset.items() if value != usual[key]}, {}
     if not Path(name).is_file():
         raise FileNotFoundError(
             f"{name} is neither a JSON file nor a named recipe ({', '.join(PRESETS)})."
@@ -162,7 +169,8 @@ def read_recipe(name: PathLike) -> tuple[Recipe, dict[str, Any]]:
     fields = inspect.signature(Recipe).parameters
     if unknown := sorted(set(settings) - set(fields)):
         raise ValueError(f"{name} holds {unknown[0]!r}, but a recipe has: {', '.join(fields)}.")
-    return Recipe(**settings), content.get("data", {})
+    stated = {k: v for k, v in settings.items() if v is not None or fields[k].default is not None}
+    return stated, content.get("data", {})
 
 
 def stored_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,9 @@ from keras_capsules._files import (
     STAGING_PREFIX,
     is_occupied,
     read_json,
+    shell_word,
     staged,
+    unless_held,
     write_csv,
     write_json,
 )
@@ -50,6 +52,11 @@ class RunFolder:
         self.saved_model = path / "saved_model"
         self.tensorboard = path / "tensorboard"
         self.results = path / "results.json"
+        self.report = path / "report.html"
+
+    def how_to_resume(self, message: str) -> str:
+        command = f"keras-capsules train --resume --output-dir {shell_word(self.path)}"
+        return f"{message} To go on: {command}"
 
     def check(self, plan: dict[str, Any], resume: bool, overwrite: bool) -> None:
         """Refuse a folder that this run may not use."""
@@ -77,14 +84,17 @@ class RunFolder:
             if now != before and not (name == "epochs" and now > before):
                 raise ValueError(
                     f"{self.path} was started with {name}={before!r}, not {now!r}. A resumed run "
-                    "keeps its settings, and may only be given more epochs."
+                    "keeps its settings, and may only be given more epochs. Leave out the option "
+                    "or the recipe that changes it, or start a new run."
                 )
 
     def begin(self, plan: dict[str, Any], overwrite: bool) -> None:
         """Record the plan. `overwrite` first removes a run's own files, and no others."""
-        own = [self.checkpoint, self.model, self.history, self.saved_model, self.tensorboard]
         outdated = [self.results, *self.path.glob(f"{STAGING_PREFIX}*")]
-        for path in outdated + own if overwrite else outdated:
+        # Those that may be open in another program go first, so that a refusal costs nothing.
+        viewed = [self.history, self.report]
+        rest = [self.checkpoint, self.model, self.saved_model, self.tensorboard]
+        for path in viewed + outdated + rest if overwrite else outdated:
             if path.is_dir():
                 shutil.rmtree(path)
             else:
@@ -105,15 +115,22 @@ class RunFolder:
         if progress.best() is progress.history[-1]:
             with staged(self.model) as draft:
                 shutil.copyfile(self.checkpoint, draft)
-        write_csv(self.history, progress.history)
+        self.write_history(progress)
 
-    def restore(self) -> tuple[Any, Progress]:
+    def write_history(self, progress: Progress) -> None:
+        with unless_held(self.history, "The next epoch, or --resume, writes it whole."):
+            write_csv(self.history, progress.history)
+
+    def progress(self) -> Progress:
         try:
             with zipfile.ZipFile(self.checkpoint) as archive:
-                progress = Progress(**json.loads(archive.read(_PROGRESS_MEMBER)))
+                return Progress(**json.loads(archive.read(_PROGRESS_MEMBER)))
         except (zipfile.BadZipFile, KeyError) as error:
             raise ValueError(
                 f"{self.checkpoint} is damaged ({error}). To go on from the best epoch, "
                 f"copy {self.model.name} over it."
             ) from None
+
+    def restore(self) -> tuple[Any, Progress]:
+        progress = self.progress()
         return _storage.load_model(self.checkpoint, compile=True), progress

@@ -1,28 +1,22 @@
 """One run, from the first batch to the results file."""
 
-import platform
-import shutil
-import sys
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
 
-import keras_capsules
 from keras_capsules import _checks
-from keras_capsules._backend import tensorflow
-from keras_capsules._files import PathLike, read_json, write_json
+from keras_capsules._backend import import_tensorflow
+from keras_capsules._files import PathLike, printable, read_json
+from keras_capsules._locking import locked
 from keras_capsules.data import ImageData, _runs
-from keras_capsules.export import _predictor, _serving, export_saved_model
-from keras_capsules.models import CapsuleClassifier, _compiling, _storage
-from keras_capsules.models._registry import NamedModel
 from keras_capsules.training import _batches, _devices, _recipes
-from keras_capsules.training._building import build_model
 from keras_capsules.training._choosing import choose
-from keras_capsules.training._guardian import Guardian
 from keras_capsules.training._recipes import Recipe
-from keras_capsules.training._run_folder import Progress, RunFolder
+from keras_capsules.training._run_folder import RunFolder
+from keras_capsules.training._stages import Run
 
 
 def train(
@@ -41,6 +35,8 @@ def train(
 ) -> dict[str, Any]:
     """Train, keep the epoch with the best validation accuracy, score it once, and export it.
 
+    On JAX and PyTorch it does all but the export.
+
     Args:
         data: From `keras_capsules.data.load`.
         output_dir: The run folder.
@@ -55,7 +51,8 @@ def train(
         overwrite: Replace a run in the folder.
         tensorboard: Write TensorBoard logs into the folder.
         checkpoint_minutes: How often to save within an epoch.
-        strategy: A `tf.distribute` strategy. By default `distribution_strategy()`.
+        strategy: A `tf.distribute` strategy, or on JAX a `keras.distribution.DataParallel`. By
+            default `distribution_strategy()`.
         verbose: Show the data, the device and the progress.
 
     Returns:
@@ -63,93 +60,35 @@ def train(
 
     Raises:
         ValueError: Before anything is written, if the model could not be saved and loaded again.
+        FileExistsError: If another process is using the folder, or it may not be replaced.
         FloatingPointError: If training diverges. The last good model stays in the folder.
         KeyboardInterrupt: On Ctrl-C or SIGTERM, after saving.
     """
-    if tensorflow() is None:
-        raise RuntimeError("`train` needs the TensorFlow backend. Elsewhere, call `model.fit`.")
     if resume and overwrite:
         raise ValueError("Choose either to resume or to overwrite.")
     _checks.number("checkpoint_minutes", checkpoint_minutes)
     callbacks = _checked_callbacks(callbacks)
-    folder = RunFolder(Path(output_dir))
-    if recipe is None:
-        recipe = _recipes.load_recipe(folder.plan) if resume and folder.plan.exists() else Recipe()
-    recipe, entry = choose(recipe, model)
-    recipe = _recipes.completed(recipe, entry, data)
-    given = model if isinstance(model, keras.Model) else None
-    plan: dict[str, Any] = {
-        "settings": _recipes.as_json(recipe),
-        "data": _runs.load_arguments(data),
-        "fingerprint": _runs.fingerprint(data),
-    }
-    strategy = strategy or _devices.distribution_strategy()
+    folder, strategy = RunFolder(Path(output_dir)), _devices.checked(strategy)
     chief = _devices.is_chief(strategy)
-    if chief or resume:
-        folder.check(plan, resume, overwrite)
-    _batches.training_batches(recipe, data)  # refuses a bad recipe before anything is written
-
-    say = print if verbose and chief else lambda *lines, **kwargs: None
-    results = read_json(folder.results) if resume and folder.results.exists() else None
-    if results and results["settings"]["epochs"] == recipe.epochs:
-        say(f"{folder.path} is finished. Test accuracy: {results['test_accuracy']:.2%}")
-        if given is not None:
-            _start(recipe, entry, given, data, folder, strategy)  # refuses another network
-        if given is not None or (chief and not folder.saved_model.exists()):
-            _hand_over(_predictor.load_keras(folder.model), given, folder, chief, verbose)
-        return results
-    device = _devices.describe(strategy)
-    advice = _devices.unused_gpu_advice(), _devices.slow_precision_advice(recipe.precision)
-    say(data, f"Device: {device}", *filter(None, advice), sep="\n")
-
-    keras.utils.set_random_seed(recipe.seed)
-    model, progress = _start(recipe, entry, given, data, folder if resume else None, strategy)
-    _batches.for_fit(model, recipe, data)  # refuses a loss that does not suit the labels
-    start = f"from step {progress.step}" if progress.step else "from the start"
-    say(f"{_storage.title(model)}, {start}, in {folder.path}")
-    if chief:
-        folder.begin(plan, overwrite)
     if tensorboard and chief:
-        callbacks.append(keras.callbacks.TensorBoard(folder.tensorboard, write_graph=False))
-    guardian = Guardian(
-        folder,
-        progress,
-        chief=chief,
-        patience=recipe.patience,
-        checkpoint_seconds=60 * checkpoint_minutes,
-    )
-    steps = _recipes.steps_per_epoch(data, plan["settings"]["batch_size"])
-    if chief and progress.step and progress.step % steps == 0:
-        folder.publish(progress)
-    with guardian.catching_signals():
-        _fit(model, data, recipe, progress, [*callbacks, guardian], verbose and chief)
-    if not chief:
-        return {}
+        callbacks.append(_tensorboard(folder))
+    with locked(folder.path) if chief else contextlib.nullcontext():
+        if resume and folder.plan.exists():
+            recipe = recipe or _recipes.load_recipe(folder.plan)
+            data = _runs.as_stored(data, read_json(folder.plan)["fingerprint"])
+        recipe, entry = choose(recipe or Recipe(), model)
+        given = model if isinstance(model, keras.Model) else None
+        run = Run(data, folder, _recipes.completed(recipe, entry, data), entry, given, strategy)
+        if chief or resume:
+            folder.check(run.plan, resume, overwrite)
+        _batches.check(run.recipe, data)
+        run.verbose = verbose and chief
 
-    best = _predictor.load_keras(folder.model)
-    scores = _predictor.from_keras(best).scores(data.test.images)
-    results = {
-        **plan,
-        "seed": recipe.seed,
-        "versions": _versions(),
-        "device": device,
-        "class_names": list(best.class_names),
-        "parameters": best.count_params(),
-        "epochs_run": len(progress.history),
-        "best_epoch": progress.best()["epoch"],
-        "training_seconds": round(progress.seconds, 1),
-        "validation_accuracy": progress.best()["val_accuracy"],
-        "test_accuracy": _serving.accuracy(scores, data.test.labels, data.multi_label),
-    }
-    if folder.saved_model.exists():  # of a shorter run: it must not outlive a failed export
-        shutil.rmtree(folder.saved_model)
-    write_json(folder.results, results)
-    _hand_over(best, given, folder, chief, verbose)
-    say(
-        f"Test accuracy: {results['test_accuracy']:.2%} on {len(data.test):,} images "
-        f"(epoch {results['best_epoch']}, validation {results['validation_accuracy']:.2%})"
-    )
-    return results
+        results = read_json(folder.results) if resume and folder.results.exists() else None
+        if results and results["settings"]["epochs"] == run.recipe.epochs:
+            return run.revisit(results)
+        progress = run.fit(resume, overwrite, callbacks, 60 * checkpoint_minutes)
+        return run.finish(progress) if chief else {}
 
 
 def _checked_callbacks(callbacks: Any) -> list[Any]:
@@ -159,79 +98,11 @@ def _checked_callbacks(callbacks: Any) -> list[Any]:
     return listed
 
 
-def _start(
-    recipe: Recipe,
-    entry: NamedModel,
-    given: Any,
-    data: ImageData,
-    resumed: RunFolder | None,
-    strategy: Any,
-) -> tuple[Any, Progress]:
-    """The compiled model to train, in the state that the run has reached."""
-    stored, progress, task = None, Progress(), _batches.task_of(data)
-    if given is not None and strategy.num_replicas_in_sync > 1:
-        # Its variables were not made for the replicas, so a copy trains in its place.
-        original = build_model(recipe, entry, task)
-        entry = NamedModel(entry.name, lambda input_shape, num_classes: _storage.reloaded(original))
-    with strategy.scope():
-        if resumed is not None and resumed.checkpoint.exists():
-            stored, progress = resumed.restore()
-            if given is None:
-                return stored, progress
-        model = build_model(recipe, entry, task)
-        if _recipes.is_built_in(entry):
-            return model, progress
-        model.optimizer.build(model.trainable_variables)
-    copy = _storage.checked_copy(model)
-    if resumed is not None and stored is not None:
-        if not _storage.same_network(copy, stored):
-            raise ValueError(
-                f"{resumed.path} was started with another network than this `model`. Resume it "
-                "with that network or without `model`, or start a new run."
-            )
-        with strategy.scope():
-            model.compile_from_config(stored.get_compile_config())
-            model.load_weights(resumed.checkpoint)
-    return model, progress
-
-
-def _fit(
-    model: Any, data: ImageData, recipe: Any, progress: Progress, callbacks: list[Any], show: bool
-) -> None:
-    """Finish a broken-off epoch, then run the remaining ones."""
-    steps = _recipes.steps_per_epoch(data, recipe.batch_size)
-    total = steps * recipe.epochs
-    if isinstance(model, CapsuleClassifier):
-        model.schedule_steps = total
-    _compiling.plan_run(model.optimizer, progress.step, total)
-    while progress.step < total and not progress.is_out_of(recipe.patience):
-        epoch, done = divmod(progress.step, steps)
-        model.fit(
-            **_batches.for_fit(model, recipe, data, progress.step),
-            initial_epoch=epoch,
-            epochs=epoch + 1 if done else recipe.epochs,
-            steps_per_epoch=steps - done,
-            callbacks=callbacks,
-            verbose=(1 if sys.stdout.isatty() else 2) if show else 0,
+def _tensorboard(folder: RunFolder) -> keras.callbacks.Callback:
+    import_tensorflow("Writing TensorBoard logs", "Leave out --tensorboard.")
+    if printable(folder.path) != str(folder.path):
+        raise ValueError(
+            f"TensorBoard cannot write to {printable(folder.path)}, whose name is not valid UTF-8. "
+            "Choose another folder, or leave out --tensorboard."
         )
-        if model.stop_training:
-            return
-
-
-def _hand_over(best: Any, given: Any, folder: RunFolder, chief: bool, verbose: bool) -> None:
-    """Put the best epoch into the model that was given, and export it."""
-    if given is not None:
-        given.set_weights(best.get_weights())
-        if isinstance(given, CapsuleClassifier):
-            given.schedule_steps = None  # a later `fit` is a run of its own
-    if chief and not folder.saved_model.exists():
-        export_saved_model(best, folder.saved_model, verbose=verbose)
-
-
-def _versions() -> dict[str, str]:
-    return {
-        "keras_capsules": keras_capsules.__version__,
-        "keras": keras.__version__,
-        "tensorflow": tensorflow().__version__,
-        "python": platform.python_version(),
-    }
+    return keras.callbacks.TensorBoard(folder.tensorboard, write_graph=False)

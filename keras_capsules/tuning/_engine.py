@@ -15,7 +15,8 @@ import keras_tuner
 from keras_tuner.engine.base_tuner import BaseTuner
 from keras_tuner.engine.trial import Trial
 
-from keras_capsules import _compat
+from keras_capsules import _compat, _memory
+from keras_capsules._backend import tensorflow
 from keras_capsules._files import read_json, write_json
 from keras_capsules.data import ImageData
 from keras_capsules.models._compiling import plan_run
@@ -24,6 +25,12 @@ from keras_capsules.training import _batches, _recipes
 ALGORITHMS = ("bayesian", "hyperband", "random")
 OBJECTIVE = "val_accuracy"
 FINISHED = ("COMPLETED", "FAILED")
+_NO_MEMORY = "STOPPED"  # of a trial's fields, a worker can send the chief its status alone
+
+
+def lacked_memory(trial: Trial) -> bool:
+    """Such a trial says nothing of its setting: the card may be freer next time."""
+    return trial.status == "FAILED" and _memory.is_exhausted(trial.message or "")
 
 
 def make_oracle(
@@ -47,6 +54,11 @@ def make_oracle(
             defaults = {hp.name: hp.default for hp in self.hyperparameters.space}
             return {"status": "RUNNING", "values": defaults}
 
+        def end_trial(self, trial: Trial) -> None:
+            if trial.status == _NO_MEMORY:
+                trial.status, trial.message = "FAILED", "MemoryError"
+            super().end_trial(trial)
+
         def save(self) -> None:
             trials = [trial.get_state() for trial in self.trials.values()]
             write_json(state_file, {"oracle": self.get_state(), "trials": trials})
@@ -54,8 +66,16 @@ def make_oracle(
         def reload(self) -> None:
             stored = read_json(state_file)
             self.trials = {t["trial_id"]: Trial.from_state(t) for t in stored["trials"]}
-            unfinished = [key for key, trial in self.trials.items() if trial.status not in FINISHED]
-            self.set_state({**stored["oracle"], "ongoing_trials": {}, "retry_queue": unfinished})
+            again = [
+                key
+                for key, trial in self.trials.items()
+                if trial.status not in FINISHED or lacked_memory(trial)
+            ]
+            for key in again:
+                self.trials[key] = Trial(self.trials[key].hyperparameters, key, "INVALID")
+            ended = [key for key in stored["oracle"]["end_order"] if key not in again]
+            fresh = {"ongoing_trials": {}, "retry_queue": again[::-1], "end_order": ended}
+            self.set_state({**stored["oracle"], **fresh})
 
     oracle = Oracle(
         objective=keras_tuner.Objective(OBJECTIVE, "max"),
@@ -77,7 +97,7 @@ def _leaving_nothing_behind() -> Iterator[None]:
 
     logging.getLogger("tensorflow").addFilter(is_news)
     try:
-        with _compat.forgetting_gradients():
+        with _compat.forgetting_gradients() if tensorflow() else contextlib.nullcontext():
             yield
     finally:
         logging.getLogger("tensorflow").removeFilter(is_news)
@@ -88,10 +108,28 @@ def _leaving_nothing_behind() -> Iterator[None]:
 class Tuner(BaseTuner):
     """Trains each trial as `train` would, and scores it on the validation split."""
 
+    _failure: str | None = None  # the status of a trial that ended without an exception or a score
+
     @_leaving_nothing_behind()
     def run_trial(self, trial: Trial, data: ImageData, show: bool) -> dict[str, float]:
-        started = time.monotonic()
-        self._diverged = False
+        started, self._failure = time.monotonic(), None
+        try:
+            history = self._fit(trial, data)
+        except Exception as error:
+            if _memory.exhaustion_behind(error) is None:
+                raise
+            score, outcome, self._failure = 0.0, "out of memory", _NO_MEMORY
+        else:
+            score = max(history[OBJECTIVE])
+            outcome = f"validation accuracy {score:.2%}"
+            if not all(map(math.isfinite, history["loss"] + history["val_loss"])):
+                outcome, self._failure = "diverged", "FAILED"
+        if show:
+            seconds = time.monotonic() - started
+            print(f"Trial {int(trial.trial_id)}: {outcome} ({seconds:.0f} s)", flush=True)
+        return {OBJECTIVE: score}
+
+    def _fit(self, trial: Trial, data: ImageData) -> Any:
         recipe = self.hypermodel._recipe_for(trial.hyperparameters.values)
         # Hyperband's longer trials start afresh: the schedule of a shorter one has run out.
         epochs = trial.hyperparameters.values.get("tuner/epochs", recipe.epochs)
@@ -99,23 +137,16 @@ class Tuner(BaseTuner):
         model = self.hypermodel.build(trial.hyperparameters)
         steps = _recipes.steps_per_epoch(data, recipe.batch_size)
         plan_run(model.optimizer, 0, epochs * steps)
-        history = model.fit(
+        return model.fit(
             **_batches.for_fit(model, recipe, data),
             epochs=epochs,
             steps_per_epoch=steps,
             callbacks=[_StopOnNaN()],
             verbose=0,
         ).history
-        self._diverged = not all(map(math.isfinite, history["loss"] + history["val_loss"]))
-        score, seconds = max(history[OBJECTIVE]), time.monotonic() - started
-        if show:
-            outcome = "diverged" if self._diverged else f"validation accuracy {score:.2%}"
-            print(f"Trial {int(trial.trial_id)}: {outcome} ({seconds:.0f} s)", flush=True)
-        return {OBJECTIVE: score}
 
     def on_trial_end(self, trial: Trial) -> None:
-        if self._diverged:
-            trial.status = "FAILED"
+        trial.status = self._failure or trial.status
         self.oracle.end_trial(trial)
 
     def save(self) -> None:

@@ -1,14 +1,15 @@
 """A search's results as a table and a plot."""
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from keras_tuner.engine.hyperparameters import Choice
 
-from keras_capsules._files import staged
-from keras_capsules.tuning._engine import OBJECTIVE
+from keras_capsules._files import staged, unless_held, write_csv
+from keras_capsules.tuning._engine import OBJECTIVE, lacked_memory
 
 
 def ranked(oracle: Any, hypermodel: Any) -> list[dict[str, Any]]:
@@ -43,6 +44,25 @@ def table(rows: Sequence[Mapping[str, Any]]) -> str:
     cells = [list(rows[0]), *([text(value) for value in row.values()] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.rjust, line, widths)) for line in cells)
+
+
+def write(rows: Sequence[dict[str, Any]], oracle: Any, folder: Path) -> None:
+    """Write the table and the plot. Raises if no trial has a score."""
+    again = "Repeating the command writes it."
+    with unless_held(folder / "trials.csv", again):
+        write_csv(folder / "trials.csv", rows)
+    remedy = "Narrow the space, such as to lower learning rates."
+    if starved := sum(map(lacked_memory, oracle.trials.values())):
+        remedy = (
+            f"{starved} trial(s) ran out of memory. Free some and repeat the command, which tries "
+            "them again; or search in a new folder with a lower --batch-size or --image-size."
+        )
+    if rows[0]["status"] != "completed":
+        raise RuntimeError(f"All {len(rows)} trials failed. {remedy}")
+    if starved:
+        warnings.warn(remedy, RuntimeWarning, stacklevel=3)
+    with unless_held(folder / "trials.png", again):
+        plot(rows, oracle.hyperparameters.space, folder / "trials.png")
 
 
 def plot(rows: Sequence[Mapping[str, Any]], hyperparameters: Sequence[Any], path: Path) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,18 +10,14 @@ from typing import Any
 from keras_capsules import _checks
 from keras_capsules._files import (
     PathLike,
-    is_occupied,
-    read_json,
-    unused_path,
-    write_csv,
+    printable,
     write_json,
 )
 from keras_capsules.data import ImageData, _runs
 from keras_capsules.models import _storage
 from keras_capsules.training import Recipe, _batches, _recipes, train
 from keras_capsules.training._choosing import choose
-from keras_capsules.training._run_folder import RunFolder
-from keras_capsules.tuning import _engine, _report
+from keras_capsules.tuning import _engine, _folder, _report
 from keras_capsules.tuning._hypermodels import CapsuleHyperModel, as_builder
 
 _DEFAULT_TRIALS = 10
@@ -44,7 +39,8 @@ def search(
     """Search for the best validation accuracy, then train the best setting as an ordinary run.
 
     The first trial is the default setting. Called again on its folder, a search goes on without
-    repeating a finished trial. KerasTuner's `KERASTUNER_*` variables make it a chief or a worker.
+    repeating a finished trial, but tries again those that ran out of memory. KerasTuner's
+    `KERASTUNER_*` variables make it a chief or a worker.
 
     Args:
         data: From `keras_capsules.data.load`. No trial sees its test split.
@@ -63,6 +59,9 @@ def search(
 
     Returns:
         The content of `best.json`. Workers get an empty dict.
+
+    Raises:
+        FileExistsError: If another search is using the folder, or it holds something else.
     """
     _checks.choice("algorithm", algorithm, _engine.ALGORITHMS)
     if max_trials is None and algorithm != "hyperband":
@@ -74,7 +73,7 @@ def search(
     recipe, entry = choose(recipe or Recipe(), build)
     epochs = recipe.epochs or _DEFAULT_EPOCHS
     recipe = _recipes.completed(dataclasses.replace(recipe, epochs=epochs), entry, data)
-    _batches.training_batches(recipe, data)  # refuses a bad recipe before anything is written
+    _batches.check(recipe, data)
     hypermodel = CapsuleHyperModel(
         data.image_shape,
         len(data.class_names),
@@ -84,9 +83,40 @@ def search(
         multi_label=data.multi_label,
     )
 
-    folder, state = Path(output_dir), Path(output_dir, "oracle.json")
-    distributed = "KERASTUNER_ORACLE_IP" in os.environ
-    worker = distributed and "chief" not in os.environ.get("KERASTUNER_TUNER_ID", "")
+    folder, say = Path(output_dir), print if verbose else lambda *lines, **kwargs: None
+    with _folder.held(folder):
+        data = _folder.as_stored(data, folder)
+        _folder.claim(folder, _identity(data, hypermodel, recipe, entry, algorithm))
+        start = f"Searching in {printable(folder)}. Repeat the command to resume."
+        say(data, start, sep="\n", flush=True)
+
+        state = folder / "oracle.json"
+        oracle = _engine.make_oracle(algorithm, state, max_trials, epochs, recipe.seed)
+        with tempfile.TemporaryDirectory() as scratch:  # for the files that KerasTuner insists on
+            tuner = _engine.Tuner(oracle, hypermodel, directory=scratch)
+            if state.exists() and not _folder.is_worker():
+                oracle.reload()
+            tuner.search(data, verbose)
+        if _folder.is_worker():
+            return {}
+
+        rows = _report.ranked(oracle, hypermodel)
+        say(_report.table(rows))
+        _report.write(rows, oracle, folder)
+        best, content = _best(rows, hypermodel, data, final_epochs or epochs)
+        write_json(folder / "best.json", content)
+        first, score = content["default_val_accuracy"], content["val_accuracy"]
+        before = "failed" if first is None else f"{first:.2%}"
+        say(f"Validation accuracy: default {before}, best {score:.2%}. Retraining.")
+        run = _folder.for_best(folder, content["settings"])
+        train(data, run, model=build, recipe=best, resume=True, verbose=verbose)
+    return content
+
+
+def _identity(
+    data: ImageData, hypermodel: CapsuleHyperModel, recipe: Recipe, entry: Any, algorithm: str
+) -> dict[str, Any]:
+    """What a search must share with a stored one in order to go on from it."""
     rules = {
         name: {"range" if isinstance(rule, tuple) else "values": rule}
         for name, rule in hypermodel._space.items()
@@ -99,29 +129,15 @@ def search(
     }
     if not _recipes.is_built_in(entry):
         identity["network"] = _checked_network(hypermodel, data)
-    _claim(folder, identity, worker)
-    say = print if verbose else lambda *lines, **kwargs: None
-    say(data, f"Searching in {folder}. Repeat the command to resume.", sep="\n", flush=True)
+    return identity
 
-    oracle = _engine.make_oracle(algorithm, state, max_trials, epochs, recipe.seed)
-    with tempfile.TemporaryDirectory() as scratch:  # for the files that KerasTuner insists on
-        tuner = _engine.Tuner(oracle, hypermodel, directory=scratch)
-        if state.exists() and not worker:
-            oracle.reload()
-        tuner.search(data, verbose)
-    if worker:
-        return {}
 
-    rows = _report.ranked(oracle, hypermodel)
-    write_csv(folder / "trials.csv", rows)
-    say(_report.table(rows))
-    if rows[0]["status"] != "completed":
-        raise RuntimeError(
-            f"All {len(rows)} trials failed. Narrow the space, such as to lower learning rates."
-        )
-    _report.plot(rows, oracle.hyperparameters.space, folder / "trials.png")
+def _best(
+    rows: list[dict[str, Any]], hypermodel: CapsuleHyperModel, data: ImageData, epochs: int
+) -> tuple[Recipe, dict[str, Any]]:
+    """The best trial's recipe, and the content of `best.json`."""
     chosen = {name: rows[0][name] for name in hypermodel._space}
-    best = dataclasses.replace(hypermodel._with(chosen), epochs=final_epochs or epochs)
+    best = dataclasses.replace(hypermodel._with(chosen), epochs=epochs)
     first = next(row for row in rows if row["trial"] == 0)[_engine.OBJECTIVE]
     content = {
         "trial": rows[0]["trial"],
@@ -131,18 +147,7 @@ def search(
         "settings": _recipes.as_json(best),
         "data": _runs.load_arguments(data),
     }
-    write_json(folder / "best.json", content)
-    before = "failed" if first is None else f"{first:.2%}"
-    say(f"Validation accuracy: default {before}, best {content['val_accuracy']:.2%}. Retraining.")
-
-    run = RunFolder(folder / "best")
-    if (
-        run.plan.exists()
-        and _recipes.as_json(_recipes.load_recipe(run.plan)) != content["settings"]
-    ):
-        run.path.rename(unused_path(folder / "earlier-best"))
-    train(data, run.path, model=build, recipe=best, resume=True, verbose=verbose)
-    return content
+    return best, content
 
 
 def _checked_network(hypermodel: CapsuleHyperModel, data: ImageData) -> list[list[int]]:
@@ -155,30 +160,3 @@ def _checked_network(hypermodel: CapsuleHyperModel, data: ImageData) -> list[lis
         )
     _batches.for_fit(first, hypermodel._recipe, data)  # refuses a loss that the labels do not suit
     return _storage.weight_shapes(_storage.checked_copy(first))
-
-
-def _claim(folder: Path, identity: dict[str, Any], worker: bool) -> None:
-    """Mark a new folder as this search's, or check that an old one is."""
-    file = folder / "search.json"
-    if is_occupied(folder) and not file.is_file():
-        raise FileExistsError(
-            f"{folder} exists and is not a search folder. Choose a new or empty folder."
-        )
-    if not file.is_file():
-        if not worker:
-            write_json(file, identity)
-        return
-    content = read_json(file)
-    content["settings"] = _recipes.stored_settings(content["settings"])
-    for key, stored in content.items():
-        if isinstance(stored, dict):  # a later release may add settings
-            changed = {k: value for k, value in stored.items() if value != identity[key].get(k)}
-            difference = changed and f"other {key} ({json.dumps(changed)})"
-        else:
-            what = {"fingerprint": "other data", "network": "another network"}
-            difference = stored != identity.get(key) and what.get(key, f"the {stored} algorithm")
-        if difference:
-            raise ValueError(
-                f"{folder} holds a search made with {difference}. It was left as it is. "
-                "Repeat that search's options to resume it, or choose another folder."
-            )

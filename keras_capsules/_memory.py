@@ -1,0 +1,26 @@
+"""Telling a full card or a full host from other faults. Each library has its own words for it."""
+
+import re
+import traceback
+
+ADVICE = "Free some, or lower --batch-size or --image-size."
+
+_WORDS = re.compile(
+    r"MemoryError|Resource_?Exhausted|bad_alloc|can(no|')t allocate memory|ALLOC_FAILED"
+    r"|(CUDA|MPS backend)[ _](error[:_] ?)?out[ _]of[ _]memory",
+    re.IGNORECASE,
+)
+
+
+def is_exhausted(report: str) -> bool:
+    """Whether an error, as Python prints it, is a lack of memory."""
+    return bool(_WORDS.search(report))
+
+
+def exhaustion_behind(error: BaseException | None) -> str | None:
+    """The last words of the lack of memory that is, or that led to, `error`."""
+    while error is not None:
+        if is_exhausted(report := "".join(traceback.format_exception_only(error))):
+            return " ".join(report.split())[-200:]
+        error = error.__cause__ or error.__context__
+    return None

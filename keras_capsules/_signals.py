@@ -1,0 +1,48 @@
+"""Ctrl-C and SIGTERM."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+STOPPING = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def handled(numbers: tuple[int, ...], action: Callable[[], None]) -> Iterator[None]:
+    """Call `action` on these signals. Only the main thread gets any."""
+
+    def handler(number: int, frame: Any) -> None:
+        action()
+
+    with contextlib.ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                undo.callback(
+                    signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL
+                )
+        yield
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Have Ctrl-C end the block, even where its exception is dropped or turned into another.
+
+    Python drops it in a finaliser, and TensorFlow runs thousands of those in an export.
+    """
+    usual, raised = signal.getsignal(signal.SIGINT), []
+
+    def note() -> None:
+        try:
+            usual(signal.SIGINT, None)  # type: ignore[misc, operator]
+        except KeyboardInterrupt as interruption:
+            raised.append(interruption)
+            raise
+
+    try:
+        with handled((signal.SIGINT,) if callable(usual) else (), note):
+            yield
+    finally:
+        if raised:
+            raise raised[0] from None

@@ -1,0 +1,67 @@
+"""What makes several TensorFlow replicas train as one device does, however a batch divides.
+
+Keras takes the mean of the replicas' means, cannot start on unequal shares, and looks for a
+float16 overflow on one replica alone.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_capsules import _compat
+from keras_capsules._backend import Tensor, tensorflow
+from keras_capsules.models import _objective
+
+
+def _among_several() -> Any:
+    """The replica context, if this call is one of several replicas'."""
+    tf = tensorflow()
+    context = tf and tf.distribute.get_replica_context()
+    return context if context and context.num_replicas_in_sync > 1 else None
+
+
+def even_if_empty(score: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    """`score(images)`. An empty share scores one blank image, which is then left out."""
+    if _among_several() is None or not ops.is_tensor(images) or images.shape[0]:
+        return score(images)
+    count = ops.shape(images)[0]
+    blank = [(0, ops.maximum(1 - count, 0)), *[(0, 0)] * (len(images.shape) - 1)]
+    scores = score(tensorflow().pad(images, blank))
+    return _objective.first_of(scores, count)
+
+
+def weighted_by_share(loss: Tensor, count: Tensor) -> Tensor:
+    """The loss of `count` images, whose gradient counts as much as they do in the whole batch."""
+    if (context := _among_several()) is None:
+        return loss
+    count = ops.cast(count, loss.dtype)
+    weight = count * context.num_replicas_in_sync / context.all_reduce("sum", count)
+    fixed = ops.stop_gradient(loss)  # the logs weigh the value themselves
+    return fixed + weight * (loss - fixed)
+
+
+class _SharedLossScale(keras.optimizers.LossScaleOptimizer):
+    """Skips a step on all replicas if it overflows on any."""
+
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        if (context := _among_several()) is not None:
+            alarm = context.all_reduce("sum", ops.where(self.check_finite(grads), 0.0, math.nan))
+            grads = list(grads)
+            last = max(place for place, gradient in enumerate(grads) if gradient is not None)
+            grads[last] = ops.add(grads[last], ops.cast(alarm, grads[last].dtype))
+        super().apply(grads, trainable_variables)
+
+
+def prepare(model: Any) -> None:
+    """For any model that has just been compiled. Its stored form stays Keras's."""
+    if tensorflow() is None or model.distribute_strategy.num_replicas_in_sync == 1:
+        return
+    _compat.start_from_one_share(model)
+    scaler = model.optimizer
+    if type(scaler) is keras.optimizers.LossScaleOptimizer and not scaler.built:
+        model.optimizer = _SharedLossScale(
+            scaler.inner_optimizer, scaler.initial_scale, scaler.dynamic_growth_steps, scaler.name
+        )

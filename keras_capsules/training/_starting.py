@@ -1,0 +1,47 @@
+"""The model with which a run starts or goes on."""
+
+from typing import Any
+
+from keras_capsules.data import ImageData
+from keras_capsules.models import _storage
+from keras_capsules.models._registry import NamedModel
+from keras_capsules.training import _batches, _devices, _recipes
+from keras_capsules.training._building import build_model
+from keras_capsules.training._recipes import Recipe
+from keras_capsules.training._run_folder import Progress, RunFolder
+
+
+def start(
+    recipe: Recipe,
+    entry: NamedModel,
+    given: Any,
+    data: ImageData,
+    resumed: RunFolder | None,
+    strategy: Any,
+) -> tuple[Any, Progress]:
+    """The compiled model to train, in the state that the run has reached."""
+    stored, progress, task = None, Progress(), _batches.task_of(data)
+    if given is not None and _devices.replicas(strategy) > 1:
+        # Its variables were not made for the replicas, so a copy trains in its place.
+        original = build_model(recipe, entry, task)
+        entry = NamedModel(entry.name, lambda input_shape, num_classes: _storage.reloaded(original))
+    with strategy.scope():
+        if resumed is not None and resumed.checkpoint.exists():
+            stored, progress = resumed.restore()
+            if given is None:
+                return stored, progress
+        model = build_model(recipe, entry, task)
+        if _recipes.is_built_in(entry):
+            return model, progress
+        model.optimizer.build(model.trainable_variables)
+    copy = _storage.checked_copy(model)
+    if resumed is not None and stored is not None:
+        if not _storage.same_network(copy, stored):
+            raise ValueError(
+                f"{resumed.path} was started with another network than this `model`. Resume it "
+                "with that network or without `model`, or start a new run."
+            )
+        with strategy.scope():
+            model.compile_from_config(stored.get_compile_config())
+            model.load_weights(resumed.checkpoint)
+    return model, progress
