@@ -10,13 +10,13 @@ import argparse
 import multiprocessing
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
+from hardware import peak_bytes
 
 Work = tuple[Callable[[], Any], int]  # something to time, and the images it handles
 RNG = np.random.default_rng(0)
@@ -126,17 +126,6 @@ GROUPS: dict[str, dict[str, Callable[[], Work]]] = {
     "dense-scaling": scaling("dense"),
     "matmul": {"GFLOP a second": matmul},
 }
-
-
-def peak_bytes() -> int:
-    import resource
-
-    import tensorflow as tf
-
-    if tf.config.list_physical_devices("GPU"):
-        return int(tf.config.experimental.get_memory_info("GPU:0")["peak"])
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def contender(make: Callable[[], Work], pipe: Any) -> None:

@@ -1,19 +1,19 @@
-"""The networks written plainly and competently, as the baseline for `speed.py`.
+"""The networks written plainly and competently, as the baseline for the benchmarks.
 
 Each has the same layers, sizes and loss as its twin in the library, and trains through Keras's
-own `fit` in graph mode. Nothing here imports the library.
+own `fit`, on any backend. Nothing here imports the library.
 """
 
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 
 def squash(s: Any) -> Any:
-    squared = tf.reduce_sum(tf.square(s), -1, keepdims=True)
-    return s * (squared / (1 + squared) * tf.math.rsqrt(squared + 1e-9))
+    squared = ops.sum(ops.square(s), -1, keepdims=True)
+    return s * (squared / (1 + squared) * ops.rsqrt(squared + 1e-9))
 
 
 class Routing(keras.layers.Layer):
@@ -28,23 +28,24 @@ class Routing(keras.layers.Layer):
         self.kernel = self.add_weight(shape=(count, self.parents, shape[2], self.dim))
 
     def call(self, children: Any) -> Any:
-        kernel = self.kernel if self.matrix_of is None else tf.gather(self.kernel, self.matrix_of)
-        votes = tf.einsum("bid,ijde->bije", children, kernel)
-        logits = tf.zeros(tf.shape(votes)[:3])
+        kernel = self.kernel if self.matrix_of is None else ops.take(self.kernel, self.matrix_of, 0)
+        votes = ops.einsum("bid,ijde->bije", children, kernel)
+        logits = ops.zeros(ops.shape(votes)[:3])
         for step in range(3):
-            parents = squash(tf.reduce_sum(tf.nn.softmax(logits)[..., None] * votes, 1))
+            parents = squash(ops.sum(ops.softmax(logits)[..., None] * votes, 1))
             if step < 2:
-                logits += tf.reduce_sum(votes * parents[:, None], -1)
+                logits = logits + ops.sum(votes * parents[:, None], -1)
         return parents
 
 
 class CapsNet(keras.Model):
     """Takes `(images, one_hot_labels)` in training, and images alone otherwise."""
 
-    def __init__(self) -> None:
+    def __init__(self, filters: int = 256, types: int = 32) -> None:
         super().__init__()
-        self.conv = keras.layers.Conv2D(256, 9, activation="relu")
-        self.primary = keras.layers.Conv2D(256, 9, strides=2)
+        self.child_count = 36 * types
+        self.conv = keras.layers.Conv2D(filters, 9, activation="relu")
+        self.primary = keras.layers.Conv2D(8 * types, 9, strides=2)
         self.routing = Routing(10, 16)
         sizes = ((512, "relu"), (1024, "relu"), (784, "sigmoid"))
         self.decoder = keras.Sequential(
@@ -53,18 +54,19 @@ class CapsNet(keras.Model):
 
     def call(self, inputs: Any) -> Any:
         images, labels = inputs if isinstance(inputs, tuple | list) else (inputs, None)
-        x = tf.cast(images, "float32") / 255
-        poses = self.routing(squash(tf.reshape(self.primary(self.conv(x)), (-1, 1152, 8))))
+        x = ops.cast(images, "float32") / 255
+        children = ops.reshape(self.primary(self.conv(x)), (-1, self.child_count, 8))
+        poses = self.routing(squash(children))
         if labels is not None:
-            decoded = self.decoder(tf.reshape(poses * labels[..., None], (-1, 160)))
-            errors = tf.reduce_sum(tf.square(decoded - tf.reshape(x, (-1, 784))), -1)
-            self.add_loss(0.0005 * tf.reduce_mean(errors))
-        return tf.sqrt(tf.reduce_sum(tf.square(poses), -1) + 1e-9)
+            decoded = self.decoder(ops.reshape(poses * labels[..., None], (-1, 160)))
+            errors = ops.sum(ops.square(decoded - ops.reshape(x, (-1, 784))), -1)
+            self.add_loss(0.0005 * ops.mean(errors))
+        return ops.sqrt(ops.sum(ops.square(poses), -1) + 1e-9)
 
 
 def margin_loss(targets: Any, lengths: Any) -> Any:
-    present, absent = tf.square(tf.nn.relu(0.9 - lengths)), tf.square(tf.nn.relu(lengths - 0.1))
-    return tf.reduce_sum(targets * present + 0.5 * (1 - targets) * absent, -1)
+    present, absent = ops.square(ops.relu(0.9 - lengths)), ops.square(ops.relu(lengths - 0.1))
+    return ops.sum(targets * present + 0.5 * (1 - targets) * absent, -1)
 
 
 class EMRouting(keras.layers.Layer):
@@ -93,47 +95,48 @@ class EMRouting(keras.layers.Layer):
     def call(self, capsules: Any) -> Any:
         _, side, _, types, _ = capsules.shape
         windows, slots = self.slots.shape
-        seen = tf.gather(tf.reshape(capsules, (-1, side * side * types, 17)), self.slots, axis=1)
+        seen = ops.take(ops.reshape(capsules, (-1, side * side * types, 17)), self.slots, axis=1)
         poses, present = (
-            tf.reshape(seen[..., :16], (-1, windows, slots, 4, 4)),
+            ops.reshape(seen[..., :16], (-1, windows, slots, 4, 4)),
             seen[..., 16:, None],
         )
-        kernel = self.kernel if self.size else tf.tile(self.kernel, (side * side, 1, 1, 1))
-        votes = tf.einsum("nwiab,ijbc->nwijac", poses, kernel)
-        votes = tf.reshape(votes, (-1, windows, slots, self.parents, 16))
+        kernel = self.kernel if self.size else ops.tile(self.kernel, (side * side, 1, 1, 1))
+        votes = ops.einsum("nwiab,ijbc->nwijac", poses, kernel)
+        votes = ops.reshape(votes, (-1, windows, slots, self.parents, 16))
         if not self.size:
             places = (np.indices((side, side, types))[:2].reshape(2, -1).T + 0.5) / side
-            votes += np.pad(places, [(0, 0), (0, 14)])[:, None].astype("float32")
+            votes = ops.add(votes, np.pad(places, [(0, 0), (0, 14)])[:, None].astype("float32"))
 
         rivals = np.bincount(self.slots.ravel())[self.slots] * self.parents
-        assignments = uniform = (1 / rivals)[..., None, None].astype("float32")
+        assignments = uniform = ops.convert_to_tensor((1 / rivals)[..., None, None], "float32")
         for step in range(3):
             weights = assignments * present
-            mass = tf.reduce_sum(weights, 2, keepdims=True) + 1e-9
-            mean = tf.reduce_sum(weights * votes, 2, keepdims=True) / mass
-            squares = tf.square(votes - mean)
-            variance = tf.reduce_sum(weights * squares, 2, keepdims=True) / mass + 5e-4
-            log_deviation = 0.5 * tf.reduce_sum(tf.math.log(variance), -1, keepdims=True)
-            cost = mass / uniform.sum(1, keepdims=True) * (self.beta_u + log_deviation / 16)
+            mass = ops.sum(weights, 2, keepdims=True) + 1e-9
+            mean = ops.sum(weights * votes, 2, keepdims=True) / mass
+            squares = ops.square(votes - mean)
+            variance = ops.sum(weights * squares, 2, keepdims=True) / mass + 5e-4
+            log_deviation = 0.5 * ops.sum(ops.log(variance), -1, keepdims=True)
+            cost = mass / ops.sum(uniform, 1, keepdims=True) * (self.beta_u + log_deviation / 16)
             logit = (step + 1) / 3 * (self.beta_a - cost)
             if step < 2:
-                distance = tf.reduce_sum(squares / (2 * variance), -1, keepdims=True)
-                logits = (tf.math.log_sigmoid(logit) - log_deviation - distance) / 16
+                distance = ops.sum(squares / (2 * variance), -1, keepdims=True)
+                logits = (ops.log_sigmoid(logit) - log_deviation - distance) / 16
                 assignments = self.softmax(logits, side * side * types)
-        parents = tf.concat([mean, tf.sigmoid(logit)], -1)
-        return tf.reshape(parents, (-1, self.side, self.side, self.parents, 17))
+        parents = ops.concatenate([mean, ops.sigmoid(logit)], -1)
+        return ops.reshape(parents, (-1, self.side, self.side, self.parents, 17))
 
     def softmax(self, logits: Any, children: int) -> Any:
         """Over every window and type that sees a child."""
 
         def over_child(values: Any, reduce: Any) -> Any:
-            by_child = reduce(tf.transpose(values, (1, 2, 0, 3, 4)), self.slots, children)
-            return tf.transpose(tf.gather(by_child, self.slots), (2, 0, 1, 3, 4))
+            seen = ops.transpose(ops.reshape(values, (-1, self.slots.size)))
+            by_child = ops.transpose(reduce(seen, self.slots.ravel(), children))
+            return ops.take(by_child, self.slots, axis=1)[..., None, None]
 
-        peak = tf.stop_gradient(tf.reduce_max(logits, 3, keepdims=True))
-        weights = tf.exp(logits - over_child(peak, tf.math.unsorted_segment_max))
-        total = tf.reduce_sum(weights, 3, keepdims=True)
-        return weights / over_child(total, tf.math.unsorted_segment_sum)
+        peak = ops.stop_gradient(ops.max(logits, 3, keepdims=True))
+        weights = ops.exp(logits - over_child(peak, ops.segment_max))
+        total = ops.sum(weights, 3, keepdims=True)
+        return weights / over_child(total, ops.segment_sum)
 
 
 class MatrixCapsNet(keras.Model):
@@ -145,14 +148,14 @@ class MatrixCapsNet(keras.Model):
         self.routing = [EMRouting(types[1], 3, 2), EMRouting(types[2], 3), EMRouting(classes)]
 
     def call(self, images: Any) -> Any:
-        x = self.primary(self.conv(tf.cast(images, "float32") / 255))
-        x = tf.reshape(x, (-1, *x.shape[1:3], self.types, 17))
-        x = tf.concat([x[..., :16], tf.sigmoid(x[..., 16:])], -1)
+        x = self.primary(self.conv(ops.cast(images, "float32") / 255))
+        x = ops.reshape(x, (-1, *x.shape[1:3], self.types, 17))
+        x = ops.concatenate([x[..., :16], ops.sigmoid(x[..., 16:])], -1)
         for layer in self.routing:
             x = layer(x)
         return x[:, 0, 0, :, 16]
 
 
 def spread_loss(targets: Any, scores: Any) -> Any:
-    gaps = tf.reduce_sum(targets * scores, -1, keepdims=True) - scores
-    return tf.reduce_sum((1 - targets) * tf.square(tf.nn.relu(0.2 - gaps)), -1)
+    gaps = ops.sum(targets * scores, -1, keepdims=True) - scores
+    return ops.sum((1 - targets) * ops.square(ops.relu(0.2 - gaps)), -1)

@@ -11,6 +11,7 @@ import keras
 import pytest
 
 from _keras_capsules_cli import main
+from keras_capsules.training import _results
 
 gc.set_threshold(50_000, 20, 20)  # tracing allocates so much that collections add up
 
@@ -52,3 +53,8 @@ def cli(capsys, monkeypatch):
         return output.err if status else output.out
 
     return call
+
+
+@pytest.fixture
+def no_export(monkeypatch):
+    monkeypatch.setattr(_results, "export_saved_model", lambda *args, **kwargs: None)

@@ -20,6 +20,7 @@ TINY_OPTIONS = [word for name, value in TINY.items() for word in ("--set", f"{na
 needs_tensorflow = pytest.mark.skipif(
     keras.config.backend() != "tensorflow", reason="needs the TensorFlow backend"
 )
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's file names")
 
 
 def tensorflow_only(*values):
@@ -154,6 +155,13 @@ def finish(*processes):
             process.kill()
     assert not any(process.returncode for process in processes), "\n".join(outputs)
     return outputs
+
+
+def without_tensorflow(folder, backend):
+    """The environment of processes, and of their children, that cannot import TensorFlow."""
+    (folder / "hidden").mkdir()
+    (folder / "hidden/sitecustomize.py").write_text("import sys; sys.modules['tensorflow'] = None")
+    return {"KERAS_BACKEND": backend, "PYTHONPATH": str(folder / "hidden")}
 
 
 def run_without(modules, script, *arguments):

@@ -1,8 +1,10 @@
 """The benchmark's baseline must be the same network, or its ratios mean nothing."""
 
+import device_check
+import numpy as np
 import pytest
 import textbook
-from helpers import assert_close, numpy, separable
+from helpers import assert_close, normal, numpy, separable
 
 import keras_capsules as kc
 
@@ -36,3 +38,20 @@ def test_matrix_capsules():
     theirs(x)
     copy_weights(ours, theirs)
     assert_close(ours(x), numpy(theirs(x)))
+
+
+@pytest.mark.parametrize(
+    ("score", "gradient", "steps", "verdict"),
+    [
+        (1 + 1e-6, 1 + 1e-6, 10, "ok"),
+        (1.001, 1, 10, "FAILED: scores differ"),
+        (1, 1.1, 10, "FAILED: gradients differ"),
+        (np.nan, np.nan, None, "FAILED: scores differ, gradients differ, does not learn"),
+    ],
+)
+def test_the_device_check_notices_a_fault_in_one_small_weight(score, gradient, steps, verdict):
+    scores, large, small = normal(4, 3), normal(900), normal(3)
+    found = device_check.errors(
+        (scores * score, [large, small * gradient]), (scores, [large, small])
+    )
+    assert device_check.verdict("float32", found, steps) == verdict

@@ -24,6 +24,7 @@ def start(
     if given is not None and _devices.replicas(strategy) > 1:
         # Its variables were not made for the replicas, so a copy trains in its place.
         original = build_model(recipe, entry, task)
+        original.optimizer.build(original.trainable_variables)  # outside the scope, as they are
         entry = NamedModel(entry.name, lambda input_shape, num_classes: _storage.reloaded(original))
     with strategy.scope():
         if resumed is not None and resumed.checkpoint.exists():

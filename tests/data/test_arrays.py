@@ -10,7 +10,7 @@ from PIL import Image
 
 from keras_capsules import data
 from keras_capsules.data import _formats, _tfds
-from keras_capsules.data._augment import AUGMENTATIONS
+from keras_capsules.data._augment import augmented
 from keras_capsules.data._load import renumber
 
 X, Y = separable(40, (6, 5, 1), 4)
@@ -208,7 +208,8 @@ def test_batches_resume_at_any_step_and_balance_the_classes(tmp_path):
     split = data.load(npz(tmp_path, x=X, y=Y > 0)).train
 
     def batches(first, count):
-        return list(split._endless(8, ["shift"], 3, first, True).take(count).as_numpy_iterator())
+        at_step = split._by_step(8, ["shift"], 3, True)
+        return [tuple(map(np.asarray, at_step(first + step))) for step in range(count)]
 
     np.testing.assert_equal(batches(0, 9)[6:], batches(6, 3))
     _, labels, weights = map(np.concatenate, zip(*batches(0, 4), strict=True))
@@ -234,7 +235,7 @@ def test_augmentations(tmp_path, name):
 def test_warp_turns_and_stretches_about_the_centre():
     images = np.zeros((60, 41, 61, 2), "uint8")
     images[:, 19:22, 29:32, 0] = images[:, 19:22, 49:52, 1] = 255  # the centre, and 20 to its right
-    warped = AUGMENTATIONS["warp"](images, np.random.default_rng(0))
+    warped = np.asarray(augmented(images, ["warp"], np.random.default_rng(0)))
     rows, columns = np.mgrid[-20:21, -30:31]
     places = np.einsum("nhwc,hw->cn", warped, columns + 1j * rows) / warped.sum(axis=(1, 2)).T
     assert np.abs(places[0]).max() < 0.1

@@ -1,6 +1,7 @@
 import functools
 import json
 import sys
+import types
 
 import keras
 import numpy as np
@@ -8,11 +9,12 @@ import own_code
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
-from helpers import ROOT, assert_close, numpy, run, run_without, separable, tiny_model
+from helpers import ROOT, assert_close, needs_linux, numpy, run, run_without, separable, tiny_model
 from PIL import Image
 
 import keras_capsules as kc
 from keras_capsules.export import _serving, _tflite
+from keras_capsules.export._predictor import load_predictor
 
 X, Y = separable(64, (20, 19, 3), 4)
 IMAGES = X.astype("float32")
@@ -227,3 +229,35 @@ def test_the_prediction_examples_need_nothing_else(tmp_path):
         ).split()
         assert name == str(scores.argmax())
         assert float(score) == pytest.approx(scores.max(), abs=2e-3)
+
+
+@pytest.mark.parametrize("name", ["saved", "model.tflite"])
+def test_exports_are_compared_in_true_float32_and_as_strictly_as_ever(name, tmp_path, monkeypatch):
+    import tensorflow as tf
+
+    rounds = tf.config.experimental.tensor_float_32_execution_enabled
+    in_batches, rng, faults = _serving.in_batches, np.random.default_rng(0), []
+
+    def as_on_a_card(run, images):
+        outputs = in_batches(run, images)
+        interpreted = isinstance(run, types.FunctionType)
+        error = 2e-3 * (rounds() and not interpreted) * rng.normal(size=outputs["scores"].shape)
+        return {"scores": outputs["scores"] + error + (faults.pop() if faults else 0)}
+
+    monkeypatch.setattr(_serving, "in_batches", as_on_a_card)
+    export = kc.export_saved_model if name == "saved" else kc.export_tflite
+    model = own_code.build_plain((6, 5, 1), 3)
+    assert export(model, tmp_path / name)["max_difference"] < 1e-5
+    assert rounds()
+    faults.append(2e-4)
+    with pytest.raises(RuntimeError, match="differ from Keras's"):
+        export(model, tmp_path / name, overwrite=True)
+
+
+@pytest.mark.parametrize("name", ["try [2]", pytest.param("caf\udce9", marks=needs_linux)])
+def test_any_folder_name_serves(name, tmp_path):
+    model, folder = own_code.build_plain(X.shape[1:], 4), tmp_path / name
+    kc.export_saved_model(model, folder / "saved")
+    kc.export_tflite(model, folder / "model.tflite")
+    for export in ("saved", "model.tflite"):
+        assert_close(load_predictor(folder / export).scores(X), numpy(model(X)), 1e-4)

@@ -143,7 +143,10 @@ def vectors(*tail):
             lambda: classifier(vectors(layers.DenseCapsule(3, 5), layers.CapsuleLength())),
             "Leave out a final CapsuleLength",
         ),
-        (lambda: classifier(SubclassedEncoder(), pretrained=[SubclassedEncoder()]), "not in the encoder"),
+        (
+            lambda: classifier(SubclassedEncoder(), pretrained=[SubclassedEncoder()]),
+            "not in the encoder",
+        ),
         (lambda: classifier(SubclassedEncoder(), l2=1), "no argument `l2`"),
     ],
 )

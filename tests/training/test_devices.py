@@ -7,7 +7,7 @@ import sys
 import keras
 import own_code
 import pytest
-from helpers import ROOT, TINY, assert_close, finish, free_port, save_npz, start
+from helpers import ROOT, TINY, assert_close, finish, free_port, run, save_npz, start
 
 from keras_capsules import data, training
 
@@ -101,3 +101,10 @@ def test_the_same_loss_and_update_as_one_device(alone, mode, tmp_path):
         *(m.get_weights() + [v.numpy() for v in m.optimizer.variables] for m in models), strict=True
     ):
         assert_close(*pair, 2e-3)
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+def test_three_replicas_at_batch_64(backend, tmp_path):
+    env = {"KERAS_BACKEND": backend, "XLA_FLAGS": "--xla_force_host_platform_device_count=3"}
+    output = run(sys.executable, ROOT / "tests/three_replicas.py", tmp_path, env=env).stdout
+    assert output.count("the same update") == (6 if backend == "tensorflow" else 3)

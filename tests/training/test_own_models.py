@@ -16,7 +16,7 @@ import keras_capsules as kc
 from keras_capsules import data, layers, models, routing, training
 from keras_capsules.export._predictor import load_predictor
 from keras_capsules.models import _registry
-from keras_capsules.training import _train
+from keras_capsules.training import _results
 
 SHAPE, NAMES = (12, 10, 1), ["ant", "bee", "=cow"]
 RECIPE = training.Recipe(epochs=3, batch_size=16)
@@ -25,11 +25,6 @@ RECIPE = training.Recipe(epochs=3, batch_size=16)
 @pytest.fixture(scope="module")
 def images(tmp_path_factory):
     return data.load(save_npz(tmp_path_factory.mktemp("data") / "data.npz"))
-
-
-@pytest.fixture
-def no_export(monkeypatch):
-    monkeypatch.setattr(_train, "export_saved_model", lambda *args, **kwargs: None)
 
 
 def history(folder):
@@ -189,7 +184,7 @@ def test_a_failed_export_keeps_the_results_and_resuming_tries_it_again(
 
     recipe = training.Recipe(epochs=1)
     with monkeypatch.context() as patch:
-        patch.setattr(_train, "export_saved_model", fail)
+        patch.setattr(_results, "export_saved_model", fail)
         with pytest.raises(RuntimeError, match="no export"):
             training.train(images, tmp_path, model=own_code.build_plain, recipe=recipe)
     results = json.loads((tmp_path / "results.json").read_text())

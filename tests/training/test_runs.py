@@ -13,7 +13,7 @@ from helpers import ROOT, TINY, assert_close, save_npz
 
 from keras_capsules import data, training
 from keras_capsules.models._task import Task, numbered
-from keras_capsules.training import _devices, _guardian, _recipes
+from keras_capsules.training import _guardian, _recipes
 from keras_capsules.training._building import build_model
 from keras_capsules.training._choosing import choose
 from keras_capsules.training._run_folder import Progress, RunFolder
@@ -115,6 +115,7 @@ def test_nan_stops_the_run_and_keeps_the_last_good_model(images, tmp_path, monke
 def test_folders_are_never_overwritten_unasked(images, unbroken, tmp_path):
     folder = shutil.copytree(unbroken, tmp_path / "run")
     (folder / "notes.txt").write_text("mine")
+    (folder / "report.html").write_text("of the old run")
     before = (folder / "results.json").read_text()
     with pytest.raises(FileExistsError, match="--resume"):
         training.train(images, folder, recipe=RECIPE)
@@ -135,7 +136,9 @@ def test_folders_are_never_overwritten_unasked(images, unbroken, tmp_path):
     stalled = dataclasses.replace(
         RECIPE, epochs=30, patience=1, learning_rate=1e-9, class_weights=True
     )
-    assert training.train(images, folder, recipe=stalled, overwrite=True)["epochs_run"] < 10
+    with pytest.warns(RuntimeWarning, match="at chance"):
+        assert training.train(images, folder, recipe=stalled, overwrite=True)["epochs_run"] < 10
+    assert not (folder / "report.html").exists()
     assert (folder / "notes.txt").read_text() == "mine"
 
 
@@ -179,35 +182,3 @@ def test_bad_recipes_are_named():
         training.Recipe(model="capsnet", arguments={"attention": True})
     with pytest.raises(FileNotFoundError, match="named recipe"):
         training.load_recipe("nothing")
-
-
-def test_an_unused_nvidia_card_gets_advice(monkeypatch):
-    import tensorflow as tf
-
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(shutil, "which", lambda name: name)
-    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: [])
-    assert "[cuda]" in _devices.unused_gpu_advice()
-    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: ["GPU:0"])
-    assert _devices.unused_gpu_advice() is None
-
-
-@pytest.mark.parametrize(
-    ("precision", "flags", "slow"),
-    [
-        ("float32", "avx2", False),
-        ("mixed_bfloat16", "avx2 avx512f", True),
-        ("mixed_bfloat16", "avx2 avx512_bf16", False),
-        ("mixed_float16", "avx2 avx512_bf16", True),
-        ("mixed_float16", "avx2 avx512_fp16", False),
-        ("mixed_bfloat16", None, False),
-    ],
-)
-def test_emulated_half_precision_gets_advice(precision, flags, slow, tmp_path, monkeypatch):
-    import tensorflow as tf
-
-    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [])
-    monkeypatch.setattr(_devices, "_CPU_INFO", tmp_path / "cpuinfo")
-    if flags:
-        _devices._CPU_INFO.write_text(f"flags\t: fpu {flags}\n")
-    assert ("--precision float32" in (_devices.slow_precision_advice(precision) or "")) == slow

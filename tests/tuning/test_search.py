@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import gc
 import json
 import re
@@ -13,7 +14,7 @@ import pytest
 from helpers import COMMAND, ROOT, TINY, TINY_OPTIONS, finish, free_port, run, save_npz, start
 
 from keras_capsules import data, training, tuning
-from keras_capsules.tuning import _search
+from keras_capsules.tuning import _engine, _search
 
 RECIPE = training.Recipe(arguments=TINY, epochs=1)
 QUICK = {"routing_iterations": 1}
@@ -135,7 +136,7 @@ def test_a_diverged_trial_fails_and_other_searches_are_refused(tmp_path, monkeyp
     images, folder = data.load(save_npz(tmp_path / "data.npz")), tmp_path / "search"
     fixed = declared(tuning.STMHyperModel((8, 8, 1), 3)).values
     options = {
-        "recipe": RECIPE,
+        "recipe": dataclasses.replace(RECIPE, augment=[]),  # whose one graph is kept on purpose
         "algorithm": "random",
         "space": {**fixed, **QUICK, "learning_rate": [0.01, 1e30, 0.02]},
     }
@@ -246,3 +247,33 @@ def test_a_builder_that_reuses_its_layers_is_refused(tmp_path):
     with pytest.raises(ValueError, match="same trainable layers"):
         tuning.search(images, tmp_path / "search", model=lambda shape, classes: model)
     assert not (tmp_path / "search").exists()
+
+
+def test_a_trial_that_ran_out_of_memory_is_tried_again(tmp_path, monkeypatch, capsys):
+    import tensorflow as tf
+
+    monkeypatch.setattr(_search, "train", lambda *args, **kwargs: None)
+    images, folder = data.load(save_npz(tmp_path / "data.npz")), tmp_path / "search"
+    options = {"model": own_code.build_plain, "recipe": training.Recipe(epochs=1), "max_trials": 2}
+    fit = _engine.Tuner._fit
+
+    def on_a_full_card(self, trial, data):
+        with pytest.raises(FileExistsError, match="in use"):
+            tuning.search(images, folder, **options)
+        if int(trial.trial_id) == 1:
+            raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
+        return fit(self, trial, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_engine.Tuner, "_fit", on_a_full_card)
+        with pytest.warns(RuntimeWarning, match="1 trial.* out of memory"):
+            tuning.search(images, folder, **options)
+    before = trials(folder)
+    assert [row["status"] for row in before] == ["completed", "failed"]
+    assert "Trial 1: out of memory" in capsys.readouterr().out
+
+    tuning.search(images, folder, **options)
+    assert trained(capsys.readouterr().out) == [1]
+    assert [(row["status"], row["learning_rate"]) for row in trials(folder)] == [
+        ("completed", row["learning_rate"]) for row in before
+    ]

@@ -1,0 +1,86 @@
+"""The commands when memory runs out, or a run to resume is not what the user thinks."""
+
+import io
+import json
+import os
+import sys
+
+import numpy as np
+import own_code
+import pytest
+from helpers import save_npz
+from PIL import Image
+
+from _keras_capsules_cli import main
+from keras_capsules import data, training
+from keras_capsules.cli import _fitting
+
+PLAIN = ["--model", f"{own_code.__file__}:build_plain", "--learning-rate", 0.02]
+
+
+def in_tensorflow(kind, message):
+    import tensorflow as tf
+
+    return getattr(tf.errors, kind)(None, None, message)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        lambda: MemoryError(),
+        lambda: MemoryError("std::bad_alloc"),
+        lambda: in_tensorflow("UnknownError", "MemoryError: Unable to allocate 9 GiB"),
+        lambda: in_tensorflow("ResourceExhaustedError", "OOM when allocating tensor"),
+        lambda: RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate"),
+        lambda: RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+        lambda: RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+    ],
+)
+def test_a_full_card_and_a_full_host_get_the_same_advice(error, cli, monkeypatch):
+    def train(args):
+        raise error()
+
+    monkeypatch.setattr(_fitting, "train", train)
+    message = cli("train", status=1)
+    assert "lower --batch-size" in message
+    assert len(message.splitlines()) == 1
+
+
+def test_a_cards_memory_is_taken_as_needed_unless_the_user_says(cli):
+    os.environ.pop("TF_FORCE_GPU_ALLOW_GROWTH", None)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
+    assert "lower --batch-size" not in cli("train", "--resume", status=1)
+    assert os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "true"
+    del os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"]
+    cli("train", "--resume", status=1)
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+
+
+def test_resuming_needs_data_or_a_run_and_heeds_the_recipe(cli, tmp_path, no_export):
+    source, recipe = save_npz(tmp_path / "data.npz"), tmp_path / "recipe.json"
+    resume = ["train", "--resume", "--output-dir", tmp_path / "run", "--import", own_code.__file__]
+    assert "holds no run to resume" in cli(*resume, status=1)
+    assert not (tmp_path / "run").exists()
+    assert "from the start" in cli(*resume, source, "--epochs", 1, *PLAIN)
+
+    recipe.write_text(json.dumps({"settings": {"batch_size": 8}}))
+    assert "batch_size=64, not 8" in cli(*resume, "--recipe", recipe, status=1)
+    recipe.write_text(json.dumps({"settings": {"epochs": 2}}))
+    assert "Epoch 2/2" in cli(*resume, "--recipe", recipe)
+
+
+def test_predictions_are_utf_8_on_any_console(tmp_path, monkeypatch, no_export):
+    np.savez(
+        source := tmp_path / "data.npz",
+        **{**np.load(save_npz(source)), "class_names": list("猫犬鳥")},
+    )
+    recipe = training.Recipe(epochs=1, learning_rate=0.05)
+    training.train(data.load(source), tmp_path / "run", model=own_code.build_plain, recipe=recipe)
+    Image.new("L", (10, 12)).save(tmp_path / "é.png")
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert main(["predict", str(tmp_path / "run"), str(tmp_path / "é.png"), "--scores"]) == 0
+    heading, row = console.buffer.getvalue().decode("utf-8").splitlines()
+    assert heading == "file,class_name,score,猫,犬,鳥"
+    assert "é.png" in row
