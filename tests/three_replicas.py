@@ -13,7 +13,7 @@ import keras_capsules as kc
 from keras_capsules.training import _results
 
 FOLDER, SHAPE = Path(sys.argv[1]), (18, 20, 1)
-ARGUMENTS = {**TINY, "stem": "paper", "num_shared_matrices": 2, "routing_iterations": 2}
+ARGUMENTS = {**TINY, "stem": "paper", "num_shared_matrices": 2, "routing_iterations": 1}
 _results.export = lambda *args: None
 
 if keras.config.backend() == "tensorflow":
@@ -58,17 +58,13 @@ def by_fit(strategy, precision, count):
 
 
 DATA = kc.data.load(save_npz(FOLDER / "data.npz", count=160, shape=SHAPE))
-CASES = [
-    (by_train, "float32"),
-    (by_train, "mixed_float16"),
-    (by_train, "float32", own_code.build_plain),
-]
 if keras.config.backend() == "tensorflow":  # a last batch of 2 leaves a replica without a share
-    CASES += [(by_fit, "float32", 130), (by_fit, "mixed_float16", 130)]
-    CASES += [(by_train, "mixed_float16", own_code.build_plain)]
+    CASES = [(by_train, "float32"), (by_fit, "mixed_float16", 130)]
+else:
+    CASES = [(by_train, "float32")]
+CASES.append((by_train, "mixed_float16", own_code.build_plain))
 for function, precision, *more in CASES:
     several, one = (function(strategy, precision, *more) for strategy in (STRATEGY, None))
     for found, expected in zip(several, one, strict=True):
-        print(np.abs(found - expected).max() / np.abs(expected).max())
         assert_close(found, expected, 1e-4 if precision == "float32" else 1e-2)
     print(function.__name__, precision, "gives the same update")

@@ -27,7 +27,7 @@ def from_arrays(arrays: Sequence[Any], batch_size: int | None, shuffle: Any = Fa
     size = _KERAS_BATCH_SIZE if batch_size is None else _checks.whole("batch_size", batch_size)
     with tf.device("CPU"):
         tensors = tuple(
-            tf.constant(p.astype("float32", copy=False) if p.dtype.kind == "f" else p)
+            tf.constant(p.astype("float32", copy=False) if p.dtype.kind in "bf" else p)
             for p in parts
         )
 

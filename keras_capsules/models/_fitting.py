@@ -119,8 +119,7 @@ class ScheduledModel(keras.Model):
                 self._plan_run(given["initial_epoch"] * steps, given["epochs"] * steps)
             else:
                 self._plan_run(0, None)
-        needs_arrays = given["validation_split"] or given["class_weight"]
-        return super().fit(**(given if needs_arrays else _batched(given)))
+        return super().fit(**(given if given["validation_split"] else _batched(given)))
 
     def _plan_run(self, done: int, total: int | None) -> None:
         _compiling.plan_run(self.optimizer, done, total)

@@ -102,6 +102,10 @@ def _compile(
     settings["weighted_metrics"] = for_any_labels(settings.get("weighted_metrics"))
     if not isinstance(model, CapsuleClassifier):
         _compiling.select_for_muon(settings["optimizer"], model, _compat.all_layers(model))
+        # Keras would wrap it here but not on loading, and then drop the optimiser's stored state.
+        scaler = keras.optimizers.LossScaleOptimizer
+        if model.dtype_policy.name == "mixed_float16" and type(settings["optimizer"]) is not scaler:
+            settings["optimizer"] = scaler(settings["optimizer"])
     model.compile(**settings)
     _replicas.prepare(model)
 

@@ -34,7 +34,7 @@ def test_every_command_and_a_killed_run(backend, tmp_path, cli):
     env, folder = without_tensorflow(tmp_path, backend), tmp_path / "killed"
     source = save_npz(tmp_path / "data.npz")
     small = [source, "--batch-size", 16, "--set", "routing_iterations=1", *TINY_OPTIONS]
-    train = ["train", *small, "--epochs", 12, "--augment", "shift", "warp", "--output-dir"]
+    train = ["train", *small, "--epochs", 12, "--augment", "shift,warp", "--output-dir"]
     with start(*COMMAND, *train, folder, "--checkpoint-minutes", 0, env=env) as process:
         assert any(line.startswith("Epoch  2") for line in process.stdout)
         process.kill()

@@ -119,6 +119,9 @@ def test_class_weight_equals_sample_weight():
     logs = [model.fit(X, Y, batch_size=4, verbose=0, **o).history["loss"] for o in options]
     assert logs[0] == pytest.approx(logs[1], rel=1e-5)
     assert logs[0] != pytest.approx(logs[2], rel=1e-2)
+    for labels in (Y[:, None] == range(4), Y[:, None].astype("uint8")):
+        history = model.fit(X, labels, batch_size=4, verbose=0, class_weight=weights).history
+        assert history["loss"] == pytest.approx(logs[0], rel=1e-5)
 
 
 @needs_tensorflow

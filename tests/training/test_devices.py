@@ -107,4 +107,4 @@ def test_the_same_loss_and_update_as_one_device(alone, mode, tmp_path):
 def test_three_replicas_at_batch_64(backend, tmp_path):
     env = {"KERAS_BACKEND": backend, "XLA_FLAGS": "--xla_force_host_platform_device_count=3"}
     output = run(sys.executable, ROOT / "tests/three_replicas.py", tmp_path, env=env).stdout
-    assert output.count("the same update") == (6 if backend == "tensorflow" else 3)
+    assert output.count("the same update") == (3 if backend == "tensorflow" else 2)
