@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 _DATA = (
-    "a folder of class folders; a CSV, .npz or .mat file; a folder of IDX, SVHN or smallNORB "
-    "files; or a tensorflow-datasets name"
+    "a folder of class folders; a CSV, .npz, .npy or .mat file; a folder of such files, or of "
+    "UCR, IDX or smallNORB files; or a tensorflow-datasets name"
 )
 _MODEL = "a run folder, a .keras file, a SavedModel or a .tflite file"
 
@@ -35,27 +35,47 @@ def _augmentations(text: str) -> list[str]:
     return [] if text == "none" else text.split(",")
 
 
+def _sides(text: str) -> list[int]:
+    return [int(side) for side in text.replace("x", ",").split(",")]
+
+
 def _add_reading(parser: Any) -> None:
     add = parser.add_argument
     add("--skip-unreadable", action="store_true", default=None, help="go on without bad images")
-    add("--label-column", metavar="NAME", help="a CSV file's column of labels")
+    add("--label-column", metavar="NAME", help="a table's labels: a heading, A,B,C, first or last")
+    add("--file-column", metavar="NAME", help="a table's column of file names")
+    add("--split-column", metavar="NAME", help="a table's column of splits, or none")
+    add("--group-column", metavar="NAME", help="patients or the like; each stays in one split")
+    add("--label-separator", metavar="TEXT", help="between several labels in a cell, or none")
+    add("--sample-kind", choices=("signal", "image", "volume"), help="default: from the data")
+    add("--layout", metavar="NAME", help="the reader, such as folders (default: from the data)")
     add("--viewpoints", choices=("all", "novel-azimuth", "novel-elevation"), help="for smallNORB")
 
 
-def _add_fitting(parser: argparse.ArgumentParser) -> None:
+def _add_loading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", nargs="?", metavar="DATA", help=f"{_DATA} (default: a Fashion-MNIST sample)"
     )
-    parser.add_argument("--output-dir", type=Path, metavar="DIR", help="where the results go")
-
     group = parser.add_argument_group("data")
     add = group.add_argument
     add("--limit", type=int, metavar="N", help="the most training images to use")
     add("--image-size", type=int, nargs=2, metavar=("H", "W"), help="default: from the data")
+    add(
+        "--sample-size",
+        dest="image_size",
+        type=_sides,
+        metavar="SIDES",
+        help="the same for any kind of sample: STEPS, H,W or D,H,W",
+    )
     add("--channels", type=int, choices=(1, 3), help="default: from the data")
     add("--validation-fraction", type=float, metavar="F", help="if DATA has none (default: 0.1)")
     add("--test-fraction", type=float, metavar="F", help="if DATA has none (default: 0.1)")
     _add_reading(group)
+
+
+def _add_fitting(parser: argparse.ArgumentParser) -> None:
+    _add_loading(parser)
+    parser.add_argument("--output-dir", type=Path, metavar="DIR", help="where the results go")
 
     add = parser.add_argument_group("training").add_argument
     add(
@@ -73,14 +93,20 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
         help="an argument of the model or its loss, such as stem=paper; may be repeated",
     )
     add("--epochs", type=int, metavar="N", help="default: from the data; 4 for a trial")
-    add("--batch-size", type=int, metavar="N", help="over all devices (default: 64; matrix: 32)")
+    add(
+        "--passes",
+        type=int,
+        metavar="N",
+        help="over the data in an epoch (default: 1; signals: more)",
+    )
+    add("--batch-size", type=int, metavar="N", help="over all devices (default: 16 to 64)")
     add("--learning-rate", type=float, metavar="RATE", help="the peak rate")
     add("--muon", action=argparse.BooleanOptionalAction, help="train convolutions with Muon")
     add(
         "--augment",
         type=_augmentations,
         metavar="LIST",
-        help="none, or any of shift,flip,warp,light,cutout (default: shift)",
+        help="none, or any of shift,flip,mirror,warp,light,cutout (default: from the data)",
     )
     add("--class-weights", action="store_true", default=None, help="weigh all classes equally")
     add("--precision", choices=("float32", "mixed_float16", "mixed_bfloat16"))
@@ -112,6 +138,13 @@ def make_parser() -> argparse.ArgumentParser:
         )
         return sub
 
+    inspect = command("inspect", "show how data is read, and draw a few samples of each class")
+    _add_loading(inspect)
+    add = inspect.add_argument
+    add("--seed", type=int, metavar="N", help="for the splits (default: 0)")
+    add("--output", type=Path, metavar="FILE", help="default: a new contact-sheet.png")
+    add("--overwrite", action="store_true", help="replace the picture")
+
     train = command("train", "train a model and write a run folder")
     _add_fitting(train)
     add = train.add_argument_group("the run").add_argument
@@ -140,9 +173,9 @@ def make_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("source", nargs="?", metavar="DATA", help=f"{_DATA} (default: the run's)")
     _add_reading(evaluate)
 
-    add = command("predict", "classify images, and write CSV to standard output").add_argument
+    add = command("predict", "classify samples, and write CSV to standard output").add_argument
     add("model", type=Path, metavar="MODEL", help=_MODEL)
-    add("images", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER")
+    add("images", type=Path, nargs="+", metavar="FILE_OR_FOLDER", help="also a table or an array")
     add("--scores", action="store_true", help="add a column for each class")
     add("--skip-unreadable", action="store_true", help="succeed even if some images are bad")
 

@@ -6,12 +6,14 @@ import json
 import shutil
 
 import keras
+import layouts
 import numpy as np
 import pytest
 import stored
 from helpers import ROOT, assert_close, compute, needs_tensorflow, numpy
 
 from keras_capsules import data, training, tuning
+from keras_capsules.data import _runs
 
 FOLDER = ROOT / "tests/released/0.1"
 
@@ -109,3 +111,29 @@ def test_a_stored_word_for_a_switch_keeps_the_meaning_that_it_had(tmp_path):
     recipe = training.Recipe(arguments=stored.WORDS, epochs=1)
     with pytest.raises(ValueError, match=r'other settings.*"attention": true'):
         tuning.search(data.load(FOLDER / "data.npz"), folder, recipe=recipe, max_trials=2)
+
+
+READINGS = json.loads((FOLDER / "readings.json").read_text())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", READINGS)
+def test_stored_runs_find_their_data_as_it_was_read(name, tmp_path):
+    """And a new run reads the same, unless that was wrong."""
+    case = layouts.WRITERS[name](tmp_path)
+    found = _runs.reload({"source": str(case.source)}, READINGS[name])
+    assert _runs.fingerprint(found) == READINGS[name]
+    assert (found.layout == "0.1") == (name in layouts.MISREAD)
+
+
+@needs_tensorflow
+def test_a_run_on_misread_data_goes_on(tmp_path, monkeypatch, cli, no_export):
+    folder = shutil.copytree(FOLDER / "misread-run", tmp_path / "run")
+    layouts.table_over_storage_folders(tmp_path / "lesions")
+    monkeypatch.chdir(tmp_path)
+    before = json.loads((folder / "results.json").read_text())
+    assert f"{before['test_accuracy']:.2%}" in cli("evaluate", folder)
+    cli("train", "--resume", "--output-dir", folder, "--epochs", 2)
+    after = json.loads((folder / "results.json").read_text())
+    assert (after["epochs_run"], after["class_names"]) == (2, before["class_names"])
+    assert after["fingerprint"] == before["fingerprint"]

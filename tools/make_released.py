@@ -10,6 +10,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +19,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
+import layouts
 import stored
 from helpers import TINY, numpy, save_npz, separable, tiny_model
 
@@ -92,6 +94,23 @@ def stopped_run(folder: Path) -> None:
     shutil.rmtree(resumed)
 
 
+def readings(path: Path) -> None:
+    """The fingerprint of each layout that the release takes, whether or not it reads it right."""
+    found = {}
+    for name, write in layouts.WRITERS.items():
+        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(ValueError):
+            found[name] = data.load(write(Path(folder)).source)._fingerprint
+    path.write_text(json.dumps(found, indent=1) + "\n")
+
+
+def misread_run(folder: Path) -> None:
+    """A run on data whose storage folders release 0.1 took for the classes."""
+    with tempfile.TemporaryDirectory() as scratch:
+        images = load(layouts.table_over_storage_folders(Path(scratch, "lesions")).source)
+    training.train(images, folder, recipe=training.Recipe(arguments=TINY, epochs=1))
+    shutil.rmtree(folder / "saved_model")
+
+
 def main() -> None:
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
@@ -108,6 +127,8 @@ def main() -> None:
             path, small, training.Recipe(arguments=stored.WORDS, epochs=1)
         ),
         "stopped-run": stopped_run,
+        "readings.json": readings,
+        "misread-run": misread_run,
         "surface.json": lambda path: path.write_text(json.dumps(stored.public_surface()) + "\n"),
     }
     for name, write in parts.items():

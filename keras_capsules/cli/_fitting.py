@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from keras_capsules import data, training
-from keras_capsules._files import unused_paths
+from keras_capsules._files import read_json, unused_paths
 from keras_capsules._locking import FolderInUseError, locked
 from keras_capsules.cli._importing import builder_in
+from keras_capsules.data._runs import reload
 from keras_capsules.training import _devices
 from keras_capsules.training._choosing import choose
 from keras_capsules.training._recipes import Recipe, check_settings, stated_settings
@@ -80,7 +81,7 @@ def train(args: Namespace) -> None:
         )
     run = functools.partial(
         training.train,
-        data.load(**loading),
+        reload(loading, read_json(RunFolder(folder).plan)["fingerprint"] if resumed else None),
         model=build,
         recipe=recipe,
         resume=args.resume,
@@ -107,7 +108,7 @@ def tune(args: Namespace) -> None:
     with _folder.held(folder):
         pass  # refuse before a long load
     tuning.search(
-        data.load(**loading),
+        reload(loading, _folder.stored_fingerprint(folder)),
         folder,
         model=build,
         recipe=recipe,

@@ -7,7 +7,7 @@ from typing import Any
 from keras_capsules import data
 from keras_capsules._files import read_json, write_text
 from keras_capsules.cli._fitting import given
-from keras_capsules.data._runs import as_stored, fingerprint
+from keras_capsules.data._runs import fingerprint, reload
 from keras_capsules.export import _predictor
 from keras_capsules.models import _storage
 from keras_capsules.models._task import describe, rescale
@@ -32,7 +32,7 @@ def report(args: Namespace) -> None:
     plan, model = read_json(folder.plan), _predictor.load_keras(args.run)
     loading = {**plan["data"], **given(args, data.load)}
     try:
-        loaded = as_stored(data.load(**loading), plan["fingerprint"])
+        loaded = reload(loading, plan["fingerprint"])
     except (OSError, ValueError) as error:
         raise ValueError(f"{error} If the run's data has moved, name it with --data.") from error
     if fingerprint(loaded) != plan["fingerprint"]:
@@ -60,15 +60,15 @@ def _facts(
         k: v for k, v in stored_settings(plan["settings"]).items() if k != "model" and v is not None
     }
     settings.update(settings.pop("arguments"))
-    test = "not scored, as the run is unfinished"
+    test, samples = "not scored, as the run is unfinished", f"{loaded.sample_kind}s"
     if folder.results.is_file():
-        test = f"{read_json(folder.results)['test_accuracy']:.2%} on {len(loaded.test):,} images"
+        test = f"{read_json(folder.results)['test_accuracy']:.2%} on {len(loaded.test):,} {samples}"
     return {
         "Model": _storage.title(model),
         "Data": f"{len(loaded.train):,} training {str(loaded).splitlines()[0]}",
         "Settings": ", ".join(f"{k}={v}" for k, v in settings.items()),
         "Validation accuracy": (
-            f"{max(history['val_accuracy']):.2%} on {len(loaded.validation):,} images"
+            f"{max(history['val_accuracy']):.2%} on {len(loaded.validation):,} {samples}"
         ),
         "Test accuracy": test,
     }

@@ -6,54 +6,52 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from keras_capsules import data, export_saved_model, export_tflite
 from keras_capsules._files import csv_line, read_json
+from keras_capsules._samples import kind_of
 from keras_capsules.cli._fitting import given
-from keras_capsules.data._images import UnreadableImageError, image_files
-from keras_capsules.data._load import load_for_scoring, renumber
-from keras_capsules.data._runs import as_stored, fingerprint
+from keras_capsules.data import _unlabelled
+from keras_capsules.data._classes import renumber
+from keras_capsules.data._decoding import Form
+from keras_capsules.data._images import UnreadableImageError
+from keras_capsules.data._load import load_for_scoring
+from keras_capsules.data._runs import fingerprint, reload
 from keras_capsules.export import _predictor, _serving
 from keras_capsules.models._task import describe, rescale
 from keras_capsules.training._run_folder import RunFolder
 
 
-def _files(paths: list[Path]) -> Iterator[Path]:
-    for path in paths:
-        if not path.exists():
-            raise FileNotFoundError(f"{path} does not exist.")
-        found = list(image_files(path)) if path.is_dir() else [path]
-        if not found:
-            raise ValueError(f"{path} holds no JPEG, PNG, BMP, WebP or TIFF image.")
-        yield from found
+def _form(model: _predictor.Predictor) -> Form:
+    return Form(model.image_shape, model.raw_values or kind_of(model.image_shape) == "signal")
 
 
 def predict(args: Namespace) -> None:
-    files = list(_files(args.images))
+    files = [file for path in args.images for file in _unlabelled.files_at(path)]
     model = _predictor.load_predictor(args.model)
     unreadable = []
 
-    def images() -> Iterator[tuple[Path, np.ndarray]]:
+    def images() -> Iterator[tuple[str, np.ndarray]]:
         for file in files:
             try:
-                yield file, data.read_image(file, model.image_shape)
+                for name, sample in _unlabelled.samples_in(file, _form(model), model.pixel_range):
+                    yield name, rescale(sample, model.pixel_range).astype("float32")
             except UnreadableImageError as error:
                 unreadable.append(f"  {error}")
 
     extra = model.class_names if args.scores else []
     sys.stdout.write(csv_line(["file", "class_name", "score", *extra]))
     remaining = images()
-    while batch := list(itertools.islice(remaining, 256)):
+    while batch := list(itertools.islice(remaining, _serving.BATCH)):
         names, pixels = zip(*batch, strict=True)
         for file, scores in zip(names, model.scores(np.stack(pixels)), strict=True):
             chosen = np.flatnonzero(scores > 0.5) if model.multi_label else [scores.argmax()]
             numbers = [scores.max(), *(scores if args.scores else [])]
             label = "|".join(model.class_names[k] for k in chosen)
-            sys.stdout.write(csv_line([str(file), label, *(round(float(x), 4) for x in numbers)]))
+            sys.stdout.write(csv_line([file, label, *(round(float(x), 4) for x in numbers)]))
     if unreadable:
         message = "\n".join([f"{len(unreadable)} image(s) cannot be read:", *unreadable])
         if not args.skip_unreadable:
@@ -68,7 +66,7 @@ def _own_data(args: Namespace) -> data.ImageData | None:
     named = args.source
     if plan is None or (named and plan["data"]["source"] not in (named, os.path.realpath(named))):
         return None
-    loaded = as_stored(data.load(**{**plan["data"], **given(args, data.load)}), plan["fingerprint"])
+    loaded = reload({**plan["data"], **given(args, data.load)}, plan["fingerprint"])
     if fingerprint(loaded) != plan["fingerprint"]:
         warnings.warn(
             "The data has changed since this run, so its splits may differ, and images that the "
@@ -80,21 +78,19 @@ def _own_data(args: Namespace) -> data.ImageData | None:
 
 def evaluate(args: Namespace) -> None:
     model = _predictor.load_predictor(args.model)
+    samples = f"{kind_of(model.image_shape)}s"
     if (loaded := _own_data(args)) is not None:
-        split, what = loaded.test, "test images"
+        split, what = loaded.test, f"test {samples}"
         split.labels = renumber(split.labels, loaded.class_names, model.class_names)
     elif args.source is None:
         raise ValueError(f"{args.model} is not in a run folder, so name the DATA to score.")
     else:
-        split, is_test = load_for_scoring(
-            args.source,
-            model.image_shape,
-            model.class_names,
-            skip_unreadable=bool(args.skip_unreadable),
-            label_column=args.label_column,
-            viewpoints=args.viewpoints or "all",
+        split, is_test = load_for_scoring(given(args, data.load), _form(model), model.class_names)
+        what = (
+            f"test {samples}"
+            if is_test
+            else f"{samples} (all of the data, as it has no test split)"
         )
-        what = "test images" if is_test else "images (all of the data, as it has no test split)"
     accuracy = _serving.accuracy(model.scores(split.images), split.labels, model.multi_label)
     print(f"Accuracy: {accuracy:.2%} on {len(split):,} {what}")
 
@@ -113,7 +109,8 @@ def export(args: Namespace) -> None:
     if loaded is None and args.source:
         *size, channels = task.image_shape
         shape: dict[str, Any] = {"image_size": size, "channels": channels}
-        loaded = data.load(**given(args, data.load), **(shape if channels in (1, 3) else {}))
+        loading = shape if channels in (1, 3) else {"sample_kind": kind_of(task.image_shape)}
+        loaded = data.load(**{**loading, **given(args, data.load)})
     if loaded is not None:
         typical, _ = next(loaded.train.dataset(batch_size=256, shuffle=True).as_numpy_iterator())
         samples = {

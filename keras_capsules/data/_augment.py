@@ -1,4 +1,4 @@
-"""Random changes to a batch of uint8 images `(batch, height, width, channels)`.
+"""Random changes to a batch `(batch, *sides, channels)` of uint8 pixels or float32 values.
 
 Each has two halves. NumPy draws a few numbers for each image, so that a seed gives the same batches
 on any backend and device. `keras.ops` then changes the whole batch, on the accelerator if there is
@@ -6,9 +6,11 @@ one.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -23,24 +25,39 @@ def crop(images: np.ndarray, size: tuple[int, ...], rng: Rng) -> np.ndarray:
     return views[np.arange(len(images)), rows, columns, 0]
 
 
-def _places(images: Tensor, axis: int) -> Tensor:
-    """Each pixel's row (axis 1) or column (axis 2), to broadcast over `(batch, height, width)`."""
-    places = ops.arange(images.shape[axis], dtype="float32")
-    return places[None, :, None] if axis == 1 else places[None, None, :]
+def _places(samples: Tensor) -> list[Tensor]:
+    """Each place's index along each side, to broadcast over `(batch, *sides)`."""
+    sides = samples.shape[1:-1]
+    shapes = np.where(np.eye(len(sides), dtype=bool), -1, 1).tolist()
+    return [
+        ops.reshape(ops.arange(side, dtype="float32"), (1, *shape))
+        for side, shape in zip(sides, shapes, strict=True)
+    ]
 
 
-def _pixels_at(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """For whole-number places. Beyond the border, its pixels repeat."""
-    _, height, width, channels = images.shape
-    rows = ops.cast(ops.clip(rows, 0, height - 1), "int32")
-    columns = ops.cast(ops.clip(columns, 0, width - 1), "int32")
-    first = ops.arange(ops.shape(images)[0], dtype="int32")[:, None, None] * (height * width)
-    return ops.take(ops.reshape(images, (-1, channels)), first + rows * width + columns, axis=0)
+def _values_at(samples: Tensor, places: Sequence[Tensor]) -> Tensor:
+    """For whole-number places. Beyond the border, its values repeat."""
+    index = ops.reshape(ops.arange(ops.shape(samples)[0], dtype="int32"), (-1, *[1] * len(places)))
+    for place, side in zip(places, samples.shape[1:-1], strict=True):
+        index = index * side + ops.cast(ops.clip(place, 0, side - 1), "int32")
+    return ops.take(ops.reshape(samples, (-1, samples.shape[-1])), index, axis=0)
 
 
-def _each(drawn: Tensor) -> list[Tensor]:
-    """The numbers of `(batch, count)`, each to broadcast over `(batch, height, width)`."""
-    return [number[:, None, None] for number in ops.unstack(drawn, axis=1)]
+def _between(samples: Tensor, whole: list[Tensor], fractional: list[Tensor]) -> Tensor:
+    """Linear interpolation, at whole places on the first sides and any on the others."""
+    if not fractional:
+        return ops.cast(_values_at(samples, whole), "float32")
+    below = ops.floor(fractional[0])
+    first, second = (_between(samples, [*whole, at], fractional[1:]) for at in (below, below + 1))
+    return first + (second - first) * (fractional[0] - below)[..., None]
+
+
+def _has_pixels(samples: Tensor) -> bool:
+    return keras.backend.standardize_dtype(samples.dtype) == "uint8"
+
+
+def _sides(samples: Tensor) -> tuple[int, ...]:
+    return tuple(range(1, len(samples.shape) - 1))
 
 
 def _draw_shift(rng: Rng, count: int, size: Sequence[int]) -> list[np.ndarray]:
@@ -48,67 +65,86 @@ def _draw_shift(rng: Rng, count: int, size: Sequence[int]) -> list[np.ndarray]:
     return [rng.integers(2 * reach + 1, size=count) - reach for reach in reaches]
 
 
-def _shift(images: Tensor, down: Tensor, right: Tensor) -> Tensor:
-    return _pixels_at(images, _places(images, 1) + down, _places(images, 2) + right)
+def _shift(samples: Tensor, *steps: Tensor) -> Tensor:
+    return _values_at(samples, [at + by for at, by in zip(_places(samples), steps, strict=True)])
 
 
 def _draw_flip(rng: Rng, count: int, size: Sequence[int]) -> list[np.ndarray]:
     return [rng.random(count) < 0.5]
 
 
-def _flip(images: Tensor, mirrored: Tensor) -> Tensor:
-    return ops.where(mirrored[..., None] > 0, ops.flip(images, axis=2), images)
+def _draw_mirror(rng: Rng, count: int, size: Sequence[int]) -> list[np.ndarray]:
+    return [rng.random(count) < 0.5 for _ in size]
+
+
+def _flip(samples: Tensor, *mirrored: Tensor) -> Tensor:
+    """Along the last sides."""
+    for axis, chosen in zip(reversed(_sides(samples)), mirrored, strict=False):
+        samples = ops.where(chosen[..., None] > 0, ops.flip(samples, axis=axis), samples)
+    return samples
 
 
 def _draw_warp(rng: Rng, count: int, size: Sequence[int]) -> list[np.ndarray]:
+    if len(size) == 1:
+        return [1 / rng.uniform(0.9, 1.1, count)]
     degrees, tall, wide = rng.uniform((-12, 0.9, 0.9), (12, 1.1, 1.1), (count, 3)).T
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
     return [cos / tall, -sin / wide, sin / tall, cos / wide]
 
 
-def _warp(images: Tensor, *matrix: Tensor) -> Tensor:
-    """Read each pixel, bilinearly, from where a 2x2 matrix takes it about the centre."""
-    middle_row, middle_column = ((side - 1) / 2 for side in images.shape[1:3])
-    down, right = _places(images, 1) - middle_row, _places(images, 2) - middle_column
-    rows = matrix[0] * down + matrix[1] * right + middle_row
-    columns = matrix[2] * down + matrix[3] * right + middle_column
-    top, left = ops.floor(rows), ops.floor(columns)
-
-    def between(first: Tensor, second: Tensor, share: Tensor) -> Tensor:
-        first, second = ops.cast(first, "float32"), ops.cast(second, "float32")
-        return first + (second - first) * share[..., None]
-
-    upper, lower = (
-        between(_pixels_at(images, row, left), _pixels_at(images, row, left + 1), columns - left)
-        for row in (top, top + 1)
-    )
-    return ops.round(between(upper, lower, rows - top))
+def _warp(samples: Tensor, *matrix: Tensor) -> Tensor:
+    """Read each value from where a matrix takes it about the centre, within each slice."""
+    places, middles = _places(samples), [(side - 1) / 2 for side in samples.shape[1:-1]][-2:]
+    offsets = [at - middle for at, middle in zip(places[-2:], middles, strict=True)]
+    if len(offsets) == 1:
+        sources = [matrix[0] * offsets[0] + middles[0]]
+    else:
+        sources = [
+            matrix[2 * k] * offsets[0] + matrix[2 * k + 1] * offsets[1] + middles[k] for k in (0, 1)
+        ]
+    warped = _between(samples, places[:-2], sources)
+    return ops.round(warped) if _has_pixels(samples) else warped
 
 
 def _draw_light(rng: Rng, count: int, size: Sequence[int]) -> list[np.ndarray]:
     return [rng.uniform(0.5, 1.5, count), rng.uniform(-32, 32, count)]
 
 
-def _light(images: Tensor, contrast: Tensor, brightness: Tensor) -> Tensor:
-    images = ops.cast(images, "float32")
-    mean, contrast = ops.mean(images, axis=(1, 2, 3), keepdims=True), contrast[..., None]
-    offset = mean * (1 - contrast) + brightness[..., None]
-    return ops.round(ops.clip(images * contrast + offset, 0, 255))
+def _light(samples: Tensor, contrast: Tensor, brightness: Tensor) -> Tensor:
+    """Values that are not pixels change by each channel's own range, and are not clipped."""
+    x, contrast, brightness = (
+        ops.cast(samples, "float32"),
+        contrast[..., None],
+        brightness[..., None],
+    )
+    axes = _sides(x)
+    if _has_pixels(samples):
+        offset = ops.mean(x, axis=(*axes, -1), keepdims=True) * (1 - contrast) + brightness
+        return ops.round(ops.clip(x * contrast + offset, 0, 255))
+    mean = ops.mean(x, axis=axes, keepdims=True)
+    span = ops.max(x, axis=axes, keepdims=True) - ops.min(x, axis=axes, keepdims=True)
+    return mean + (x - mean) * contrast + brightness / 255 * span
 
 
 def _draw_cutout(rng: Rng, count: int, size: Sequence[int]) -> list[np.ndarray]:
     return [rng.uniform(0, side, count) for side in size]
 
 
-def _cutout(images: Tensor, row: Tensor, column: Tensor) -> Tensor:
-    _, height, width, _ = images.shape
-    inside = ops.logical_and(
-        ops.abs(_places(images, 1) - row) < height / 6,
-        ops.abs(_places(images, 2) - column) < width / 6,
+def _cutout(samples: Tensor, *centre: Tensor) -> Tensor:
+    sides = samples.shape[1:-1]
+    near = (
+        ops.abs(at - middle) < side / 6
+        for at, middle, side in zip(_places(samples), centre, sides, strict=True)
     )
-    columns = ops.sum(ops.cast(images, "int32"), axis=1, keepdims=True)
-    mean = ops.sum(columns, axis=2, keepdims=True) // (height * width)
-    return ops.where(inside[..., None], ops.cast(mean, "uint8"), images)
+    inside = functools.reduce(ops.logical_and, near)
+    if _has_pixels(samples):
+        total = ops.cast(samples, "int32" if math.prod(sides) < 2**23 else "float32")
+        for axis in _sides(samples):
+            total = ops.sum(total, axis=axis, keepdims=True)
+        mean = ops.cast(total // math.prod(sides), "uint8")
+    else:
+        mean = ops.mean(samples, axis=_sides(samples), keepdims=True)
+    return ops.where(inside[..., None], mean, samples)
 
 
 class Augmentation(NamedTuple):
@@ -119,26 +155,30 @@ class Augmentation(NamedTuple):
 AUGMENTATIONS = {
     "shift": Augmentation(_draw_shift, _shift),
     "flip": Augmentation(_draw_flip, _flip),
+    "mirror": Augmentation(_draw_mirror, _flip),
     "warp": Augmentation(_draw_warp, _warp),
     "light": Augmentation(_draw_light, _light),
     "cutout": Augmentation(_draw_cutout, _cutout),
 }
+USUAL = {"signal": ("shift",), "image": ("shift",), "volume": ("shift",)}
 
 
 @functools.cache
 def _chain(names: tuple[str, ...]) -> Callable[..., Tensor]:
-    def apply(images: Tensor, *drawn: Tensor) -> Tensor:
+    def apply(samples: Tensor, *drawn: Tensor) -> Tensor:
+        dtype, each = samples.dtype, (-1, *[1] * len(_sides(samples)))
         for name, numbers in zip(names, drawn, strict=True):
-            images = ops.cast(AUGMENTATIONS[name].apply(images, *_each(numbers)), "uint8")
-        return images
+            columns = (ops.reshape(column, each) for column in ops.unstack(numbers, axis=1))
+            samples = ops.cast(AUGMENTATIONS[name].apply(samples, *columns), dtype)
+        return samples
 
     return compiled(apply)
 
 
-def augmented(images: np.ndarray, names: Sequence[str], rng: Rng) -> Any:
-    """uint8 images after each change in turn, as a tensor of the backend's if there is a change."""
+def augmented(samples: np.ndarray, names: Sequence[str], rng: Rng) -> Any:
+    """The samples after each change in turn, as a tensor of the backend's if there is a change."""
     if not names:
-        return images
-    drawn = (AUGMENTATIONS[name].draw(rng, len(images), images.shape[1:3]) for name in names)
+        return samples
+    drawn = (AUGMENTATIONS[name].draw(rng, len(samples), samples.shape[1:-1]) for name in names)
     numbers = [np.stack(columns, axis=1).astype("float32") for columns in drawn]
-    return _chain(tuple(names))(images, *numbers)
+    return _chain(tuple(names))(samples, *numbers)

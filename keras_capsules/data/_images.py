@@ -1,59 +1,43 @@
-"""From an image file or an array to uint8 pixels. Training and prediction both come here."""
+"""Ordinary image files, which Pillow decodes by itself."""
 
 import contextlib
-import contextvars
 import io
+import struct
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from keras_capsules._files import PathLike
+from keras_capsules.data import _values
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
 MAX_PIXELS = 80_000_000
 
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF")
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "JPEG2000", "AVIF")
 _ORIENTATION = 0x0112
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, struct.error)
 
 Encoded: TypeAlias = PathLike | bytes
 
-# What a file's name sorts by. Only a run that release 0.1 stored on Windows needs another.
-name_order = contextvars.ContextVar[Callable[[str], str]]("name_order", default=str)
-
 
 class UnreadableImageError(ValueError):
-    """An image that cannot be decoded. `reason` leaves out its name."""
+    """A sample's file that cannot be decoded. `reason` leaves out its name."""
 
     def __init__(self, file: Encoded, reason: str) -> None:
         super().__init__(f"{'an image' if isinstance(file, bytes) else file}: {reason}")
         self.reason = reason
-
-
-def is_stray(name: str) -> bool:
-    """Whether a file or folder was left by an operating system or a tool."""
-    return name.startswith(".") or name.lower() in ("__macosx", "@eadir", "$recycle.bin")
-
-
-def in_order(folder: Path) -> list[Path]:
-    """A folder's entries by code point. Paths themselves sort without case on Windows."""
-    return sorted(folder.iterdir(), key=lambda path: name_order.get()(path.name))
-
-
-def image_files(folder: Path) -> Iterator[Path]:
-    """The images in and below `folder`, in a fixed order."""
-    for path in in_order(folder):
-        if is_stray(path.name):
-            continue
-        if path.suffix.lower() in SUFFIXES and not path.is_dir():
-            yield path
-        elif path.is_dir() and not (
-            path.is_symlink() and folder.resolve().is_relative_to(path.resolve())
-        ):
-            yield from image_files(path)
 
 
 @contextlib.contextmanager
@@ -70,86 +54,78 @@ def _opened(file: Encoded) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise UnreadableImageError(file, too_large) from None
     except Image.UnidentifiedImageError:
-        raise UnreadableImageError(file, "not a JPEG, PNG, BMP, WebP or TIFF image") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        kinds = "JPEG, PNG, BMP, WebP, TIFF, PPM, GIF, JPEG 2000 or AVIF"
+        raise UnreadableImageError(file, f"not a {kinds} image") from None
+    except _DAMAGE as error:
         raise UnreadableImageError(file, getattr(error, "strerror", None) or str(error)) from None
 
 
-def image_shape(file: Encoded) -> tuple[int, int, int]:
-    """Height, width and channels (1 or 3) of an upright image, from its header."""
+def _orientation(image: Image.Image) -> int:
+    """A damaged EXIF block says nothing."""
+    try:
+        value = image.getexif().get(_ORIENTATION)
+    except _DAMAGE:
+        return 1
+    return value if isinstance(value, int) else 1
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode[0] in "IF"
+
+
+def header(file: Encoded) -> tuple[tuple[int, int, int], bool]:
+    """An upright image's height, width and channels (1 or 3), and whether it has over 8 bits."""
     with _opened(file) as image:
         width, height = image.size
         # Pillow turns TIFF sizes itself, and would decode a PNG to look for more metadata.
-        tagged = image.format != "TIFF" and "exif" in image.info
-        if tagged and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
+        if image.format != "TIFF" and "exif" in image.info and _orientation(image) in (5, 6, 7, 8):
             width, height = height, width
+        grey = Image.getmodebase(image.mode) == "L"
         if image.mode == "P":
             colours = np.reshape(image.getpalette() or [], (-1, 3))
-            return height, width, 1 if (colours == colours[:, :1]).all() else 3
-        return height, width, 1 if Image.getmodebase(image.mode) == "L" else 3
+            grey = bool((colours == colours[:, :1]).all())
+        return (height, width, 1 if grey else 3), _is_deep(image)
 
 
-def read_image(file: PathLike | bytes, image_shape: Sequence[int]) -> np.ndarray:
-    """Prepare one image file exactly as training does.
-
-    It is turned upright by its EXIF tag, brought to 8 bits, laid over white if transparent,
-    converted to grey or RGB, and stretched to size.
-
-    Args:
-        file: A JPEG, PNG, BMP, WebP or TIFF file's path, or its bytes.
-        image_shape: `(height, width, channels)`, such as a model's `image_shape`.
-
-    Returns:
-        uint8 pixels of that shape.
-    """
-    if image_shape[2] not in (1, 3):
-        raise ValueError(
-            f"Image files give 1 or 3 channels, but {image_shape[2]} are needed. "
-            "Pass such images as arrays."
+def decode(file: Encoded, shape: Sequence[int], raw: bool) -> np.ndarray:
+    if len(shape) != 3 or shape[2] not in (1, 3):
+        raise UnreadableImageError(
+            file, f"an image of 1 or 3 channels, but samples of {tuple(shape)} are needed"
         )
-    with _opened(file) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        return _fit(image, image_shape)
+    with _opened(file) as opened:
+        opened.load()  # this turns a TIFF, and removes its tag
+        turn = _UPRIGHT.get(_orientation(opened))
+        image = opened if turn is None else opened.transpose(turn)
+        if raw and _is_deep(image):
+            values = np.asarray(image, "float32")[..., None]
+            _values.span_of(values, "it")
+            return _values.resized(values, shape)
+        return _fit(image, shape).astype("float32" if raw else "uint8", copy=False)
 
 
 def _fit(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
     height, width, channels = shape
-    if image.mode.startswith("I"):
-        image = Image.fromarray(to_uint8(np.asarray(image) / 257, "it", unit_scale=False))
-    elif image.mode == "F":
-        image = Image.fromarray(to_uint8(np.asarray(image), "it"))
+    if _is_deep(image):
+        values = np.asarray(image)
+        values = values if image.mode == "F" else values / 257
+        white = _values.white_of(_values.span_of(values, "it"), "it")
+        image = Image.fromarray(_values.converted(values, white if image.mode == "F" else 255))
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        paper = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(paper, image.convert("RGBA"))
     image = image.convert("L" if channels == 1 else "RGB")
     return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)).reshape(shape)
 
 
-def fit_array(pixels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """`read_image` for uint8 pixels `(height, width, channels)`."""
-    channels = pixels.shape[2]
-    if channels == shape[2]:
-        planes = [_fit(Image.fromarray(p), (*shape[:2], 1)) for p in np.moveaxis(pixels, 2, 0)]
-        return np.concatenate(planes, axis=2)
-    if channels not in (1, 3, 4) or shape[2] not in (1, 3):
-        raise ValueError(f"Images with {channels} channels cannot be converted to {shape[2]}.")
-    return _fit(Image.fromarray(pixels[..., 0] if channels == 1 else pixels), shape)
-
-
-def to_uint8(pixels: np.ndarray, name: str, *, unit_scale: bool = True) -> np.ndarray:
-    """Pixels in 0..255, in 0..1 as floats, or in 0..65535 as uint16."""
-    if pixels.dtype == np.uint8:
-        return pixels
-    if pixels.dtype.kind not in "biuf":
-        raise ValueError(f"{name} holds {pixels.dtype} values, not pixels.")
-    low, high = float(pixels.min()), float(pixels.max())
-    if not np.isfinite([low, high]).all():
-        raise ValueError(f"{name} holds NaN or infinite pixels. Remove or fill them.")
-    if pixels.dtype == np.uint16 and high > 255:
-        return np.rint(pixels / np.float32(257)).astype("uint8")
-    if low < 0 or high > 255:
-        raise ValueError(
-            f"{name} holds pixels from {low:g} to {high:g}. Scale them to 0..255 or 0..1."
-        )
-    scale = 255 if unit_scale and high <= 1 and pixels.dtype.kind in "bf" else 1
-    return np.rint(pixels * np.float32(scale)).astype("uint8")
+def fit_array(sample: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Bring a uint8 or float32 sample to `shape`. Pixels are treated as a file's would be."""
+    channels = sample.shape[-1]
+    if sample.shape == tuple(shape):
+        return sample
+    if sample.dtype == np.uint8 and len(shape) == 3:
+        if channels == shape[2]:
+            planes = np.moveaxis(sample, 2, 0)
+            return np.concatenate([_fit(Image.fromarray(p), (*shape[:2], 1)) for p in planes], 2)
+        if channels in (1, 3, 4) and shape[2] in (1, 3):
+            return _fit(Image.fromarray(sample[..., 0] if channels == 1 else sample), shape)
+    return _values.resized(sample, shape)

@@ -1,18 +1,24 @@
 """Loading a source and dividing it into training, validation and test data."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from keras_capsules import _checks
 from keras_capsules._files import PathLike
-from keras_capsules.data._formats import read_source
-from keras_capsules.data._pixels import Selection, decode, infer_shape
-from keras_capsules.data._smallnorb import VIEWPOINTS
-from keras_capsules.data._source import Part, Source, listing
-from keras_capsules.data._split import ImageData, Split, class_counts
+from keras_capsules._samples import AXES
+from keras_capsules.data import _classes, _decoding, _dividing, layouts
+from keras_capsules.data._contract import Contents, Options
+from keras_capsules.data._decoding import Form
+from keras_capsules.data._names import listing, option
+from keras_capsules.data._split import ImageData, Split
+from keras_capsules.data.layouts._smallnorb import VIEWPOINTS
+
+_USUAL_FRACTION = 0.1
 
 
 def load(
@@ -20,34 +26,57 @@ def load(
     *,
     image_size: Sequence[int] | None = None,
     channels: int | None = None,
-    validation_fraction: float = 0.1,
-    test_fraction: float = 0.1,
+    validation_fraction: float = _USUAL_FRACTION,
+    test_fraction: float = _USUAL_FRACTION,
     limit: int | None = None,
     seed: int = 0,
     skip_unreadable: bool = False,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
     viewpoints: str = "all",
+    file_column: str | None = None,
+    split_column: str | None = None,
+    group_column: str | None = None,
+    label_separator: str | None = None,
+    sample_kind: str | None = None,
+    layout: str | None = None,
 ) -> ImageData:
-    """Read labelled images, and set validation and test data aside where the source has none.
+    """Read labelled samples, and set validation and test data aside where the source has none.
 
     Args:
-        source: A folder of class folders; a CSV, `.npz` or `.mat` file; a folder of IDX, SVHN or
-            smallNORB files; or a name in tensorflow-datasets. None is the Fashion-MNIST sample.
-        image_size: `(height, width)`. By default arrays keep their size, and files get their
-            median size, scaled down to at most 128 a side.
+        source: A folder of class folders; a table; an `.npz`, `.npy` or `.mat` file; a folder of
+            such files, or of UCR, IDX or smallNORB files; or a name in tensorflow-datasets. None
+            is the Fashion-MNIST sample.
+        image_size: `(height, width)`, `(steps,)` or `(depth, height, width)`. By default arrays
+            keep their size, and files get their median size, scaled down to at most 128 a side
+            for images and 64 for volumes.
         channels: 1 or 3. By default 3 if any training image has colour.
         validation_fraction, test_fraction: The shares of the training data to set aside.
-        limit: The most training images to use.
+        limit: The most training samples to use.
         seed: For the splits, which are stratified (for SVHN, contiguous).
-        skip_unreadable: Warn of unreadable images and go on without them.
-        label_column: The heading of a CSV file's labels, where it is unclear.
+        skip_unreadable: Warn of unreadable files and go on without them.
+        label_column: The heading of a table's labels, or several headings, or without a heading
+            row `"first"` or `"last"`. Or the name of an array.
         viewpoints: For smallNORB: `"all"`, `"novel-azimuth"` or `"novel-elevation"`.
+        file_column: The heading of a table's file names.
+        split_column: The heading of each sample's split, or `"none"` to use no such column.
+        group_column: The heading or array of each sample's patient, lesion or the like. Each
+            group stays within one split.
+        label_separator: What parts several labels in one cell, or `"none"`.
+        sample_kind: `"signal"`, `"image"` or `"volume"`, where the axes leave that open.
+        layout: The name of the reader to use, where several could apply.
     """
-    size = None if image_size is None else _checks.wholes("image_size", image_size, length=2)
     name = None if source is None else os.fspath(source)
+    stated = {
+        "file_column": file_column,
+        "split_column": split_column,
+        "group_column": group_column,
+        "label_separator": label_separator,
+        "sample_kind": sample_kind,
+        "layout": layout,
+    }
     arguments = {
         "source": str(Path(name).resolve()) if name and Path(name).exists() else name,
-        "image_size": size and list(size),
+        "image_size": image_size and list(_checks.wholes("image_size", image_size)),
         "channels": _checks.choice("channels", channels, (None, 1, 3)),
         "validation_fraction": _fraction("validation_fraction", validation_fraction),
         "test_fraction": _fraction("test_fraction", test_fraction),
@@ -55,111 +84,96 @@ def load(
         "seed": _checks.whole("seed", seed, minimum=0),
         "skip_unreadable": bool(skip_unreadable),
         "label_column": label_column,
-        "viewpoints": _checks.choice("viewpoints", viewpoints, VIEWPOINTS),
+        "viewpoints": viewpoints,
+        **{key: value for key, value in stated.items() if value is not None},
     }
-    found = read_source(name, viewpoints, label_column, size)
-    if found.crop and (size or channels):
+    reader, contents = layouts.read(name, options_in(arguments))
+    _warn_of_idle_options(contents, arguments)
+    data = assemble(contents, reader, arguments)
+    _dividing.warn_of_leaks(vars(data))
+    return data
+
+
+def options_in(arguments: dict[str, Any]) -> Options:
+    """Those arguments of `load` that concern a layout, checked."""
+    given = {name: arguments.get(name) for name in Options.__dataclass_fields__}
+    for name in ("file_column", "label_column", "split_column", "group_column", "label_separator"):
+        several = name == "label_column" and isinstance(given[name], list | tuple)
+        if given[name] is not None and not (several or isinstance(given[name], str)):
+            raise ValueError(f"`{name}` must be text. Received: {given[name]!r}")
+    _checks.choice("sample_kind", given["sample_kind"], (None, *AXES))
+    if _checks.choice("viewpoints", given["viewpoints"] or "all", VIEWPOINTS) == "all":
+        given["viewpoints"] = None
+    if (size := given["image_size"]) is not None:
+        if len(_checks.wholes("image_size", size)) > 3:
+            raise ValueError(f"`image_size` must hold 1 to 3 whole numbers. Received: {size!r}")
+        given["image_size"] = tuple(size)
+    return Options(**given)
+
+
+def assemble(
+    contents: Contents, reader: str, arguments: dict[str, Any], *, eight_bits: bool = False
+) -> ImageData:
+    """Check, divide and decode what a layout found."""
+    origin, options = arguments["source"] or "The sample", options_in(arguments)
+    size, channels, limit = options.image_size, arguments["channels"], arguments["limit"]
+    if contents.crop and (size or channels):
         raise ValueError(
             "smallNORB is always prepared as 32x32x2. Leave out its size and channels."
         )
-    if "train" not in found.parts:
-        raise ValueError(f"{name} holds {listing(list(found.parts))} data, but no training data.")
-    _check_classes(found.class_names, found.parts["train"].labels)
-    selection = _select(found, test_fraction, validation_fraction, limit, seed)
-    splits = decode(found, selection, infer_shape(selection, size, channels), skip_unreadable)
+    if "train" not in contents.parts:
+        raise ValueError(
+            f"{origin} holds {listing(list(contents.parts))} data, but no training data."
+        )
+    contents = _classes.numbered(contents, origin)
+    names = list(contents.class_names or ())
+    _classes.check_classes(names, contents.parts["train"].labels)
+    fractions = {split: arguments[f"{split}_fraction"] for split in ("test", "validation")}
+    selection = _dividing.select(contents.parts, len(names), fractions, limit, arguments["seed"])
+    kind = options.sample_kind or contents.sample_kind or (size and list(AXES)[len(size) - 1])
+    form = _decoding.settle(selection, kind or None, size, channels, origin)
+    splits = _decoding.decode(
+        contents,
+        selection,
+        Form(form.shape, form.raw and not eight_bits),
+        origin,
+        skip_unreadable=arguments["skip_unreadable"],
+        stretch=size is not None,
+    )
     if limit is None:
-        _check_classes(found.class_names, splits["train"].labels)
-    return ImageData(splits, found, arguments)
+        _classes.check_classes(names, splits["train"].labels)
+    return ImageData(splits, contents, arguments, reader)
+
+
+def _warn_of_idle_options(contents: Contents, arguments: dict[str, Any]) -> None:
+    reasons = {
+        f"{split}_fraction": f"the data has its own {split} split"
+        for split in ("validation", "test")
+        if split in contents.parts and arguments[f"{split}_fraction"] != _USUAL_FRACTION
+    }
+    arrays = all(_decoding.is_array(part.samples) for part in contents.parts.values())
+    if arguments["skip_unreadable"] and arrays:
+        reasons["skip_unreadable"] = "the samples have no files of their own"
+    for name, reason in reasons.items():
+        warnings.warn(f"{option(name)} has no effect, as {reason}. Leave it out.", stacklevel=3)
 
 
 def load_for_scoring(
-    name: str,
-    image_shape: tuple[int, ...],
-    class_names: Sequence[str],
-    *,
-    skip_unreadable: bool,
-    label_column: str | None,
-    viewpoints: str,
+    arguments: dict[str, Any], form: Form, class_names: Sequence[str]
 ) -> tuple[Split, bool]:
     """A source's test split, or else all of it, numbered as a model's classes; and which it is."""
-    found = read_source(name, viewpoints, label_column, image_shape[:2])
-    key = next(key for key in ("test", "train", "validation") if key in found.parts)
-    part = found.parts[key]
+    name = arguments["source"]
+    hints = {"image_size": form.shape[:-1], "sample_kind": list(AXES)[len(form.shape) - 2]}
+    contents = layouts.read(name, options_in({**arguments, **hints}))[1]
+    contents = _classes.numbered(contents, name)
+    key = next(key for key in ("test", "train", "validation") if key in contents.parts)
+    part, skip = contents.parts[key], bool(arguments.get("skip_unreadable"))
     selection = {"test": (part, np.arange(len(part.labels)))}
-    split = decode(found, selection, image_shape, skip_unreadable)["test"]
-    split.labels = renumber(split.labels, found.class_names, class_names)
+    splits = _decoding.decode(contents, selection, form, name, skip_unreadable=skip, stretch=False)
+    split = splits["test"]
+    split.labels = _classes.renumber(split.labels, contents.class_names or (), class_names)
     return split, key == "test"
-
-
-def renumber(labels: np.ndarray, names: Sequence[str], wanted: Sequence[str]) -> np.ndarray:
-    """Labels of the classes `names`, as numbers of the classes `wanted`."""
-    numbers = [str(n) for n in range(len(wanted))]
-    if set(names) <= set(wanted):
-        places = [list(wanted).index(name) for name in names]
-    elif set(names) <= set(numbers) and not any(name.isdigit() for name in wanted):
-        places = [int(name) for name in names]
-    elif list(wanted) == numbers and len(names) == len(wanted) and not any(map(str.isdigit, names)):
-        places = list(range(len(names)))
-    else:
-        unknown = [name for name in names if name not in wanted]
-        raise ValueError(
-            f"The model does not know the classes {listing(unknown)}. It knows {listing(wanted)}."
-        )
-    if labels.ndim == 1:
-        return np.array(places, "int32")[labels]
-    rows = np.zeros((len(labels), len(wanted)), labels.dtype)
-    rows[:, places] = labels
-    return rows
 
 
 def _fraction(name: str, value: float) -> float:
     return _checks.number(name, _checks.positive(name, value), high=0.9)
-
-
-def _check_classes(names: list[str], labels: np.ndarray) -> None:
-    if len(names) < 2:
-        raise ValueError(
-            f"The data has a single class, {listing(names)}. A classifier needs at least two."
-        )
-    counts = class_counts(labels, len(names))
-    if missing := [name for name, count in zip(names, counts, strict=True) if not count]:
-        raise ValueError(
-            f"The training data has no image of {listing(missing)}. Add some, correct the "
-            "class's spelling, or remove the class."
-        )
-
-
-def _select(
-    source: Source, test_fraction: float, validation_fraction: float, limit: int | None, seed: int
-) -> Selection:
-    """Take the test, validation and training rows in turn from one shuffled order."""
-    train = source.parts["train"]
-    order = _spread_order(train, seed) if train.order is None else train.order
-    selection = {name: (part, np.arange(len(part.labels))) for name, part in source.parts.items()}
-    total = len(order)
-    for name, fraction in (("test", test_fraction), ("validation", validation_fraction)):
-        if name not in source.parts:
-            keep = len(order) - max(round(total * fraction), 1)
-            if keep < (len(source.class_names) if train.labels.ndim == 1 else 1):
-                raise ValueError(
-                    f"{total} images are too few to set {name} data aside and keep one of each "
-                    "class for training. Add images, or lower the fraction."
-                )
-            order, selection[name] = order[:keep], (train, np.sort(order[keep:]))
-    selection["train"] = (train, np.sort(order[:limit]))
-    return selection
-
-
-def _spread_order(part: Part, seed: int) -> np.ndarray:
-    """A random order in which every stretch is stratified, and every class comes at the start."""
-    labels = part.labels
-    if labels.ndim == 2:  # stratify by each image's rarest class
-        labels = np.argmax(labels / np.maximum(labels.sum(axis=0), 1), axis=1)
-    rng = np.random.default_rng(seed)
-    shuffled = rng.permutation(len(labels))
-    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    counts = np.bincount(labels)
-    of_row = labels[by_class]
-    rank = np.arange(len(labels)) - (np.cumsum(counts) - counts)[of_row]
-    place = np.where(rank == 0, 0, (rank + 0.5) / counts[of_row])
-    return by_class[np.lexsort((rng.random(len(labels)), place))]

@@ -11,34 +11,35 @@ from keras import ops
 
 from keras_capsules import _checks
 from keras_capsules._backend import import_tensorflow, tensorflow
-from keras_capsules.data._augment import AUGMENTATIONS, augmented, crop
+from keras_capsules._samples import EIGHT_BITS, kind_of, spelled
+from keras_capsules.data._augment import AUGMENTATIONS, USUAL, augmented, crop
+from keras_capsules.data._classes import class_counts
+from keras_capsules.data._contract import Contents
 from keras_capsules.data._feeding import as_dataset
-from keras_capsules.data._source import Source
-
-
-def class_counts(labels: np.ndarray, classes: int) -> np.ndarray:
-    return (
-        labels.sum(axis=0, dtype=int)
-        if labels.ndim == 2
-        else np.bincount(labels, minlength=classes)
-    )
+from keras_capsules.data._store import blocks
+from keras_capsules.data._values import span_of
 
 
 class Split:
     """The training, validation or test part of `ImageData`.
 
     Attributes:
-        images: uint8 `(count, height, width, channels)`. Above 512 MB this is not an array but
-            an object on disk that can be indexed like one.
+        images: `(count, *image_shape)`: uint8 pixels, or float32 values as they were stored.
+            Above 512 MB, and for a large `.npy` file, this is not an array but an object on disk
+            that can be indexed like one.
         labels: Class numbers `(count,)`, or multi-hot rows `(count, classes)`.
+        groups: Each sample's group, or None.
     """
 
-    def __init__(self, images: Any, labels: np.ndarray, source: Source) -> None:
+    def __init__(
+        self, images: Any, labels: np.ndarray, source: Contents, groups: Any = None
+    ) -> None:
         self.images = images
         self.labels = labels
+        self.groups = groups
         self._digits = source.digits
-        self._size = (source.crop,) * 2 if source.crop else images.shape[1:3]
-        self._classes = len(source.class_names)
+        self._size = (source.crop,) * 2 if source.crop else images.shape[1:-1]
+        self._classes = len(source.class_names or ())
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -57,8 +58,8 @@ class Split:
             batch_size: Images in each batch. The last may be short.
             shuffle: Use a new order on each pass.
             augment: Any of `"shift"` (up to a tenth of each side), `"flip"` (left to right),
-                `"warp"` (turn and stretch a little), `"light"` (brightness and contrast) and
-                `"cutout"` (blank a third of each side).
+                `"mirror"` (along any axis), `"warp"` (turn and stretch a little), `"light"`
+                (brightness and contrast) and `"cutout"` (blank a third of each side).
             seed: For the order and the augmentation.
         """
         import_tensorflow(
@@ -74,8 +75,8 @@ class Split:
                 images, labels = self._batch(order[start : start + batch_size], augment, rng)
                 yield (images if tensorflow() else ops.convert_to_numpy(images)), labels
 
-        shapes = (*self._size, self.images.shape[3]), self.labels.shape[1:]
-        parts = [((None, *shapes[0]), "uint8"), ((None, *shapes[1]), "int32")]
+        shapes = (*self._size, self.images.shape[-1]), self.labels.shape[1:]
+        parts = [((None, *shapes[0]), self.images.dtype.name), ((None, *shapes[1]), "int32")]
         return as_dataset(batches, parts, -(-len(self) // batch_size))
 
     def _by_step(
@@ -117,14 +118,16 @@ class Split:
             raise ValueError(f"`augment` must be a list of names, such as [{augment!r}].")
         for name in augment:
             _checks.choice("augment", name, AUGMENTATIONS)
-        if self._digits and "flip" in augment:
-            raise ValueError("These images are digits, which mirroring spoils. Leave out `flip`.")
+        if self._digits and (mirroring := {"flip", "mirror"} & set(augment)):
+            raise ValueError(
+                f"These images are digits, which mirroring spoils. Leave out `{min(mirroring)}`."
+            )
 
     def _batch(
         self, indices: np.ndarray, augment: Sequence[str], rng: np.random.Generator
     ) -> tuple[Any, np.ndarray]:
         images = self.images[indices]
-        if images.shape[1:3] != self._size:
+        if images.shape[1:-1] != self._size:
             images = crop(images, self._size, rng)
         return augmented(images, augment, rng), self.labels[indices].astype("int32")
 
@@ -135,18 +138,30 @@ class ImageData:
     Attributes:
         train, validation, test: A `Split` each.
         class_names: In the order of the class numbers.
-        image_shape: `(height, width, channels)` of the batches.
+        image_shape: Of one sample in a batch, with its channel axis.
+        sample_kind: `"signal"`, `"image"` or `"volume"`.
+        pixel_range: `(0, 255)` for 8-bit pixels, and otherwise the training values' own range.
+        layout: The name of the reader that was used.
+        notes: Sentences that say which reading was taken.
         multi_label: Whether an image may have several labels.
     """
 
-    def __init__(self, splits: dict[str, Split], source: Source, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self, splits: dict[str, Split], source: Contents, arguments: dict[str, Any], layout: str
+    ) -> None:
         self.train, self.validation, self.test = (
             splits[name] for name in ("train", "validation", "test")
         )
-        self.class_names = source.class_names
+        self.class_names = list(source.class_names or ())
         self.image_shape: tuple[int, ...] = self.test.images.shape[1:]
         self.multi_label: bool = self.train.labels.ndim == 2
-        self._augment = source.augment
+        self.sample_kind = kind_of(self.image_shape)
+        self.pixel_range = EIGHT_BITS
+        if self.train.images.dtype != np.uint8:
+            span = span_of(self.train.images, "The training data")
+            self.pixel_range = (span.low, span.high if span.high > span.low else span.low + 1)
+        self.layout, self.notes = layout, list(source.notes)
+        self._augment = USUAL[self.sample_kind] if source.augment is None else source.augment
         self._standardize = source.standardize
         self._arguments = arguments
 
@@ -156,8 +171,8 @@ class ImageData:
         digest = hashlib.sha256(ascii((self.class_names, self.image_shape)).encode())
         for split in (self.train, self.validation, self.test):
             digest.update(split.labels.astype("<i4").tobytes())
-            for start in range(0, len(split), 256):
-                digest.update(split.images[start : start + 256].tobytes())
+            for block in blocks(split.images):
+                digest.update(block.tobytes())
         return digest.hexdigest()
 
     def __str__(self) -> str:
@@ -166,10 +181,10 @@ class ImageData:
         rows: list[tuple[Any, ...]] = [
             ("class", "train", "validation", "test"),
             *((name, *row) for name, row in zip(self.class_names, counts.tolist(), strict=True)),
-            ("images", *map(len, splits)),
+            (f"{self.sample_kind}s", *map(len, splits)),
         ]
         width = max(len(row[0]) for row in rows)
         kind = "classes, several for each image" if self.multi_label else "classes"
-        title = f"{'x'.join(map(str, self.image_shape))} images, {len(self.class_names)} {kind}"
+        title = f"{spelled(self.image_shape)} {self.sample_kind}s, {len(self.class_names)} {kind}"
         lines = [f"  {name:<{width}} {a:>8} {b:>10} {c:>8}" for name, a, b, c in rows]
-        return "\n".join([title, *lines])
+        return "\n".join([title, *lines, *self.notes])

@@ -1,28 +1,57 @@
-"""Decoding each image once, into memory or, when there are many, into a temporary file."""
+"""Where samples lie: in memory, in a temporary file, or in the user's own `.npy` file."""
 
 import math
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 MEMORY_LIMIT = 2**29  # bytes for one split
+MAPPING_FROM = 2**24  # values: a smaller `.npy` file is simply read
+_BLOCK = 2**21  # values
 
 
-class DiskImages:
-    """uint8 images in a nameless temporary file, read by index like an array.
+def blocks(samples: Any) -> Iterator[np.ndarray]:
+    """All rows, a few at a time."""
+    step = max(_BLOCK // math.prod(samples.shape[1:]), 1)
+    return (samples[start : start + step] for start in range(0, len(samples), step))
 
-    A memory map would count against the process's memory, so rows are read one by one.
-    """
 
-    def __init__(self, rows: Iterable[np.ndarray], image_shape: tuple[int, ...]) -> None:
+class _OnDisk:
+    """Samples that are read by index, like an array's rows."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        index, *within = index if isinstance(index, tuple) else (index,)
+        rows = np.asarray(range(len(self))[index] if isinstance(index, slice) else index)
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(int)
+        if rows.size and not -len(self) <= rows.min() <= rows.max() < len(self):
+            raise IndexError(f"An index is out of range for {len(self)} samples.")
+        found = self._read(rows.ravel() % max(len(self), 1)).reshape(*rows.shape, *self.shape[1:])
+        return found[(*[slice(None)] * rows.ndim, *within)]
+
+    def _read(self, rows: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+
+class DiskImages(_OnDisk):
+    """In a nameless temporary file."""
+
+    def __init__(self, rows: Iterable[np.ndarray], shape: tuple[int, ...], dtype: str) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as this object)
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
-        self._row_bytes = math.prod(image_shape)
+        self.dtype = np.dtype(dtype)
+        self._row_bytes = math.prod(shape) * self.dtype.itemsize
         for row in rows:
             try:
                 self._file.write(row.tobytes())
@@ -31,29 +60,57 @@ class DiskImages:
                     f"The decoded images do not fit in {tempfile.gettempdir()} ({error}). "
                     "Set TMPDIR to a larger disk, or use a smaller image size."
                 ) from None
-        self.shape = (self._file.tell() // self._row_bytes, *image_shape)
+        self.shape = (self._file.tell() // self._row_bytes, *shape)
 
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        rows = np.asarray(range(len(self))[index] if isinstance(index, slice) else index, int)
-        if rows.size and not -len(self) <= rows.min() <= rows.max() < len(self):
-            raise IndexError(f"An index is out of range for {len(self)} images.")
-        result = np.empty((rows.size, self._row_bytes), "uint8")
+    def _read(self, rows: np.ndarray) -> np.ndarray:
+        result = np.empty((len(rows), self._row_bytes), "uint8")
         with self._lock:
-            for target, row in zip(result, (rows.ravel() % len(self)).tolist(), strict=True):
+            for target, row in zip(result, rows.tolist(), strict=True):
                 self._file.seek(row * self._row_bytes)
                 self._file.readinto(target.data)
-        return result.reshape(*rows.shape, *self.shape[1:])
+        return result.view(self.dtype)
+
+
+class MappedArray(_OnDisk):
+    """An `.npy` file. It is mapped anew for each read, so that its pages do not pile up."""
+
+    def __init__(self, path: Path) -> None:
+        mapped = np.lib.format.open_memmap(path, "r")
+        self.shape, self.dtype = mapped.shape, mapped.dtype
+        self._place = path.resolve(), mapped.offset, "F" if np.isfortran(mapped) else "C"
+
+    def _read(self, rows: np.ndarray) -> np.ndarray:
+        path, offset, order = self._place
+        mapped = np.memmap(path, self.dtype, "r", offset, self.shape, order)  # type: ignore[call-overload]
+        return np.asarray(mapped[rows])
+
+
+class Rows(_OnDisk):
+    """Some rows of an array, converted as they are read."""
+
+    def __init__(self, array: Any, rows: np.ndarray, convert: Callable[[Any], np.ndarray]) -> None:
+        self._array, self._rows, self._convert = array, rows, convert
+        first = convert(array[:1])
+        self.shape, self.dtype = (len(rows), *first.shape[1:]), first.dtype
+
+    def _read(self, rows: np.ndarray) -> np.ndarray:
+        return self._convert(self._array[self._rows[rows]])
+
+
+def in_memory(samples: Any) -> np.ndarray:
+    result, start = np.empty(samples.shape, samples.dtype), 0
+    for block in blocks(samples):
+        result[start : start + len(block)] = block
+        start += len(block)
+    return result
 
 
 def store(
-    rows: Iterable[np.ndarray], at_most: int, image_shape: tuple[int, ...]
+    rows: Iterable[np.ndarray], at_most: int, shape: tuple[int, ...], dtype: str
 ) -> np.ndarray | DiskImages:
-    if at_most * math.prod(image_shape) > MEMORY_LIMIT:
-        return DiskImages(rows, image_shape)
-    images = np.empty((at_most, *image_shape), "uint8")
+    if at_most * math.prod(shape) * np.dtype(dtype).itemsize > MEMORY_LIMIT:
+        return DiskImages(rows, shape, dtype)
+    images = np.empty((at_most, *shape), dtype)
     count = 0
     for count, row in enumerate(rows, start=1):
         images[count - 1] = row

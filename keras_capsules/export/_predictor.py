@@ -21,10 +21,11 @@ class Predictor:
     class_names: list[str]
     pixel_range: list[float]
     multi_label: bool
+    raw_values: bool = False
 
     def scores(self, images: Any) -> np.ndarray:
-        """Class scores for pixels in 0..255, whatever range the model takes."""
-        outputs = _serving.in_batches(lambda x: self.run(rescale(x, self.pixel_range)), images)
+        """Class scores for raw values, or for 8-bit pixels whatever range the model takes."""
+        outputs = _serving.in_batches(self.run, images, lambda x: rescale(x, self.pixel_range))
         return outputs["scores"]
 
 
@@ -68,4 +69,4 @@ def _described(run: Any, shape: tuple[int, ...], file: Path) -> Predictor:
         )
     content = read_json(file)
     fields = (content[key] for key in ("class_names", "pixel_range", "multi_label"))
-    return Predictor(run, shape, *fields)
+    return Predictor(run, shape, *fields, content.get("raw_values", False))

@@ -101,13 +101,16 @@ def description(task: Task) -> dict[str, Any]:
         "class_names": task.class_names,
         "pixel_range": list(task.pixel_range),
         "multi_label": task.multi_label,
+        **({"raw_values": True} if task.raw_values else {}),
     }
 
 
-def in_batches(run: Callable[[np.ndarray], Any], images: Any) -> Outputs:
-    """Call `run` on float32 batches, and join its `scores` and `poses`."""
+def in_batches(
+    run: Callable[[np.ndarray], Any], images: Any, prepare: Callable[[Any], Any] = np.asarray
+) -> Outputs:
+    """Call `run` on prepared float32 batches, and join its `scores` and `poses`."""
     results = [
-        run(np.asarray(images[start : start + BATCH], "float32"))
+        run(np.asarray(prepare(images[start : start + BATCH]), "float32"))
         for start in range(0, len(images), BATCH)
     ]
     return {

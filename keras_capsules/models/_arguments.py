@@ -12,6 +12,7 @@ from keras_capsules._backend import dtype_policy
 
 KERAS_KEYWORDS = ("name", "trainable")
 _LABELLING = ("class_names", "multi_label")  # a run gives a model those of its data
+_SCALE = ("raw_values", "pixel_range")  # and these, if its data is not 8-bit pixels
 
 
 def given(cls: Any, scope: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,9 +57,10 @@ def config_of(model: Any, call: Call) -> dict[str, Any]:
         arguments = {name: getattr(model, name) for name in sorted(names)}
         arguments["input_shape"] = model.image_shape
     config = {name: _config.stored(value) for name, value in arguments.items()}
+    given = _LABELLING + _SCALE * getattr(model, "raw_values", False)
     return {
         **config,
-        **{name: _config.stored(getattr(model, name)) for name in _LABELLING},
+        **{name: _config.stored(getattr(model, name)) for name in given},
         "dtype": model.dtype_policy.name,
         "name": model.name,
     }
@@ -71,7 +73,8 @@ def rebuild(cls: Any, config: Mapping[str, Any], custom_objects: Any) -> Any:
         arguments = as_release_0_1_read(cls.__init__, arguments)
     # A user's class may set these itself, or not pass them on.
     named = _config.named_parameters(cls.__init__)
-    later = {n: arguments.pop(n) for n in (*_LABELLING, "name") if n in arguments.keys() - named}
+    given = (*_LABELLING, "name", *_SCALE * ("raw_values" in arguments))
+    later = {n: arguments.pop(n) for n in given if n in arguments.keys() - named}
     policy = arguments.get("dtype")
     if "dtype" not in named:
         arguments.pop("dtype", None)

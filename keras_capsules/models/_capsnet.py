@@ -15,7 +15,7 @@ class CapsNet(CapsuleClassifier):
     Input: images `(batch, *input_shape)`. Output: capsule lengths `(batch, num_classes)`.
 
     Args:
-        input_shape: `(height, width, channels)`.
+        input_shape: Of one image, signal or volume, as in `CapsuleClassifier`.
         num_classes: At least 2.
         stem: `"paper"` (the 9 by 9 layers), `"compact"` (small batch-normalised convolutions, for
             any image size), `"pooled"` (the same with max pooling), or a Keras model from pixels

@@ -18,7 +18,7 @@ from keras_capsules.models._loss import (
     RECONSTRUCTION_SIZE,
     ModelWithLoss,
 )
-from keras_capsules.models._stems import PixelScaling
+from keras_capsules.models._scaling import scaling_for
 from keras_capsules.models._task import checked_task
 
 _NO_H5 = (
@@ -37,14 +37,16 @@ class CapsuleClassifier(ModelWithLoss):
     itself given.
 
     Args:
-        input_shape: `(height, width, channels)`.
+        input_shape: `(height, width, channels)`; for signals `(steps, channels)`, and for volumes
+            `(depth, height, width, channels)`.
         num_classes: At least 2.
         encoder: A Keras model or layer, or a function that applies layers, from pixels in 0..1 to
             the class capsules. It returns poses `(batch, classes, dim)`, whose lengths are the
             scores, or `(activations, poses)`, with activations `(batch, classes)`.
         reconstruction_weight: The weight of the summed squared pixel error. 0 builds no decoder.
         decoder_units: The sizes of the decoder's hidden layers.
-        reconstruction_size: Longer sides are reconstructed at this size or less. None keeps them.
+        reconstruction_size: Longer sides are reconstructed at this size or less, and signals and
+            volumes at about as many places. None keeps them.
         l2_weight: The weight of the summed squares of the encoder's kernels. A kernel with a
             regulariser of its own keeps that instead.
         pretrained: Layers or models within the encoder that L2 and Muon leave alone.
@@ -53,7 +55,8 @@ class CapsuleClassifier(ModelWithLoss):
         default_learning_rate: The peak rate of `compile(optimizer="auto")`.
         multi_label: Whether an image may belong to several classes.
         class_names: Kept with the model and its exports.
-        pixel_range: The lowest and highest pixel value of the input.
+        pixel_range: The lowest and highest pixel value of the input. Signals need none: the
+            encoder gets each channel at zero mean and unit variance, as measured in training.
         pixel_scale: The encoder gets pixels from 0 to this. Many pretrained networks want 255.
         standardize: Give each image zero mean and unit variance, inside the model.
         dtype: A Keras dtype policy, by default the global one. Layers that already exist keep
@@ -99,11 +102,11 @@ class CapsuleClassifier(ModelWithLoss):
 
         with dtype_policy(dtype):
             image = keras.Input(task.image_shape, dtype="float32", name="image")
-            scaling = PixelScaling(
+            scaling = scaling_for(
+                task.image_shape,
                 pixel_range=task.pixel_range,
                 standardize=standardize,
                 scale=pixel_scale,
-                name="pixel_scaling",
             )
             encoder = self._storable(encoder, task.image_shape)
             activations, poses = _class_capsules(encoder(scaling(image)), task.num_classes)
@@ -120,7 +123,6 @@ class CapsuleClassifier(ModelWithLoss):
         self.image_shape = task.image_shape
         self.num_classes = task.num_classes
         self.class_names = task.class_names
-        self.pixel_range = task.pixel_range
         self.multi_label = task.multi_label
         self.pixel_scale = pixel_scale
         self.standardize = standardize
@@ -180,8 +182,7 @@ class CapsuleClassifier(ModelWithLoss):
             poses: As `poses` gives them, perhaps changed.
             labels: The classes to decode. By default those with the longest pose.
         """
-        low, high = self.pixel_range
-        return low + (high - low) * ops.convert_to_numpy(self._decode(poses, labels))
+        return ops.convert_to_numpy(self._scaling.from_unit(self._decode(poses, labels)))
 
     def reconstruct(self, images: Any, *, labels: Any = None, batch_size: int = 32) -> np.ndarray:
         """Decode each image's class capsule. Sides above `reconstruction_size` come back reduced.

@@ -9,6 +9,7 @@ import keras
 from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.models import _stems
+from keras_capsules.models._scaling import scaling_for
 from keras_capsules.models._task import checked_task
 
 # The default STM-CapsNet's head: 16 types of 8, and 5 matrices for each type to capsules of 16.
@@ -27,15 +28,17 @@ def plain_cnn(
     dropout: float = 0.0,
     l2_weight: float = 1e-4,
     multi_label: bool = False,
+    pixel_range: tuple[float, float] = (0, 255),
     standardize: bool = False,
 ) -> keras.Model:
     """STM-CapsNet's stem, with a strided convolution and a dense layer in place of capsules.
 
-    It is a plain, uncompiled Keras model from pixels in 0..255 to probabilities: a softmax, or
+    It is a plain, uncompiled Keras model from pixels to probabilities: a softmax, or
     with `multi_label` a sigmoid for each class.
 
     Args:
-        input_shape, num_classes, stem, stem_filters, multi_label, standardize: As in `CapsNet`.
+        input_shape, num_classes, stem, stem_filters, multi_label, pixel_range, standardize: As in
+            `CapsNet`.
         head_filters: The last convolution's width. By default, that which gives about as many
             parameters as `STMCapsNet` has without its decoder.
         dropout: The share of features that training drops before the dense layer.
@@ -44,29 +47,29 @@ def plain_cnn(
     >>> plain_cnn((32, 32, 3), 10).output_shape
     (None, 10)
     """
-    task = checked_task(input_shape, num_classes, None, (0, 255), multi_label)
+    task = checked_task(input_shape, num_classes, None, pixel_range, multi_label)
     standardize = _checks.flag("standardize", standardize)
     scale = _stems.pixel_scale(stem, _stems.VECTOR_STEMS, standardize, stem_filters=stem_filters)
     l2 = keras.regularizers.L2(l2_weight) if _checks.number("l2_weight", l2_weight) else None
 
     image = keras.Input(task.image_shape, dtype="float32", name="image")
-    x = _stems.PixelScaling(
-        pixel_range=task.pixel_range, standardize=standardize, scale=scale, name="pixel_scaling"
+    x = scaling_for(
+        task.image_shape, pixel_range=task.pixel_range, standardize=standardize, scale=scale
     )(image)
     x = _stems.vector_stem(x, stem, stem_filters, l2)
     paper = stem == "paper"
     if head_filters is None:
         head_filters = _PAPER_FILTERS if paper else _matching_filters(x, task.num_classes)
-    x = keras.layers.Conv2D(
+    x = _stems.convolution(
+        x,
         _checks.whole("head_filters", head_filters),
         9 if paper else 3,
         strides=2,
         padding="valid" if paper else "same",
         use_bias=False,
         kernel_regularizer=l2,
-        data_format="channels_last",
         name="head_conv",
-    )(x)
+    )
     x = keras.layers.ReLU()(_stems.FusedBatchNormalization(momentum=0.9, name="head_norm")(x))
     x = keras.layers.Flatten("channels_last")(x)
     x = keras.layers.Dropout(_checks.number("dropout", dropout, high=0.95))(x)
@@ -78,7 +81,7 @@ def plain_cnn(
         name="scores",
     )(x)
     model = keras.Model(image, scores, name="plain_cnn")
-    model.multi_label = task.multi_label
+    model.multi_label, model.pixel_range = task.multi_label, task.pixel_range
     return model
 
 
@@ -86,5 +89,7 @@ def _matching_filters(features: Tensor, classes: int) -> int:
     *grid, channels = features.shape[1:]
     attention = channels * channels // 4
     wanted = attention + channels * _PRIMARY_FILTERS + classes * _WEIGHTS_PER_CLASS
-    for_each_filter = 9 * channels + classes * math.prod(-(-side // 2) for side in grid)
+    for_each_filter = 3 ** len(grid) * channels + classes * math.prod(
+        -(-side // 2) for side in grid
+    )
     return 8 * max(round(wanted / for_each_filter / 8), 1)

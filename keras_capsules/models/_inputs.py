@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_capsules._backend import tensorflow
 from keras_capsules._labels import is_sparse, label_rule
+from keras_capsules._samples import kind_of
 from keras_capsules.models import _finite
 from keras_capsules.models._finite import as_numpy
 from keras_capsules.models._task import Task
@@ -63,7 +64,7 @@ def _check_images(task: Task, x: Any) -> None:
     low, high = float(images.min()), float(images.max())
     if not np.isfinite([low, high]).all():
         raise ValueError(_finite.complaint(0))
-    if _looks_unscaled(task.pixel_range, low, high):
+    if _has_pixels(task) and _looks_unscaled(task.pixel_range, low, high):
         _warn_of_range(task.pixel_range, low, high)
 
 
@@ -74,30 +75,39 @@ def _check_batch(task: Task, batch: Any) -> None:
 
 
 def _check_shape(expected: tuple[int, ...], shape: tuple[Any, ...]) -> None:
-    found = (*shape[1:], 1) if len(shape) == 3 and expected[-1] == 1 else shape[1:]
-    if len(found) == 3 and all(a in (None, b) for a, b in zip(found, expected, strict=True)):
+    rank = len(expected)
+    found = (*shape[1:], 1) if len(shape) == rank and expected[-1] == 1 else shape[1:]
+    if len(found) == rank and all(a in (None, b) for a, b in zip(found, expected, strict=True)):
         return
-    if shape in (expected, expected[:2]):
+    if shape in (expected, expected[:-1]):
         remedy = "Add a batch axis: images[None] for one image, .batch(n) for a dataset."
-    elif found == (expected[2], *expected[:2]):
-        remedy = "Put the channels last: images.transpose(0, 2, 3, 1)."
-    elif found[:2] == expected[:2]:
-        remedy = f"Convert them to {expected[2]} channel(s), or change the model's `input_shape`."
+    elif found == (expected[-1], *expected[:-1]):
+        remedy = f"Put the channels last: images.transpose{(0, *range(2, rank + 1), 1)}."
+    elif found[:-1] == expected[:-1]:
+        remedy = f"Convert them to {expected[-1]} channel(s), or change the model's `input_shape`."
     else:
         remedy = "Resize or reshape them, or change the model's `input_shape`."
     wanted = ", ".join(map(str, expected))
-    raise ValueError(f"The model takes images of shape (batch, {wanted}), not {shape}. {remedy}")
+    raise ValueError(
+        f"The model takes {kind_of(expected)}s of shape (batch, {wanted}), not {shape}. {remedy}"
+    )
+
+
+def _has_pixels(task: Task) -> bool:
+    """Whether the input has a range to keep to. A signal's scale is learnt."""
+    return kind_of(task.image_shape) != "signal"
 
 
 def _looks_unscaled(pixel_range: tuple[float, float], low: Any, high: Any) -> Any:
     """Whether pixels seem to be on another scale. Works on numbers and on tensors."""
     if pixel_range[1] >= 100:
-        return (high <= 1.0) & (high > low)
+        small = (high <= 1.0) & (high > low)
+        return small | (high > pixel_range[1] + 3.0 * (pixel_range[1] - pixel_range[0]))
     return high > pixel_range[1] + 20.0 * (pixel_range[1] - pixel_range[0])
 
 
 def _warn_of_range(pixel_range: tuple[float, float], low: float, high: float) -> None:
-    seen = "0..1" if high <= 1 else "0..255"
+    seen = "0..1" if high <= 1 else "0..255" if high <= 255 else f"{low:g}..{high:g}"
     warnings.warn(
         f"The pixels look like {seen}, but the model expects {pixel_range[0]:g}.."
         f"{pixel_range[1]:g}. Rescale them, or build the model with "
@@ -162,7 +172,7 @@ def _checked_dataset(task: Task, dataset: Any) -> Any:
             for place, part in enumerate(parts)
             if part.dtype.is_floating
         ]
-        if tensorflow() and spec.dtype.is_floating:
+        if tensorflow() and spec.dtype.is_floating and _has_pixels(task):
             checks.append(range_check(parts[0]))
         with tf.control_dependencies(checks):
             return tf.nest.map_structure(tf.identity, batch if len(batch) > 1 else batch[0])

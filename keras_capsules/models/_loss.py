@@ -16,7 +16,7 @@ from keras_capsules.layers._heads import mask_capsules
 from keras_capsules.losses import MarginLoss, SpreadLoss
 from keras_capsules.models import _objective, _replicas
 from keras_capsules.models._fitting import ScheduledModel
-from keras_capsules.models._stems import PixelScaling, unit_pixels
+from keras_capsules.models._scaling import PixelScaling
 
 MARGIN_START, MARGIN_END = 0.2, 0.9
 DECODER_UNITS, RECONSTRUCTION_SIZE = (128, 128), 32
@@ -26,7 +26,6 @@ class ModelWithLoss(ScheduledModel):
     """The part of `CapsuleClassifier` that computes and logs its loss."""
 
     image_shape: tuple[int, ...]
-    pixel_range: tuple[float, float]
     _scaling: PixelScaling
     _poses: Tensor
 
@@ -52,6 +51,8 @@ class ModelWithLoss(ScheduledModel):
         self.decoder_units = _checks.wholes("decoder_units", units)
         self.reconstruction_size = size and _checks.whole("reconstruction_size", size)
         *sides, channels = self.image_shape
+        if size and len(sides) != 2:  # about as many values as an image's
+            size = round(size ** (2 / len(sides)))
         self._pooling = tuple(math.ceil(side / (size or side)) for side in sides)
         self.decoder = None
         if weight:
@@ -65,7 +66,7 @@ class ModelWithLoss(ScheduledModel):
                 name="decoder",
             )
             self.decoder.build((None, math.prod(self._poses.shape[1:])))
-        elif (self.decoder_units, size) != (DECODER_UNITS, RECONSTRUCTION_SIZE):
+        elif (self.decoder_units, self.reconstruction_size) != (DECODER_UNITS, RECONSTRUCTION_SIZE):
             _checks.doubt(
                 "`decoder_units` and `reconstruction_size` have no effect with "
                 "reconstruction_weight=0, which builds no decoder."
@@ -85,6 +86,14 @@ class ModelWithLoss(ScheduledModel):
                 f"without its {' and '.join(lost)}. To keep all, train the classifier itself, "
                 "with your other layers in the `encoder` of a CapsuleClassifier."
             )
+
+    @property
+    def pixel_range(self) -> tuple[float, float]:
+        return self._scaling.pixel_range
+
+    @pixel_range.setter
+    def pixel_range(self, bounds: Sequence[float]) -> None:
+        self._scaling.pixel_range = (bounds[0], bounds[1])
 
     @property
     def l2_weight(self) -> float:
@@ -174,10 +183,11 @@ class ModelWithLoss(ScheduledModel):
         x = ops.reshape(ops.cast(x, "float32"), (-1, *self.image_shape))
         if poses is None:  # called by hand, with scores from elsewhere
             poses = self.scores_and_poses()(x)["poses"]
-        target = unit_pixels(x, self.pixel_range)
-        if self._pooling != (1, 1):
+        target = self._scaling.to_unit(x)
+        if max(self._pooling) > 1:
             target = ops.average_pool(target, self._pooling, None, "same", "channels_last")
-        errors = ops.sum(ops.square(self._decode(poses, y) - target), axis=(1, 2, 3))
+        axes = tuple(range(1, len(target.shape)))
+        errors = ops.sum(ops.square(self._decode(poses, y) - target), axis=axes)
         return self.reconstruction_weight * _objective.sample_mean(errors, sample_weight)
 
     def _decode(self, poses: Tensor, labels: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 from keras_capsules import _checks, layers
 from keras_capsules._backend import Tensor, register
+from keras_capsules._samples import kind_of
 from keras_capsules.models import _arguments, _stems
 from keras_capsules.models._classifier import CapsuleClassifier
 from keras_capsules.models._loss import MARGIN_END, MARGIN_START
@@ -12,7 +13,8 @@ from keras_capsules.ops import _em
 
 _CONV_FILTERS = 32
 _PAPER_SIDES = range(17, 49)
-_COMPACT_GRID = 14
+_COMPACT_GRID = {"signal": 16, "image": 14, "volume": 8}
+_SMALLEST_GRID = 7  # that two unpadded capsule layers leave something of
 _ROUTING = (
     "routing_iterations",
     "inverse_temperature",
@@ -34,7 +36,8 @@ class MatrixCapsNet(CapsuleClassifier):
         conv_filters: The first convolution's width (the paper's A).
         capsule_types: Types in the primary and the two convolutional capsule layers (B, C, D).
         stem: `"paper"` (one 5 by 5 convolution of stride 2), `"compact"` (reduces any image to
-            at most 14 by 14), or a Keras model. `"auto"` is the paper's for sides of 17 to 48.
+            at most 14 by 14), or a Keras model. `"auto"` is the paper's for images with sides of
+            17 to 48.
         routing_iterations, inverse_temperature, temperature, variance_floor, normalize_cost:
             As in `ops.em_routing`.
         coordinate_addition: As in `layers.ClassMatrixCapsule`.
@@ -86,9 +89,11 @@ class MatrixCapsNet(CapsuleClassifier):
 def _encode(x: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
     x = _stem(x, given["stem"], _checks.whole("conv_filters", given["conv_filters"]))
     types, routing = given["capsule_types"], {name: given[name] for name in _ROUTING}
+    thin = kind_of(x.shape[1:]) != "image" and min(x.shape[1:-1]) < _SMALLEST_GRID
+    windows = {"padding": "same" if thin else "valid", **routing}
     x = layers.PrimaryMatrixCapsule(types[0], name="primary_capsules")(x)
-    x = layers.ConvMatrixCapsule(types[1], 3, strides=2, name="capsules_1", **routing)(x)
-    x = layers.ConvMatrixCapsule(types[2], 3, name="capsules_2", **routing)(x)
+    x = layers.ConvMatrixCapsule(types[1], 3, strides=2, name="capsules_1", **windows)(x)
+    x = layers.ConvMatrixCapsule(types[2], 3, name="capsules_2", **windows)(x)
     return layers.ClassMatrixCapsule(
         given["num_classes"],
         coordinate_addition=given["coordinate_addition"],
@@ -99,10 +104,13 @@ def _encode(x: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
 
 
 def _stem(x: Tensor, stem: Any, filters: int) -> Tensor:
-    if stem == "paper" or (stem == "auto" and all(side in _PAPER_SIDES for side in x.shape[1:3])):
+    kind = kind_of(x.shape[1:])
+    as_in_paper = kind == "image" and all(side in _PAPER_SIDES for side in x.shape[1:-1])
+    if stem == "paper" or (stem == "auto" and as_in_paper):
         _stems.require_size(x, _PAPER_SIDES.start, 'Enlarge them, or use stem="compact".')
         return _stems.relu_convolution(x, filters, 5, strides=2)
     if isinstance(stem, str):
-        _stems.require_size(x, 7, "Enlarge them.")
-        return _stems.compact_stem(x, _COMPACT_GRID, filters)
+        if kind == "image":
+            _stems.require_size(x, _SMALLEST_GRID, "Enlarge them.")
+        return _stems.compact_stem(x, _COMPACT_GRID[kind], filters)
     return _stems.backbone_features(stem, x)

@@ -3,11 +3,12 @@
 import copy
 import math
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from keras_capsules import layers
+from keras_capsules._samples import kind_of
 from keras_capsules.layers._routed import MAX_ROUTING_WEIGHTS
 from keras_capsules.models._capsnet import CapsNet
 from keras_capsules.models._cnn import plain_cnn
@@ -17,6 +18,7 @@ from keras_capsules.models._stm import STMCapsNet
 UNNAMED = "custom"  # what a run records of a model that was handed to it
 
 _RECIPE_KEYS = ("arguments", "augment", "batch_size", "epochs", "learning_rate", "patience")
+_KINDS = ("signal", "volume")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,12 @@ class NamedModel:
     build: Callable[..., Any]
     recipe: Mapping[str, Any] = field(default_factory=dict)
     space: Any = field(default_factory=dict)
+
+    def for_shape(self, shape: Sequence[int]) -> "NamedModel":
+        """With the defaults for this kind of sample over the general ones."""
+        own = self.recipe.get(kind_of(shape), {})
+        arguments = {**self.recipe.get("arguments", {}), **own.get("arguments", {})}
+        return replace(self, recipe={**self.recipe, **own, "arguments": arguments})
 
 
 _models: dict[str, NamedModel] = {}
@@ -43,9 +51,10 @@ def register_model(
         name: Letters, digits, `-` and `_`. Only the same function may register it again.
         build: `build(input_shape, num_classes, **arguments)` returns a `CapsuleClassifier` or a
             plain Keras classifier. It also gets `class_names`, `multi_label` and `standardize`
-            from the data, if it names them.
+            from the data, and `pixel_range` where that is not 8-bit, if it names them.
         recipe: Its defaults for any of a `Recipe`'s `arguments`, `augment`, `batch_size`,
-            `epochs`, `learning_rate` and `patience`.
+            `epochs`, `learning_rate` and `patience`. Under `"signal"` and `"volume"`, a dict of
+            those that differ for such samples.
         space: What a search varies besides the learning rate, as `tuning.search` takes it. Or a
             function that returns that, given a function that builds the model from arguments.
     """
@@ -60,11 +69,17 @@ def register_model(
         )
     if name in _models and _origin(_models[name].build) != _origin(build):
         raise ValueError(f"There is a model named {name!r} already. Choose another name.")
-    if not isinstance(recipe, Mapping | None) or set(recipe or ()) - set(_RECIPE_KEYS):
-        raise ValueError(
-            f"`recipe` must be a dict with any of {', '.join(_RECIPE_KEYS)}. Received: {recipe!r}"
-        )
+    _check_recipe({} if recipe is None else recipe, _RECIPE_KEYS + _KINDS)
     _models[name] = NamedModel(name, build, copy.deepcopy(recipe or {}), space or {})
+
+
+def _check_recipe(recipe: Any, keys: tuple[str, ...]) -> None:
+    if not isinstance(recipe, Mapping) or set(recipe) - set(keys):
+        raise ValueError(
+            f"`recipe` must be a dict with any of {', '.join(keys)}. Received: {recipe!r}"
+        )
+    for kind in recipe.keys() & _KINDS:
+        _check_recipe(recipe[kind], _RECIPE_KEYS)
 
 
 def model_names() -> list[str]:
@@ -108,10 +123,16 @@ _MATRIX_SPACE = {
     "margin_end": (0.5, 1.0),
 }
 _COMPACT = {"arguments": {"stem": "compact"}}
+_FEW_TYPES = {"arguments": {"capsule_types": (8, 8, 8)}, "batch_size": 16}
 
 register_model("capsnet", CapsNet, recipe=_COMPACT, space=_VECTOR_SPACE)
 register_model("stm", STMCapsNet, recipe=_COMPACT, space=_stm_space)
-register_model("matrix", MatrixCapsNet, recipe={"batch_size": 32}, space=_MATRIX_SPACE)
+register_model(
+    "matrix",
+    MatrixCapsNet,
+    recipe={"batch_size": 32, "signal": _FEW_TYPES, "volume": _FEW_TYPES},
+    space=_MATRIX_SPACE,
+)
 register_model(
     "cnn",
     plain_cnn,

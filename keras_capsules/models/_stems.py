@@ -1,64 +1,20 @@
-"""What comes before the capsules: pixel scaling and convolutional stems."""
+"""The convolutions that come before the capsules, for signals, images and volumes."""
 
 import math
-import warnings
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_capsules import _checks, _compat
-from keras_capsules._backend import Shape, Tensor, on_cpu, register, tensorflow
-from keras_capsules.layers._base import Layer
+from keras_capsules import _checks
+from keras_capsules._backend import Tensor, on_cpu, register, tensorflow
+from keras_capsules._samples import AXES, kind_of, spelled
 
 SMALL_STEMS = ("compact", "pooled")
 VECTOR_STEMS = ("paper", *SMALL_STEMS)
 
-_VECTOR_GRID = 8
-_FURTHEST_PIXEL = 32.0  # in pixel ranges: no image lies beyond, and float16 cannot overflow
-
-
-@register
-class PixelScaling(Layer):
-    """Bring pixels from `pixel_range` to 0..`scale`, or standardise each image.
-
-    Every use of a classifier's layers passes through here, so this is also where a classifier
-    learns that it is trained as part of another model.
-    """
-
-    def __init__(
-        self,
-        *,
-        pixel_range: tuple[float, float],
-        standardize: bool = False,
-        scale: float = 1.0,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**{**kwargs, "dtype": "float32"})
-        self.pixel_range = pixel_range
-        self.standardize = standardize
-        self.scale = scale
-        self.warning_if_wrapped: str | None = None
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
-
-    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
-        if training and self.trainable and self.warning_if_wrapped:
-            outermost = _compat.outermost_layer()
-            if self not in (outermost, getattr(outermost, "_scaling", None)):
-                warnings.warn(self.warning_if_wrapped, stacklevel=1)
-        x = unit_pixels(inputs, self.pixel_range)
-        if self.standardize:
-            x = x - ops.mean(x, axis=(1, 2, 3), keepdims=True)
-            x = x * ops.rsqrt(ops.mean(ops.square(x), axis=(1, 2, 3), keepdims=True) + 1e-4)
-        return x if self.scale == 1 else x * self.scale
-
-
-def unit_pixels(images: Tensor, pixel_range: tuple[float, float]) -> Tensor:
-    low, high = pixel_range
-    x = (ops.cast(images, "float32") - low) * (1 / (high - low))
-    return ops.clip(x, -_FURTHEST_PIXEL, _FURTHEST_PIXEL)
+_VECTOR_GRID = {"signal": 32, "image": 8, "volume": 4}
+_KERNEL_SIZE = {"signal": 9, "image": 3, "volume": 3}
 
 
 @register
@@ -69,14 +25,17 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         tf = tensorflow()
         if not (tf and training and self.trainable and on_cpu()) or self.compute_dtype == "float16":
             return super().call(inputs, training=training, mask=mask)
+        x, flat = ops.cast(inputs, self.compute_dtype), len(inputs.shape) != 4
+        if flat:  # the kernel takes images only
+            x = ops.reshape(x, (ops.shape(x)[0], -1, 1, x.shape[-1]))
         y, mean, variance = tf.compat.v1.nn.fused_batch_norm(
-            ops.cast(inputs, self.compute_dtype), self.gamma, self.beta, epsilon=self.epsilon
+            x, self.gamma, self.beta, epsilon=self.epsilon
         )
         count = ops.cast(ops.size(inputs) // inputs.shape[-1], "float32")
         variance = variance * (count - 1) / count  # Keras tracks the biased estimate
         for moving, value in ((self.moving_mean, mean), (self.moving_variance, variance)):
             moving.assign(moving * self.momentum + value * (1 - self.momentum))
-        return y
+        return ops.reshape(y, ops.shape(inputs)) if flat else y
 
 
 def pixel_scale(stem: Any, names: tuple[str, ...], standardize: bool, **unused: Any) -> float:
@@ -103,12 +62,24 @@ def pixel_scale(stem: Any, names: tuple[str, ...], standardize: bool, **unused: 
 
 
 def require_size(x: Tensor, least: int, remedy: str) -> None:
-    height, width = x.shape[1:3]
-    if min(height, width) < least:
+    sides = x.shape[1:-1]
+    if min(sides) < least:
         raise ValueError(
-            f"Images of {height}x{width} are too small for this stem, which needs at least "
-            f"{least}x{least}. {remedy}"
+            f"{kind_of(x.shape[1:]).capitalize()}s of {spelled(sides)} are too small for this "
+            f"stem, which needs at least {spelled([least] * len(sides))}. {remedy}"
         )
+
+
+def convolution(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Keras's convolution over as many axes as `x` has."""
+    kinds = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+    return kinds[len(x.shape) - 3](*args, data_format="channels_last", **kwargs)(x)
+
+
+def _max_pooling(x: Tensor, factors: tuple[int, ...], name: str) -> Tensor:
+    kinds = (keras.layers.MaxPooling1D, keras.layers.MaxPooling2D, keras.layers.MaxPooling3D)
+    kind = kinds[len(factors) - 1]
+    return kind(factors, padding="same", data_format="channels_last", name=name)(x)
 
 
 def vector_stem(x: Tensor, stem: Any, filters: int | None, regularizer: Any = None) -> Tensor:
@@ -119,7 +90,8 @@ def vector_stem(x: Tensor, stem: Any, filters: int | None, regularizer: Any = No
         require_size(x, 17, 'Enlarge them, or use stem="compact".')
         return relu_convolution(x, filters or 256, 9, regularizer=regularizer)
     if stem in SMALL_STEMS:
-        return compact_stem(x, _VECTOR_GRID, filters or 24, stem == "pooled", regularizer)
+        grid = _VECTOR_GRID[kind_of(x.shape[1:])]
+        return compact_stem(x, grid, filters or 24, stem == "pooled", regularizer)
     return backbone_features(stem, x)
 
 
@@ -127,47 +99,45 @@ def relu_convolution(
     x: Tensor, filters: int, size: int, strides: int = 1, regularizer: Any = None
 ) -> Tensor:
     """The single convolution with which both papers begin."""
-    return keras.layers.Conv2D(
+    return convolution(
+        x,
         filters,
         size,
         strides=strides,
         activation="relu",
         kernel_initializer="he_normal",
         kernel_regularizer=regularizer,
-        data_format="channels_last",
         name="stem_conv",
-    )(x)
+    )
 
 
 def compact_stem(
     x: Tensor, largest_grid: int, width: int, pooled: bool = False, regularizer: Any = None
 ) -> Tensor:
-    """Batch-normalised 3 by 3 convolutions that halve each side until it fits `largest_grid`.
+    """Batch-normalised small convolutions that halve each side until it fits `largest_grid`.
 
     With `pooled`, the last two halvings are max pooling, in place of strides.
     """
-    halvings = [max(math.ceil(math.log2(side / largest_grid)), 0) for side in x.shape[1:3]]
+    halvings = [max(math.ceil(math.log2(side / largest_grid)), 0) for side in x.shape[1:-1]]
     extra = max(max(halvings) - 2, 0)
     widths = [width * factor for factor in (1,) * extra + (1, 2, 2, 4, 4)]
     may_halve = [*range(extra), extra + 1, extra + (2 if pooled else 3)]
     for index, filters in enumerate(widths):
         factors = tuple(2 if index in may_halve[:count] else 1 for count in halvings)
         pools = pooled and index >= extra and 2 in factors
-        x = keras.layers.Conv2D(
+        x = convolution(
+            x,
             filters,
-            3,
+            _KERNEL_SIZE[kind_of(x.shape[1:])],
             strides=1 if pools else factors,
             padding="same",
             use_bias=False,
             kernel_initializer="he_normal",
             kernel_regularizer=regularizer,
-            data_format="channels_last",
             name=f"stem_conv_{index}",
-        )(x)
+        )
         if pools:
-            x = keras.layers.MaxPooling2D(
-                factors, padding="same", data_format="channels_last", name=f"stem_pool_{index}"
-            )(x)
+            x = _max_pooling(x, factors, f"stem_pool_{index}")
         # The usual momentum of 0.99 leaves the statistics far behind in a short run.
         x = FusedBatchNormalization(momentum=0.9, name=f"stem_norm_{index}")(x)
         x = keras.layers.ReLU(name=f"stem_relu_{index}")(x)
@@ -177,10 +147,10 @@ def compact_stem(
 def backbone_features(backbone: Any, x: Tensor) -> Tensor:
     """A backbone's feature map, normalised because its scale is unknown."""
     features = backbone(x)
-    if not isinstance(features, keras.KerasTensor) or len(features.shape) != 4:
+    if not isinstance(features, keras.KerasTensor) or len(features.shape) != len(x.shape):
         shapes = keras.tree.map_structure(lambda tensor: tensor.shape, features)
         raise ValueError(
-            "A backbone must return one feature map (batch, height, width, channels), but "
+            f"A backbone must return one feature map (batch, {AXES[kind_of(x.shape[1:])]}), but "
             f"`{backbone.name}` returns {shapes}. Build it with include_top=False and no pooling."
         )
     _checks.wholes("the backbone's output shape", features.shape[1:])

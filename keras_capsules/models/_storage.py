@@ -57,11 +57,7 @@ def _load(file: Path, compile: bool) -> Any:
     model = keras.saving.load_model(file, compile=compile)
     with zipfile.ZipFile(file) as archive:
         if _TASK_MEMBER in archive.namelist():
-            fields = json.loads(archive.read(_TASK_MEMBER))
-            label(
-                model,
-                Task(**{field.name: fields[field.name] for field in dataclasses.fields(Task)}),
-            )
+            label(model, Task(**json.loads(archive.read(_TASK_MEMBER))))
     return model
 
 

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from keras_capsules import _checks
+from keras_capsules._samples import EIGHT_BITS, RANKS, SHAPES
 
 _MOST_CHANNELS = 4
 
@@ -19,6 +20,7 @@ class Task:
     class_names: list[str]
     pixel_range: tuple[float, float]
     multi_label: bool
+    raw_values: bool = False  # trained on values as they were stored, and not on 8-bit pixels
 
     @property
     def num_classes(self) -> int:
@@ -33,13 +35,18 @@ def checked_task(
     input_shape: Any, num_classes: int, class_names: Any, pixel_range: Any, multi_label: Any
 ) -> Task:
     """From a model's arguments."""
-    if not isinstance(input_shape, Sequence) or len(input_shape) != 3:
+    if not isinstance(input_shape, Sequence) or len(input_shape) not in RANKS:
         raise ValueError(
-            "`input_shape` must be (height, width, channels), without the batch axis; grey "
+            f"`input_shape` must be {SHAPES}, without the batch axis; grey "
             f"images have 1 channel, as in (28, 28, 1). Received: {input_shape!r}"
         )
     shape = _checks.wholes("input_shape", input_shape)
-    if shape[0] <= _MOST_CHANNELS < min(shape[1:]):  # a few rows of many channels do exist
+    if len(shape) == 2 and shape[0] == shape[1] > _MOST_CHANNELS:
+        _checks.doubt(
+            f"`input_shape` {shape} is read as signals of {shape[1]} channels. Grey images have "
+            f"1 channel, as in {(*shape, 1)}."
+        )
+    if len(shape) == 3 and shape[0] <= _MOST_CHANNELS < min(shape[1:]):  # such rows do exist
         _checks.doubt(
             f"`input_shape` {shape} looks channels-first, but is read as {shape[0]} row(s) of "
             f"{shape[2]} channels. For images, put the channels last: {(*shape[1:], shape[0])}."
@@ -63,13 +70,14 @@ def describe(model: Any) -> Task:
         raise TypeError(f"Expected a Keras model. Received: {type(model).__name__}")
     shape = getattr(model, "image_shape", None) or _input_shape(model)
     names = getattr(model, "class_names", None) or numbered(count_classes(model, shape))
-    low, high = getattr(model, "pixel_range", (0.0, 255.0))
-    return Task(tuple(shape), list(names), (low, high), getattr(model, "multi_label", False))
+    low, high = getattr(model, "pixel_range", EIGHT_BITS)
+    flags = (getattr(model, name, False) for name in ("multi_label", "raw_values"))
+    return Task(tuple(shape), list(names), (low, high), *flags)
 
 
 def _input_shape(model: keras.Model) -> tuple[int, ...]:
     shape = getattr(model, "input_shape", None)
-    if not isinstance(shape, tuple) or len(shape) != 4 or None in shape[1:]:
+    if not isinstance(shape, tuple) or len(shape) - 1 not in RANKS or None in shape[1:]:
         raise ValueError(
             f"`{model.name}` must take one batch of images of a fixed size, but its input is "
             f"{shape or 'unknown'}. Start it with keras.Input((height, width, channels)), or set "
@@ -91,8 +99,11 @@ def count_classes(model: keras.Model, image_shape: Sequence[int]) -> int:
 
 
 def rescale(images: Any, pixel_range: Sequence[float]) -> Any:
-    """Pixels in 0..255, in a model's range."""
+    """8-bit pixels in a model's range. Other values go in as they are."""
     low, high = pixel_range
-    if (low, high) == (0, 255):
+    if (low, high) == EIGHT_BITS or keras.backend.standardize_dtype(images.dtype) != "uint8":
         return images
-    return low + images[:] * np.float32((high - low) / 255)
+    pixels = images[:]
+    if keras.ops.is_tensor(pixels):
+        pixels = keras.ops.cast(pixels, "float32")
+    return low + pixels * np.float32((high - low) / 255)

@@ -3,13 +3,14 @@
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from keras_capsules.layers import SAttention, SharedCapsule
 from keras_capsules.layers._routed import RoutedLayer
 from keras_capsules.models import CapsuleClassifier, _inside
 from keras_capsules.models._task import describe
-from keras_capsules.plotting._panels import caption, few_images, grid, overlay, show
+from keras_capsules.plotting._panels import caption, few_images, grid, middle_slice, overlay, show
 from keras_capsules.routing import _base as contract
 
 _NUDGES = np.linspace(-0.25, 0.25, 11, dtype="float32")
@@ -26,7 +27,7 @@ def has_couplings(model: Any) -> bool:
 
 def has_attention(model: Any) -> bool:
     call = _inside.last_call(model, SAttention)
-    return call is not None and len(call.inputs.shape) == 4
+    return call is not None and len(call.inputs.shape) == len(describe(model).image_shape) + 1
 
 
 def has_regions(model: Any) -> bool:
@@ -35,7 +36,8 @@ def has_regions(model: Any) -> bool:
 
 def _shared_on_a_grid(model: Any) -> SharedCapsule | None:
     call = _inside.last_call(model, SharedCapsule)
-    return call.layer if call is not None and len(call.inputs.shape) == 5 else None
+    rank = len(describe(model).image_shape) + 2
+    return call.layer if call is not None and len(call.inputs.shape) == rank else None
 
 
 def _require(present: bool, part: str, remedy: str) -> None:
@@ -61,7 +63,7 @@ def reconstructions(model: Any, images: Any) -> Figure:
 def pose_perturbations(model: Any, image: Any) -> Figure:
     """One image's predicted capsule, decoded with each dimension in turn moved by up to 0.25."""
     _require_decoder(model)
-    if np.shape(image) not in (model.image_shape, model.image_shape[:2]):
+    if np.shape(image) not in (model.image_shape, model.image_shape[:-1]):
         raise ValueError(
             f"`image` must be one image of shape {model.image_shape}, as in `images[0]`. "
             f"Received shape: {np.shape(image)}"
@@ -73,6 +75,9 @@ def pose_perturbations(model: Any, image: Any) -> Figure:
     poses[:, :, chosen] += _NUDGES[:, None, None] * np.eye(dim, dtype="float32")
     poses = poses.reshape(-1, *pose.shape)
     decoded = model.decode(poses, labels=np.full(len(poses), chosen))
+    if decoded.ndim == 3:
+        return _perturbed_traces(decoded.reshape(len(_NUDGES), dim, *decoded.shape[1:]))
+    decoded = np.stack([middle_slice(sample) for sample in decoded])
     _, height, width, channels = decoded.shape
     tiles = decoded.reshape(len(_NUDGES), dim, height, width, channels).swapaxes(1, 2)
 
@@ -81,6 +86,18 @@ def pose_perturbations(model: Any, image: Any) -> Figure:
     show(panel, tiles.reshape(-1, dim * width, channels), model.pixel_range)
     panel.set_xticks((np.arange(dim) + 0.5) * width, map(str, range(dim)))
     panel.set_yticks((np.arange(len(_NUDGES)) + 0.5) * height, [f"{n:+.2f}" for n in _NUDGES])
+    return figure
+
+
+def _perturbed_traces(decoded: np.ndarray) -> Figure:
+    """A panel for each dimension, with the first channel from blue (lowered) to red (raised)."""
+    dim = decoded.shape[1]
+    figure, panels = grid(-(-dim // 8), min(dim, 8))
+    colours = colormaps["coolwarm"](np.linspace(0, 1, len(decoded)))
+    for number, panel in zip(range(dim), panels.flat, strict=False):
+        panel.set_prop_cycle(color=colours)
+        panel.plot(decoded[:, number, :, 0].T, linewidth=0.6)
+        panel.set_title(f"dimension {number}", size=8)
     return figure
 
 
@@ -93,8 +110,8 @@ def couplings(model: Any, images: Any) -> Figure:
     task = describe(model)
     images = few_images(task, images)
     chosen, shares = _predicted(model, images), _inside.couplings(model, images, len(images))
-    if shares.ndim == 5 and shares.shape[-1] == task.num_classes:
-        maps = shares.mean(axis=-2)[np.arange(len(images)), :, :, chosen]
+    if shares.ndim == len(task.image_shape) + 2 and shares.shape[-1] == task.num_classes:
+        maps = shares.mean(axis=-2)[np.arange(len(images)), ..., chosen]
         return _heat_maps(model, images, chosen, maps, "coupling")
     figure, panels = _below_inputs(model, images, chosen, "children")
     style = {"cmap": "inferno", "vmin": shares.min(), "vmax": shares.max(), "aspect": "auto"}
@@ -121,12 +138,19 @@ def attention(model: Any, images: Any) -> Figure:
 
 
 def shared_regions(model: Any) -> Figure:
-    """The grid of primary capsules, numbered by the region whose matrices each position uses."""
+    """The grid of primary capsules, numbered by the region whose matrices each position uses.
+
+    A volume's slices lie side by side.
+    """
     layer: Any = _shared_on_a_grid(model)
     _require(layer is not None, "shared matrices", "a SharedCapsule on a grid, as in STMCapsNet")
-    regions = layer.regions
+    regions = np.atleast_2d(layer.regions)
+    regions = np.concatenate(list(regions), axis=1) if regions.ndim == 3 else regions
     figure, panels = grid(1, 1)
-    figure.set_size_inches(3.2, 3.2)
+    wide = min(max(regions.shape[1] / regions.shape[0], 1), 2.5)
+    figure.set_size_inches(
+        3.2 * wide, 3.2 if wide < 2.5 else 0.4 + 8 * len(regions) / len(regions.T)
+    )
     panels[0, 0].imshow(regions % 12, cmap="Set3", vmin=-0.5, vmax=11.5, interpolation="none")
     for (row, column), region in np.ndenumerate(regions):
         panels[0, 0].text(column, row, str(region), ha="center", va="center", size=8)

@@ -57,7 +57,8 @@ def _sections(
     examples = images[np.sort(first_of_each_kind[:_EXAMPLES])]
     yield (
         "Learning curves",
-        "Training figures include augmentation. The pictures below use the validation images.",
+        "Training figures include augmentation. The pictures below use the validation data. "
+        "Volumes are shown by their middle slice, and signals by their first channels.",
         _results.learning_curves(history),
     )
     task, scored = describe(model), _results.scores_and_targets(model, images, labels)

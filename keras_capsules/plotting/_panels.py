@@ -9,6 +9,7 @@ from keras_capsules.models import _inputs
 from keras_capsules.models._task import Task
 
 _MOST_IMAGES = 64
+_MOST_TRACES = 8
 _LONGEST_NAME = 16
 
 
@@ -33,19 +34,34 @@ def grid(rows: int, columns: int, *, height: float = 1.3) -> tuple[Figure, Any]:
     return figure, panels
 
 
-def show(panel: Any, image: np.ndarray, pixel_range: Any) -> None:
-    """Draw RGB in colour, and the first channel of anything else in grey."""
+def middle_slice(sample: np.ndarray) -> np.ndarray:
+    """Of a volume. Any other sample is returned as it is."""
+    return sample[len(sample) // 2] if sample.ndim == 4 else sample
+
+
+def show(panel: Any, sample: np.ndarray, pixel_range: Any) -> None:
+    """Draw a signal's traces, RGB in colour, and the first channel of anything else in grey."""
+    sample = middle_slice(np.asarray(sample, "float32"))
+    if sample.ndim == 2:
+        panel.plot(sample[:, :_MOST_TRACES], linewidth=0.7)
+        panel.set_xlim(0, max(len(sample) - 1, 1))
+        return
     low, high = pixel_range
-    unit = np.clip((np.asarray(image, "float32") - low) / (high - low), 0, 1)
+    unit = np.clip((sample - low) / (high - low), 0, 1)
     pixels = unit if unit.shape[-1] == 3 else unit[..., 0]
     panel.imshow(pixels, cmap="gray", vmin=0, vmax=1, interpolation="none")
 
 
-def overlay(panel: Any, image: np.ndarray, pixel_range: Any, values: Any, **style: Any) -> Any:
-    """Stretch a grid of values over an image in grey."""
-    show(panel, image.mean(axis=-1, keepdims=True), pixel_range)
+def overlay(panel: Any, sample: np.ndarray, pixel_range: Any, values: Any, **style: Any) -> Any:
+    """Stretch a grid of values behind a signal, or over an image or a middle slice in grey."""
+    style |= {"alpha": 0.7, "interpolation": "none"}
+    if sample.ndim == 2:
+        show(panel, sample, pixel_range)
+        extent = (*panel.get_xlim(), *panel.get_ylim())
+        return panel.imshow(values[None], extent=extent, aspect="auto", **style)
+    show(panel, sample.mean(axis=-1, keepdims=True), pixel_range)
     extent = panel.images[0].get_extent()
-    return panel.imshow(values, extent=extent, alpha=0.7, interpolation="none", **style)
+    return panel.imshow(middle_slice(values[..., None])[..., 0], extent=extent, **style)
 
 
 def caption(name: str) -> str:

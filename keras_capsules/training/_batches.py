@@ -18,7 +18,8 @@ Batch = tuple[Any, ...]
 
 
 def task_of(data: ImageData) -> Task:
-    return Task(data.image_shape, list(data.class_names), (0.0, 255.0), data.multi_label)
+    names, raw = list(data.class_names), data.train.images.dtype != np.uint8
+    return Task(data.image_shape, names, data.pixel_range, data.multi_label, raw)
 
 
 def check(recipe: Any, data: ImageData) -> None:
@@ -76,9 +77,7 @@ def _adapter(model: Any) -> Callable[..., Batch]:
     def adapt(images: Any, labels: np.ndarray, *weights: np.ndarray) -> Batch:
         if one_hot:
             labels = (labels[:, None] == np.arange(task.num_classes)).astype("float32")
-        if task.pixel_range != (0, 255):
-            images = rescale(ops.cast(images, "float32"), task.pixel_range)
-        return images, labels, *weights
+        return rescale(images, task.pixel_range), labels, *weights
 
     return adapt
 

@@ -8,11 +8,13 @@ import keras
 
 from keras_capsules import _compat, _config, layers
 from keras_capsules._backend import dtype_policy
+from keras_capsules._samples import EIGHT_BITS, kind_of
 from keras_capsules.losses import MarginLoss, SpreadLoss
 from keras_capsules.metrics import CapsuleAccuracy
 from keras_capsules.models import CapsuleClassifier, _compiling, _replicas, _storage
 from keras_capsules.models._label_forms import for_any_labels
 from keras_capsules.models._registry import NamedModel
+from keras_capsules.models._scaling import PixelScaling
 from keras_capsules.models._task import Task, count_classes, numbered
 from keras_capsules.optimizers import ScheduledAdam, ScheduledMuon
 from keras_capsules.training._recipes import LOSS_ARGUMENTS, Recipe
@@ -22,10 +24,12 @@ _PLAIN_LEARNING_RATE = 1e-3
 
 def build_model(recipe: Recipe, entry: NamedModel, task: Task) -> Any:
     """The compiled model, with the task's classes."""
-    named = _config.named_parameters(entry.build)
+    named, entry = _config.named_parameters(entry.build), entry.for_shape(task.image_shape)
     arguments = {**entry.recipe.get("arguments", {}), **recipe.arguments}
     margins = {k: arguments.pop(k) for k in LOSS_ARGUMENTS if k in arguments and k not in named}
-    facts = {"class_names": task.class_names, "multi_label": task.multi_label}
+    facts: dict[str, Any] = {"class_names": task.class_names, "multi_label": task.multi_label}
+    if task.raw_values:
+        facts["pixel_range"] = task.pixel_range
     arguments |= {name: value for name, value in facts.items() if name in named}
     with dtype_policy(recipe.precision):
         model = entry.build(task.image_shape, task.num_classes, **arguments)
@@ -49,10 +53,12 @@ def _label(model: Any, task: Task) -> None:
     """Give the model the data's classes, if it fits the data."""
     shape = getattr(model, "input_shape", (None, *task.image_shape))
     sizes = zip(shape[1:], task.image_shape, strict=False)
-    if not isinstance(shape, tuple) or len(shape) != 4 or any(a not in (None, b) for a, b in sizes):
+    ranked = isinstance(shape, tuple) and len(shape) == len(task.image_shape) + 1
+    if not ranked or any(a not in (None, b) for a, b in sizes):
         raise ValueError(
-            f"The model takes {shape}, but the data's images are {task.image_shape}. Build it with "
-            "`data.image_shape`, or load the data with another `image_size` or `channels`."
+            f"The model takes {shape}, but the data's {kind_of(task.image_shape)}s are "
+            f"{task.image_shape}. Build it with `data.image_shape`, or load the data with another "
+            "`image_size` or `channels`."
         )
     if (classes := count_classes(model, task.image_shape)) != task.num_classes:
         raise ValueError(
@@ -65,10 +71,28 @@ def _label(model: Any, task: Task) -> None:
             f"The model's `class_names` are {names}, but the data's are {task.class_names}. "
             "To train it on these classes, set `model.class_names = data.class_names`."
         )
-    own: dict[str, Any] = {"pixel_range": getattr(model, "pixel_range", task.pixel_range)}
+    own: dict[str, Any] = {"pixel_range": _settled_range(model, task)}
     if task.class_names == numbered(classes):
         own["class_names"] = names
     _storage.label(model, dataclasses.replace(task, **own))
+
+
+def _settled_range(model: Any, task: Task) -> tuple[float, float]:
+    """8-bit pixels are brought to the model's range. Raw values are not, so it takes theirs."""
+    low, high = getattr(model, "pixel_range", EIGHT_BITS)
+    if not task.raw_values:
+        return low, high
+    if (low, high) == EIGHT_BITS or kind_of(task.image_shape) == "signal":
+        for layer in _compat.all_layers(model):
+            if isinstance(layer, PixelScaling) and tuple(layer.pixel_range) == EIGHT_BITS:
+                layer.pixel_range = task.pixel_range
+        return task.pixel_range
+    if task.pixel_range[0] < low - (high - low) or task.pixel_range[1] > high + (high - low):
+        raise ValueError(
+            f"The model's `pixel_range` is {(low, high)}, but the data keeps its values, which "
+            f"span {task.pixel_range}. Build it with pixel_range=data.pixel_range."
+        )
+    return low, high
 
 
 def _compile(

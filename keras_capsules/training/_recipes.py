@@ -10,6 +10,7 @@ from typing import Any
 
 from keras_capsules import _checks, _config
 from keras_capsules._files import PathLike, read_json
+from keras_capsules._samples import kind_of
 from keras_capsules.data import ImageData, _runs
 from keras_capsules.models._arguments import as_release_0_1_read
 from keras_capsules.models._registry import UNNAMED, NamedModel, model_names, named_model
@@ -17,8 +18,10 @@ from keras_capsules.models._registry import UNNAMED, NamedModel, model_names, na
 LOSS_ARGUMENTS = ("positive_margin", "negative_margin", "absent_weight")
 
 _FROM_DATA = {"input_shape", "num_classes", "class_names", "multi_label", "pixel_range", "dtype"}
-_FEWEST_EPOCHS, _MOST_EPOCHS, _WANTED_STEPS = 10, 100, 1000
-_BATCH_SIZE = 64
+_FEWEST_EPOCHS, _MOST_EPOCHS = 10, 100
+_WANTED_STEPS = {"signal": 1500, "image": 1000, "volume": 1000}
+_BATCH_SIZE = {"signal": 16, "image": 64, "volume": 32}
+_SHORTEST_SIGNAL_EPOCH = 100  # steps
 
 
 class _Default(str):
@@ -36,8 +39,11 @@ class Recipe:
         model: One of `models.model_names()`. `"stm"` and `"capsnet"` default to the compact stem.
             For a model that was handed to a run, the run records `"custom"` or `"file.py:build"`.
         arguments: For the model's builder and for its `MarginLoss`, as JSON values.
-        epochs: By default enough for 1,000 steps, but from 10 to 100.
-        batch_size: Over all devices. By default 64, and 32 for matrix capsules.
+        epochs: By default enough for 1,000 steps (signals: 1,500), but from 10 to 100.
+        passes: Over the training data in each epoch. By default 1, and for signals, which often
+            come in dozens, enough for 100 steps.
+        batch_size: Over all devices. By default 64 for images, 32 for volumes and 16 for
+            signals. Matrix capsules take 32 images, or 16 of the others.
         learning_rate: The peak rate.
         muon: As in `compile`.
         augment: As in `Split.dataset`. By default `("shift",)`; for smallNORB, `("light",)`.
@@ -50,6 +56,7 @@ class Recipe:
     model: str = DEFAULT_MODEL
     arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     epochs: int | None = None
+    passes: int | None = None
     batch_size: int | None = None
     learning_rate: float | None = None
     muon: bool = False
@@ -71,7 +78,7 @@ class Recipe:
             object.__setattr__(self, name, _checks.flag(name, getattr(self, name)))
         _checks.choice("precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))
         _checks.whole("seed", self.seed, minimum=0)
-        for name in ("epochs", "batch_size", "patience"):
+        for name in ("epochs", "passes", "batch_size", "patience"):
             if getattr(self, name) is not None:
                 _checks.whole(name, getattr(self, name))
         if self.learning_rate is not None:
@@ -191,6 +198,7 @@ def completed(recipe: Recipe, entry: NamedModel, data: ImageData) -> Recipe:
     The model's default arguments and rate apply when it is built, so that a search may vary them.
     """
     check_settings(entry, recipe.arguments)
+    entry, kind = entry.for_shape(data.image_shape), kind_of(data.image_shape)
     parameters, usual = _config.named_parameters(entry.build), _runs.preparation(data)
     arguments = dict(recipe.arguments)
     if "standardize" in parameters:
@@ -205,17 +213,20 @@ def completed(recipe: Recipe, entry: NamedModel, data: ImageData) -> Recipe:
     def setting(name: str, default: Any) -> Any:
         return entry.recipe.get(name, default) if (own := getattr(recipe, name)) is None else own
 
-    batch_size = min(setting("batch_size", _BATCH_SIZE), len(data.train))
-    wanted = -(-_WANTED_STEPS // steps_per_epoch(data, batch_size))
+    batch_size = min(setting("batch_size", _BATCH_SIZE[kind]), len(data.train))
+    recipe = dataclasses.replace(recipe, batch_size=batch_size)
+    if kind == "signal" and recipe.passes is None:
+        passes = -(-_SHORTEST_SIGNAL_EPOCH // steps_per_epoch(data, recipe))
+        recipe = dataclasses.replace(recipe, passes=passes)
+    wanted = -(-_WANTED_STEPS[kind] // steps_per_epoch(data, recipe))
     return dataclasses.replace(
         recipe,
         arguments=arguments,
-        batch_size=batch_size,
         epochs=setting("epochs", min(max(wanted, _FEWEST_EPOCHS), _MOST_EPOCHS)),
         augment=setting("augment", usual.augment),
         patience=setting("patience", None),
     )
 
 
-def steps_per_epoch(data: ImageData, batch_size: int) -> int:
-    return -(-len(data.train) // batch_size)
+def steps_per_epoch(data: ImageData, recipe: Any) -> int:
+    return -(-len(data.train) // recipe.batch_size) * (recipe.passes or 1)

@@ -35,7 +35,7 @@ class Run:
         self.data, self.folder, self.recipe = data, folder, recipe
         self.entry, self.given, self.strategy = entry, given, strategy
         self.chief = _devices.is_chief(strategy)
-        self.steps = _recipes.steps_per_epoch(data, recipe.batch_size)
+        self.steps = _recipes.steps_per_epoch(data, recipe)
         self.plan: dict[str, Any] = {
             "settings": _recipes.as_json(recipe),
             "data": _runs.load_arguments(data),
@@ -110,7 +110,8 @@ class Run:
             write_json(self.folder.results, results)
         self._hand_over()
         self._say(
-            f"Test accuracy: {results['test_accuracy']:.2%} on {len(self.data.test):,} images "
+            f"Test accuracy: {results['test_accuracy']:.2%} on {len(self.data.test):,} "
+            f"{self.data.sample_kind}s "
             f"(epoch {results['best_epoch']}, validation {results['validation_accuracy']:.2%})"
         )
         _results.warn_of_collapse(progress.history, self.data.validation.labels)

@@ -135,7 +135,7 @@ class Tuner(BaseTuner):
         epochs = trial.hyperparameters.values.get("tuner/epochs", recipe.epochs)
         keras.utils.set_random_seed(recipe.seed)
         model = self.hypermodel.build(trial.hyperparameters)
-        steps = _recipes.steps_per_epoch(data, recipe.batch_size)
+        steps = _recipes.steps_per_epoch(data, recipe)
         plan_run(model.optimizer, 0, epochs * steps)
         return model.fit(
             **_batches.for_fit(model, recipe, data),

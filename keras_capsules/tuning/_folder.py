@@ -8,7 +8,6 @@ from typing import Any
 
 from keras_capsules._files import is_occupied, read_json, unused_paths, write_json
 from keras_capsules._locking import locked
-from keras_capsules.data import ImageData, _runs
 from keras_capsules.training import _recipes
 from keras_capsules.training._run_folder import RunFolder
 
@@ -25,9 +24,9 @@ def held(folder: Path) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if is_worker() else locked(folder)
 
 
-def as_stored(data: ImageData, folder: Path) -> ImageData:
+def stored_fingerprint(folder: Path) -> str | None:
     file = folder / _IDENTITY
-    return _runs.as_stored(data, read_json(file)["fingerprint"]) if file.is_file() else data
+    return read_json(file)["fingerprint"] if file.is_file() else None
 
 
 def claim(folder: Path, identity: dict[str, Any]) -> None:

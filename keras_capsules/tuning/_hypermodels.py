@@ -8,6 +8,7 @@ import keras
 import keras_tuner
 
 from keras_capsules import _checks, _config
+from keras_capsules._samples import EIGHT_BITS
 from keras_capsules.losses import MarginLoss
 from keras_capsules.models import CapsuleClassifier, _compiling, _storage
 from keras_capsules.models._task import Task, count_classes, numbered
@@ -39,6 +40,7 @@ class CapsuleHyperModel(keras_tuner.HyperModel):
             list gives choices, and a tuple `(low, high)` gives a range. In KerasTuner's own
             records, choices that are not numbers appear as JSON.
         recipe: The other settings.
+        pixel_range: The data's, if its values are not 8-bit pixels.
     """
 
     _model: ClassVar[str | None] = None
@@ -52,10 +54,12 @@ class CapsuleHyperModel(keras_tuner.HyperModel):
         space: Mapping[str, Any] | None = None,
         recipe: Recipe | None = None,
         multi_label: bool = False,
+        pixel_range: tuple[float, float] | None = None,
     ) -> None:
         super().__init__()
         recipe = recipe or (Recipe(model=self._model) if self._model else Recipe())
         self._recipe, self._entry = choose(recipe, as_builder(model, input_shape))
+        self._entry = self._entry.for_shape(_checks.wholes("input_shape", input_shape))
         if self._model not in (None, self._recipe.model):
             raise ValueError(
                 f"{type(self).__name__} needs a recipe with model={self._model!r}. "
@@ -63,7 +67,9 @@ class CapsuleHyperModel(keras_tuner.HyperModel):
             )
         check_settings(self._entry, self._recipe.arguments)
         classes = numbered(_checks.whole("num_classes", num_classes, minimum=2))
-        self._task = Task(tuple(input_shape), classes, (0.0, 255.0), multi_label)
+        self._task = Task(
+            tuple(input_shape), classes, pixel_range or EIGHT_BITS, multi_label, bool(pixel_range)
+        )
 
         space = dict(space or {})
         self._parameters = self._settings(space)

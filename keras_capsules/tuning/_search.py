@@ -81,11 +81,12 @@ def search(
         space=space,
         recipe=recipe,
         multi_label=data.multi_label,
+        pixel_range=data.pixel_range if _batches.task_of(data).raw_values else None,
     )
 
     folder, say = Path(output_dir), print if verbose else lambda *lines, **kwargs: None
     with _folder.held(folder):
-        data = _folder.as_stored(data, folder)
+        data = _runs.as_stored(data, _folder.stored_fingerprint(folder))
         _folder.claim(folder, _identity(data, hypermodel, recipe, entry, algorithm))
         start = f"Searching in {printable(folder)}. Repeat the command to resume."
         say(data, start, sep="\n", flush=True)

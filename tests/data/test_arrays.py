@@ -9,9 +9,9 @@ from helpers import separable
 from PIL import Image
 
 from keras_capsules import data
-from keras_capsules.data import _formats, _tfds
 from keras_capsules.data._augment import augmented
-from keras_capsules.data._load import renumber
+from keras_capsules.data._classes import renumber
+from keras_capsules.data.layouts import SAMPLE, _tfds
 
 X, Y = separable(40, (6, 5, 1), 4)
 
@@ -57,8 +57,7 @@ def test_npz_forms(tmp_path, arrays):
         ({"x": X, "y": Y.astype(object)}, "pickled"),
         ({"x": X, "y": Y[1:]}, "40 images but labels"),
         ({"x": X * np.nan, "y": Y}, "NaN"),
-        ({"x": X - 128.0, "y": Y}, "Scale them"),
-        ({"x": X.reshape(40, -1), "y": Y}, "Reshape"),
+        ({"x": X.reshape(40, -1), "y": Y}, "30 pixels.*--image-size.*--sample-kind"),
         ({"x": X.transpose(0, 3, 1, 2), "y": Y}, "channels first"),
         ({"x": X, "y": Y, "class_names": ["a", "b"]}, "out of range"),
         ({"x": X[:4], "y": np.arange(4)}, "too few"),
@@ -164,6 +163,56 @@ def test_named_sets(offline_tfds, monkeypatch, name, shape, classes):
     assert (loaded.test.labels == y[30:][errors.argmin(axis=1)]).all()
 
 
+def serve_examples(tfds, monkeypatch, name, example, count=40):
+    """Have a real builder prepare `example(i)`."""
+    builder = tfds.builder(name)
+    splits = {
+        split: ((i, example(i, builder.info.features)) for i in rows)
+        for split, rows in (("train", range(count - 10)), ("test", range(count - 10, count)))
+    }
+    monkeypatch.setattr(type(builder), "_split_generators", lambda self, dl_manager: splits)
+
+
+@pytest.mark.parametrize("name", ["oxford_iiit_pet", "stanford_dogs", "caltech_birds2011"])
+def test_named_sets_with_masks_and_boxes_of_any_size(offline_tfds, monkeypatch, name):
+    box = offline_tfds.features.BBox(0.0, 0.0, 1.0, 1.0)
+
+    def example(i, features):
+        known = {
+            "image": np.full((8 + i % 3, 9, 3), 6 * i, "uint8"),
+            "label": i % 2,
+            "species": 0,
+            "segmentation_mask": np.zeros((8 + i % 3, 9, 1), "uint8"),
+            "objects": [{"bbox": box}] * (1 + i % 3),
+            **dict.fromkeys(("bbox", "head_bbox"), box),
+        }
+        return {key: known.get(key, "text") for key in features}
+
+    serve_examples(offline_tfds, monkeypatch, name, example)
+    loaded = data.load(name)
+    assert (loaded.image_shape, len(loaded.class_names)) == ((9, 9, 3), 2)
+    numbers = np.rint(loaded.test.images.mean(axis=(1, 2, 3)) / 6).astype(int)
+    assert sorted(numbers) == list(range(30, 40))
+    assert (loaded.test.labels == numbers % 2).all()
+
+
+@pytest.mark.parametrize("local", [True, False])
+def test_emnist_is_upright_and_its_letters_count_from_1(tmp_path, offline_tfds, monkeypatch, local):
+    x, y = separable(40, (28, 28, 1), 3)
+    stored = x.swapaxes(1, 2)
+    for config in ("letters", "digits"):
+        for split, rows in (("train", slice(30)), ("test", slice(30, None))):
+            write_idx(tmp_path / f"emnist-{config}-{split}-images-idx3-ubyte", stored[rows, ..., 0])
+            write_idx(tmp_path / f"emnist-{config}-{split}-labels-idx1-ubyte", y[rows] + 1)
+    serve_examples(
+        offline_tfds, monkeypatch, "emnist", lambda i, _: {"image": stored[i], "label": y[i] + 1}
+    )
+    file = tmp_path / "emnist-letters-train-images-idx3-ubyte"
+    loaded = data.load(file if local else "emnist/letters")
+    assert loaded.class_names == ["1", "2", "3"]
+    assert contents(loaded.test) == pairs(x[30:], y[30:])
+
+
 def test_a_silent_server_gives_advice(offline_tfds, monkeypatch):
     monkeypatch.setattr(_tfds, "_TIMEOUT_SECONDS", 0.2)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -179,13 +228,15 @@ def test_unknown_names(offline_tfds):
         data.load("my_photoz/")
     with pytest.raises(ValueError, match="not an image-classification set"):
         data.load("iris")
+    with pytest.raises(ValueError, match=r"no 'mnist:9.9.9'.*only: 3.*Name one"):
+        data.load("mnist:9.9.9")
 
 
 def test_the_shipped_sample():
     loaded = data.load()
     assert (len(loaded.train), len(loaded.validation), len(loaded.test)) == (5400, 600, 1000)
     assert loaded.class_names[9] == "Ankle boot"
-    assert _formats.SAMPLE.stat().st_size <= 3_000_000
+    assert SAMPLE.stat().st_size <= 3_000_000
 
 
 def test_splits_are_seeded_stratified_and_kept_by_a_limit(tmp_path):

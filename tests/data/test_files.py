@@ -199,7 +199,7 @@ def test_kaggle_layouts(tmp_path):
         (ROWS.replace("\n", ",3.5\n"), "Add a header"),
         (ROWS + FILES[0] + "\n", "line 31.*needs a file name and a label"),
         (ROWS + "gone.png,ant\n", "gone.png: No such file"),
-        (ROWS.replace(",ant", ",#N/A", 1), "'#N/A', which marks a missing value"),
+        (ROWS.replace(",ant", ",#N/A", 1), "line .*'#N/A', which marks a missing value"),
         (PIXELS[:-40], "line 30.*truncated"),
         (PIXELS.replace("\n", ",7\n"), "109 pixels.*--image-size"),
         ("a,b\n1,2\n", "neither image file names"),

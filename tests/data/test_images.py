@@ -7,10 +7,14 @@ import pytest
 from PIL import Image
 
 from keras_capsules import data
-from keras_capsules.data._images import image_shape
+from keras_capsules.data._sample_files import header
 
 GREY = np.random.default_rng(0).integers(256, size=(6, 9), dtype="uint8")
 RGB = np.random.default_rng(1).integers(256, size=(6, 9, 3), dtype="uint8")
+
+
+def image_shape(file):
+    return header(file).shape
 
 
 def encoded(image, format, **options):
@@ -20,8 +24,8 @@ def encoded(image, format, **options):
 
 @pytest.mark.parametrize(
     ("mode", "format"),
-    [("RGB", f) for f in ("PNG", "BMP", "TIFF", "WEBP")]
-    + [("RGBA", "PNG"), ("CMYK", "TIFF"), ("P", "PNG"), ("P", "BMP")],
+    [("RGB", f) for f in ("PNG", "BMP", "TIFF", "WEBP", "PPM", "JPEG2000")]
+    + [("RGBA", "PNG"), ("CMYK", "TIFF"), ("P", "PNG"), ("P", "BMP"), ("P", "GIF")],
 )
 def test_colour_forms_give_the_same_pixels(mode, format):
     image = Image.fromarray(RGB)
@@ -34,6 +38,8 @@ def test_colour_forms_give_the_same_pixels(mode, format):
     ("image", "format"),
     [
         (Image.fromarray(GREY), "PNG"),
+        (Image.fromarray(GREY), "PPM"),
+        (Image.fromarray(GREY), "GIF"),
         (Image.fromarray(GREY).convert("LA"), "PNG"),
         (Image.fromarray(GREY).convert("P"), "PNG"),
         (Image.fromarray(GREY.astype("uint16") * 257), "PNG"),
@@ -48,9 +54,12 @@ def test_grey_forms_give_the_same_pixels(image, format):
         assert (data.read_image(file, (6, 9, channels)) == GREY[..., None]).all()
 
 
-@pytest.mark.parametrize("mode", ["RGB", "CMYK"])
-def test_jpeg(mode):
-    file = encoded(Image.fromarray(RGB).convert(mode), "JPEG", quality=100, subsampling=0)
+@pytest.mark.parametrize(
+    ("mode", "format", "subsampling"),
+    [("RGB", "JPEG", 0), ("CMYK", "JPEG", 0), ("RGB", "AVIF", "4:4:4")],
+)
+def test_lossy_formats(mode, format, subsampling):
+    file = encoded(Image.fromarray(RGB).convert(mode), format, quality=100, subsampling=subsampling)
     assert np.abs(data.read_image(file, (6, 9, 3)) - RGB.astype(int)).max() <= 4
 
 
@@ -70,6 +79,31 @@ def test_exif_rotation(format):
     assert np.abs(data.read_image(file, (6, 9, 3)) - RGB.astype(int)).max() <= 4 * (
         format == "JPEG"
     )
+
+
+def exif_block(*entries):
+    rows = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
+    return b"Exif\0\0II*\0\x08\0\0\0" + struct.pack("<H", len(entries)) + rows + bytes(4)
+
+
+@pytest.mark.parametrize(
+    ("exif", "turns"),
+    [
+        (exif_block((0x0112, 3, 1, b"\6"), (0x011A, 2, 3, b"72")), 1),  # a resolution as text
+        (exif_block((0x0112, 3, 1, b"\6"), (0x8769, 2, 3, b"no")), 1),
+        (exif_block((0x0112, 2, 3, b"up")), 0),
+        (b"Exif\0\0nonsense", 0),
+    ],
+)
+def test_an_odd_exif_block_does_no_harm(exif, turns):
+    file = encoded(Image.fromarray(np.rot90(RGB, turns)), "PNG", exif=exif)
+    assert image_shape(file) == (6, 9, 3)
+    assert (data.read_image(file, (6, 9, 3)) == RGB).all()
+
+
+def test_a_format_that_would_start_another_program_is_refused():
+    with pytest.raises(ValueError, match="not a JPEG"):
+        data.read_image(encoded(Image.fromarray(RGB), "EPS"), (6, 9, 3))
 
 
 def test_transparency_shows_white():

@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT, run_without
 
 from keras_capsules import data
-from keras_capsules.data._formats import SAMPLE
+from keras_capsules.data.layouts import SAMPLE
 from keras_capsules.export._predictor import load_predictor
 
 FOLDER = ROOT / "exported_models"

@@ -13,7 +13,7 @@ from PIL import Image
 
 from keras_capsules import data, training
 from keras_capsules._files import LOCK_NAME
-from keras_capsules.data import _images, _runs
+from keras_capsules.data import _runs, _sample_files
 from keras_capsules.export import _serving
 from keras_capsules.training._run_folder import RunFolder
 
@@ -140,8 +140,9 @@ def test_files_sort_alike_everywhere_but_a_stored_windows_run_keeps_its_split(
     assert _runs.fingerprint(data.load(tmp_path)) == _runs.fingerprint(usual)
 
     with monkeypatch.context() as patch:  # as release 0.1 listed a folder
-        patch.setattr(_images, "in_order", lambda folder: sorted(folder.iterdir()))
+        patch.setattr(_sample_files, "in_order", lambda folder: sorted(folder.iterdir()))
         stored = _runs.fingerprint(data.load(tmp_path))
     assert stored != _runs.fingerprint(usual)
-    assert _runs.fingerprint(_runs.as_stored(usual, stored)) == stored
+    with pytest.warns(RuntimeWarning, match="as release 0.1 read it"):
+        assert _runs.fingerprint(_runs.as_stored(usual, stored)) == stored
     assert _runs.as_stored(usual, "of other data") is usual

@@ -7,25 +7,38 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_capsules.data._arrays import read_bytes, reading
-from keras_capsules.data._source import Part, Source
+from keras_capsules.data._contract import Contents, Layout, Options, Part
+from keras_capsules.data.layouts._files import data_files, holds, reading, unzipped
 
 VIEWPOINTS = ("all", "novel-azimuth", "novel-elevation")
 
+_FILES = r"(training|testing)-(dat|cat|info)\.mat(\.gz)?$"
 _CLASSES = ["animal", "human", "airplane", "truck", "car"]
 _DTYPES = {0x1E3D4C55: "uint8", 0x1E3D4C54: "<i4"}
 _FAMILIAR_AZIMUTHS = (300, 320, 340, 0, 20, 40)
 _FAMILIAR_ELEVATIONS = 3
 
 
-def read_files(files: Sequence[Path], viewpoints: str) -> Source:
+class SmallNorb(Layout):
+    name = "smallnorb"
+    options = ("viewpoints",)
+
+    def claims(self, path: Path, options: Options) -> bool:
+        return holds(path, _FILES)
+
+    def read(self, path: Path, options: Options) -> Contents:
+        folder = path if path.is_dir() else path.parent
+        return prepare(_read(folder, data_files(folder, _FILES)), options.viewpoints)
+
+
+def _read(folder: Path, files: Sequence[Path]) -> dict[str, dict[str, np.ndarray]]:
     def matrix(split: str, kind: str) -> np.ndarray:
         ending = f"{split}ing-{kind}.mat"
         path = next((f for f in files if f.name.removesuffix(".gz").endswith(ending)), None)
         if path is None:
-            raise ValueError(f"{files[0].parent} lacks smallNORB's file *-{ending}[.gz].")
-        with reading(path, "a smallNORB file", KeyError):
-            content = read_bytes(path)
+            raise ValueError(f"{folder} lacks smallNORB's file *-{ending}[.gz].")
+        with reading(path, "a smallNORB file", KeyError), unzipped(path) as file:
+            content = file.read()
             magic, rank = struct.unpack_from("<2i", content)
             shape = struct.unpack_from(f"<{rank}i", content, 8)
             start = 8 + 4 * max(rank, 3)
@@ -41,10 +54,10 @@ def read_files(files: Sequence[Path], viewpoints: str) -> Source:
             "elevation": info[:, 1],
             "azimuth": info[:, 2] * 10,
         }
-    return prepare(splits, viewpoints)
+    return splits
 
 
-def prepare(splits: Mapping[str, Mapping[str, np.ndarray]], viewpoints: str) -> Source:
+def prepare(splits: Mapping[str, Mapping[str, np.ndarray]], viewpoints: str | None) -> Contents:
     """Halve the stereo pairs, choose the viewpoints, and hold out one instance of each class."""
 
     def familiar(split: str) -> np.ndarray:
@@ -53,7 +66,7 @@ def prepare(splits: Mapping[str, Mapping[str, np.ndarray]], viewpoints: str) -> 
         return splits[split]["elevation"] < _FAMILIAR_ELEVATIONS
 
     def part(split: str, keep: np.ndarray) -> Part:
-        if viewpoints != "all":
+        if viewpoints is not None:
             keep = keep & (familiar(split) if split == "train" else ~familiar(split))
         pairs = splits[split]["pairs"][keep]
         corners = sum(pairs[:, i::2, j::2].astype("uint16") for i in (0, 1) for j in (0, 1))
@@ -66,4 +79,6 @@ def prepare(splits: Mapping[str, Mapping[str, np.ndarray]], viewpoints: str) -> 
         "validation": part("train", held_out),
         "test": part("test", np.ones(len(splits["test"]["category"]), bool)),
     }
-    return Source(parts, list(_CLASSES), augment=("light",), standardize=True, crop=32)
+    return Contents(
+        parts, _CLASSES, sample_kind="image", augment=("light",), standardize=True, crop=32
+    )

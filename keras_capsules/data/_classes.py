@@ -1,0 +1,137 @@
+"""From a layout's labels to class numbers, or to a multi-hot row for each sample."""
+
+import collections
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_capsules.data._contract import Contents
+from keras_capsules.data._names import class_name, listing, sorted_names
+
+Numbered = tuple[dict[str, np.ndarray], list[str]]
+
+
+def numbered(contents: Contents, origin: str) -> Contents:
+    given = {split: part.labels for split, part in contents.parts.items()}
+    for split, part in contents.parts.items():
+        count = len(part.labels) if callable(part.samples) else len(part.samples)
+        if not count:
+            raise ValueError(f"{origin} holds no {split} sample. Add some, or remove the split.")
+        for what, values in (("labels", part.labels), ("groups", part.groups)):
+            if values is not None and len(values) != count:
+                raise ValueError(
+                    f"{origin} ({split}) holds {count} images but {what} for {len(values)}. "
+                    "Give one for each."
+                )
+    if any(not isinstance(y, np.ndarray) and isinstance(y[0], list) for y in given.values()):
+        labels, names = _from_lists(given)
+    else:
+        arrays = {split: _checked(y, f"{origin} ({split})") for split, y in given.items()}
+        labels, names = _from_arrays(arrays, contents.class_names, origin)
+    _warn_of_case(names)
+    parts = {s: dataclasses.replace(part, labels=labels[s]) for s, part in contents.parts.items()}
+    return dataclasses.replace(contents, parts=parts, class_names=names)
+
+
+def _checked(labels: Any, where: str) -> np.ndarray:
+    y = np.asarray(labels)
+    y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
+    if y.ndim > 2 or (y.ndim == 2 and not np.isin(y, (0, 1)).all()):
+        raise ValueError(
+            f"{where} holds labels of shape {y.shape} that are not rows of 0 and 1. Give each "
+            "sample its class, or a 0 or a 1 for each class."
+        )
+    if y.dtype.kind == "f" and not (np.isfinite(y) & (y == np.round(y))).all():
+        raise ValueError(f"{where} holds labels that are NaN or not whole numbers. Correct them.")
+    return y
+
+
+def _from_lists(labels: Mapping[str, Sequence[Sequence[Any]]]) -> Numbered:
+    rows = [row for part in labels.values() for row in part]
+    spelled = {label: class_name(label) for label in {label for row in rows for label in row}}
+    names = sorted_names(spelled.values())
+    place = {name: index for index, name in enumerate(names)}
+    number = {label: place[name] for label, name in spelled.items()}
+    single = all(len(row) == 1 for row in rows)
+    encoded = {}
+    for split, part in labels.items():
+        if single:
+            encoded[split] = np.array([number[row[0]] for row in part], "int32")
+        else:
+            encoded[split] = np.zeros((len(part), len(names)), "uint8")
+            for index, row in enumerate(part):
+                encoded[split][index, [number[label] for label in row]] = 1
+    return encoded, names
+
+
+def _from_arrays(
+    labels: dict[str, np.ndarray], names: Sequence[str] | None, origin: str
+) -> Numbered:
+    if len({y.shape[1:] for y in labels.values()}) > 1:
+        raise ValueError(f"The splits of {origin} hold labels of different forms. Use one form.")
+    first = next(iter(labels.values()))
+    if first.ndim == 1 and (names is None or first.dtype.kind in "SUO"):
+        return _from_lists({split: y[:, None].tolist() for split, y in labels.items()})
+    names = [str(n) for n in range(first.shape[1])] if names is None else list(names)
+    for y in labels.values():
+        if (y.shape[1] != len(names)) if y.ndim == 2 else not 0 <= y.min() <= y.max() < len(names):
+            raise ValueError(
+                f"{origin} holds labels out of range for its {len(names)} classes. Count from 0."
+            )
+    if first.ndim == 2 and all((y.sum(axis=1) == 1).all() for y in labels.values()):
+        labels = {split: y.argmax(axis=1) for split, y in labels.items()}
+    return {split: y.astype("int32") for split, y in labels.items()}, names
+
+
+def _warn_of_case(names: Sequence[str]) -> None:
+    spellings = collections.Counter(name.casefold() for name in names)
+    alike = [name for name in names if spellings[name.casefold()] > 1]
+    if any(len(name) > 1 for name in alike):  # the letters a and A are often classes of their own
+        warnings.warn(
+            f"The classes {listing(alike)} differ only in letter case, and are kept apart. If they "
+            "mean the same, spell them alike.",
+            stacklevel=5,
+        )
+
+
+def class_counts(labels: np.ndarray, classes: int) -> np.ndarray:
+    if labels.ndim == 2:
+        return labels.sum(axis=0, dtype=int)
+    return np.bincount(labels, minlength=classes)
+
+
+def check_classes(names: Sequence[str], labels: np.ndarray) -> None:
+    if len(names) < 2:
+        raise ValueError(
+            f"The data has a single class, {listing(names)}. A classifier needs at least two."
+        )
+    counts = class_counts(labels, len(names))
+    if missing := [name for name, count in zip(names, counts, strict=True) if not count]:
+        raise ValueError(
+            f"The training data has no image of {listing(missing)}. Add some, correct the "
+            "class's spelling, or remove the class."
+        )
+
+
+def renumber(labels: np.ndarray, names: Sequence[str], wanted: Sequence[str]) -> np.ndarray:
+    """Labels of the classes `names`, as numbers of the classes `wanted`."""
+    numbers = [str(n) for n in range(len(wanted))]
+    if set(names) <= set(wanted):
+        places = [list(wanted).index(name) for name in names]
+    elif set(names) <= set(numbers) and not any(name.isdigit() for name in wanted):
+        places = [int(name) for name in names]
+    elif list(wanted) == numbers and len(names) == len(wanted) and not any(map(str.isdigit, names)):
+        places = list(range(len(names)))
+    else:
+        unknown = [name for name in names if name not in wanted]
+        raise ValueError(
+            f"The model does not know the classes {listing(unknown)}. It knows {listing(wanted)}."
+        )
+    if labels.ndim == 1:
+        return np.array(places, "int32")[labels]
+    rows = np.zeros((len(labels), len(wanted)), labels.dtype)
+    rows[:, places] = labels
+    return rows

@@ -1,0 +1,66 @@
+"""The names that people give to splits, folders and classes, and names in messages."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+SPLITS = ("train", "validation", "test")
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+}
+_RARER_SPLITS = {"publictest": "validation", "validate": "validation", "privatetest": "test"}
+_SPLIT_WORD = re.compile(f"({'|'.join(SPLIT_NAMES)})(set|data|dataset|images|imgs)?")
+_STORAGE = re.compile(
+    "(image|img|picture|pic|photo|file|scan|part|batch|shard|chunk|vol|volume|fold|folder|set"
+    "|dataset|input|mask|label|annotation|jpeg|jpg|png|dicom|jpegimage)s?|data"
+)
+
+
+def words(name: str) -> list[str]:
+    """`TrainImages_2` is train, images and 2."""
+    return [word.lower() for word in re.findall(r"t10k|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)]
+
+
+def splits_in_name(name: str) -> list[str]:
+    if rare := _RARER_SPLITS.get("".join(words(name))):
+        return [rare]
+    return [SPLIT_NAMES[m[1]] for word in words(name) if (m := _SPLIT_WORD.fullmatch(word))]
+
+
+def split_in_name(name: str) -> str | None:
+    """The split that the last such word in a file name, a key or a cell stands for."""
+    return next(reversed(splits_in_name(name)), None)
+
+
+def is_storage(name: str) -> bool:
+    """Whether a folder's name, such as `images_part_2`, says how files are kept and not what."""
+    found = words(name)
+    kinds = [bool(_STORAGE.fullmatch(word)) for word in found if not word.isdigit()]
+    return bool(kinds) and kinds[-1] and (all(kinds) or found[-1].isdigit())
+
+
+def class_name(label: Any) -> str:
+    """One spelling for each class: 3, 3.0 and "3" are the same, and so are Unicode's forms."""
+    text = label.decode() if isinstance(label, bytes) else str(label)
+    text = unicodedata.normalize("NFC", text).strip()
+    spelled_out = re.fullmatch(r"-?\d+(\.\d+|(\.\d+)?[eE][-+]\d\d)", text)
+    return str(int(float(text))) if spelled_out and float(text).is_integer() else text
+
+
+def sorted_names(names: Iterable[str]) -> list[str]:
+    """Numbers by value, and otherwise by code point."""
+    unique = sorted(set(names))
+    return sorted(unique, key=int) if all(re.fullmatch(r"-?\d+", n) for n in unique) else unique
+
+
+def listing(items: Sequence[Any], limit: int = 8) -> str:
+    shown = ", ".join(map(repr, items[:limit]))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+
+
+def option(name: str) -> str:
+    """An argument of `load`, for those who use the commands and those who do not."""
+    return f"--{name.replace('_', '-')} (in Python, `{name}`)"

@@ -1,0 +1,1 @@
+"""What the layouts of tables share: their text, their columns and the files that they name."""

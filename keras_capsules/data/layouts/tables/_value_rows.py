@@ -1,0 +1,220 @@
+"""A table with all the values of one sample in each row."""
+
+import collections
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_capsules.data._contract import Options
+from keras_capsules.data._names import class_name
+from keras_capsules.data.layouts.tables import _columns
+from keras_capsules.data.layouts.tables._cells import MISSING
+from keras_capsules.data.layouts.tables._text import Row, Table, is_number
+
+FEWEST_VALUES = 9
+
+
+@dataclass
+class ValueRows:
+    heading: list[str] | None
+    places: list[int]  # of the columns of values
+    values: np.ndarray  # (rows, values), or with a group of columns for each channel, one axis more
+    text: Any  # a data frame of the other columns
+    stated: list[int]  # the label columns that the user named
+
+    @property
+    def holds_pixels(self) -> bool:
+        return bool(self.heading and re.match("pixel|px", self.heading[self.places[0]], re.I))
+
+
+def _unpacked(cell: str) -> list[str]:
+    """The numbers of a cell that holds many."""
+    pieces = re.sub(r"[\[\],;]", " ", cell).split() if len(cell) >= 2 * FEWEST_VALUES - 1 else []
+    return pieces if len(pieces) >= FEWEST_VALUES and all(map(is_number, pieces[:9])) else []
+
+
+def _holds_values(row: Row) -> bool:
+    return sum(map(is_number, row.cells)) >= FEWEST_VALUES or any(map(_unpacked, row.cells[:20]))
+
+
+def first_row(table: Table, options: Options) -> Row | None:
+    """The first row of values. A heading may be made of numbers too."""
+    rows = [row for row in table.head if _holds_values(row)]
+    if len(rows) > 1 and _is_heading(
+        rows[0], [r for r in rows if r.cells != rows[0].cells], options
+    ):
+        return rows[1]
+    return next(iter(rows), None)
+
+
+def _is_heading(row: Row, below: Sequence[Row], options: Options) -> bool:
+    def rises(cells: Sequence[str]) -> bool:
+        numbers = [float(cell.replace(",", ".")) for cell in cells[1:-1] if is_number(cell)]
+        return len(numbers) >= FEWEST_VALUES - 2 and bool((np.diff(numbers) > 0).all())
+
+    def is_title(column: int, cell: str) -> bool:
+        usual = len(cell) > 1 and _columns.LABEL_HEADING.fullmatch(cell) and not cell[-1].isdigit()
+        alone = all(other.cell(column) != cell for other in below)
+        return bool(usual or cell == options.label_column) and alone
+
+    titled = any(is_title(c, cell) for c, cell in enumerate(row.cells) if not is_number(cell))
+    ruler = rises(row.cells) and not any(rises(other.cells) for other in below)
+    return bool(below) and (titled or ruler)
+
+
+def _heading(table: Table, first: Row) -> list[str] | None:
+    """Of the full rows above the values, the one that names the most columns apart."""
+    least = len(first.cells) - (len(first.cells) > FEWEST_VALUES)
+    above = [row for row in table.head if row.line < first.line and len(row.cells) >= least]
+    if not above:
+        return None
+
+    def evidence(row: Row) -> tuple[Any, ...]:
+        return len(set(row.cells)), any(map(_columns.LABEL_HEADING.fullmatch, row.cells)), -row.line
+
+    return _columns.titles(max(above, key=evidence), table.head[table.head.index(first) :])
+
+
+def _value_columns(
+    heading: list[str] | None, rows: list[Row], width: int, stated: set[int]
+) -> list[list[int]]:
+    """For each channel, its columns."""
+
+    def is_numeric(column: int) -> bool:
+        cells = [row.cell(column) for row in rows[:20]]
+        return 2 * sum(is_number(c) or bool(MISSING.fullmatch(c)) for c in cells) > len(cells)
+
+    numeric = [c for c in range(width) if c not in stated and is_numeric(c)]
+    if heading is None:
+        return [[c for c in numeric if c or not _columns.is_counting([r.cells[0] for r in rows])]]
+    families = collections.defaultdict(list)
+    titles = (_columns.LABEL_HEADING, _columns.INDEX_HEADING)
+    numeric = [c for c in numeric if not any(rule.fullmatch(heading[c]) for rule in titles)]
+    for column in numeric:
+        families[re.sub(r"-?\d+([.,]\d+)?(e[-+]\d+)?", "#", heading[column].lower())].append(column)
+    large = {name: found for name, found in families.items() if len(found) >= FEWEST_VALUES}
+    if not large or 2 * sum(map(len, large.values())) < len(numeric):
+        return [numeric]
+    if len(large) == 1 and re.fullmatch(r"pixel\W?_?#", name := next(iter(large))):
+        return [sorted(large[name], key=lambda c: int(re.sub(r"\D", "", heading[c])))]
+    if len(set(map(len, large.values()))) == 1:
+        return list(large.values())
+    return [sorted(c for found in large.values() for c in found)]
+
+
+def read(path: Path, options: Options, *, gaps: bool = False) -> ValueRows:
+    """`gaps` lets a value be NaN."""
+    import pandas as pd
+
+    table = Table(path)
+    if (first := first_row(table, options)) is None:
+        raise ValueError(
+            f"{path} holds neither image file names with labels, nor rows of a label and at "
+            f"least {FEWEST_VALUES} values. If it names files, put it beside or above them."
+        )
+    heading = _heading(table, first)
+    rows = [row for row in table.head if row.line >= first.line and _holds_values(row)]
+    width = (
+        len(heading or ()) or collections.Counter(len(r.cells) for r in rows).most_common()[0][0]
+    )
+    stated = _columns.stated_labels(path, heading, width, options)
+    named = [
+        _columns.find(path, heading, argument, name)
+        for argument in ("split_column", "group_column")
+        if (name := getattr(options, argument)) not in (None, "none")
+    ]
+    packed = [c for c, cell in enumerate(first.cells[:20]) if _unpacked(cell)][:1]
+    channels = [packed] if packed else _value_columns(heading, rows, width, {*stated, *named})
+    places = [column for channel in channels for column in channel]
+    if not packed and len(places) < FEWEST_VALUES - 1:
+        raise ValueError(
+            f"{path} has fewer than {FEWEST_VALUES} columns of values. Check its rows."
+        )
+    others = sorted(set(range(width)) - set(places))
+    commas = _has_decimal_commas([row.cell(c) for row in rows for c in places[:200]])
+
+    arrays, texts, count = [], [], len(_unpacked(first.cell(places[0])))
+    for whole in table.body(first, 1, others + packed):
+        frame = _data_rows(whole, heading, places[-1])
+        beyond = frame.iloc[:, width:].notna().any(axis=1)
+        _complain(path, beyond, f"it has more than {width} cells. Remove the others.")
+        if packed:
+            arrays.append(_from_cells(path, frame[packed[0]], count))
+        else:
+            arrays.append(_numbers(path, frame[places], commas, gaps))
+        texts.append(frame[others].astype(object).fillna("").map(str.strip).astype(object))
+    values = np.concatenate(arrays)
+    if len(channels) > 1:
+        values = values.reshape(len(values), len(channels), -1).swapaxes(1, 2)
+    return ValueRows(heading, places, values, pd.concat(texts), stated)
+
+
+def _has_decimal_commas(cells: list[str]) -> bool:
+    """Not if the commas could as well mark thousands."""
+    marked = [cell for cell in cells if "," in cell]
+    thousands = all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in marked)
+    return not thousands and not any("." in cell for cell in cells)
+
+
+def _data_rows(frame: Any, heading: list[str] | None, last: int) -> Any:
+    """Without blank rows, comments and repeated headings."""
+    start = frame[0].astype(str).str.strip()
+    filled = frame.notna().sum(axis=1)
+    skipped = (filled == 0) | ((filled == 1) & (start.str.startswith("#") | (start == "")))
+    if heading and heading[0]:
+        titled = frame[last].astype(str).map(class_name) == class_name(heading[last])
+        skipped |= (start == heading[0]) & titled
+    return frame[~skipped] if skipped.any() else frame
+
+
+def _complain(path: Path, rows: Any, problem: str) -> None:
+    if rows.any():
+        raise ValueError(f"{path}, line {rows.idxmax()}: {problem}")
+
+
+def _numbers(path: Path, frame: Any, commas: bool, gaps: bool) -> np.ndarray:
+    import pandas as pd
+
+    empty = frame.isna().any(axis=1)
+    _complain(
+        path, empty, "a value is missing. The file may be truncated; complete or remove the row."
+    )
+    worded = [c for c, dtype in frame.dtypes.items() if dtype.kind not in "iuf"]
+    values = np.empty(frame.shape, "float32")
+    plain = ~frame.columns.isin(worded)
+    values[:, plain] = frame.loc[:, plain].to_numpy("float32")
+    if worded:
+        cells = pd.Series(frame[worded].to_numpy().ravel()).astype(str).str.strip()
+        numbers = pd.to_numeric(cells.str.replace(",", ".") if commas else cells, errors="coerce")
+        wrong = numbers.isna() & ~(cells.str.lower().eq("nan") & gaps)
+        if wrong.any():
+            line = frame.index[wrong.idxmax() // len(worded)]
+            raise ValueError(
+                f"{path}, line {line}: the value {cells[wrong.idxmax()]!r} is no plain number. "
+                "Write it as in 1234.5, or remove the row."
+            )
+        values[:, ~plain] = numbers.to_numpy("float32").reshape(len(frame), -1)
+    return _compact(values)
+
+
+def _from_cells(path: Path, cells: Any, count: int) -> np.ndarray:
+    values = np.empty((len(cells), count), "float32")
+    for row, (line, cell) in enumerate(cells.items()):
+        try:
+            values[row] = np.array(_unpacked(str(cell)), "float32").reshape(count)
+        except ValueError:
+            raise ValueError(
+                f"{path}, line {line}: the cell of values does not hold {count} numbers, as the "
+                "first does. The file may be truncated; complete or remove the row."
+            ) from None
+    return _compact(values)
+
+
+def _compact(values: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        small = values.astype("uint8")
+    return small if np.array_equal(small, values) else values

@@ -1,0 +1,122 @@
+"""Signals, volumes and deep images, from their files to the exports."""
+
+import csv
+import json
+
+import keras
+import layouts
+import numpy as np
+import pytest
+from helpers import TINY_OPTIONS, assert_close, needs_tensorflow, numpy, tiny_model
+from layouts import SIGNALS, X, Y, table
+from PIL import Image
+
+import keras_capsules as kc
+from keras_capsules import data, training
+from keras_capsules.export._predictor import load_predictor
+
+pytestmark = needs_tensorflow
+QUICK = ["--epochs", 1, "--passes", 1]
+
+
+def scores_in(output):
+    rows = list(csv.reader(output.splitlines()))[1:]
+    return [row[0] for row in rows], np.array([row[3:] for row in rows], float)
+
+
+def test_inspect(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = layouts.table_over_storage_folders(tmp_path / "lesions").source
+    options = ["--label-column", "dx", "--group-column", "lesion_id", "--skip-unreadable"]
+    (source / "SKIN_images_part_1/IMG_0000.png").write_text("damaged")
+    shown = cli("inspect", source, *options)
+    for words in (
+        *("Layout: file-table", "6x6x1 images, 3 classes", "Values: 0 to 255", "Groups: "),
+        *("files 'image_id'; groups 'lesion_id'; labels 'dx'", "Warning: Skipped 1"),
+    ):
+        assert words in shown
+    assert np.ptp(Image.open("contact-sheet.png")) > 0
+
+    first = (tmp_path / "contact-sheet.png").read_bytes()
+    assert "23x1 signals" in cli("inspect", layouts.ucr_folder(tmp_path / "ucr").source)
+    assert "--overwrite" in cli("inspect", "--output", "contact-sheet.png", status=1)
+    assert (tmp_path / "contact-sheet.png").read_bytes() == first
+    assert (tmp_path / "contact-sheet-2.png").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("ucr_folder", [*TINY_OPTIONS, "--augment", "shift,warp,light"]),
+        ("npz_of_cubes", [*TINY_OPTIONS, "--augment", "mirror"]),
+        ("npz_of_cubes", ["--model", "matrix", "--set", "capsule_types=2,2,2"]),
+    ],
+)
+def test_from_training_to_tflite(cli, tmp_path, name, options):
+    case, run = layouts.WRITERS[name](tmp_path), tmp_path / ".run"
+    cli("train", case.source, "--output-dir", run, *QUICK, *options)
+    cli("export", run, run / "model.tflite", "--data", case.source)
+    cli("report", run)
+    assert (run / "report.html").read_text().count("<img") == (4 if "matrix" in options else 8)
+    expected = numpy(keras.saving.load_model(run / "model.keras")(np.float32(case.samples)))
+    np.save(file := tmp_path / ".new.npy", case.samples[..., 0])
+    for form in ("saved_model", "model.tflite"):
+        names, scores = scores_in(cli("predict", run / form, file, "--scores"))
+        assert names[2] == f"{file}:3"
+        assert_close(scores, expected, 2e-3)
+    accuracy = json.loads((run / "results.json").read_text())["test_accuracy"]
+    assert f"{accuracy:.2%}" in cli("evaluate", run / "model.tflite")
+
+
+@pytest.mark.slow
+def test_signals_are_tuned(cli, tmp_path, no_export):
+    source, folder = layouts.npy_files(tmp_path).source, tmp_path / ".search"
+    cli("tune", source, "--output-dir", folder, "--max-trials", 1, *QUICK, *TINY_OPTIONS)
+    assert keras.saving.load_model(folder / "best/model.keras").image_shape == (23, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cnn", "own"])
+def test_deep_images_carry_their_scale_into_the_exports(cli, tmp_path, kind):
+    case, run = layouts.twelve_bit_tiffs(tmp_path / "scans"), tmp_path / "run"
+    loaded = data.load(case.source)
+    model = tiny_model("stm", (6, 6, 1), 3) if kind == "own" else kind
+    training.train(loaded, run, model=model, recipe=training.Recipe(epochs=1), verbose=False)
+    stored = keras.saving.load_model(run / "model.keras")
+    unit = numpy(stored.layers[1](np.float32(case.samples)))
+    assert_close(unit, (case.samples - 3) / 4080)
+    exported = load_predictor(run / "saved_model")
+    assert (exported.pixel_range, exported.raw_values) == ([3, 4083], True)
+    file = case.source / layouts.name(5) / "5.tif"
+    for form in (run, run / "saved_model"):
+        scores = scores_in(cli("predict", form, file, "--scores"))[1]
+        assert_close(scores, numpy(stored(np.float32(case.samples[5:6]))), 2e-3)
+
+
+def test_a_model_with_another_range_is_refused_deep_images(tmp_path):
+    loaded = data.load(layouts.twelve_bit_tiffs(tmp_path / "scans").source)
+    model = tiny_model("stm", (6, 6, 1), 3, pixel_range=(0, 1))
+    with pytest.raises(ValueError, match=r"pixel_range=data\.pixel_range"):
+        training.train(loaded, tmp_path / "run", model=model)
+
+
+def test_predict_takes_tables_and_arrays(cli, tmp_path):
+    model = kc.models.plain_cnn((6, 6, 1), 3, stem_filters=2)
+    model.save(file := tmp_path / "model.keras")
+    np.savez(tmp_path / "a.npz", images=X[..., 0] / 255)
+    np.save(tmp_path / "flat.npy", X.reshape(len(X), -1))
+    pixels = [f"pixel{n}" for n in range(36)]
+    for source in (
+        table(tmp_path / "a.csv", ("id", *pixels), lambda i: (i, *X[i].ravel())),
+        table(tmp_path / "b.csv", None, lambda i: X[i].ravel()),
+        table(tmp_path / "c.csv", None, lambda i: (*X[i].ravel(), Y[i])),
+        layouts.pixels_in_one_cell(tmp_path).source,
+        tmp_path / "a.npz",
+        tmp_path / "flat.npy",
+    ):
+        names, scores = scores_in(cli("predict", file, source, "--scores"))
+        assert names[-1] == f"{source}:48"
+        assert_close(scores, numpy(model(np.float32(X))), 5e-4)
+    np.save(tmp_path / "signals.npy", SIGNALS)
+    assert "Scale them" in cli("predict", file, tmp_path / "signals.npy", status=1)
