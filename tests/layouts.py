@@ -185,7 +185,7 @@ def table_with_a_split_column(root):
     return Case(file, "file-table", test=IN_TEST)
 
 
-@misread
+@writer
 def table_for_each_split_with_the_same_ids(root):
     def own(i):
         return i - of_split(SPLITS[i])[0]
@@ -198,7 +198,7 @@ def table_for_each_split_with_the_same_ids(root):
     return Case(root, "file-table", test=IN_TEST)
 
 
-@misread
+@writer
 def table_within_each_split_folder(root):
     pictures(root, lambda i: f"{SPLITS[i]}/{i}.png")
     for split in set(SPLITS):
@@ -225,7 +225,7 @@ def pixel_table_with_the_label_last(root):
     return Case(file, "value-table", labels=Y.astype(str))
 
 
-@writer
+@misread
 def pixel_table_with_numbered_columns(root):
     file = table(root / "t.csv", ("animal", *range(36)), lambda i: (name(i), *X[i].ravel()))
     return Case(file, "value-table")

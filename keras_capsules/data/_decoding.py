@@ -72,6 +72,8 @@ def _of_arrays(
     arrays = {id(part): part.samples for part, _ in selection.values()}.values()
     spans = [_values.span_of(array, origin) for array in arrays]
     span, stored = _values.joint(spans), selection["train"][0].samples.shape[1:]
+    if size and not kind and (len(stored) <= 2 or len(size) == 3):
+        kind = kind_of((*size, 1))
     if len(stored) <= 1:
         shape = _kinds.unflattened(math.prod(stored), span, kind, size, origin)
     else:

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_capsules import _checks
 from keras_capsules._files import PathLike
-from keras_capsules._samples import AXES
+from keras_capsules._samples import AXES, kind_of
 from keras_capsules.data import _classes, _decoding, _dividing, layouts
 from keras_capsules.data._contract import Contents, Options
 from keras_capsules.data._decoding import Form
@@ -130,8 +130,8 @@ def assemble(
     _classes.check_classes(names, contents.parts["train"].labels)
     fractions = {split: arguments[f"{split}_fraction"] for split in ("test", "validation")}
     selection = _dividing.select(contents.parts, len(names), fractions, limit, arguments["seed"])
-    kind = options.sample_kind or contents.sample_kind or (size and list(AXES)[len(size) - 1])
-    form = _decoding.settle(selection, kind or None, size, channels, origin)
+    kind = options.sample_kind or contents.sample_kind
+    form = _decoding.settle(selection, kind, size, channels, origin)
     splits = _decoding.decode(
         contents,
         selection,
@@ -142,7 +142,7 @@ def assemble(
     )
     if limit is None:
         _classes.check_classes(names, splits["train"].labels)
-    return ImageData(splits, contents, arguments, reader)
+    return ImageData(splits, contents, arguments, layout=reader)
 
 
 def _warn_of_idle_options(contents: Contents, arguments: dict[str, Any]) -> None:
@@ -163,7 +163,7 @@ def load_for_scoring(
 ) -> tuple[Split, bool]:
     """A source's test split, or else all of it, numbered as a model's classes; and which it is."""
     name = arguments["source"]
-    hints = {"image_size": form.shape[:-1], "sample_kind": list(AXES)[len(form.shape) - 2]}
+    hints = {"image_size": form.shape[:-1], "sample_kind": kind_of(form.shape)}
     contents = layouts.read(name, options_in({**arguments, **hints}))[1]
     contents = _classes.numbered(contents, name)
     key = next(key for key in ("test", "train", "validation") if key in contents.parts)

@@ -147,7 +147,12 @@ class ImageData:
     """
 
     def __init__(
-        self, splits: dict[str, Split], source: Contents, arguments: dict[str, Any], layout: str
+        self,
+        splits: dict[str, Split],
+        source: Contents,
+        arguments: dict[str, Any],
+        *,
+        layout: str = "",
     ) -> None:
         self.train, self.validation, self.test = (
             splits[name] for name in ("train", "validation", "test")

@@ -51,7 +51,8 @@ def _form_for(form: Form, pixel_range: Any, deep: bool) -> Form:
 def _arrays_in(file: Path, shape: tuple[int, ...]) -> dict[str, Any]:
     if file.suffix.lower() == ".npy":
         array = _arrays.npy_array(file)
-        many = len(array.shape) > len(shape) or array.shape[1:] == shape[:-1]
+        bare = len(array.shape) == len(shape) and shape[-1] == 1 and array.shape[-1] > 4
+        many = len(array.shape) > len(shape) or array.shape[1:] == shape[:-1] or bare
         flat = array.shape[1:] == (math.prod(shape),)
         return {str(file): array} if many or flat else {}
     if file.suffix.lower() == ".npz":

@@ -68,5 +68,5 @@ def _described(run: Any, shape: tuple[int, ...], file: Path) -> Predictor:
             f"{file}, which holds the class names, is missing. Copy it along with the model."
         )
     content = read_json(file)
-    fields = (content[key] for key in ("class_names", "pixel_range", "multi_label"))
-    return Predictor(run, shape, *fields, content.get("raw_values", False))
+    fields = {key: content[key] for key in ("class_names", "pixel_range", "multi_label")}
+    return Predictor(run, shape, **fields, raw_values=content.get("raw_values", False))

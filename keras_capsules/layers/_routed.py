@@ -126,16 +126,23 @@ class RoutedLayer(KernelLayer):
         contract.connect(self.routing, sharing, windows)
         self._check_pairing()
         children, parents, dim = votes_shape
+        batch = None if windows is None else windows.count  # JAX cannot part an unknown one
         inputs = {}
         wanted: Any = (None, parents, dim)
         if self._has_activations:
-            inputs["activations"] = keras.KerasTensor((None, children), self.variable_dtype)
+            inputs["activations"] = keras.KerasTensor((batch, children), self.variable_dtype)
             wanted = [wanted, (None, parents)]
         result = self.routing(
-            keras.KerasTensor((None, *votes_shape), self.variable_dtype), **inputs
+            keras.KerasTensor((batch, *votes_shape), self.variable_dtype), **inputs
         )
-        nested = isinstance(result, list | tuple)
-        found = [x.shape for x in result] if nested else getattr(result, "shape", result)
+
+        def shape_of(x: Any) -> Any:
+            shape = getattr(x, "shape", None)
+            return x if shape is None else (None, *shape[1:]) if shape[:1] == (batch,) else shape
+
+        found = (
+            list(map(shape_of, result)) if isinstance(result, list | tuple) else shape_of(result)
+        )
         if found != wanted:
             raise ValueError(
                 f"{type(self.routing).__name__}.call must return {wanted} in `{self.name}`, from "

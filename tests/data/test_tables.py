@@ -119,6 +119,8 @@ SIGNAL_FORMS = {
     "times as headings": lambda text: text.replace(",t", ",").replace("kind", "Kind"),
     "trailing separators": lambda text: text.replace("\n", ",,\n"),
     "quotes": lambda text: "".join('"' + r.replace(",", '","') + '"\n' for r in text.split()),
+    "typographic minus": lambda text: text.replace("-", "\N{MINUS SIGN}"),
+    "columns reversed": lambda text: "\n".join(",".join(r.split(",")[::-1]) for r in text.split()),
     "old Mac lines": lambda text: text.replace("\n", "\r"),
 }
 
@@ -152,6 +154,28 @@ def test_a_bad_value_is_named_by_its_line(tmp_path, cell, message):
     file = signal_table(tmp_path, lambda text: text.replace(old, f"\n{name(6)},{cell},"))
     with pytest.raises(ValueError, match=message):
         data.load(file)
+
+
+@pytest.mark.parametrize(("group", "point"), [(",", "."), (".", ","), ("\N{NO-BREAK SPACE}", ",")])
+def test_marks_between_thousands(tmp_path, group, point):
+    large = np.float32(np.round(SIGNALS * 1000) * 100 + 0.5)
+    marks = str.maketrans(",.", group + point)
+    rows = [[f"{value:,.1f}".translate(marks) for value in row] for row in large[..., 0]]
+    file = table(tmp_path / "t.csv", None, lambda i: (name(i), *rows[i]), separator=";")
+    assert labels_by_row(data.load(file), large) == list(NAMES[Y])
+
+
+def test_a_row_of_totals_is_no_class(tmp_path):
+    file = signal_table(tmp_path, lambda text: text + "Total" + ",1.5" * 23)
+    with pytest.warns(UserWarning, match="holds totals.*line 50"):
+        assert labels_by_row(data.load(file), SIGNALS) == list(NAMES[Y])
+
+
+def test_a_bad_cell_among_flags_is_named(folder):
+    rows = [[*np.eye(3, dtype=int)[k]] for k in Y]
+    rows[7][2] = "?"
+    with pytest.raises(ValueError, match="line 9: 'cow' must be 0 or 1"):
+        data.load(table(folder / "t.csv", ("id", *NAMES), lambda i: (f"s{i}", *rows[i])))
 
 
 def test_two_ends_that_look_alike_need_an_option(tmp_path):

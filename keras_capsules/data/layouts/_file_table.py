@@ -4,6 +4,7 @@ import collections
 import functools
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,7 @@ class FileTable(Layout):
         return False
 
     def read(self, path: Path, options: Options) -> Contents:
-        found = functools.cache(lambda table: _named_files.found_in(table, options))
+        found: Any = functools.cache(lambda table: _named_files.found_in(table, options))
 
         def suits(table: Path) -> bool:
             names = found(table)

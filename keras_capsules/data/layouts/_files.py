@@ -9,11 +9,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_capsules.data._names import SPLIT_NAMES, is_storage, split_in_name
+from keras_capsules.data._names import is_storage, split_in_name
 from keras_capsules.data._sample_files import in_order, sample_files, subfolders
 
 MAX_BYTES = 2**35  # of one array that is read whole
 DATA_FILES = r"\.(csv|tsv|npz|npy|mat|mat\.gz)$|idx\d-ubyte(\.gz)?$|_TRAIN\.txt$"
+
+_NO_CLASS = ("unknown", "unlabeled", "unlabelled")
 
 
 class TooLargeError(ValueError):
@@ -75,15 +77,23 @@ def holds(path: Path, pattern: str) -> bool:
     return bool(files) and not (path.is_dir() and has_class_folders(unwrapped(path), files))
 
 
-def has_class_folders(root: Path, beside: Sequence[Path]) -> bool:
-    def classes(parent: Path) -> int:
-        folders = [f for f in subfolders(parent) if not is_storage(f.name)]
-        plain = (f for f in folders if not split_in_name(f.name))
-        return sum(any(sample_files(folder)) for folder in plain)
+def class_folders(split: Path) -> list[Path]:
+    """Past one level or more of the likes of `training_set/training_set` and `train/images`."""
+    inner = subfolders(split)
+    if len(inner) != 1 or inner[0].is_symlink():
+        return inner
+    name = inner[0].name
+    passing = is_storage(name) or name.lower() in _NO_CLASS or name == split.name
+    return class_folders(inner[0]) if passing or split_in_name(name) else inner
 
-    for folder in subfolders(root):
-        if split_in_name(folder.name) and classes(unwrapped(folder)) > (
-            folder.name.lower() not in SPLIT_NAMES
-        ):
-            return True
-    return classes(root) > 1 and not any(split_in_name(file.stem) for file in beside)
+
+def has_class_folders(root: Path, beside: Sequence[Path]) -> bool:
+    def classes(folders: list[Path]) -> int:
+        plain = (f for f in folders if not split_in_name(f.name) and f.name.lower() != "images")
+        names = [folder.name for folder in plain if any(sample_files(folder))]
+        return 0 if all(map(is_storage, names)) else len(names)
+
+    splits = [folder for folder in subfolders(root) if split_in_name(folder.name)]
+    if any(classes(class_folders(folder)) > 1 for folder in splits):
+        return True
+    return classes(subfolders(root)) > 1 and not any(split_in_name(file.stem) for file in beside)

@@ -13,9 +13,7 @@ from keras_capsules.data._names import (
     words,
 )
 from keras_capsules.data._sample_files import sample_files, subfolders, suffixes_in
-from keras_capsules.data.layouts._files import DATA_FILES, named, unwrapped
-
-_NO_CLASS = ("unknown", "unlabeled", "unlabelled")
+from keras_capsules.data.layouts._files import DATA_FILES, class_folders, named, unwrapped
 
 Classes = dict[str, list[tuple[str, Path]]]  # for each split, its classes' names and folders
 
@@ -75,7 +73,7 @@ def _classes(root: Path) -> Classes:
         return {"train": [(folder.name, folder) for folder in subfolders(root)]}
     if unused := [f.name for f in subfolders(root) if f not in splits.values()]:
         warnings.warn(f"Not used, as no split with class folders: {listing(unused)}", stacklevel=5)
-    return {s: [(f.name, f) for f in _class_folders(folder)] for s, folder in splits.items()}
+    return {s: [(f.name, f) for f in class_folders(folder)] for s, folder in splits.items()}
 
 
 def _flat_splits(root: Path) -> bool:
@@ -85,29 +83,19 @@ def _flat_splits(root: Path) -> bool:
     return all(map(split_in_name, names)) and all(map(is_storage, rest))
 
 
-def _class_folders(split: Path) -> list[Path]:
-    """Past one level or more of the likes of `training_set/training_set` and `train/images`."""
-    inner = subfolders(split)
-    if len(inner) != 1 or inner[0].is_symlink():
-        return inner
-    name = inner[0].name
-    passing = is_storage(name) or name.lower() in _NO_CLASS or name == split.name
-    return _class_folders(inner[0]) if passing or split_in_name(name) else inner
-
-
 def _split_folders(root: Path) -> dict[str, Path]:
     """The folders that hold classes. A folder of trains among other vehicles is no split."""
     exact: dict[str, list[Path]] = {}
     loose: dict[str, list[Path]] = {}
     for folder in subfolders(root):
-        if (split := split_in_name(folder.name)) and _class_folders(folder):
+        if (split := split_in_name(folder.name)) and class_folders(folder):
             kind = exact if folder.name.lower() in SPLIT_NAMES else loose
             kind.setdefault(split, []).append(folder)
     found = {**loose, **exact}
     train = found.get("train", [])
-    known = {f.name.casefold() for folder in train for f in _class_folders(folder)}
+    known = {f.name.casefold() for folder in train for f in class_folders(folder)}
     for split, folders in loose.items():  # such a name counts only with the training data's classes
-        alike = [f for f in folders if known & {c.name.casefold() for c in _class_folders(f)}]
+        alike = [f for f in folders if known & {c.name.casefold() for c in class_folders(f)}]
         if split not in exact:
             found[split] = alike
     others = [f for f in subfolders(root) if not split_in_name(f.name)]

@@ -1,20 +1,20 @@
 """Image-classification sets from tensorflow-datasets."""
 
-import io
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from keras_capsules import _compat
 from keras_capsules._backend import import_tensorflow
 from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import SPLIT_NAMES
+from keras_capsules.data._sample_files import read_image
 from keras_capsules.data.layouts import _idx, _smallnorb
 
 _TIMEOUT_SECONDS = 15
+_EMNIST_SHAPE = (28, 28, 1)
 
 
 class TensorflowDatasets(Layout):
@@ -32,7 +32,7 @@ class TensorflowDatasets(Layout):
         if path.parts[0].split(":")[0] == "emnist":
             for part in contents.parts.values():
                 files = part.samples(np.arange(len(part.labels)))
-                part.samples = np.stack([Image.open(io.BytesIO(file)) for _, file in files])
+                part.samples = np.stack([read_image(file, _EMNIST_SHAPE) for _, file in files])
             _idx.turn_emnist(contents)
         return contents
 

@@ -63,14 +63,15 @@ def _label_columns(
     if any(_columns.LABEL_HEADING.fullmatch(columns.title(c)) for c in free):
         return []
     likely = [c for c in free if columns.is_class_like(c)]
+    repeating = [c for c in free if columns.frame[c].duplicated().any()]
+    if earlier and not free and len(found.places) == len(earlier[0].places):
+        raise _columns.UnlabelledError
     if earlier and earlier[0].stated and earlier[0].heading == found.heading:
         label = earlier[0].stated[0]  # the other splits follow the training table
-        if len(found.places) + len(free) <= len(earlier[0].places):
-            raise _columns.UnlabelledError
-    elif likely or (len(free) == 1 and found.heading):
+    elif likely or len(repeating) == 1:
         if len(likely) > 1 and likely[0] != 0:
             return []
-        label = (likely or free)[0]
+        label = (likely or repeating)[0]
         if len(likely) > 1:
             warnings.warn(
                 f"The labels of {columns.path} are taken from its first column, and not from "

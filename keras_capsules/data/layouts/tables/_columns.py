@@ -22,6 +22,7 @@ _SPLIT_HEADINGS = ("split", "set", "subset", "usage")
 _REMARKS = re.compile(
     r"(is[ _]?)?(verified|checked|reviewed|valid|test|train|flag(ged)?|augmented|duplicate)", re.I
 )
+_TOTALS = re.compile(r"((grand )?totals?|sum|mean|average):?", re.I)
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
@@ -76,6 +77,21 @@ def titles(heading: Row, below: Sequence[Row]) -> list[str]:
     return [""] * numbered + [heading.cells[0].removeprefix("#").strip(), *heading.cells[1:]]
 
 
+def ends_in_totals(path: Path, frame: Any) -> bool:
+    """Whether the last row is a spreadsheet's summary."""
+    for _, cells in frame.items():
+        if (
+            len(cells)
+            and _TOTALS.fullmatch(cells.iloc[-1])
+            and (cells == cells.iloc[-1]).sum() == 1
+        ):
+            warnings.warn(
+                f"Not used, as it holds totals: {path}, line {frame.index[-1]}", stacklevel=2
+            )
+            return True
+    return False
+
+
 class Columns:
     """Columns of text. Each question that is answered takes its columns out of `free`."""
 
@@ -89,8 +105,9 @@ class Columns:
 
     def take(self, role: str, columns: Sequence[int]) -> None:
         self.free = [c for c in self.free if c not in columns]
-        titles = [self.title(c) or f"number {c + 1}" for c in columns]
-        self.used[role] = listing(titles)
+        names = [repr(self.title(c)) if self.title(c) else f"no. {c + 1}" for c in columns]
+        many = f"{names[0]} to {names[-1]} ({len(names):,} columns)"
+        self.used[role] = ", ".join(names) if len(names) <= 8 else many
 
     def note(self) -> str:
         roles = "; ".join(f"{role} {titles}" for role, titles in self.used.items())
@@ -230,6 +247,11 @@ class Columns:
     def _flag_columns(self, columns: list[int]) -> list[int]:
         """A 0/1 column for each class, perhaps beside other facts."""
         facts = [c for c in columns if not self._is_flag(c)]
+        for column in facts:  # one bad cell must not make a class disappear
+            odd = ~self.frame[column].map(lambda cell: class_name(cell).lower() in _FLAGS)
+            if odd.mean() < 0.1 and len(columns) > len(facts):
+                problem = f"{self.title(column)!r} must be 0 or 1, as it is in the other rows."
+                self.complain(odd, f"{problem} Correct it, or state {option('label_column')}.")
         flags = [c for c in columns if c not in facts and not _REMARKS.fullmatch(self.title(c))]
         if len(flags) < 2:
             return [] if facts else flags

@@ -50,6 +50,7 @@ class NamedFiles:
         if self.heading:
             skipped |= (frame.iloc[:, : self.width] == self.heading).all(axis=1)
         frame = frame[~skipped]
+        frame = frame[:-1] if _columns.ends_in_totals(self.table.path, frame) else frame
         beyond = (frame.iloc[:, self.width :] != "").any(axis=1)
         if self.heading and beyond.any():
             warnings.warn(

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from keras_capsules.data._sample_files import SUFFIXES
 
 MAX_LINE = 2**24  # characters
-NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.I)
-
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.I)
+_FORMATTED = re.compile(r"[-+\N{MINUS SIGN}(]?\d{1,3}([\s.,']\d{3})*([.,]\d+)?[-)%]?")
 _SEPARATORS = "\t;,| "  # among equals, the first is taken
 _HEAD_LINES = 60
 _CELLS_AT_ONCE = 2**22
@@ -28,7 +28,12 @@ class Row(NamedTuple):
 
 
 def is_number(cell: str) -> bool:
-    return bool(NUMBER.fullmatch(cell))
+    return bool(_NUMBER.fullmatch(cell))
+
+
+def is_value(cell: str) -> bool:
+    """A number, also as a spreadsheet may show it."""
+    return is_number(cell) or (len(cell) < 17 and bool(_FORMATTED.fullmatch(cell)))
 
 
 def is_file_name(cell: str) -> bool:
@@ -128,7 +133,7 @@ def _fit(mark: str, rows: list[Row]) -> tuple[Any, ...]:
     """A good separator splits most rows, frees numbers or file names, and gives equal rows."""
 
     def is_free(cell: str) -> bool:
-        return is_number(cell) or (is_file_name(cell) and not set(cell) & set("\t;|"))
+        return is_value(cell) or (is_file_name(cell) and not set(cell) & set("\t;|"))
 
     split = [row.cells for row in rows if len(row.cells) > 1]
     if 2 * len(split) < len(rows) or not split:

@@ -13,7 +13,7 @@ from keras_capsules.data._contract import Options
 from keras_capsules.data._names import class_name
 from keras_capsules.data.layouts.tables import _columns
 from keras_capsules.data.layouts.tables._cells import MISSING
-from keras_capsules.data.layouts.tables._text import Row, Table, is_number
+from keras_capsules.data.layouts.tables._text import Row, Table, is_number, is_value
 
 FEWEST_VALUES = 9
 
@@ -38,7 +38,7 @@ def _unpacked(cell: str) -> list[str]:
 
 
 def _holds_values(row: Row) -> bool:
-    return sum(map(is_number, row.cells)) >= FEWEST_VALUES or any(map(_unpacked, row.cells[:20]))
+    return sum(map(is_value, row.cells)) >= FEWEST_VALUES or any(map(_unpacked, row.cells[:20]))
 
 
 def first_row(table: Table, options: Options) -> Row | None:
@@ -86,7 +86,7 @@ def _value_columns(
 
     def is_numeric(column: int) -> bool:
         cells = [row.cell(column) for row in rows[:20]]
-        return 2 * sum(is_number(c) or bool(MISSING.fullmatch(c)) for c in cells) > len(cells)
+        return 2 * sum(is_value(c) or bool(MISSING.fullmatch(c)) for c in cells) > len(cells)
 
     numeric = [c for c in range(width) if c not in stated and is_numeric(c)]
     if heading is None:
@@ -99,8 +99,9 @@ def _value_columns(
     large = {name: found for name, found in families.items() if len(found) >= FEWEST_VALUES}
     if not large or 2 * sum(map(len, large.values())) < len(numeric):
         return [numeric]
-    if len(large) == 1 and re.fullmatch(r"pixel\W?_?#", name := next(iter(large))):
-        return [sorted(large[name], key=lambda c: int(re.sub(r"\D", "", heading[c])))]
+    for found in large.values():  # pixel2 comes before pixel10, wherever it stands
+        if all(re.fullmatch(r"[^\d.-]*\d+\D*", heading[c]) for c in found):
+            found.sort(key=lambda c: int(re.sub(r"\D", "", heading[c])))
     if len(set(map(len, large.values()))) == 1:
         return list(large.values())
     return [sorted(c for found in large.values() for c in found)]
@@ -147,17 +148,19 @@ def read(path: Path, options: Options, *, gaps: bool = False) -> ValueRows:
         else:
             arrays.append(_numbers(path, frame[places], commas, gaps))
         texts.append(frame[others].astype(object).fillna("").map(str.strip).astype(object))
-    values = np.concatenate(arrays)
+    values, text = np.concatenate(arrays), pd.concat(texts)
+    if _columns.ends_in_totals(path, text):
+        values, text = values[:-1], text[:-1]
     if len(channels) > 1:
         values = values.reshape(len(values), len(channels), -1).swapaxes(1, 2)
-    return ValueRows(heading, places, values, pd.concat(texts), stated)
+    return ValueRows(heading, places, values, text, stated)
 
 
 def _has_decimal_commas(cells: list[str]) -> bool:
     """Not if the commas could as well mark thousands."""
     marked = [cell for cell in cells if "," in cell]
     thousands = all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in marked)
-    return not thousands and not any("." in cell for cell in cells)
+    return not thousands and not any(cell.rfind(".") > cell.rfind(",") for cell in cells)
 
 
 def _data_rows(frame: Any, heading: list[str] | None, last: int) -> Any:
@@ -189,7 +192,7 @@ def _numbers(path: Path, frame: Any, commas: bool, gaps: bool) -> np.ndarray:
     values[:, plain] = frame.loc[:, plain].to_numpy("float32")
     if worded:
         cells = pd.Series(frame[worded].to_numpy().ravel()).astype(str).str.strip()
-        numbers = pd.to_numeric(cells.str.replace(",", ".") if commas else cells, errors="coerce")
+        numbers = pd.to_numeric(_plain(cells, commas), errors="coerce")
         wrong = numbers.isna() & ~(cells.str.lower().eq("nan") & gaps)
         if wrong.any():
             line = frame.index[wrong.idxmax() // len(worded)]
@@ -199,6 +202,16 @@ def _numbers(path: Path, frame: Any, commas: bool, gaps: bool) -> np.ndarray:
             )
         values[:, ~plain] = numbers.to_numpy("float32").reshape(len(frame), -1)
     return _compact(values)
+
+
+def _plain(cells: Any, commas: bool) -> Any:
+    """Without the marks between thousands, where a decimal mark shows which they are."""
+    cells = cells.str.replace("\N{MINUS SIGN}", "-").str.normalize("NFKC")
+    marks, point = (" '.", ",") if commas else (" ',", ".")
+    grouped = cells.str.fullmatch(rf"-?\d{{1,3}}([{marks}]\d{{3}})+[{point}]\d+")
+    return cells.mask(grouped, cells.str.replace(f"[{marks}]", "", regex=True)).str.replace(
+        point, "."
+    )
 
 
 def _from_cells(path: Path, cells: Any, count: int) -> np.ndarray:
