@@ -160,7 +160,7 @@ AUGMENTATIONS = {
     "light": Augmentation(_draw_light, _light),
     "cutout": Augmentation(_draw_cutout, _cutout),
 }
-USUAL = {"signal": ("shift",), "image": ("shift",), "volume": ("shift",)}
+USUAL = {"signal": ("shift", "warp", "light"), "image": ("shift",), "volume": ("shift",)}
 
 
 @functools.cache

@@ -8,13 +8,14 @@ import keras
 
 from keras_capsules import _checks
 from keras_capsules._backend import Tensor
+from keras_capsules._samples import kind_of
 from keras_capsules.models import _stems
 from keras_capsules.models._scaling import scaling_for
 from keras_capsules.models._task import checked_task
 
-# The default STM-CapsNet's head: 16 types of 8, and 5 matrices for each type to capsules of 16.
+# The default STM-CapsNet's head: 16 types of 8, and for each type and region a matrix to 16.
 _PRIMARY_FILTERS = 16 * 8
-_WEIGHTS_PER_CLASS = 5 * _PRIMARY_FILTERS * 16
+_WEIGHTS_PER_CLASS = _PRIMARY_FILTERS * 16
 _PAPER_FILTERS = 32 * 8
 
 
@@ -34,7 +35,8 @@ def plain_cnn(
     """STM-CapsNet's stem, with a strided convolution and a dense layer in place of capsules.
 
     It is a plain, uncompiled Keras model from pixels to probabilities: a softmax, or
-    with `multi_label` a sigmoid for each class.
+    with `multi_label` a sigmoid for each class. A signal's features are averaged over time, as in
+    the one region that STM-CapsNet has for signals.
 
     Args:
         input_shape, num_classes, stem, stem_filters, multi_label, pixel_range, standardize: As in
@@ -71,7 +73,10 @@ def plain_cnn(
         name="head_conv",
     )
     x = keras.layers.ReLU()(_stems.FusedBatchNormalization(momentum=0.9, name="head_norm")(x))
-    x = keras.layers.Flatten("channels_last")(x)
+    signal = kind_of(task.image_shape) == "signal"
+    x = (keras.layers.GlobalAveragePooling1D if signal else keras.layers.Flatten)("channels_last")(
+        x
+    )
     x = keras.layers.Dropout(_checks.number("dropout", dropout, high=0.95))(x)
     scores = keras.layers.Dense(
         task.num_classes,
@@ -88,8 +93,7 @@ def plain_cnn(
 def _matching_filters(features: Tensor, classes: int) -> int:
     *grid, channels = features.shape[1:]
     attention = channels * channels // 4
-    wanted = attention + channels * _PRIMARY_FILTERS + classes * _WEIGHTS_PER_CLASS
-    for_each_filter = 3 ** len(grid) * channels + classes * math.prod(
-        -(-side // 2) for side in grid
-    )
+    regions, places = (1, 1) if len(grid) == 1 else (5, math.prod(-(-side // 2) for side in grid))
+    wanted = attention + channels * _PRIMARY_FILTERS + classes * regions * _WEIGHTS_PER_CLASS
+    for_each_filter = 3 ** len(grid) * channels + classes * places
     return 8 * max(round(wanted / for_each_filter / 8), 1)

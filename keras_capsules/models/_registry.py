@@ -123,10 +123,11 @@ _MATRIX_SPACE = {
     "margin_end": (0.5, 1.0),
 }
 _COMPACT = {"arguments": {"stem": "compact"}}
-_FEW_TYPES = {"arguments": {"capsule_types": (8, 8, 8)}, "batch_size": 16}
+_ONE_REGION = {"arguments": {"num_shared_matrices": 1}}  # an event counts wherever it comes
+_FEW_TYPES = {"arguments": {"capsule_types": (8, 8, 8)}, "batch_size": 16, "learning_rate": 1e-2}
 
 register_model("capsnet", CapsNet, recipe=_COMPACT, space=_VECTOR_SPACE)
-register_model("stm", STMCapsNet, recipe=_COMPACT, space=_stm_space)
+register_model("stm", STMCapsNet, recipe={**_COMPACT, "signal": _ONE_REGION}, space=_stm_space)
 register_model(
     "matrix",
     MatrixCapsNet,
