@@ -95,6 +95,18 @@ def splits_within_class_folders(root):
 
 
 @writer
+def split_folders_with_a_level_of_any_name(root):
+    pictures(root, lambda i: f"{SPLITS[i]}/MRI/{name(i)}/{i}.png")
+    return Case(root, "folders", test=IN_TEST)
+
+
+@misread
+def class_folders_with_masks(root):
+    pictures(root, lambda i: f"{name(i)}/masks/{i}.png", X // 128)
+    return Case(pictures(root, lambda i: f"{name(i)}/images/{i}.png"), "folders")
+
+
+@writer
 def classes_that_sound_like_splits(root):
     classes = np.array(["bullet train", "car", "test tube"])[Y]
     pictures(root, lambda i: f"{classes[i]}/source {Y[i]}{i % 2}/{i}.png")

@@ -72,6 +72,7 @@ def test_every_command_and_a_killed_run(backend, tmp_path, cli):
 
 def test_the_quick_device_check(tmp_path):
     script, env = ROOT / "benchmarks/device_check.py", without_tensorflow(tmp_path, "jax")
+    env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "0"  # it trains, which is then several times slower
     output = run(sys.executable, script, "--quick", env=env).stdout
     rows = [line.strip("| ").split(" | ") for line in output.splitlines() if "| stm" in line]
     assert [(row[1], row[-1]) for row in rows] == [("textbook", "ok"), ("float32", "ok")]

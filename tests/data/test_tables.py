@@ -201,3 +201,26 @@ def test_a_line_past_the_limit_is_refused(tmp_path):
     (tmp_path / "t.csv").write_text("1," * _text.MAX_LINE)
     with pytest.raises(ValueError, match="a line of over 16,777,216"):
         data.load(tmp_path / "t.csv")
+
+
+def test_a_test_table_without_the_label_column_has_no_labels(folder):
+    table(folder / "train.csv", ("id", "sex", "label"), lambda i: (f"s{i}", i % 2, Y[i]), range(40))
+    table(folder / "test.csv", ("id", "sex"), lambda i: (f"s{i}", i % 2), range(40, COUNT))
+    with pytest.warns(UserWarning, match=r"no labels.*test\.csv"):
+        assert labels_by_row(data.load(folder), X[:40]) == list(Y[:40].astype(str))
+
+
+def test_flags_may_be_minus_one_but_not_uncertain(folder):
+    file = table(folder / "t.csv", ("id", "a", "b"), lambda i: (f"s{i}", i % 2 * 2 - 1, 1))
+    assert labels_by_row(data.load(file)) == ["b", "a+b"] * (COUNT // 2)
+    table(file, ("id", "a", "b"), lambda i: (f"s{i}", Y[i] - 1, 1))
+    with pytest.raises(ValueError, match="must each hold 0 or 1"):
+        data.load(file, label_column="a,b")
+
+
+def test_two_columns_beside_signals_that_could_be_labels(tmp_path):
+    heading = ("patient", *(f"s{n}" for n in range(23)), "diagnosis")
+    file = table(tmp_path / "t.csv", heading, lambda i: (f"p{i // 4}", *SIGNALS[i, :, 0], name(i)))
+    with pytest.raises(ValueError, match="unclear which holds the labels"):
+        data.load(file)
+    assert labels_by_row(data.load(file, group_column="patient"), SIGNALS) == list(NAMES[Y])

@@ -11,7 +11,7 @@ import numpy as np
 from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import option, split_in_name
 from keras_capsules.data.layouts import _files
-from keras_capsules.data.layouts.tables import _choosing, _columns, _named_files
+from keras_capsules.data.layouts.tables import _choosing, _columns, _headings, _named_files
 from keras_capsules.data.layouts.tables._named_files import NamedFiles
 
 # Not sure enough to be taken for the labels, but enough to doubt that the folders are.
@@ -44,21 +44,34 @@ class FileTable(Layout):
             return names is not None and (len(_choosing.leading(path)) == 1 or names.fits(options))
 
         tables = _choosing.by_split(path, suits, "file names with labels")
-        contents = _choosing.joined(tables, lambda t, split: _rows(found(t), split, options))
+        titles = set(found(tables["train"]).heading or ())
+
+        def rows(table: Path, split: str) -> tuple[Part, np.ndarray | None, str]:
+            own = found(table).heading
+            if own and set(own) < titles and set(own).isdisjoint(labelled):
+                raise _headings.UnlabelledError  # its other columns are not the labels
+            return _rows(found(table), split, options, labelled)
+
+        labelled: set[str] = set()
+        contents = _choosing.joined(tables, rows)
         _check_apart(contents, path)
         contents.parts = {split: _merged(part, path) for split, part in contents.parts.items()}
         return contents
 
 
-def _rows(files: NamedFiles, own: str, options: Options) -> tuple[Part, np.ndarray | None, str]:
+def _rows(
+    files: NamedFiles, own: str, options: Options, labelled: set[str]
+) -> tuple[Part, np.ndarray | None, str]:
+    """Adds the label columns' headings to `labelled`."""
     table = files.table.path
     columns = _columns.Columns(table, files.heading, files.frame(), options)
     columns.take("files", [files.column])
-    stated = _columns.stated_labels(table, files.heading, files.width, options)
+    stated = _headings.stated_labels(table, files.heading, files.width, options)
     if files.column in stated:
         raise ValueError(f"{table} has its file names in that column. Name another as the labels.")
     groups, splits = columns.groups(), columns.splits(stated)
     labels, cells = columns.labels(stated), columns.frame[files.column]
+    labelled.update(map(columns.title, columns.used["labels"]))
     columns.complain(cells == "", "the row needs a file name and a label. Complete or remove it.")
     hints = columns.frame.to_numpy() if files.width < 10 else labels
     paths = [
@@ -110,13 +123,13 @@ def _refuse_if_at_odds(table: Path, root: Path) -> None:
     """Folders and labels may name the classes differently, but must sort the files alike."""
     files = _named_files.found_in(table, Options())
     titles = files.heading or [] if files else []
-    sure = [title for title in titles if _columns.LABEL_HEADING.fullmatch(title)]
+    sure = [title for title in titles if _headings.LABEL_HEADING.fullmatch(title)]
     likely = sure or [title for title in titles if title.lower() in _LIKELY_LABELS]
     if files is None or not likely:
         return
     try:
         with warnings.catch_warnings(action="ignore"):
-            part = _rows(files, "train", Options(label_column=likely[:1]))[0]
+            part = _rows(files, "train", Options(label_column=likely[:1]), set())[0]
     except ValueError:
         return
     pairs = set()

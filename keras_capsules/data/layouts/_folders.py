@@ -33,7 +33,7 @@ class Folders(Layout):
         for split, folders in classes.items():
             part = Part([], [])
             for name, folder in folders:
-                found = [str(file) for file in sample_files(folder, suffixes)]
+                found = [str(file) for file in sample_files(_without_masks(folder), suffixes)]
                 if not found and split == "train":
                     raise ValueError(
                         f"The class folder {folder} is empty: it holds no {', '.join(suffixes)} "
@@ -43,7 +43,7 @@ class Folders(Layout):
                 part.labels += [[name]] * len(found)
             if part.samples:
                 contents.parts[split] = part
-                example = folders[0][1].relative_to(path).as_posix()
+                example = _without_masks(folders[0][1]).relative_to(path).as_posix()
                 contents.notes.append(f"Folders for {split}: {example} and those like it.")
         if options.layout is None:
             _warn_of_other_readings(root, [name for name, _ in classes.get("train", [])])
@@ -73,7 +73,15 @@ def _classes(root: Path) -> Classes:
         return {"train": [(folder.name, folder) for folder in subfolders(root)]}
     if unused := [f.name for f in subfolders(root) if f not in splits.values()]:
         warnings.warn(f"Not used, as no split with class folders: {listing(unused)}", stacklevel=5)
-    return {s: [(f.name, f) for f in class_folders(folder)] for s, folder in splits.items()}
+    found = {split: class_folders(folder) for split, folder in splits.items()}
+    while all(len(f) == 1 and len(subfolders(f[0])) > 1 for f in found.values()):  # train/MRI/...
+        found = {split: subfolders(folders[0]) for split, folders in found.items()}
+    return {split: [(f.name, f) for f in folders] for split, folders in found.items()}
+
+
+def _without_masks(folder: Path) -> Path:
+    inner = {f.name.lower(): f for f in subfolders(folder)}
+    return inner["images"] if inner.keys() == {"images", "masks"} else folder
 
 
 def _flat_splits(root: Path) -> bool:
@@ -115,7 +123,7 @@ def _warn_of_other_readings(root: Path, classes: list[str]) -> None:
     if beside := named(root, DATA_FILES):
         warnings.warn(
             f"The classes come from the folders in {root}. To use {beside[0].name} instead, give "
-            f"its path; {settle}",
+            f"its path or name its label column; {settle}",
             stacklevel=5,
         )
     elif len(classes) > 1 and all(map(is_storage, classes)):

@@ -11,7 +11,7 @@ from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import class_name, listing, option
 from keras_capsules.data._values import joint, span_of
 from keras_capsules.data.layouts import _files
-from keras_capsules.data.layouts.tables import _choosing, _columns, _value_rows
+from keras_capsules.data.layouts.tables import _choosing, _columns, _headings, _value_rows
 from keras_capsules.data.layouts.tables._text import Table
 from keras_capsules.data.layouts.tables._value_rows import ValueRows
 
@@ -60,16 +60,16 @@ def _label_columns(
 ) -> list[int]:
     """Empty where the headings settle it. An end column is moved out of the values."""
     free = columns.candidates()
-    if any(_columns.LABEL_HEADING.fullmatch(columns.title(c)) for c in free):
+    if any(_headings.LABEL_HEADING.fullmatch(columns.title(c)) for c in free):
         return []
     likely = [c for c in free if columns.is_class_like(c)]
     repeating = [c for c in free if columns.frame[c].duplicated().any()]
     if earlier and not free and len(found.places) == len(earlier[0].places):
-        raise _columns.UnlabelledError
+        raise _headings.UnlabelledError
     if earlier and earlier[0].stated and earlier[0].heading == found.heading:
         label = earlier[0].stated[0]  # the other splits follow the training table
     elif likely or len(repeating) == 1:
-        if len(likely) > 1 and likely[0] != 0:
+        if len(likely) > 1 and (likely[0] != 0 or found.values.dtype != np.uint8):
             return []
         label = (likely or repeating)[0]
         if len(likely) > 1:
@@ -101,7 +101,7 @@ def end_with_labels(found: ValueRows, path: Path) -> int:
         )
     choose = f"state {option('label_column')} as first or last, or add a heading `label`."
     if not (first or last):
-        raise _columns.UnlabelledError(
+        raise _headings.UnlabelledError(
             f"{path} has no label column: neither end holds a few whole numbers. Add one, {choose}"
         )
     if first == last:

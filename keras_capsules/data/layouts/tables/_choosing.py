@@ -10,8 +10,8 @@ from keras_capsules.data._contract import Contents, Options, Part
 from keras_capsules.data._names import listing, split_in_name, splits_in_name
 from keras_capsules.data._sample_files import subfolders
 from keras_capsules.data.layouts import _files
-from keras_capsules.data.layouts.tables._columns import UnlabelledError
 from keras_capsules.data.layouts.tables._finding import holds_only_tables
+from keras_capsules.data.layouts.tables._headings import UnlabelledError
 
 _TABLES = r"\.(csv|tsv)$"
 

@@ -11,85 +11,20 @@ import numpy as np
 from keras_capsules.data._contract import Options
 from keras_capsules.data._names import class_name, listing, option, split_in_name, words
 from keras_capsules.data.layouts.tables import _cells
-from keras_capsules.data.layouts.tables._text import Row, is_number
-
-LABEL_HEADING = re.compile(
-    r"(label|class|classe|categor(y|ie)|target|tag)s?[ _]?(\d*|name|id)|y", re.I
+from keras_capsules.data.layouts.tables._headings import (
+    INDEX_HEADING,
+    LABEL_HEADING,
+    UnlabelledError,
+    find,
+    is_counting,
 )
-INDEX_HEADING = re.compile(r"|#|id|idx|index|no\.?|row|unnamed: \d+(\.\d+)?", re.I)
+from keras_capsules.data.layouts.tables._text import is_number
 
 _SPLIT_HEADINGS = ("split", "set", "subset", "usage")
 _REMARKS = re.compile(
     r"(is[ _]?)?(verified|checked|reviewed|valid|test|train|flag(ged)?|augmented|duplicate)", re.I
 )
-_TOTALS = re.compile(r"((grand )?totals?|sum|mean|average):?", re.I)
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-
-
-class UnlabelledError(ValueError):
-    """As a competition's test table is."""
-
-
-def find(path: Path, heading: Sequence[str] | None, argument: str, name: str) -> int:
-    if heading is None:
-        raise ValueError(
-            f"{path} has no heading row, so {option(argument)} cannot name {name!r}. Add one."
-        )
-    places = [c for c, title in enumerate(heading) if title == name] or [
-        c for c, title in enumerate(heading) if title.casefold() == name.strip().casefold()
-    ]
-    if len(places) != 1:
-        error = UnlabelledError if argument == "label_column" and not places else ValueError
-        raise error(
-            f"{path} has {'several columns' if places else 'no column'} {name!r}, for "
-            f"{option(argument)}. Its header: {listing(heading)}"
-        )
-    return places[0]
-
-
-def stated_labels(
-    path: Path, heading: Sequence[str] | None, width: int, options: Options
-) -> list[int]:
-    names = options.label_column
-    if names is None:
-        return []
-    titles = [title.casefold() for title in heading or ()]
-    if isinstance(names, str) and names.strip().casefold() not in titles:
-        if names in ("first", "last"):
-            return [0 if names == "first" else width - 1]
-        names = names.split(",")
-    names = [names] if isinstance(names, str) else names
-    return [find(path, heading, "label_column", name) for name in names]
-
-
-def is_counting(values: Any) -> bool:
-    """Whether a column numbers the rows, from 0 or 1."""
-    cells = [class_name(value) for value in values]
-    return len(cells) > 3 and any(
-        cells == [str(n + start) for n in range(len(cells))] for start in (0, 1)
-    )
-
-
-def titles(heading: Row, below: Sequence[Row]) -> list[str]:
-    """NumPy starts a heading with #, and R gives its column of row numbers none."""
-    wider = all(len(row.cells) > len(heading.cells) for row in below)
-    numbered = wider and is_counting([row.cells[0] for row in below])
-    return [""] * numbered + [heading.cells[0].removeprefix("#").strip(), *heading.cells[1:]]
-
-
-def ends_in_totals(path: Path, frame: Any) -> bool:
-    """Whether the last row is a spreadsheet's summary."""
-    for _, cells in frame.items():
-        if (
-            len(cells)
-            and _TOTALS.fullmatch(cells.iloc[-1])
-            and (cells == cells.iloc[-1]).sum() == 1
-        ):
-            warnings.warn(
-                f"Not used, as it holds totals: {path}, line {frame.index[-1]}", stacklevel=2
-            )
-            return True
-    return False
 
 
 class Columns:
@@ -98,19 +33,22 @@ class Columns:
     def __init__(self, path: Path, heading: list[str] | None, frame: Any, options: Options) -> None:
         self.path, self.heading, self.frame, self.options = path, heading, frame, options
         self.free: list[int] = list(frame.columns)
-        self.used: dict[str, str] = {}
+        self.used: dict[str, list[int]] = {}
 
     def title(self, column: int) -> str:
         return self.heading[column] if self.heading and column < len(self.heading) else ""
 
     def take(self, role: str, columns: Sequence[int]) -> None:
         self.free = [c for c in self.free if c not in columns]
-        names = [repr(self.title(c)) if self.title(c) else f"no. {c + 1}" for c in columns]
-        many = f"{names[0]} to {names[-1]} ({len(names):,} columns)"
-        self.used[role] = ", ".join(names) if len(names) <= 8 else many
+        self.used[role] = list(columns)
 
     def note(self) -> str:
-        roles = "; ".join(f"{role} {titles}" for role, titles in self.used.items())
+        def listed(columns: list[int]) -> str:
+            names = [repr(self.title(c)) if self.title(c) else f"no. {c + 1}" for c in columns]
+            many = f"{names[0]} to {names[-1]} ({len(names):,} columns)"
+            return ", ".join(names) if len(names) <= 8 else many
+
+        roles = "; ".join(f"{role} {listed(columns)}" for role, columns in self.used.items())
         return f"Columns of {self.path.name}: {roles}."
 
     def complain(self, rows: Any, problem: str) -> None:
@@ -172,6 +110,12 @@ class Columns:
             names = np.array([self.title(c) for c in chosen])
             return [names[row].tolist() for row in self._flags(chosen)]
         cells = self.frame[chosen].to_numpy()
+        numeric = len(stated) > 1 and all(is_number(c) or not c for c in set(cells.ravel()))
+        if numeric and not all(LABEL_HEADING.fullmatch(self.title(c)) for c in chosen):
+            raise ValueError(
+                f"The columns {listing([self.title(c) for c in chosen])} of {self.path} must each "
+                "hold 0 or 1, for a class. Fill their gaps, and replace other numbers."
+            )
         parts = _cells.parted(set(cells.ravel()), self.options.label_separator, self.path)
         rows = [[name for cell in row for name in parts[cell]] for row in cells]
         self.complain(
@@ -189,9 +133,9 @@ class Columns:
         return rows
 
     def _is_flag(self, column: int) -> bool:
-        """0 and 1, or 1 and nothing."""
+        """0 and 1, -1 and 1, or 1 and nothing."""
         values = {class_name(value).lower() for value in set(self.frame[column])}
-        return values <= _FLAGS.keys() or values <= {"", "1", "x"}
+        return values <= _FLAGS.keys() or values <= {"", "1", "x"} or values <= {"-1", "1"}
 
     def _flags(self, columns: Sequence[int]) -> np.ndarray:
         cells = self.frame[list(columns)]

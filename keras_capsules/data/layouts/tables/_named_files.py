@@ -8,7 +8,7 @@ from typing import Any
 
 from keras_capsules.data._contract import Options
 from keras_capsules.data._names import class_name, listing, option, words
-from keras_capsules.data.layouts.tables import _columns, _top_rows
+from keras_capsules.data.layouts.tables import _headings, _top_rows
 from keras_capsules.data.layouts.tables._finding import Finder
 from keras_capsules.data.layouts.tables._text import Row, Table, is_file_name, is_number
 
@@ -32,7 +32,7 @@ class NamedFiles:
     def fits(self, options: Options) -> bool:
         """Whether it has the labels that the user has named."""
         try:
-            _columns.stated_labels(self.table.path, self.heading, self.width, options)
+            _headings.stated_labels(self.table.path, self.heading, self.width, options)
         except ValueError:
             return False
         return True
@@ -50,7 +50,7 @@ class NamedFiles:
         if self.heading:
             skipped |= (frame.iloc[:, : self.width] == self.heading).all(axis=1)
         frame = frame[~skipped]
-        frame = frame[:-1] if _columns.ends_in_totals(self.table.path, frame) else frame
+        frame = frame[:-1] if _headings.ends_in_totals(self.table.path, frame) else frame
         beyond = (frame.iloc[:, self.width :] != "").any(axis=1)
         if self.heading and beyond.any():
             warnings.warn(
@@ -101,7 +101,7 @@ def _candidates(path: Path, rows: list[Row], stated: str | None) -> dict[int, se
     """By column, the cells that could name files."""
     if stated is not None:
         top = next((r for r in rows if stated.casefold() in map(str.casefold, r.cells)), rows[0])
-        column = _columns.find(path, top.cells, "file_column", stated)
+        column = _headings.find(path, top.cells, "file_column", stated)
         return {column: {row.cell(column) for row in rows if row.line > top.line}}
     columns = range(max(len(row.cells) for row in rows))
     cells = {c: {row.cell(c) for row in rows} for c in columns}
@@ -122,10 +122,10 @@ def _likeliest(tried: list[NamedFiles], hits: dict[int, set[str]]) -> NamedFiles
         named = hits[files.column]
         return (
             title is None or not re.fullmatch(r"|unnamed.*|.*mask.*", title, re.I),
-            not _columns.LABEL_HEADING.fullmatch(title or ""),
+            not _headings.LABEL_HEADING.fullmatch(title or ""),
             any(map(is_file_name, named)),
             not _top_rows.FILE_WORDS.isdisjoint(words(title or "")),
-            not _columns.is_counting([row.cell(files.column) for row in rows]),
+            not _headings.is_counting([row.cell(files.column) for row in rows]),
             len(named),
         )
 

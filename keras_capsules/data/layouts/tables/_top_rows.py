@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from keras_capsules.data._names import words
-from keras_capsules.data.layouts.tables import _columns
+from keras_capsules.data.layouts.tables import _headings
 from keras_capsules.data.layouts.tables._text import Row
 
 FILE_WORDS = {"file", "files", "filename", "filenames", "filepath", "filepaths", "path", "fname"}
@@ -37,7 +37,7 @@ def laid_out(rows: list[Row], column: int, named: set[str], stated: Sequence[str
         return (
             any(title.casefold() in stated for title in titles),
             not filelike and not {"id", "name", *FILE_WORDS}.isdisjoint(name),
-            any(len(title) > 1 and _columns.LABEL_HEADING.fullmatch(title) for title in titles),
+            any(len(title) > 1 and _headings.LABEL_HEADING.fullmatch(title) for title in titles),
             not is_data(row),
         )
 
@@ -47,7 +47,7 @@ def laid_out(rows: list[Row], column: int, named: set[str], stated: Sequence[str
         return Top(None, [], next(filter(is_data, above), below[0]))
     rest = rows[rows.index(heading) + 1 :]
     units = rest[:1] if rest[0] in above and (_is_units(rest[0]) or not is_data(rest[0])) else []
-    return Top(_columns.titles(heading, rest[len(units) :]), units, rest[len(units)])
+    return Top(_headings.titles(heading, rest[len(units) :]), units, rest[len(units)])
 
 
 def _pattern(cell: str) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_capsules.data._contract import Options
 from keras_capsules.data._names import class_name
-from keras_capsules.data.layouts.tables import _columns
+from keras_capsules.data.layouts.tables import _headings
 from keras_capsules.data.layouts.tables._cells import MISSING
 from keras_capsules.data.layouts.tables._text import Row, Table, is_number, is_value
 
@@ -57,7 +57,7 @@ def _is_heading(row: Row, below: Sequence[Row], options: Options) -> bool:
         return len(numbers) >= FEWEST_VALUES - 2 and bool((np.diff(numbers) > 0).all())
 
     def is_title(column: int, cell: str) -> bool:
-        usual = len(cell) > 1 and _columns.LABEL_HEADING.fullmatch(cell) and not cell[-1].isdigit()
+        usual = len(cell) > 1 and _headings.LABEL_HEADING.fullmatch(cell) and not cell[-1].isdigit()
         alone = all(other.cell(column) != cell for other in below)
         return bool(usual or cell == options.label_column) and alone
 
@@ -74,9 +74,10 @@ def _heading(table: Table, first: Row) -> list[str] | None:
         return None
 
     def evidence(row: Row) -> tuple[Any, ...]:
-        return len(set(row.cells)), any(map(_columns.LABEL_HEADING.fullmatch, row.cells)), -row.line
+        labelled = any(map(_headings.LABEL_HEADING.fullmatch, row.cells))
+        return len(set(row.cells)), labelled, -row.line
 
-    return _columns.titles(max(above, key=evidence), table.head[table.head.index(first) :])
+    return _headings.titles(max(above, key=evidence), table.head[table.head.index(first) :])
 
 
 def _value_columns(
@@ -90,9 +91,9 @@ def _value_columns(
 
     numeric = [c for c in range(width) if c not in stated and is_numeric(c)]
     if heading is None:
-        return [[c for c in numeric if c or not _columns.is_counting([r.cells[0] for r in rows])]]
+        return [[c for c in numeric if c or not _headings.is_counting([r.cells[0] for r in rows])]]
     families = collections.defaultdict(list)
-    titles = (_columns.LABEL_HEADING, _columns.INDEX_HEADING)
+    titles = (_headings.LABEL_HEADING, _headings.INDEX_HEADING)
     numeric = [c for c in numeric if not any(rule.fullmatch(heading[c]) for rule in titles)]
     for column in numeric:
         families[re.sub(r"-?\d+([.,]\d+)?(e[-+]\d+)?", "#", heading[column].lower())].append(column)
@@ -122,9 +123,9 @@ def read(path: Path, options: Options, *, gaps: bool = False) -> ValueRows:
     width = (
         len(heading or ()) or collections.Counter(len(r.cells) for r in rows).most_common()[0][0]
     )
-    stated = _columns.stated_labels(path, heading, width, options)
+    stated = _headings.stated_labels(path, heading, width, options)
     named = [
-        _columns.find(path, heading, argument, name)
+        _headings.find(path, heading, argument, name)
         for argument in ("split_column", "group_column")
         if (name := getattr(options, argument)) not in (None, "none")
     ]
@@ -149,7 +150,7 @@ def read(path: Path, options: Options, *, gaps: bool = False) -> ValueRows:
             arrays.append(_numbers(path, frame[places], commas, gaps))
         texts.append(frame[others].astype(object).fillna("").map(str.strip).astype(object))
     values, text = np.concatenate(arrays), pd.concat(texts)
-    if _columns.ends_in_totals(path, text):
+    if _headings.ends_in_totals(path, text):
         values, text = values[:-1], text[:-1]
     if len(channels) > 1:
         values = values.reshape(len(values), len(channels), -1).swapaxes(1, 2)
