@@ -16,7 +16,10 @@ parser.add_argument("images", nargs="+")
 args = parser.parse_args()
 
 folder = args.model / "saved_model" if (args.model / "saved_model").is_dir() else args.model
-low, high = json.loads((folder / "assets.extra/classes.json").read_text())["pixel_range"]
+about = json.loads((folder / "assets.extra/classes.json").read_text())
+if about.get("raw_values"):
+    parser.error("this model takes values as they are stored: pass it float32 arrays of them")
+low, high = about["pixel_range"]
 model = tf.saved_model.load(str(folder))
 serve = model.signatures["serving_default"]
 _, height, width, channels = serve.inputs[0].shape

@@ -27,6 +27,8 @@ parser.add_argument("images", nargs="+")
 args = parser.parse_args()
 
 about = json.loads(args.model.with_suffix(".classes.json").read_text())
+if about.get("raw_values"):
+    parser.error("this model takes values as they are stored: pass it float32 arrays of them")
 low, high = about["pixel_range"]
 run = Interpreter(str(args.model)).get_signature_runner()
 shape = run.get_input_details()["image"]["shape"][1:]

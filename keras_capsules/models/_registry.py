@@ -32,7 +32,8 @@ class NamedModel:
         """With the defaults for this kind of sample over the general ones."""
         own = self.recipe.get(kind_of(shape), {})
         arguments = {**self.recipe.get("arguments", {}), **own.get("arguments", {})}
-        return replace(self, recipe={**self.recipe, **own, "arguments": arguments})
+        general = {key: value for key, value in self.recipe.items() if key not in _KINDS}
+        return replace(self, recipe={**general, **own, "arguments": arguments})
 
 
 _models: dict[str, NamedModel] = {}

@@ -189,7 +189,7 @@ def test_fused_normalisation_equals_the_plain_one():
             lambda: kc.MatrixCapsNet((16, 28, 1), 10, stem="paper"),
             'too small.*17x17.*stem="compact"',
         ),
-        (lambda: kc.CapsNet((28, 28), 10), r"\(height, width, channels\)"),
+        (lambda: kc.CapsNet((784,), 10), r"\(height, width, channels\)"),
         (lambda: kc.CapsNet((224, 224, 3), 10), '443M routing weights.*stem="compact"'),
         (lambda: kc.MatrixCapsNet((224, 224, 3), 10, stem="paper"), "vote values.*compact"),
         (lambda: kc.CapsNet((28, 28, 1), 1), "`num_classes`.*at least 2"),

@@ -138,11 +138,12 @@ def test_a_registered_model_brings_its_recipe(images, tmp_path, monkeypatch, no_
             models.register_model(*arguments)
 
 
+@pytest.mark.parametrize("shape", [(20, 19, 3), (40, 2), (9, 8, 7, 1)])
 @pytest.mark.parametrize("name", models.model_names())
-def test_every_named_model_builds_from_its_entry(name):
-    entry = _registry.named_model(name)
-    model = entry.build((20, 19, 3), 4, **entry.recipe.get("arguments", {}))
-    assert (model.input_shape, model.output_shape) == ((None, 20, 19, 3), (None, 4))
+def test_every_named_model_builds_from_its_entry(name, shape):
+    entry = _registry.named_model(name).for_shape(shape)
+    model = entry.build(shape, 4, **entry.recipe["arguments"])
+    assert (model.input_shape, model.output_shape) == ((None, *shape), (None, 4))
     assert training.Recipe(model=name, **entry.recipe).model == name
 
 
@@ -163,6 +164,7 @@ def test_the_cnn_has_the_same_stem_and_about_as_many_parameters(shape, classes, 
     assert stems[0] == stems[1] != []
 
 
+@pytest.mark.filterwarnings("ignore:.*test samples are also")  # there are only eight pictures
 def test_the_cnn_learns_several_labels_with_muon(tmp_path, no_export):
     y = np.random.default_rng(0).integers(2, size=(200, 3))
     np.savez(
