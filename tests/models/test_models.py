@@ -99,6 +99,7 @@ def test_looking_inside(kind):
     [("mixed_float16", False), tensorflow_only("mixed_bfloat16", False), ("float32", True)],
 )
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The pixels look like")
 def test_zero_and_huge_images_stay_finite(kind, dtype, xla):
     keras.config.set_dtype_policy(dtype)
     model = tiny_model(kind)
