@@ -65,13 +65,19 @@ def _import_backend(backend: str) -> None:
 
 def _run(args: Namespace) -> None:
     from keras_capsules import _memory
-    from keras_capsules.cli import _fitting, _importing, _inspect, _report, _using
+    from keras_capsules.cli import _compare, _fitting, _importing, _inspect, _report, _using
 
     if not args.debug:
         warnings.showwarning = _show_warning
         for name in ("tensorflow", "absl"):
             logging.getLogger(name).setLevel(logging.ERROR)
-    modules = {"train": _fitting, "tune": _fitting, "report": _report, "inspect": _inspect}
+    modules = {
+        "train": _fitting,
+        "tune": _fitting,
+        "report": _report,
+        "inspect": _inspect,
+        "compare": _compare,
+    }
     try:
         for file in args.imports:
             _importing.import_file(file)

@@ -10,7 +10,17 @@ _DATA = (
     "a folder of class folders; a CSV, .npz, .npy or .mat file; a folder of such files, or of "
     "UCR, IDX or smallNORB files; or a tensorflow-datasets name"
 )
-_MODEL = "a run folder, a .keras file, a SavedModel or a .tflite file"
+_MODEL = "a run folder, a .keras file, a SavedModel, or a .tflite or .onnx file"
+_METRICS = (
+    "accuracy",
+    "balanced_accuracy",
+    "macro_precision",
+    "macro_recall",
+    "macro_specificity",
+    "macro_f1",
+    "auc",
+    "average_precision",
+)
 
 
 def _value(text: str) -> Any:
@@ -111,6 +121,23 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
     add("--class-weights", action="store_true", default=None, help="weigh all classes equally")
     add("--precision", choices=("float32", "mixed_float16", "mixed_bfloat16"))
     add("--seed", type=int, metavar="N", help="for splits, weights and batches (default: 0)")
+    add(
+        "--monitor",
+        choices=_METRICS,
+        metavar="METRIC",
+        help=f"picks the best epoch or trial: {', '.join(_METRICS)} (default: accuracy)",
+    )
+
+    add = parser.add_argument_group("a pretrained backbone").add_argument
+    add(
+        "--backbone",
+        metavar="NAME",
+        help="a KerasHub preset such as hf://timm/resnet18.a1_in1k, a name in keras.applications, "
+        "a preset's folder, a .keras file or a run folder",
+    )
+    add("--backbone-size", type=int, metavar="SIDE", help="of the images it sees (default: 160)")
+    add("--frozen-epochs", type=int, metavar="N", help="how many of the epochs train only the head")
+    add("--fine-tuning-rate", type=float, metavar="RATE", help="for the others (default: 2e-4)")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -150,6 +177,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = train.add_argument_group("the run").add_argument
     add("--resume", action="store_true", help="go on with the run in --output-dir")
     add("--overwrite", action="store_true", help="replace the run in --output-dir")
+    add("--folds", type=int, metavar="K", help="cross-validate over all the samples")
     add("--patience", type=int, metavar="N", help="stop after N epochs without improvement")
     add("--tensorboard", action="store_true", help="write logs into the run folder")
     add("--checkpoint-minutes", type=float, default=3.0, metavar="M", help="default: 3")
@@ -168,21 +196,23 @@ def make_parser() -> argparse.ArgumentParser:
         help="fix (3), list (1,5,none) or narrow (0.001:0.01) a hyperparameter; may be repeated",
     )
 
-    evaluate = command("evaluate", "print a model's accuracy on test data")
+    evaluate = command("evaluate", "print a model's metrics on test data")
     evaluate.add_argument("model", type=Path, metavar="MODEL", help=_MODEL)
     evaluate.add_argument("source", nargs="?", metavar="DATA", help=f"{_DATA} (default: the run's)")
+    evaluate.add_argument("--split", choices=("train", "validation", "test"), help="default: test")
     _add_reading(evaluate)
 
     add = command("predict", "classify samples, and write CSV to standard output").add_argument
     add("model", type=Path, metavar="MODEL", help=_MODEL)
     add("images", type=Path, nargs="+", metavar="FILE_OR_FOLDER", help="also a table or an array")
     add("--scores", action="store_true", help="add a column for each class")
+    add("--probabilities", action="store_true", help="add each class's calibrated probability")
     add("--skip-unreadable", action="store_true", help="succeed even if some images are bad")
 
-    export = command("export", "write a TFLite file or a SavedModel")
+    export = command("export", "write a TFLite file, an ONNX file or a SavedModel")
     add = export.add_argument
     add("model", type=Path, metavar="MODEL", help="a run folder or a .keras file")
-    add("output", type=Path, metavar="OUTPUT", help="a .tflite file, or a SavedModel's folder")
+    add("output", type=Path, metavar="OUTPUT", help="a .tflite or .onnx file, or a folder")
     add("--quantization", choices=("float16", "dynamic", "int8"), help="default: float32")
     add("--data", dest="source", metavar="DATA", help="to calibrate int8, and to check accuracy")
     add("--max-accuracy-loss", type=float, metavar="POINTS", help="default: 0.5; int8: 1")
@@ -194,4 +224,10 @@ def make_parser() -> argparse.ArgumentParser:
     add("--output", type=Path, metavar="FILE", help="default: RUN/report.html")
     add("--data", dest="source", metavar="DATA", help="the run's data, if it has moved")
     add("--overwrite", action="store_true", help="replace the page")
+
+    add = command("compare", "set finished runs side by side, in a table and a plot").add_argument
+    add("runs", type=Path, nargs="+", metavar="RUN", help="each is compared with the first")
+    add("--metric", choices=_METRICS, metavar="METRIC", help="default: the first run's --monitor")
+    add("--output", type=Path, metavar="FILE", help="default: a new comparison.png")
+    add("--overwrite", action="store_true", help="replace the picture")
     return parser

@@ -7,7 +7,17 @@ from helpers import ROOT
 
 SOURCE = ROOT / "keras_capsules"
 # Each may import only from those in later groups, and from the modules at the top level.
-ORDER = ["cli", "tuning", "training", "export plotting data", "models", "layers", "routing", "ops"]
+ORDER = [
+    "cli",
+    "tuning",
+    "training",
+    "export plotting data",
+    "evaluation",
+    "models",
+    "layers",
+    "routing",
+    "ops",
+]
 RANKS = {name: rank for rank, group in enumerate(ORDER) for name in group.split()}
 FILES = [file for file in SOURCE.rglob("*.py") if file != SOURCE / "__init__.py"]
 

@@ -14,7 +14,8 @@ from keras_capsules._files import read_json, unused_paths
 from keras_capsules._locking import FolderInUseError, locked
 from keras_capsules.cli._importing import builder_in
 from keras_capsules.data._runs import reload
-from keras_capsules.training import _devices
+from keras_capsules.models.backbones import _loading, _sources
+from keras_capsules.training import _defaults, _devices
 from keras_capsules.training._choosing import choose
 from keras_capsules.training._recipes import Recipe, check_settings, stated_settings
 from keras_capsules.training._run_folder import RunFolder
@@ -55,8 +56,21 @@ def _settings(args: Namespace, plan: Path | None = None) -> tuple[Recipe, Any, d
     for imported in args.imports:  # a stored label counts only for a file that the user named
         if build is None and imported.name == file:
             build = builder_in(imported, function)
-    check_settings(choose(recipe, build)[1], arguments)  # before a long load
+    entry = choose(recipe, build)[1]
+    check_settings(entry, arguments)  # before a long load
+    _defaults.check_backbone(recipe, entry)
+    if recipe.folds:  # a fold's settings can start a new cross-validation
+        loading.pop("fold", None)
+    if recipe.backbone and plan is None and not loading:
+        loading = _photo_size(recipe.backbone, recipe.backbone_size)
     return recipe, build, {"seed": recipe.seed, **loading, **given(args, data.load)}
+
+
+def _photo_size(backbone: str, side: int | None) -> dict[str, Any]:
+    """Have large images loaded at the size in which the backbone sees them."""
+    fixed = _sources.find(backbone).fixed_size
+    size = [side] * 2 if side else fixed or [_loading.USUAL_SIDE] * 2
+    return {"large_image_size": size} if len(size) == 2 else {}
 
 
 def _default_name(recipe: Recipe, loading: dict[str, Any]) -> str:

@@ -2,24 +2,17 @@
 
 import warnings
 from argparse import Namespace
-from pathlib import Path
 
 from keras_capsules import data
-from keras_capsules._files import printable, staged, unused_paths
+from keras_capsules._files import printable
+from keras_capsules.cli import _pictures
 from keras_capsules.cli._fitting import given
 
 
 def inspect(args: Namespace) -> None:
     from keras_capsules.plotting._sheet import contact_sheet
 
-    output = args.output
-    if output is None:
-        names = (path.with_suffix(".png") for path in unused_paths(Path("contact-sheet")))
-        output = next(path for path in names if not path.exists())
-    elif output.suffix.lower() != ".png" or output.is_dir():
-        raise ValueError(f"--output must name a .png file, not {output}.")
-    elif output.exists() and not args.overwrite:
-        raise FileExistsError(f"{output} exists. Choose another --output, or pass --overwrite.")
+    output = _pictures.target(args, "contact-sheet")
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
@@ -39,7 +32,4 @@ def inspect(args: Namespace) -> None:
     print(*map(printable, [*lines, *(remarks or ["No warnings."])]), sep="\n")
 
     sheet = contact_sheet(loaded.train.images, loaded.train.labels, loaded.class_names, (low, high))
-    with staged(output) as draft, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        sheet.savefig(draft, format="png", dpi=110)
-    print(f"Wrote {printable(output)}")
+    _pictures.write(sheet, output)

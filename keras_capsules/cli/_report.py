@@ -6,11 +6,13 @@ from typing import Any
 
 from keras_capsules import data
 from keras_capsules._files import read_json, write_text
+from keras_capsules.cli import _stored
 from keras_capsules.cli._fitting import given
-from keras_capsules.data._runs import fingerprint, reload
+from keras_capsules.evaluation._predictions import Predictions
 from keras_capsules.export import _predictor
-from keras_capsules.models import _storage
-from keras_capsules.models._task import describe, rescale
+from keras_capsules.models import _compiling, _storage
+from keras_capsules.models._registry import named_model
+from keras_capsules.training import _folds, _results
 from keras_capsules.training._recipes import stored_settings
 from keras_capsules.training._run_folder import RunFolder
 
@@ -19,7 +21,8 @@ def report(args: Namespace) -> None:
     from keras_capsules.plotting._page import page
 
     folder = RunFolder(args.run)
-    if not (folder.plan.is_file() and folder.history.is_file()):
+    in_folds = folder.fold(1).plan.is_file()
+    if not (folder.plan.is_file() and (folder.history.is_file() or in_folds)):
         raise ValueError(
             f"{args.run} is not a run folder with a finished epoch. Name the folder that "
             "`keras-capsules train` wrote."
@@ -29,46 +32,83 @@ def report(args: Namespace) -> None:
         raise ValueError(f"--output must name an .html file, not {output}.")
     if output.exists() and not args.overwrite:
         raise FileExistsError(f"{output} exists. Choose another --output, or pass --overwrite.")
-    plan, model = read_json(folder.plan), _predictor.load_keras(args.run)
-    loading = {**plan["data"], **given(args, data.load)}
-    try:
-        loaded = reload(loading, plan["fingerprint"])
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{error} If the run's data has moved, name it with --data.") from error
-    if fingerprint(loaded) != plan["fingerprint"]:
-        raise ValueError(
-            f"{loading['source']} is not the data that this run was trained on, so its validation "
-            "images cannot be found. Name the unchanged data with --data."
-        )
-    rows = list(csv.DictReader(folder.history.read_text("utf-8-sig").splitlines()))
-    history = {name: [float(row[name] or "nan") for row in rows] for name in rows[0]}
-    facts = _facts(folder, plan, model, loaded, history)
-    title, split = args.run.resolve().name, loaded.validation
-    images = rescale(split.images, describe(model).pixel_range)
-    write_text(output, page(title, facts, model, history, images, split.labels))
+    facts, sections = _of_folds(folder) if in_folds else _of_run(folder, given(args, data.load))
+    write_text(output, page(args.run.resolve().name, facts, sections))
     print(f"Wrote {output}")
 
 
-def _facts(
-    folder: RunFolder,
-    plan: dict[str, Any],
-    model: Any,
-    loaded: data.ImageData,
-    history: dict[str, list[float]],
-) -> dict[str, str]:
-    settings = {
-        k: v for k, v in stored_settings(plan["settings"]).items() if k != "model" and v is not None
-    }
-    settings.update(settings.pop("arguments"))
-    test, samples = "not scored, as the run is unfinished", f"{loaded.sample_kind}s"
+def _of_run(folder: RunFolder, options: dict[str, Any]) -> tuple[dict[str, str], list[Any]]:
+    from keras_capsules.plotting import _sections
+
+    model = _storage.load_keras(folder.path)
+    loaded = _stored.unchanged_data(folder, options, "Name the unchanged data with --data.")
+    rows = list(csv.DictReader(folder.history.read_text("utf-8-sig").splitlines()))
+    history = {name: [float(row[name] or "nan") for row in rows] for name in rows[0]}
+    settings = stored_settings(read_json(folder.plan)["settings"])
+    watched = history[f"val_{settings['monitor']}"]
+    best = max(reversed(range(len(watched))), key=watched.__getitem__)
+
+    samples = f"{loaded.sample_kind}s"
+    scored = validation = Predictions.of(_predictor.from_keras(model), loaded.validation)
+    test, what = "not scored, as the run is unfinished", f"validation {samples}"
     if folder.results.is_file():
         test = f"{read_json(folder.results)['test_accuracy']:.2%} on {len(loaded.test):,} {samples}"
-    return {
+        scored, what = _results.test_predictions(folder, loaded), f"test {samples}"
+    facts = {
         "Model": _storage.title(model),
         "Data": f"{len(loaded.train):,} training {str(loaded).splitlines()[0]}",
-        "Settings": ", ".join(f"{k}={v}" for k, v in settings.items()),
+        "Settings": _settings(settings, folder, model),
         "Validation accuracy": (
-            f"{max(history['val_accuracy']):.2%} on {len(loaded.validation):,} {samples}"
+            f"{history['val_accuracy'][best]:.2%} on {len(loaded.validation):,} {samples}"
         ),
         "Test accuracy": test,
     }
+    return facts, [
+        *_sections.of_metrics(scored, scored.summary(settings["seed"]), what),
+        *_sections.of_model(model, history, loaded.validation.images, validation),
+    ]
+
+
+def _of_folds(folder: RunFolder) -> tuple[dict[str, str], list[Any]]:
+    from keras_capsules.plotting import _sections
+
+    results, found = _stored.finished(folder)
+    model, count = _storage.load_keras(folder.fold(1).path), len(results["folds"])
+    facts = {
+        "Model": _storage.title(model),
+        "Data": f"{len(found.labels):,} samples in {count} folds",
+        "Settings": _settings(stored_settings(results["settings"]), folder.fold(1), model),
+        "Test accuracy": f"{results['test_accuracy']:.2%}, the mean of the folds",
+    }
+    note = "Each fold's own folder can be reported too, with its curves and its mistakes."
+    return facts, [
+        _sections.Section("Folds", note, _folds.rows(results)),
+        *_sections.of_metrics(found, results["out_of_fold"], "out-of-fold samples"),
+        *_sections.of_confusion(found, "out-of-fold samples"),
+    ]
+
+
+def _settings(stored: dict[str, Any], folder: RunFolder, model: Any) -> str:
+    """With the stem and the learning rate, also where the run left them to the model."""
+    settings = {k: v for k, v in stored.items() if k != "model" and v is not None}
+    usual: Any = {}
+    if entry := named_model(stored["model"]):
+        usual = entry.for_shape(model.input_shape[1:], backbone="backbone" in settings).recipe
+    settings |= {**usual.get("arguments", {}), **settings.pop("arguments")}
+    if "backbone" in settings:
+        settings["stem"] = settings.pop("backbone")
+    elif isinstance(stem := getattr(model, "stem", None), str):
+        settings["stem"] = stem
+    if "learning_rate" not in settings:
+        settings["learning_rate"] = _first_rate(stored, usual, folder, model)
+    return ", ".join(f"{k}={v}" for k, v in settings.items())
+
+
+def _first_rate(stored: dict[str, Any], usual: Any, folder: RunFolder, model: Any) -> str:
+    """Fine-tuning has replaced the first optimiser, whose rate was then the model's default."""
+    if stored["backbone"]:
+        rate = usual.get("learning_rate") or getattr(model, "default_learning_rate", "default")
+        return str(rate)
+    optimizer = _compiling.unwrapped(_storage.load_model(folder.model, compile=True).optimizer)
+    rate = optimizer.get_config()["learning_rate"]
+    return rate["class_name"] if isinstance(rate, dict) else f"{rate:.6g}"

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_capsules import data, export_saved_model, export_tflite
+from keras_capsules import data, export_onnx, export_saved_model, export_tflite
 from keras_capsules._files import csv_line, read_json
 from keras_capsules._samples import kind_of
 from keras_capsules.cli._fitting import given
@@ -20,9 +20,15 @@ from keras_capsules.data._decoding import Form
 from keras_capsules.data._images import UnreadableImageError
 from keras_capsules.data._load import load_for_scoring
 from keras_capsules.data._runs import fingerprint, reload
+from keras_capsules.evaluation import _tables
+from keras_capsules.evaluation._predictions import Predictions
 from keras_capsules.export import _predictor, _serving
+from keras_capsules.models import _probabilities, _storage
 from keras_capsules.models._task import describe, rescale
+from keras_capsules.training import _folds
 from keras_capsules.training._run_folder import RunFolder
+
+_UNCALIBRATED = "This model has no calibration, so its probabilities are its normalised scores."
 
 
 def _form(model: _predictor.Predictor) -> Form:
@@ -42,14 +48,21 @@ def predict(args: Namespace) -> None:
             except UnreadableImageError as error:
                 unreadable.append(f"  {error}")
 
-    extra = model.class_names if args.scores else []
+    extra = list(model.class_names) if args.scores else []
+    if args.probabilities:
+        if model.calibration is None:
+            warnings.warn(_UNCALIBRATED, stacklevel=1)
+        extra += [f"probability_{name}" for name in model.class_names]
     sys.stdout.write(csv_line(["file", "class_name", "score", *extra]))
     remaining = images()
     while batch := list(itertools.islice(remaining, _serving.BATCH)):
         names, pixels = zip(*batch, strict=True)
-        for file, scores in zip(names, model.scores(np.stack(pixels)), strict=True):
+        found = model.scores(np.stack(pixels))
+        calibrated = _probabilities.from_scores(found, model.calibration, model.multi_label)
+        for file, scores, probabilities in zip(names, found, calibrated, strict=True):
             chosen = np.flatnonzero(scores > 0.5) if model.multi_label else [scores.argmax()]
             numbers = [scores.max(), *(scores if args.scores else [])]
+            numbers += list(probabilities) if args.probabilities else []
             label = "|".join(model.class_names[k] for k in chosen)
             sys.stdout.write(csv_line([file, label, *(round(float(x), 4) for x in numbers)]))
     if unreadable:
@@ -77,30 +90,48 @@ def _own_data(args: Namespace) -> data.ImageData | None:
 
 
 def evaluate(args: Namespace) -> None:
+    stored, name = RunFolder(args.model), args.split or "test"
+    as_it_ran = name == "test" and not given(args, data.load) and stored.results.is_file()
+    if as_it_ran and "folds" in (results := read_json(stored.results)):
+        print(_folds.overview(results))
+        return
     model = _predictor.load_predictor(args.model)
     samples = f"{kind_of(model.image_shape)}s"
     if (loaded := _own_data(args)) is not None:
-        split, what = loaded.test, f"test {samples}"
+        split, what = getattr(loaded, name), f"{name} {samples}"
         split.labels = renumber(split.labels, loaded.class_names, model.class_names)
     elif args.source is None:
         raise ValueError(f"{args.model} is not in a run folder, so name the DATA to score.")
     else:
-        split, is_test = load_for_scoring(given(args, data.load), _form(model), model.class_names)
+        split, is_test = load_for_scoring(
+            given(args, data.load), _form(model), model.class_names, args.split
+        )
         what = (
-            f"test {samples}"
+            f"{name} {samples}"
             if is_test
             else f"{samples} (all of the data, as it has no test split)"
         )
-    accuracy = _serving.accuracy(model.scores(split.images), split.labels, model.multi_label)
+    found = Predictions.of(model, split)
+    accuracy = _serving.accuracy(found.scores, split.labels, model.multi_label)
     print(f"Accuracy: {accuracy:.2%} on {len(split):,} {what}")
+    if not model.multi_label and (found.truth.sum(axis=1) != 1).any():
+        return  # the other metrics need one label for each sample, as the model gives one
+    summary = found.summary(
+        read_json(stored.plan)["settings"]["seed"] if stored.plan.is_file() else 0
+    )
+    for table in (_tables.overall(summary), _tables.by_class(summary, intervals=False)):
+        print(f"\n{_tables.aligned(table)}")
+    if model.calibration is None:
+        print(f"\n{_UNCALIBRATED}")
 
 
 def export(args: Namespace) -> None:
-    model = _predictor.load_keras(args.model)
+    model = _storage.load_keras(args.model)
     if args.output.suffix != ".tflite":
         if args.quantization or args.source:
             raise ValueError("--quantization and --data apply to an OUTPUT that ends in .tflite.")
-        export_saved_model(model, args.output, overwrite=args.overwrite)
+        write = export_onnx if args.output.suffix == ".onnx" else export_saved_model
+        write(model, args.output, overwrite=args.overwrite)
         return
 
     task = describe(model)

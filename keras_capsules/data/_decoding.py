@@ -3,9 +3,11 @@
 import collections
 import functools
 import math
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,12 +49,13 @@ def settle(
     size: tuple[int, ...] | None,
     channels: int | None,
     origin: str,
+    large_size: Sequence[int] | None = None,
 ) -> Form:
     """The form that the data suggests, as far as the user has not stated it."""
     if is_array(selection["train"][0].samples):
         shape, raw = _of_arrays(selection, kind, size, origin)
     else:
-        shape, raw = _of_files(selection, kind)
+        shape, raw = _of_files(selection, kind, large_size)
     found = kind_of(shape)
     if (size and len(size) != len(shape) - 1) or kind not in (None, found):
         stated = f"a size of {spelled(size)}" if size else f"the kind {kind!r}"
@@ -83,7 +86,9 @@ def _of_arrays(
     return shape, not pixels
 
 
-def _of_files(selection: Selection, kind: str | None) -> tuple[tuple[int, ...], bool]:
+def _of_files(
+    selection: Selection, kind: str | None, large_size: Sequence[int] | None
+) -> tuple[tuple[int, ...], bool]:
     """Files get their median size, and colour if any has colour."""
     shapes, deep, shallow = [], [], 0
     for name, (part, indices) in selection.items():
@@ -103,6 +108,8 @@ def _of_files(selection: Selection, kind: str | None) -> tuple[tuple[int, ...], 
     median = np.median(found[:, :-1], axis=0)
     largest = _LARGEST_INFERRED_SIDE[kind_of(found[0])]
     sides = np.maximum(np.rint(median * min(largest / median.max(), 1)), 1).astype(int).tolist()
+    if large_size and len(large_size) == len(sides) == 2 and median.max() > largest:
+        sides = list(large_size)
     bands = found[:, -1]
     channels = bands.max() if set(bands) <= {1, 3} else np.bincount(bands).argmax()
     return (*sides, int(channels)), _needs_raw(deep, shallow)
@@ -174,18 +181,19 @@ def decode(
     stretch: bool,
 ) -> dict[str, Split]:
     problems: list[str] = []
+    home = os.path.join(origin if Path(origin).is_dir() else Path(origin).parent, "")
 
-    def rows(part: Part, indices: np.ndarray, kept: list[int]) -> Iterator[np.ndarray]:
+    def rows(part: Part, indices: np.ndarray, kept: dict[int, str]) -> Iterator[np.ndarray]:
         for index, (name, file) in zip(indices, _files(part, indices), strict=True):
             try:
                 yield _sample_files.read_image(file, form.shape, raw_values=form.raw)
-                kept.append(index)
+                kept[index] = name.removeprefix(home)
             except UnreadableImageError as error:
                 problems.append(f"  {name}: {error.reason}")
 
     splits = {}
     for name, (part, indices) in selection.items():
-        kept: Any = indices
+        files: dict[int, str] = {}
         if contents.crop:
             images = part.samples[indices]
             if name != "train":
@@ -194,10 +202,14 @@ def decode(
         elif is_array(part.samples):
             images = fitted_rows(part.samples, indices, form, origin, stretch)
         else:
-            kept, dtype = [], "float32" if form.raw else "uint8"
-            images = _store.store(rows(part, indices, kept), len(indices), form.shape, dtype)
+            dtype = "float32" if form.raw else "uint8"
+            images = _store.store(rows(part, indices, files), len(indices), form.shape, dtype)
+        kept, names = np.array(list(files), int), list(files.values())
+        if is_array(part.samples):
+            array = next(key for key, other in contents.parts.items() if other is part)
+            kept, names = indices, [f"{array}:{row + 1}" for row in indices.tolist()]
         groups = None if part.groups is None else np.asarray(part.groups)[kept]
-        splits[name] = Split(images, part.labels[kept], contents, groups)
+        splits[name] = Split(images, part.labels[kept], contents, groups, names=names)
 
     _report(problems, skip_unreadable)
     for name, split in splits.items():

@@ -45,6 +45,25 @@ def select(
     return selection
 
 
+def folds(labels: np.ndarray, groups: Any, count: int, seed: int) -> list[tuple[Any, Any]]:
+    """For each fold, the other rows and its own. They are stratified, and keep groups whole."""
+    from sklearn import model_selection
+
+    strata = _strata(labels)
+    most = np.bincount(strata).max()
+    if (units := most if groups is None else min(most, len(np.unique(groups)))) < count:
+        what = "samples in the largest class" if units == most else "groups"
+        raise ValueError(f"{units} {what} are too few for {count} folds. Use fewer folds.")
+    kind = (
+        model_selection.StratifiedKFold if groups is None else model_selection.StratifiedGroupKFold
+    )
+    with warnings.catch_warnings(action="ignore"):  # that a rare class is missing from a fold
+        found = list(kind(count, shuffle=True, random_state=seed).split(strata, strata, groups))
+    if not all(len(own) for _, own in found):
+        raise ValueError(f"The groups are too few or uneven for {count} folds. Use fewer folds.")
+    return found
+
+
 def _strata(labels: np.ndarray) -> np.ndarray:
     """Each sample's class, or the rarest of its classes."""
     if labels.ndim == 1:

@@ -39,6 +39,7 @@ def load(
     label_separator: str | None = None,
     sample_kind: str | None = None,
     layout: str | None = None,
+    large_image_size: Sequence[int] | None = None,
 ) -> ImageData:
     """Read labelled samples, and set validation and test data aside where the source has none.
 
@@ -64,6 +65,8 @@ def load(
         label_separator: What parts several labels in one cell, or `"none"`.
         sample_kind: `"signal"`, `"image"` or `"volume"`, where the axes leave that open.
         layout: The name of the reader to use, where several could apply.
+        large_image_size: `(height, width)` in place of the default size, only where the images are
+            files of over 128 a side. --backbone sets it.
     """
     name = None if source is None else os.fspath(source)
     stated = {
@@ -73,6 +76,8 @@ def load(
         "label_separator": label_separator,
         "sample_kind": sample_kind,
         "layout": layout,
+        "large_image_size": large_image_size
+        and list(_checks.wholes("large_image_size", large_image_size, length=2)),
     }
     arguments = {
         "source": str(Path(name).resolve()) if name and Path(name).exists() else name,
@@ -131,7 +136,8 @@ def assemble(
     fractions = {split: arguments[f"{split}_fraction"] for split in ("test", "validation")}
     selection = _dividing.select(contents.parts, len(names), fractions, limit, arguments["seed"])
     kind = options.sample_kind or contents.sample_kind
-    form = _decoding.settle(selection, kind, size, channels, origin)
+    large_size = arguments.get("large_image_size")
+    form = _decoding.settle(selection, kind, size, channels, origin, large_size)
     splits = _decoding.decode(
         contents,
         selection,
@@ -159,20 +165,28 @@ def _warn_of_idle_options(contents: Contents, arguments: dict[str, Any]) -> None
 
 
 def load_for_scoring(
-    arguments: dict[str, Any], form: Form, class_names: Sequence[str]
+    arguments: dict[str, Any], form: Form, class_names: Sequence[str], wanted: str | None = None
 ) -> tuple[Split, bool]:
-    """A source's test split, or else all of it, numbered as a model's classes; and which it is."""
+    """A split of a source, numbered as a model's classes, and whether the source has that split.
+
+    By default it is the test split, or else all of the data.
+    """
     name = arguments["source"]
     hints = {"image_size": form.shape[:-1], "sample_kind": kind_of(form.shape)}
     contents = layouts.read(name, options_in({**arguments, **hints}))[1]
     contents = _classes.numbered(contents, name)
-    key = next(key for key in ("test", "train", "validation") if key in contents.parts)
+    if wanted not in (None, *contents.parts):
+        raise ValueError(
+            f"{name} has no {wanted} split of its own, only {listing(list(contents.parts))}. Leave "
+            "out --split, or name the run folder that divided it."
+        )
+    key = wanted or next(key for key in ("test", "train", "validation") if key in contents.parts)
     part, skip = contents.parts[key], bool(arguments.get("skip_unreadable"))
     selection = {"test": (part, np.arange(len(part.labels)))}
     splits = _decoding.decode(contents, selection, form, name, skip_unreadable=skip, stretch=False)
     split = splits["test"]
     split.labels = _classes.renumber(split.labels, contents.class_names or (), class_names)
-    return split, key == "test"
+    return split, key == (wanted or "test")
 
 
 def _fraction(name: str, value: float) -> float:

@@ -1,6 +1,7 @@
 """What runs and searches need of loaded data, beyond its public attributes."""
 
 import contextlib
+import copy
 import inspect
 import sys
 import warnings
@@ -8,8 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from keras_capsules.data import _release_0_1, _sample_files
+from keras_capsules.data._augment import USUAL
+from keras_capsules.data._folds import fold_of
 from keras_capsules.data._load import assemble, load
-from keras_capsules.data._split import ImageData
+from keras_capsules.data._split import ImageData, Split
+from keras_capsules.data._store import store
+
+_SMALLEST_PHOTO = 96
+_AT_ONCE = 32
 
 
 class Preparation(NamedTuple):
@@ -20,11 +27,34 @@ class Preparation(NamedTuple):
 
 
 def preparation(data: ImageData) -> Preparation:
-    return Preparation(data._augment, data._standardize)
+    own = data._source.augment
+    return Preparation(USUAL[data.sample_kind] if own is None else own, data._source.standardize)
+
+
+def looks_like_photos(data: ImageData) -> bool:
+    """Large colour images, from a source that has no augmentation of its own."""
+    *sides, channels = data.image_shape
+    plain = data._source.augment is None and not data._source.digits
+    pixels = data.sample_kind == "image" and data.train.images.dtype == "uint8"
+    return plain and pixels and channels == 3 and max(sides) >= _SMALLEST_PHOTO
+
+
+def transformed(
+    data: ImageData, function: Callable[[Any], Any], shape: tuple[int, ...]
+) -> ImageData:
+    """With `function` of the training and validation samples, as float32, in their place."""
+    result = copy.copy(data)
+    for name in ("train", "validation"):
+        split = getattr(data, name)
+        batches = (split.images[at : at + _AT_ONCE] for at in range(0, len(split), _AT_ONCE))
+        rows = (row for batch in batches for row in function(batch))
+        samples = store(rows, len(split), shape, "float32")
+        setattr(result, name, Split(samples, split.labels, data._source))
+    return result
 
 
 def load_arguments(data: ImageData) -> dict[str, Any]:
-    """The arguments with which `load` gives this data again."""
+    """The arguments with which `reload` gives this data again."""
     return data._arguments
 
 
@@ -34,6 +64,9 @@ def fingerprint(data: ImageData) -> str:
 
 def reload(arguments: dict[str, Any], stored: str | None) -> ImageData:
     """`load`, for a run or a search that has `stored` a fingerprint."""
+    if "fold" in arguments:
+        whole = {name: value for name, value in arguments.items() if name != "fold"}
+        return fold_of(load(**whole), *arguments["fold"])
     try:
         data = load(**arguments)
     except ValueError:

@@ -1,5 +1,6 @@
 """Loaded data, and its batches."""
 
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -12,7 +13,7 @@ from keras import ops
 from keras_capsules import _checks
 from keras_capsules._backend import import_tensorflow, tensorflow
 from keras_capsules._samples import EIGHT_BITS, kind_of, spelled
-from keras_capsules.data._augment import AUGMENTATIONS, USUAL, augmented, crop
+from keras_capsules.data._augment import AUGMENTATIONS, augmented, crop
 from keras_capsules.data._classes import class_counts
 from keras_capsules.data._contract import Contents
 from keras_capsules.data._feeding import as_dataset
@@ -29,14 +30,22 @@ class Split:
             that can be indexed like one.
         labels: Class numbers `(count,)`, or multi-hot rows `(count, classes)`.
         groups: Each sample's group, or None.
+        names: Each sample's file within the source, or its array and its row from 1, as `test:7`.
     """
 
     def __init__(
-        self, images: Any, labels: np.ndarray, source: Contents, groups: Any = None
+        self,
+        images: Any,
+        labels: np.ndarray,
+        source: Contents,
+        groups: Any = None,
+        *,
+        names: Any = None,
     ) -> None:
         self.images = images
         self.labels = labels
         self.groups = groups
+        self.names = np.asarray(np.arange(len(labels)) + 1 if names is None else names, str)
         self._digits = source.digits
         self._size = (source.crop,) * 2 if source.crop else images.shape[1:-1]
         self._classes = len(source.class_names or ())
@@ -166,8 +175,8 @@ class ImageData:
             span = span_of(self.train.images, "The training data")
             self.pixel_range = (span.low, span.high if span.high > span.low else span.low + 1)
         self.layout, self.notes = layout, list(source.notes)
-        self._augment = USUAL[self.sample_kind] if source.augment is None else source.augment
-        self._standardize = source.standardize
+        self._neighbours_overlap = any(part.order is not None for part in source.parts.values())
+        self._source = dataclasses.replace(source, parts={})
         self._arguments = arguments
 
     @functools.cached_property

@@ -4,7 +4,7 @@ import math
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +95,21 @@ class Rows(_OnDisk):
 
     def _read(self, rows: np.ndarray) -> np.ndarray:
         return self._convert(self._array[self._rows[rows]])
+
+
+class Joined(_OnDisk):
+    """Several arrays, end to end."""
+
+    def __init__(self, arrays: Sequence[Any]) -> None:
+        self._arrays, self._starts = arrays, np.cumsum([0, *map(len, arrays)])
+        self.shape, self.dtype = (int(self._starts[-1]), *arrays[0].shape[1:]), arrays[0].dtype
+
+    def _read(self, rows: np.ndarray) -> np.ndarray:
+        result = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        for array, start in zip(self._arrays, self._starts, strict=False):
+            if (within := (start <= rows) & (rows < start + len(array))).any():
+                result[within] = array[rows[within] - start]
+        return result
 
 
 def in_memory(samples: Any) -> np.ndarray:

@@ -1,6 +1,5 @@
 """One way to score images with a model in any of its stored forms."""
 
-import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from keras_capsules._files import read_json
-from keras_capsules.export import _saved_model, _serving, _tflite
+from keras_capsules.export import _onnx, _saved_model, _serving, _tflite
 from keras_capsules.models import _storage
-from keras_capsules.models._task import describe, rescale
+from keras_capsules.models._task import Task, describe, rescale
 
 
 @dataclass
@@ -22,6 +21,7 @@ class Predictor:
     pixel_range: list[float]
     multi_label: bool
     raw_values: bool = False
+    calibration: list[float] | None = None
 
     def scores(self, images: Any) -> np.ndarray:
         """Class scores for raw values, or for 8-bit pixels whatever range the model takes."""
@@ -29,25 +29,16 @@ class Predictor:
         return outputs["scores"]
 
 
-def load_keras(path: Path) -> Any:
-    """The model in a `.keras` file or a run folder."""
-    file = path / "model.keras" if path.is_dir() else path
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist.")
-    if file.suffix != ".keras" or not file.exists():
-        raise ValueError(f"{path} is neither a .keras file nor a run folder with a finished epoch.")
-    if not zipfile.is_zipfile(file):
-        raise ValueError(f"{file} is truncated or damaged. Copy it again.")
-    return _storage.load_model(file, compile=False)
-
-
-def from_keras(model: Any) -> Predictor:
-    task, run = describe(model), _serving.Served(model, for_export=False).traced()
+def from_keras(model: Any, task: Task | None = None) -> Predictor:
+    task = task or describe(model)
+    run = _serving.Served(model, for_export=False, task=task).traced()
     return Predictor(run, task.image_shape, **_serving.description(task))
 
 
 def load_predictor(path: Path) -> Predictor:
-    """For a run folder, a `.keras` file, a SavedModel or a `.tflite` file."""
+    """For a run folder, a `.keras` file, a SavedModel, or a `.tflite` or `.onnx` file."""
+    if path.suffix == ".onnx" and path.is_file():
+        return _with(*_onnx.open_onnx(path))
     if path.suffix == ".tflite" and path.is_file():
         try:
             runner = _tflite.open_tflite(path)
@@ -59,7 +50,7 @@ def load_predictor(path: Path) -> Predictor:
         loaded = _saved_model.open_saved_model(path)
         shape = tuple(loaded.signatures["serving_default"].inputs[0].shape[1:])
         return _described(lambda x: loaded.serve(x), shape, path / _saved_model.DESCRIPTION)
-    return from_keras(load_keras(path))
+    return from_keras(_storage.load_keras(path))
 
 
 def _described(run: Any, shape: tuple[int, ...], file: Path) -> Predictor:
@@ -67,6 +58,10 @@ def _described(run: Any, shape: tuple[int, ...], file: Path) -> Predictor:
         raise FileNotFoundError(
             f"{file}, which holds the class names, is missing. Copy it along with the model."
         )
-    content = read_json(file)
+    return _with(run, shape, read_json(file))
+
+
+def _with(run: Any, shape: tuple[int, ...], content: dict[str, Any]) -> Predictor:
     fields = {key: content[key] for key in ("class_names", "pixel_range", "multi_label")}
-    return Predictor(run, shape, **fields, raw_values=content.get("raw_values", False))
+    optional = {key: content[key] for key in ("raw_values", "calibration") if key in content}
+    return Predictor(run, shape, **fields, **optional)

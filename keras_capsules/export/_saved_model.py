@@ -33,7 +33,8 @@ def export_saved_model(
     """Write a SavedModel, which is loaded back and compared with Keras before it takes its name.
 
     Its `serving_default` signature takes `image` (float32, in the model's pixel range) and returns
-    `scores`, `poses`, `class_id` and `class_name`. It computes in float32, and holds no decoder.
+    `scores`, `poses`, `class_id`, `class_name` and, from a calibrated model, `probabilities`. It
+    computes in float32, and holds no decoder.
 
     Args:
         model: A `CapsuleClassifier`, or a plain Keras classifier, which gives no `poses`. Its
@@ -65,6 +66,7 @@ def export_saved_model(
             difference = _serving.compare(
                 _serving.in_batches(loaded.serve, images),
                 _serving.in_batches(served, images),
+                task,
                 exact=True,
             )
         shutil.move(folder, draft)

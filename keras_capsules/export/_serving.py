@@ -1,4 +1,4 @@
-"""What both exports share: the graph to serve, and its comparison with Keras."""
+"""What the exports share: the graph to serve, and its comparison with Keras."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from keras_capsules._backend import exporting, tensorflow
 from keras_capsules._files import is_occupied
 from keras_capsules.export._float32 import in_float32
 from keras_capsules.metrics import CapsuleAccuracy
-from keras_capsules.models import CapsuleClassifier
+from keras_capsules.models import CapsuleClassifier, _probabilities
 from keras_capsules.models._task import Task, describe
 
 TOLERANCE = 1e-4
@@ -40,22 +40,27 @@ def check_request(model: Any, paths: list[Path], overwrite: bool) -> Task:
 
 
 class Served:
-    """A classifier as a function from images to `scores`, and `poses` if it has them.
+    """A classifier as a function from images to `scores`, and any `poses` and `probabilities`.
 
     With `for_export` it computes in float32 and without transformed weights, which a converter
     would store at several times the size. The model itself is left as it is.
     """
 
-    def __init__(self, model: Any, *, for_export: bool) -> None:
+    def __init__(self, model: Any, *, for_export: bool, task: Task | None = None) -> None:
         network = model.scores_and_poses() if isinstance(model, CapsuleClassifier) else model
-        self.image_shape = describe(model).image_shape
+        self.task = task or describe(model)
+        self.image_shape = self.task.image_shape
         self.network = in_float32(network, self.image_shape) if for_export else network
         self._scope = exporting if for_export else contextlib.nullcontext
 
     def __call__(self, images: Any) -> dict[str, Any]:
         with self._scope():
             outputs = _named(self.network(images, training=False))
-        return {name: keras.ops.cast(value, "float32") for name, value in outputs.items()}
+        outputs = {name: keras.ops.cast(value, "float32") for name, value in outputs.items()}
+        if calibration := self.task.calibration:
+            scores, several = outputs["scores"], self.task.multi_label
+            outputs["probabilities"] = _probabilities.in_graph(scores, calibration, several)
+        return outputs
 
     def traced(self) -> Callable[[Any], Any]:
         if tf := tensorflow():
@@ -102,26 +107,30 @@ def description(task: Task) -> dict[str, Any]:
         "pixel_range": list(task.pixel_range),
         "multi_label": task.multi_label,
         **({"raw_values": True} if task.raw_values else {}),
+        **({"calibration": list(task.calibration)} if task.calibration else {}),
     }
 
 
 def in_batches(
     run: Callable[[np.ndarray], Any], images: Any, prepare: Callable[[Any], Any] = np.asarray
 ) -> Outputs:
-    """Call `run` on prepared float32 batches, and join its `scores` and `poses`."""
+    """Call `run` on prepared float32 batches, and join its numeric outputs."""
     results = [
         run(np.asarray(prepare(images[start : start + BATCH]), "float32"))
         for start in range(0, len(images), BATCH)
     ]
     return {
         name: np.concatenate([np.asarray(result[name], "float32") for result in results])
-        for name in ("scores", "poses")
+        for name in ("scores", "poses", "probabilities")
         if name in results[0]
     }
 
 
-def compare(exported: Outputs, expected: Outputs, *, exact: bool) -> float:
+def compare(exported: Outputs, expected: Outputs, task: Task, *, exact: bool) -> float:
     """The largest difference in scores. Raises if the export cannot be trusted."""
+    if "probabilities" in expected:  # a steep calibration magnifies what the scores may differ by
+        own = _probabilities.from_scores(exported["scores"], task.calibration, task.multi_label)
+        expected = {**expected, "probabilities": own}
     for name, values in expected.items():
         error = np.abs(exported[name] - values).max() / max(np.abs(values).max(), 1)
         if not np.isfinite(error) or (exact and error > TOLERANCE):

@@ -51,8 +51,9 @@ def export_tflite(
 ) -> dict[str, Any]:
     """Write a TFLite file, which is loaded back and compared with Keras before it takes its name.
 
-    It uses builtin ops only, takes `image` (float32, any batch size) and returns `scores` and
-    `poses`. The class names go beside it: `model.tflite` gets `model.classes.json`.
+    It uses builtin ops only, takes `image` (float32, any batch size) and returns `scores`,
+    `poses` and, from a calibrated model, `probabilities`. The class names go beside it:
+    `model.tflite` gets `model.classes.json`.
 
     Args:
         model: As for `export_saved_model`.
@@ -102,7 +103,9 @@ def export_tflite(
         same = exported["scores"].argmax(axis=1) == expected["scores"].argmax(axis=1)
         report = {
             "bytes": draft.stat().st_size,
-            "max_difference": _serving.compare(exported, expected, exact=quantization is None),
+            "max_difference": _serving.compare(
+                exported, expected, task, exact=quantization is None
+            ),
             "agreement": float(same.mean()),
         }
         accuracies = ""

@@ -6,12 +6,16 @@ from keras_capsules.models._cnn import plain_cnn
 from keras_capsules.models._matrix import MatrixCapsNet
 from keras_capsules.models._registry import model_names, register_model
 from keras_capsules.models._stm import STMCapsNet
+from keras_capsules.models._storage import load_keras as load_model
+from keras_capsules.models.backbones._loading import load_backbone
 
 __all__ = [
     "CapsNet",
     "CapsuleClassifier",
     "MatrixCapsNet",
     "STMCapsNet",
+    "load_backbone",
+    "load_model",
     "model_names",
     "plain_cnn",
     "register_model",

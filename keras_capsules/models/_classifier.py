@@ -10,7 +10,7 @@ from keras import ops
 from keras_capsules import _checks, _compat
 from keras_capsules._backend import Tensor, dtype_policy, register, tensorflow
 from keras_capsules.layers._heads import follows_a_stack
-from keras_capsules.models import _arguments, _inside, _objective
+from keras_capsules.models import _arguments, _inside, _objective, _probabilities
 from keras_capsules.models._loss import (
     DECODER_UNITS,
     MARGIN_END,
@@ -164,6 +164,14 @@ class CapsuleClassifier(ModelWithLoss):
             # XLA silences the layer's own check.
             self._stack_head(self.poses(_inside.random_images(self, 4)), training=True)
 
+    def probabilities(self, images: Any, *, batch_size: int = 32) -> np.ndarray:
+        """Calibrated probabilities `(batch, classes)`, in the same order as the scores.
+
+        Each row sums to 1, unless the model is multi-label. A run fits the calibration, and so does
+        `evaluation.calibrate`; `fit` drops it.
+        """
+        return _probabilities.of_model(self, images, batch_size=batch_size)
+
     # Looking inside.
 
     def poses(self, images: Any, *, batch_size: int = 32) -> np.ndarray:
@@ -215,13 +223,15 @@ class CapsuleClassifier(ModelWithLoss):
         if _compat.is_saving_legacy_h5():
             raise ValueError(_NO_H5)
         frozen = _arguments.frozen_places(self._parts())
-        return {**_arguments.config_of(self, self._constructed_as), "frozen_layers": frozen}
+        config = {**_arguments.config_of(self, self._constructed_as), "frozen_layers": frozen}
+        return {**config, "calibration": list(self.calibration)} if self.calibration else config
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         config = dict(config)
-        frozen = config.pop("frozen_layers", [])
+        frozen, calibration = config.pop("frozen_layers", []), config.pop("calibration", None)
         model = _arguments.rebuild(cls, config, custom_objects)
+        model.calibration = calibration and tuple(calibration)
         _arguments.freeze(model._parts(), frozen)
         return model
 

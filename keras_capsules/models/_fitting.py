@@ -41,6 +41,7 @@ class ScheduledModel(keras.Model):
     default_learning_rate: float
     multi_label: bool
     schedule_steps: int | None = None
+    calibration: tuple[float, ...] | None = None
 
     def _own_layers(self) -> list[Any]:
         """The encoder's layers that L2 and Muon apply to."""
@@ -111,6 +112,7 @@ class ScheduledModel(keras.Model):
                 given["validation_data"] = batches
         else:
             given["validation_data"] = _inputs.checked(task, given["validation_data"])
+        self.calibration = None  # it belongs to the present weights
         if self.compiled:
             if self.schedule_steps:
                 done = int(ops.convert_to_numpy(self.optimizer.iterations))

@@ -89,7 +89,7 @@ class MatrixCapsNet(CapsuleClassifier):
 def _encode(x: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
     x = _stem(x, given["stem"], _checks.whole("conv_filters", given["conv_filters"]))
     types, routing = given["capsule_types"], {name: given[name] for name in _ROUTING}
-    thin = kind_of(x.shape[1:]) != "image" and min(x.shape[1:-1]) < _SMALLEST_GRID
+    thin = min(x.shape[1:-1]) < _SMALLEST_GRID
     windows = {"padding": "same" if thin else "valid", **routing}
     x = layers.PrimaryMatrixCapsule(types[0], name="primary_capsules")(x)
     x = layers.ConvMatrixCapsule(types[1], 3, strides=2, name="capsules_1", **windows)(x)

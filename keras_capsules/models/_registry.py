@@ -18,7 +18,7 @@ from keras_capsules.models._stm import STMCapsNet
 UNNAMED = "custom"  # what a run records of a model that was handed to it
 
 _RECIPE_KEYS = ("arguments", "augment", "batch_size", "epochs", "learning_rate", "patience")
-_KINDS = ("signal", "volume")
+_KINDS = ("signal", "volume", "backbone")
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,11 @@ class NamedModel:
     build: Callable[..., Any]
     recipe: Mapping[str, Any] = field(default_factory=dict)
     space: Any = field(default_factory=dict)
+    absent: bool = False  # a stored run's own builder, which was not imported
 
-    def for_shape(self, shape: Sequence[int]) -> "NamedModel":
-        """With the defaults for this kind of sample over the general ones."""
-        own = self.recipe.get(kind_of(shape), {})
+    def for_shape(self, shape: Sequence[int], *, backbone: bool = False) -> "NamedModel":
+        """With the defaults for this kind of sample, or for a backbone, over the general ones."""
+        own = self.recipe.get(kind_of(shape)) or (backbone and self.recipe.get("backbone")) or {}
         arguments = {**self.recipe.get("arguments", {}), **own.get("arguments", {})}
         general = {key: value for key, value in self.recipe.items() if key not in _KINDS}
         return replace(self, recipe={**general, **own, "arguments": arguments})
@@ -52,10 +53,11 @@ def register_model(
         name: Letters, digits, `-` and `_`. Only the same function may register it again.
         build: `build(input_shape, num_classes, **arguments)` returns a `CapsuleClassifier` or a
             plain Keras classifier. It also gets `class_names`, `multi_label` and `standardize`
-            from the data, and `pixel_range` where that is not 8-bit, if it names them.
+            from the data, `pixel_range` where that is not 8-bit, and a recipe's backbone as
+            `stem`, if it names them.
         recipe: Its defaults for any of a `Recipe`'s `arguments`, `augment`, `batch_size`,
             `epochs`, `learning_rate` and `patience`. Under `"signal"` and `"volume"`, a dict of
-            those that differ for such samples.
+            those that differ for such samples; under `"backbone"`, for images with a backbone.
         space: What a search varies besides the learning rate, as `tuning.search` takes it. Or a
             function that returns that, given a function that builds the model from arguments.
     """

@@ -9,6 +9,7 @@ from keras import ops
 from keras_capsules import _checks
 from keras_capsules._backend import Tensor, on_cpu, register, tensorflow
 from keras_capsules._samples import AXES, kind_of, spelled
+from keras_capsules.models.backbones._raw import warn_if_unprepared
 
 SMALL_STEMS = ("compact", "pooled")
 VECTOR_STEMS = ("paper", *SMALL_STEMS)
@@ -52,6 +53,7 @@ def pixel_scale(stem: Any, names: tuple[str, ...], standardize: bool, **unused: 
                 "A backbone receives pixels in 0..255 and scales them itself, so `standardize` "
                 "does not apply. Leave it off, or standardise inside the backbone."
             )
+        warn_if_unprepared(stem)
         return 255.0
     if stem not in names:
         raise ValueError(

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import re
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_capsules._files import PathLike
+from keras_capsules.models import _probabilities
 from keras_capsules.models._classifier import CapsuleClassifier
 from keras_capsules.models._inside import random_images
 from keras_capsules.models._task import Task, describe
@@ -23,7 +26,7 @@ _TOLERANCE = 1e-3
 # What differs between two copies of one network, in a config.
 _INCIDENTAL = {
     *("name", "keras_history", "input_layers", "output_layers", "pretrained"),
-    *("module", "shared_object_id", "build_config", "compile_config"),
+    *("module", "shared_object_id", "build_config", "compile_config", "calibration"),
 }
 
 
@@ -31,6 +34,14 @@ def label(model: Any, task: Task) -> None:
     """Give a model the attributes from which `describe` reads `task`."""
     for name, value in dataclasses.asdict(task).items():
         setattr(model, name, value)
+    set_calibration(model, task.calibration)
+
+
+def set_calibration(model: Any, calibration: Sequence[float] | None) -> None:
+    """A plain classifier also gets the method that uses it."""
+    model.calibration = calibration and tuple(calibration)
+    if not hasattr(model, "probabilities"):
+        model.probabilities = functools.partial(_probabilities.of_model, model)
 
 
 def save_model(model: Any, file: Path) -> None:
@@ -38,6 +49,28 @@ def save_model(model: Any, file: Path) -> None:
     if not isinstance(model, CapsuleClassifier):  # ours keep this in their config
         with zipfile.ZipFile(file, "a") as archive:
             archive.writestr(_TASK_MEMBER, json.dumps(dataclasses.asdict(describe(model))))
+
+
+def load_keras(path: PathLike) -> Any:
+    """The uncompiled model in a run folder or a `.keras` file.
+
+    Unlike `keras.saving.load_model`, it gives a plain classifier from a run its `class_names` and
+    its `probabilities` too.
+    """
+    path = Path(path)
+    file = path / "model.keras" if path.is_dir() else path
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist.")
+    if not file.exists() and (path / "fold-1").is_dir():
+        raise ValueError(
+            f"{path} is a cross-validation, with a model for each fold. Name one, such as "
+            f"{path / 'fold-1'}, or train one without --folds."
+        )
+    if file.suffix != ".keras" or not file.exists():
+        raise ValueError(f"{path} is neither a .keras file nor a run folder with a finished epoch.")
+    if not zipfile.is_zipfile(file):
+        raise ValueError(f"{file} is truncated or damaged. Copy it again.")
+    return load_model(file, compile=False)
 
 
 def load_model(file: Path, *, compile: bool) -> Any:

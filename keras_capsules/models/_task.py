@@ -21,6 +21,7 @@ class Task:
     pixel_range: tuple[float, float]
     multi_label: bool
     raw_values: bool = False  # trained on values as they were stored, and not on 8-bit pixels
+    calibration: Sequence[float] | None = None
 
     @property
     def num_classes(self) -> int:
@@ -71,8 +72,11 @@ def describe(model: Any) -> Task:
     shape = getattr(model, "image_shape", None) or _input_shape(model)
     names = getattr(model, "class_names", None) or numbered(count_classes(model, shape))
     low, high = getattr(model, "pixel_range", EIGHT_BITS)
-    flags = (getattr(model, name, False) for name in ("multi_label", "raw_values"))
-    return Task(tuple(shape), list(names), (low, high), *flags)
+    multi_label, raw = (getattr(model, name, False) for name in ("multi_label", "raw_values"))
+    calibration = getattr(model, "calibration", None)
+    return Task(
+        tuple(shape), list(names), (low, high), multi_label, raw, calibration and tuple(calibration)
+    )
 
 
 def _input_shape(model: keras.Model) -> tuple[int, ...]:

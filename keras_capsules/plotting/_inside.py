@@ -50,6 +50,21 @@ def _require_decoder(model: Any) -> None:
     _require(has_decoder(model), "decoder", remedy)
 
 
+def detail(model: Any, images: np.ndarray) -> float:
+    """The share of the differences between neighbours that the decoder gets right. Blobs get 0."""
+    decoded, target = model.reconstruct(images).astype("float64"), images.astype("float64")
+    sides = range(1, images.ndim - 1)
+    for axis in sides:  # to the decoder's size
+        blocks = np.arange(0, target.shape[axis], -(-target.shape[axis] // decoded.shape[axis]))
+        sums, counts = (np.add.reduceat(x, blocks, axis) for x in (target, np.ones_like(target)))
+        target = sums / counts
+    missed, whole = (
+        sum(np.square(np.diff(x, axis=axis)).sum() for axis in sides)
+        for x in (target - decoded, target)
+    )
+    return float(1 - missed / whole) if whole else 0.0
+
+
 def reconstructions(model: Any, images: Any) -> Figure:
     """Each image above the decoding of its predicted class."""
     _require_decoder(model)
@@ -112,15 +127,16 @@ def couplings(model: Any, images: Any) -> Figure:
     chosen, shares = _predicted(model, images), _inside.couplings(model, images, len(images))
     if shares.ndim == len(task.image_shape) + 2 and shares.shape[-1] == task.num_classes:
         maps = shares.mean(axis=-2)[np.arange(len(images)), ..., chosen]
-        return _heat_maps(model, images, chosen, maps, "coupling")
+        return _heat_maps(model, images, chosen, maps, "coupling", 1 / task.num_classes)
     figure, panels = _below_inputs(model, images, chosen, "children")
-    style = {"cmap": "inferno", "vmin": shares.min(), "vmax": shares.max(), "aspect": "auto"}
+    even = 1 / shares.shape[-1]
+    style = {**_scale(shares, even), "aspect": "auto"}
     for panel, values in zip(
         panels, shares.reshape(len(images), -1, shares.shape[-1]), strict=True
     ):
         drawn = panel.imshow(values, interpolation="none", **style)
         panel.set_xlabel("parents", size=9)
-    figure.colorbar(drawn, ax=list(panels), pad=0.01, aspect=10)
+    _add_scale(figure, drawn, panels, even)
     return figure
 
 
@@ -166,21 +182,38 @@ def _below_inputs(
 ) -> tuple[Figure, Any]:
     """A row of images titled with their predicted classes, and the empty panels below."""
     task = describe(model)
-    figure, (inputs, below) = grid(2, len(images))
+    figure, (inputs, below) = grid(2, len(images), height=1.4)
     for panel, image, k in zip(inputs, images, chosen, strict=True):
         show(panel, image, task.pixel_range)
-        panel.set_title(caption(task.class_names[k]), size=9)
+        panel.set_title(f"predicted:\n{caption(task.class_names[k])}", size=9)
     inputs[0].set_ylabel("input")
     below[0].set_ylabel(label)
     return figure, below
 
 
 def _heat_maps(
-    model: Any, images: np.ndarray, chosen: np.ndarray, maps: np.ndarray, label: str
+    model: Any,
+    images: np.ndarray,
+    chosen: np.ndarray,
+    maps: np.ndarray,
+    label: str,
+    even: float | None = None,
 ) -> Figure:
     figure, panels = _below_inputs(model, images, chosen, label)
-    style = {"cmap": "inferno", "vmin": maps.min(), "vmax": maps.max()}
+    style = _scale(maps, even)
     for panel, image, values in zip(panels, images, maps, strict=True):
         drawn = overlay(panel, image, describe(model).pixel_range, values, **style)
-    figure.colorbar(drawn, ax=list(panels), pad=0.01, aspect=10)
+    _add_scale(figure, drawn, panels, even)
     return figure
+
+
+def _scale(values: np.ndarray, even: float | None) -> dict[str, Any]:
+    """From 0, so that a small difference looks small. `even` is the share without routing."""
+    return {"cmap": "inferno", "vmin": 0, "vmax": max(2 * even, values.max()) if even else 1}
+
+
+def _add_scale(figure: Figure, drawn: Any, panels: Any, even: float | None) -> None:
+    bar = figure.colorbar(drawn, ax=list(panels), pad=0.01, aspect=10)
+    if even:
+        top = drawn.norm.vmax
+        bar.set_ticks([0, even, top], labels=["0", f"{even:.2g} even", f"{top:.2g}"], size=8)

@@ -64,8 +64,9 @@ def overlay(panel: Any, sample: np.ndarray, pixel_range: Any, values: Any, **sty
     return panel.imshow(middle_slice(values[..., None])[..., 0], extent=extent, **style)
 
 
-def caption(name: str) -> str:
-    """A class name that fits, and that Matplotlib does not read as a formula."""
+def caption(name: str, longest: int = _LONGEST_NAME, *, tail: bool = False) -> str:
+    """A name that fits, by its start or its `tail`, and that Matplotlib reads as no formula."""
     name = "".join(letter if letter.isprintable() else " " for letter in name)
-    short = name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
-    return short.replace("$", r"\$")
+    if len(name) > longest:
+        name = f"…{name[1 - longest :]}" if tail else f"{name[: longest - 1]}…"
+    return name.replace("$", r"\$")

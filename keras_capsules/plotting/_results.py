@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from keras_capsules import _checks
 from keras_capsules._labels import to_targets
+from keras_capsules.evaluation._labels import chosen
 from keras_capsules.models import _inputs
 from keras_capsules.models._task import Task, describe
 from keras_capsules.plotting._panels import caption, grid, show
@@ -42,21 +43,21 @@ def confusion_matrix(model: Any, images: Any, labels: Any) -> Figure:
     task = describe(model)
     if task.multi_label:
         raise ValueError("A multi-label model has no confusion matrix. Use `worst_mistakes`.")
-    return draw_confusion(task, *scores_and_targets(model, images, labels))
+    return draw_confusion(task.class_names, *scores_and_targets(model, images, labels))
 
 
-def draw_confusion(task: Task, scores: np.ndarray, targets: np.ndarray) -> Figure:
-    classes = task.num_classes
+def draw_confusion(class_names: Sequence[str], scores: np.ndarray, targets: np.ndarray) -> Figure:
+    classes = len(class_names)
     counts = np.zeros((classes, classes), int)
     np.add.at(counts, (targets.argmax(axis=1), scores.argmax(axis=1)), 1)
 
     side = min(2.5 + 0.42 * classes, 12)
     figure = Figure(figsize=(side, side), layout="constrained")
-    panel = figure.add_subplot(xlabel="predicted", ylabel="true")
+    panel = figure.add_subplot(xlabel="predicted", ylabel="label")
     shades = np.sqrt(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))
     panel.imshow(shades, cmap="Blues", vmin=0, vmax=1, interpolation="none")
     if classes <= _MOST_NAMED_CLASSES:
-        names = [caption(name) for name in task.class_names]
+        names = [caption(name) for name in class_names]
         panel.set_xticks(range(classes), names, rotation=45, ha="right", rotation_mode="anchor")
         panel.set_yticks(range(classes), names)
         for row, column in np.argwhere(counts):
@@ -69,30 +70,35 @@ def draw_confusion(task: Task, scores: np.ndarray, targets: np.ndarray) -> Figur
 def worst_mistakes(model: Any, images: Any, labels: Any, *, count: int = 16) -> Figure:
     """Up to `count` wrongly classified images, the most confident first."""
     _checks.whole("count", count)
-    return draw_mistakes(describe(model), images, *scores_and_targets(model, images, labels), count)
+    task, (scores, targets) = describe(model), scores_and_targets(model, images, labels)
+    worst = worst_rows(task, scores, targets, count)
+    shown = [images[row : row + 1] for row in worst]
+    return draw_mistakes(task, shown, scores[worst], targets[worst])
 
 
-def draw_mistakes(
-    task: Task, images: Any, scores: np.ndarray, targets: np.ndarray, count: int = 16
-) -> Figure:
-    if task.multi_label:
-        present, chosen = targets > 0.5, scores > 0.5
-        error = np.abs(scores - present).max(axis=1)
-    else:
-        classes = np.arange(task.num_classes)
-        present, chosen = (x.argmax(axis=1)[:, None] == classes for x in (targets, scores))
-        error = scores[chosen] - scores[present]
-    wrong = np.flatnonzero((present != chosen).any(axis=1))
-    worst = wrong[np.argsort(-error[wrong], kind="stable")[:count]]
+def worst_rows(task: Task, scores: np.ndarray, targets: np.ndarray, count: int) -> np.ndarray:
+    present, said = (chosen(x, task.multi_label) for x in (targets, scores))
+    error = (
+        np.abs(scores - present).max(axis=1) if task.multi_label else scores[said] - scores[present]
+    )
+    wrong = np.flatnonzero((present != said).any(axis=1))
+    return wrong[np.argsort(-error[wrong], kind="stable")[:count]]
+
+
+def draw_mistakes(task: Task, images: Any, scores: np.ndarray, targets: np.ndarray) -> Figure:
+    """Each of the images, numbered."""
+    present, said = (chosen(x, task.multi_label) for x in (targets, scores))
 
     def names(row: np.ndarray) -> str:
-        return caption(", ".join(task.class_names[k] for k in np.flatnonzero(row)) or "nothing")
+        return caption(", ".join(task.class_names[k] for k in np.flatnonzero(row)) or "nothing", 12)
 
-    figure, panels = grid(max(-(-len(worst) // 8), 1), min(max(len(worst), 2), 8), height=1.6)
-    for panel, index in zip(panels.flat, worst, strict=False):
-        show(panel, np.reshape(images[index : index + 1], task.image_shape), task.pixel_range)
-        panel.set_title(f"is {names(present[index])}\nsaid {names(chosen[index])}", size=8)
-    if not len(worst):
+    count = len(scores)
+    figure, panels = grid(max(-(-count // 8), 1), min(max(count, 2), 8), height=1.8)
+    for index, panel in zip(range(count), panels.flat, strict=False):
+        show(panel, np.reshape(images[index], task.image_shape), task.pixel_range)
+        panel.set_title(f"label: {names(present[index])}\npredicted: {names(said[index])}", size=7)
+        panel.set_xlabel(f"{index + 1}: score {scores[index].max():.2f}", size=7)
+    if not count:
         figure.text(0.5, 0.5, "No mistakes", ha="center")
     return figure
 

@@ -1,4 +1,4 @@
-"""What to tell a user whose hardware will not be used well."""
+"""What to tell a user whose hardware or data will not be used well."""
 
 import importlib.metadata
 import os
@@ -10,7 +10,9 @@ from pathlib import Path
 import keras
 
 from keras_capsules._backend import on_cpu
+from keras_capsules.data import ImageData, _runs
 
+_FEW_PHOTOS = 10_000
 _CPU_INFO = Path("/proc/cpuinfo")
 _INSTRUCTIONS = {  # Linux's names for them, on x86 and on Arm
     "mixed_bfloat16": {"avx512_bf16", "amx_bf16", "avx_ne_convert", "bf16"},
@@ -66,4 +68,13 @@ def slow_precision(precision: str) -> str | None:
     return (
         f"This processor has no instructions for {precision}, so training will be several times "
         "slower than in float32. For speed, start a new run with --precision float32."
+    )
+
+
+def few_photos(data: ImageData) -> str | None:
+    if len(data.train) >= _FEW_PHOTOS or not _runs.looks_like_photos(data):
+        return None
+    return (
+        "On so few photos, a pretrained network usually does far better. Try --backbone "
+        "hf://timm/resnet18.a1_in1k, which downloads 47 MB."
     )

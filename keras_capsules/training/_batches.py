@@ -1,7 +1,7 @@
 """A run's batches, in the form that its model, its loss, its devices and the backend take."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -24,7 +24,7 @@ def task_of(data: ImageData) -> Task:
 
 def check(recipe: Any, data: ImageData) -> None:
     """Refuse a `completed` recipe or data that would fail later, before anything is written."""
-    _training_batches(recipe, data)
+    _training_batches(recipe, data, recipe.augment)
     for name in data.class_names:
         if name != name.encode(errors="replace").decode():
             raise ValueError(
@@ -33,17 +33,25 @@ def check(recipe: Any, data: ImageData) -> None:
             )
 
 
-def _training_batches(recipe: Any, data: ImageData) -> Callable[[int], Batch]:
+def _training_batches(
+    recipe: Any, data: ImageData, augment: Sequence[str]
+) -> Callable[[int], Batch]:
     return _runs.batches_by_step(
-        data, recipe.batch_size, recipe.augment, recipe.seed, recipe.class_weights
+        data, recipe.batch_size, augment, recipe.seed, recipe.class_weights
     )
 
 
 def for_fit(
-    model: Any, recipe: Any, data: ImageData, first_step: int = 0, replicas: int = 1
+    model: Any,
+    recipe: Any,
+    data: ImageData,
+    first_step: int = 0,
+    replicas: int = 1,
+    augment: Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """The arguments of `model.fit` that hold the data."""
-    adapt, at_step, size = _adapter(model), _training_batches(recipe, data), recipe.batch_size
+    at_step = _training_batches(recipe, data, recipe.augment if augment is None else augment)
+    adapt, size = _adapter(model), recipe.batch_size
     share = -(-size // replicas)
     # A classifier weighs TensorFlow's unequal shares itself. For an empty one, filler is better.
     unequal = (

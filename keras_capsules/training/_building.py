@@ -11,7 +11,7 @@ from keras_capsules._backend import dtype_policy
 from keras_capsules._samples import EIGHT_BITS, kind_of
 from keras_capsules.losses import MarginLoss, SpreadLoss
 from keras_capsules.metrics import CapsuleAccuracy
-from keras_capsules.models import CapsuleClassifier, _compiling, _replicas, _storage
+from keras_capsules.models import CapsuleClassifier, _compiling, _replicas, _storage, load_backbone
 from keras_capsules.models._label_forms import for_any_labels
 from keras_capsules.models._registry import NamedModel
 from keras_capsules.models._scaling import PixelScaling
@@ -22,9 +22,10 @@ from keras_capsules.training._recipes import LOSS_ARGUMENTS, Recipe
 _PLAIN_LEARNING_RATE = 1e-3
 
 
-def build_model(recipe: Recipe, entry: NamedModel, task: Task) -> Any:
-    """The compiled model, with the task's classes."""
-    named, entry = _config.named_parameters(entry.build), entry.for_shape(task.image_shape)
+def build_model(recipe: Recipe, entry: NamedModel, task: Task, stem: Any = None) -> Any:
+    """The compiled model, with the task's classes. `stem` stands in for the recipe's backbone."""
+    named = _config.named_parameters(entry.build)
+    entry = entry.for_shape(task.image_shape, backbone=recipe.backbone is not None)
     arguments = {**entry.recipe.get("arguments", {}), **recipe.arguments}
     margins = {k: arguments.pop(k) for k in LOSS_ARGUMENTS if k in arguments and k not in named}
     facts: dict[str, Any] = {"class_names": task.class_names, "multi_label": task.multi_label}
@@ -32,6 +33,9 @@ def build_model(recipe: Recipe, entry: NamedModel, task: Task) -> Any:
         facts["pixel_range"] = task.pixel_range
     arguments |= {name: value for name, value in facts.items() if name in named}
     with dtype_policy(recipe.precision):
+        if recipe.backbone and "stem" in named:
+            size = recipe.backbone_size
+            arguments["stem"] = stem or load_backbone(recipe.backbone, task.image_shape, size=size)
         model = entry.build(task.image_shape, task.num_classes, **arguments)
     if not isinstance(model, keras.Model):
         raise ValueError(
@@ -93,6 +97,14 @@ def _settled_range(model: Any, task: Task) -> tuple[float, float]:
             f"span {task.pixel_range}. Build it with pixel_range=data.pixel_range."
         )
     return low, high
+
+
+def recompile(model: Any, rate: float, multi_label: bool) -> None:
+    """For fine-tuning, with a new optimiser. Muon's steps would be too bold, so Adam takes over."""
+    settings = keras.saving.deserialize_keras_object(model.get_compile_config())
+    if isinstance(_compiling.unwrapped(settings["optimizer"]), ScheduledMuon):
+        model.compile(**{**settings, "optimizer": ScheduledAdam()})
+    _compile(model, rate, False, {}, multi_label)
 
 
 def _compile(

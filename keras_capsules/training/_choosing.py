@@ -54,4 +54,4 @@ def _absent(label: str) -> NamedModel:
             f"--model {option} (in Python, pass the model or its builder as `model=`)."
         )
 
-    return NamedModel(label, build)
+    return NamedModel(label, build, absent=True)

@@ -15,15 +15,20 @@ _WIDTH = 79
 class Display(keras.callbacks.Callback):
     """On a terminal, it also counts the steps of the epoch in place."""
 
-    def __init__(self, progress: Progress, steps: int, epochs: int) -> None:
+    def __init__(self, progress: Progress, steps: int, epochs: int, frozen: int = 0) -> None:
         super().__init__()
         self._progress, self._steps, self._epochs = progress, steps, epochs
+        self._frozen = frozen
         self._live = sys.stdout.isatty()
         self._start: tuple[float, int] | None = None
         self._shown_at = 0.0
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._title = f"Epoch {epoch + 1:>{len(str(self._epochs))}}/{self._epochs}"
+        self._is_frozen = epoch < self._frozen
+        if self._frozen and epoch == self._frozen:
+            print("Fine-tuning the backbone", flush=True)
+            self._start = None
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         now = time.monotonic()
@@ -33,9 +38,11 @@ class Display(keras.callbacks.Callback):
             self._show(f"step {step}/{self._steps}  loss {logs['loss']:.4g}", end="\r")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        name = self._progress.monitor
+        watched = "" if name == "accuracy" else f"  {name} {logs[f'val_{name}']:.3f}"
         self._show(
             f"loss {logs['loss']:<#7.3g} accuracy {logs['accuracy']:.1%}  "
-            f"validation {logs['val_accuracy']:.2%}",
+            f"validation {logs['val_accuracy']:.2%}{watched}",
             end="\n",
         )
 
@@ -47,6 +54,8 @@ class Display(keras.callbacks.Callback):
         step = self._progress.step
         remaining = self._steps * self._epochs - step
         if self._start is None or step == self._start[1] or not remaining:
+            return ""
+        if self._is_frozen and self._frozen < self._epochs:  # fine-tuning has another pace
             return ""
         since, first = self._start
         return f"  {duration((time.monotonic() - since) / (step - first) * remaining)} left"

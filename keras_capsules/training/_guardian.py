@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -24,6 +24,7 @@ class Guardian(keras.callbacks.Callback):
         chief: bool,
         patience: int | None,
         checkpoint_seconds: float,
+        whole: Callable[[Any], Any],
     ) -> None:
         super().__init__()
         self._folder = folder
@@ -31,6 +32,7 @@ class Guardian(keras.callbacks.Callback):
         self._chief = chief
         self._patience = patience
         self._checkpoint_seconds = checkpoint_seconds
+        self._whole = whole
         self._saved_at = time.monotonic()
         self._interrupted = False
 
@@ -73,9 +75,10 @@ class Guardian(keras.callbacks.Callback):
         self._progress.seconds += now - self._saved_at
         self._saved_at = now
         self._require(all(np.isfinite(weight).all() for weight in self.model.get_weights()))
+        model = self._whole(self.model)
         if self._chief:
             try:
-                self._folder.save(self.model, self._progress)
+                self._folder.save(model, self._progress)
             except OSError as error:
                 cause = f"Cannot write a checkpoint ({error}). The last one is whole."
                 raise OSError(self._folder.how_to_resume(f"{cause} Free some space.")) from None

@@ -4,24 +4,27 @@ import copy
 import dataclasses
 import inspect
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from keras_capsules import _checks, _config
 from keras_capsules._files import PathLike, read_json
-from keras_capsules._samples import kind_of
-from keras_capsules.data import ImageData, _runs
+from keras_capsules.data import ImageData
+from keras_capsules.evaluation._metrics import OVERALL
 from keras_capsules.models._arguments import as_release_0_1_read
 from keras_capsules.models._registry import UNNAMED, NamedModel, model_names, named_model
 
 LOSS_ARGUMENTS = ("positive_margin", "negative_margin", "absent_weight")
 
 _FROM_DATA = {"input_shape", "num_classes", "class_names", "multi_label", "pixel_range", "dtype"}
-_FEWEST_EPOCHS, _MOST_EPOCHS = 10, 100
-_WANTED_STEPS = {"signal": 1500, "image": 1000, "volume": 1000}
-_BATCH_SIZE = {"signal": 16, "image": 64, "volume": 32}
-_SHORTEST_SIGNAL_EPOCH = 100  # steps
+_COUNTS = {
+    **dict.fromkeys(("epochs", "passes", "batch_size", "patience", "backbone_size"), 1),
+    "folds": 2,
+    "frozen_epochs": 0,
+}
+_LATER = {"monitor": "accuracy", "folds": None, "backbone": None}  # as they were in release 0.1
 
 
 class _Default(str):
@@ -48,9 +51,20 @@ class Recipe:
         muon: As in `compile`.
         augment: As in `Split.dataset`. By default `("shift",)`; for smallNORB, `("light",)`.
         class_weights: Give each class the same total weight.
-        patience: Stop after this many epochs without a better validation accuracy.
+        patience: Stop after this many epochs without a better validation score.
         precision: `"float32"`, `"mixed_float16"` or `"mixed_bfloat16"`.
         seed: For the weights, the order of the images and their augmentation.
+        monitor: The validation metric that picks the best epoch and drives a search: `"accuracy"`,
+            `"balanced_accuracy"`, `"macro_f1"`, `"macro_precision"`, `"macro_recall"`,
+            `"macro_specificity"`, `"auc"` or `"average_precision"`.
+        folds: Cross-validate over all the samples, with this many folds.
+        backbone: A pretrained network in place of the stem, as `models.load_backbone` names it.
+            The defaults are then batches of 32, no decoder, and for photos flips, warps and shifts.
+        backbone_size: As `size` in `models.load_backbone`.
+        frozen_epochs: How many of the `epochs` train only the head, without augmentation. By
+            default enough for 400 steps, from 2 to 20, and at most half of any stated `epochs`.
+            The rest fine-tune; by default for 400 steps too, from 3 to 10 epochs.
+        fine_tuning_rate: The peak rate of those. By default 2e-4.
     """
 
     model: str = DEFAULT_MODEL
@@ -65,6 +79,12 @@ class Recipe:
     patience: int | None = None
     precision: str = "float32"
     seed: int = 0
+    monitor: str = "accuracy"
+    folds: int | None = None
+    backbone: str | None = None
+    backbone_size: int | None = None
+    frozen_epochs: int | None = None
+    fine_tuning_rate: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not (named_model(self.model) or is_label(self.model)):
@@ -78,21 +98,42 @@ class Recipe:
             object.__setattr__(self, name, _checks.flag(name, getattr(self, name)))
         _checks.choice("precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))
         _checks.whole("seed", self.seed, minimum=0)
-        for name in ("epochs", "passes", "batch_size", "patience"):
+        _checks.choice("monitor", self.monitor, OVERALL)
+        for name, least in _COUNTS.items():
             if getattr(self, name) is not None:
-                _checks.whole(name, getattr(self, name))
-        if self.learning_rate is not None:
-            _checks.positive("learning_rate", self.learning_rate)
+                _checks.whole(name, getattr(self, name), minimum=least)
+        for name in ("learning_rate", "fine_tuning_rate"):
+            if getattr(self, name) is not None:
+                _checks.positive(name, getattr(self, name))
+        self._check_backbone()
         try:
             json.dumps(dict(self.arguments))
         except TypeError as error:
             raise ValueError(
-                f"A recipe holds JSON values only ({error}). To use a backbone, build the model "
-                "yourself and pass it as `model=`."
+                f"A recipe holds JSON values only ({error}). Name a backbone with `backbone=`, or "
+                "build the model yourself and pass it as `model=`."
             ) from None
         object.__setattr__(self, "arguments", copy.deepcopy(dict(self.arguments)))
         if not isinstance(self.model, _Default) and (entry := named_model(self.model)):
             check_settings(entry, self.arguments)
+
+    def _check_backbone(self) -> None:
+        if self.backbone is None:
+            for name in ("backbone_size", "frozen_epochs", "fine_tuning_rate"):
+                if getattr(self, name) is not None:
+                    raise ValueError(f"`{name}` applies to a backbone. Name one, or leave it out.")
+            return
+        if not isinstance(self.backbone, str | os.PathLike) or not self.backbone:
+            raise ValueError(
+                "`backbone` must be a name or a path. Save a model of your own as a .keras file. "
+                f"Received: {self.backbone!r}"
+            )
+        object.__setattr__(self, "backbone", os.fspath(self.backbone))
+        if self.epochs and (self.frozen_epochs or 0) > self.epochs:
+            raise ValueError(
+                f"`frozen_epochs` are among the {self.epochs} `epochs`, so they cannot be "
+                f"{self.frozen_epochs}. Raise `epochs`, or leave it out."
+            )
 
 
 def is_label(name: str) -> bool:
@@ -183,6 +224,7 @@ def stated_settings(name: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
 def stored_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that a run or a search wrote, in the words of today that mean the same."""
     settings = as_release_0_1_read(Recipe, settings)
+    settings |= {name: value for name, value in _LATER.items() if name not in settings}
     if "arguments" in settings and (entry := named_model(settings.get("model", DEFAULT_MODEL))):
         settings["arguments"] = as_release_0_1_read(entry.build, settings["arguments"])
     return settings
@@ -190,42 +232,6 @@ def stored_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def as_json(recipe: Recipe) -> dict[str, Any]:
     return dict(json.loads(json.dumps(dataclasses.asdict(recipe))))
-
-
-def completed(recipe: Recipe, entry: NamedModel, data: ImageData) -> Recipe:
-    """The recipe with the defaults that follow the model and the data filled in.
-
-    The model's default arguments and rate apply when it is built, so that a search may vary them.
-    """
-    check_settings(entry, recipe.arguments)
-    entry, kind = entry.for_shape(data.image_shape), kind_of(data.image_shape)
-    parameters, usual = _config.named_parameters(entry.build), _runs.preparation(data)
-    arguments = dict(recipe.arguments)
-    if "standardize" in parameters:
-        own = entry.recipe.get("arguments", {}).get(
-            "standardize", parameters["standardize"].default
-        )
-        arguments = {"standardize": usual.standardize or own is True, **arguments}
-    for name, value in arguments.items():
-        if isinstance(value, str) and name in parameters and _config.is_flag(parameters[name]):
-            arguments[name] = _checks.flag(name, value)
-
-    def setting(name: str, default: Any) -> Any:
-        return entry.recipe.get(name, default) if (own := getattr(recipe, name)) is None else own
-
-    batch_size = min(setting("batch_size", _BATCH_SIZE[kind]), len(data.train))
-    recipe = dataclasses.replace(recipe, batch_size=batch_size)
-    if kind == "signal" and recipe.passes is None:
-        passes = -(-_SHORTEST_SIGNAL_EPOCH // steps_per_epoch(data, recipe))
-        recipe = dataclasses.replace(recipe, passes=passes)
-    wanted = -(-_WANTED_STEPS[kind] // steps_per_epoch(data, recipe))
-    return dataclasses.replace(
-        recipe,
-        arguments=arguments,
-        epochs=setting("epochs", min(max(wanted, _FEWEST_EPOCHS), _MOST_EPOCHS)),
-        augment=setting("augment", usual.augment),
-        patience=setting("patience", None),
-    )
 
 
 def steps_per_epoch(data: ImageData, recipe: Any) -> int:

@@ -14,12 +14,34 @@ import keras_capsules
 from keras_capsules._backend import tensorflow
 from keras_capsules._files import shell_word
 from keras_capsules.data import ImageData
+from keras_capsules.evaluation import _calibration
+from keras_capsules.evaluation._predictions import Predictions
 from keras_capsules.export import _predictor, _serving, export_saved_model
+from keras_capsules.models import _storage
 from keras_capsules.training._run_folder import Progress, RunFolder
 
 
-def scored(best: Any, data: ImageData, progress: Progress) -> dict[str, Any]:
-    scores, backend = _predictor.from_keras(best).scores(data.test.images), keras.config.backend()
+def calibrated(folder: RunFolder, data: ImageData) -> Any:
+    """The best model, with a calibration from the validation data, which its file gains too."""
+    best, held_out = _storage.load_model(folder.model, compile=True), data.validation
+    scores = _predictor.from_keras(best).scores(held_out.images)
+    _storage.set_calibration(best, _calibration.fit(scores, held_out.labels, data.multi_label))
+    folder.save(best, folder.progress(folder.model), folder.model)
+    return best
+
+
+def test_predictions(folder: RunFolder, data: ImageData) -> Predictions:
+    """Those that the run stored. Release 0.1 stored none."""
+    if folder.predictions.is_file():
+        return Predictions.load(folder.predictions)
+    return Predictions.of(_predictor.load_predictor(folder.path), data.test)
+
+
+def scored(folder: RunFolder, data: ImageData, progress: Progress, seed: int) -> dict[str, Any]:
+    best, backend = calibrated(folder, data), keras.config.backend()
+    predictions = Predictions.of(_predictor.from_keras(best), data.test)
+    folder.write_predictions(predictions)
+    summary, watched = predictions.summary(seed), f"val_{progress.monitor}"
     return {
         "versions": {
             "keras_capsules": keras_capsules.__version__,
@@ -33,7 +55,10 @@ def scored(best: Any, data: ImageData, progress: Progress) -> dict[str, Any]:
         "best_epoch": progress.best()["epoch"],
         "training_seconds": round(progress.seconds, 1),
         "validation_accuracy": progress.best()["val_accuracy"],
-        "test_accuracy": _serving.accuracy(scores, data.test.labels, data.multi_label),
+        f"validation_{progress.monitor}": progress.best()[watched],
+        "test_accuracy": _serving.accuracy(predictions.scores, data.test.labels, data.multi_label),
+        **{f"test_{key}": part for key, part in summary.items()},
+        "calibration": list(best.calibration),
     }
 
 
@@ -42,7 +67,7 @@ def export(folder: RunFolder, verbose: bool) -> None:
     if folder.saved_model.exists():
         return
     if tensorflow():
-        export_saved_model(_predictor.load_keras(folder.model), folder.saved_model, verbose=verbose)
+        export_saved_model(_storage.load_keras(folder.model), folder.saved_model, verbose=verbose)
     elif verbose:
         print(
             "Exports need TensorFlow. Where it is installed, run: keras-capsules export "

@@ -1,5 +1,6 @@
 """The files of a run, and the order of writing that lets it resume after any crash."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
@@ -19,6 +20,7 @@ from keras_capsules._files import (
     write_csv,
     write_json,
 )
+from keras_capsules.evaluation._predictions import Predictions
 from keras_capsules.models import _storage
 from keras_capsules.training._recipes import stored_settings
 
@@ -30,16 +32,21 @@ class Progress:
     step: int = 0
     seconds: float = 0.0
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    monitor: str = "accuracy"
+    grace: int = 0  # the first epochs, in which patience does not run out
+
+    def _score(self, row: dict[str, float]) -> float:
+        return row[f"val_{self.monitor}"]
 
     def best(self) -> dict[str, float]:
-        """The latest of the epochs with the highest validation accuracy."""
-        return max(reversed(self.history), key=lambda row: row["val_accuracy"])
+        """The latest of the epochs with the highest validation score."""
+        return max(reversed(self.history), key=self._score)
 
     def is_out_of(self, patience: int | None) -> bool:
         if patience is None or not self.history:
             return False
-        first_best = max(self.history, key=lambda row: row["val_accuracy"])
-        return len(self.history) - first_best["epoch"] >= patience
+        first_best = max(self.history, key=self._score)
+        return len(self.history) - max(first_best["epoch"], self.grace) >= patience
 
 
 class RunFolder:
@@ -53,6 +60,11 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.results = path / "results.json"
         self.report = path / "report.html"
+        self.predictions = path / "predictions.npz"
+        self.table = path / "predictions.csv"
+
+    def fold(self, number: int) -> "RunFolder":
+        return RunFolder(self.path / f"fold-{number}")
 
     def how_to_resume(self, message: str) -> str:
         command = f"keras-capsules train --resume --output-dir {shell_word(self.path)}"
@@ -90,19 +102,38 @@ class RunFolder:
 
     def begin(self, plan: dict[str, Any], overwrite: bool) -> None:
         """Record the plan. `overwrite` first removes a run's own files, and no others."""
-        outdated = [self.results, *self.path.glob(f"{STAGING_PREFIX}*")]
+        if overwrite and self.plan.is_file():
+            for number in range(self._stored_folds()):
+                self.fold(number + 1).remove()
+        self._clear(overwrite)
+        write_json(self.plan, plan)
+
+    def _stored_folds(self) -> int:
+        try:
+            return int(read_json(self.plan)["settings"].get("folds") or 0)
+        except (ValueError, KeyError):  # a damaged run can be overwritten too
+            return 0
+
+    def remove(self) -> None:
+        """The run's own files, and its folder if that leaves it empty."""
+        self._clear(True)
+        self.plan.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self.path.rmdir()
+
+    def _clear(self, wholly: bool) -> None:
+        outdated = [self.results, self.predictions, *self.path.glob(f"{STAGING_PREFIX}*")]
         # Those that may be open in another program go first, so that a refusal costs nothing.
-        viewed = [self.history, self.report]
+        viewed = [self.history, self.table, self.report]
         rest = [self.checkpoint, self.model, self.saved_model, self.tensorboard]
-        for path in viewed + outdated + rest if overwrite else outdated:
+        for path in viewed + outdated + rest if wholly else outdated:
             if path.is_dir():
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)
-        write_json(self.plan, plan)
 
-    def save(self, model: keras.Model, progress: Progress) -> None:
-        with staged(self.checkpoint) as draft:
+    def save(self, model: keras.Model, progress: Progress, path: Path | None = None) -> None:
+        with staged(path or self.checkpoint) as draft:
             _storage.save_model(model, draft)
             with zipfile.ZipFile(draft, "a") as archive:
                 archive.writestr(_PROGRESS_MEMBER, json.dumps(dataclasses.asdict(progress)))
@@ -121,9 +152,14 @@ class RunFolder:
         with unless_held(self.history, "The next epoch, or --resume, writes it whole."):
             write_csv(self.history, progress.history)
 
-    def progress(self) -> Progress:
+    def write_predictions(self, predictions: Predictions) -> None:
+        predictions.save(self.predictions)
+        with unless_held(self.table, f"{self.predictions.name} holds the same."):
+            predictions.write_table(self.table)
+
+    def progress(self, path: Path | None = None) -> Progress:
         try:
-            with zipfile.ZipFile(self.checkpoint) as archive:
+            with zipfile.ZipFile(path or self.checkpoint) as archive:
                 return Progress(**json.loads(archive.read(_PROGRESS_MEMBER)))
         except (zipfile.BadZipFile, KeyError) as error:
             raise ValueError(

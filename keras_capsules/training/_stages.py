@@ -10,14 +10,15 @@ import keras
 from keras_capsules import _signals
 from keras_capsules._files import printable, write_json
 from keras_capsules.data import ImageData, _runs
-from keras_capsules.export import _predictor
-from keras_capsules.models import CapsuleClassifier, _compiling, _storage
+from keras_capsules.evaluation import _tables
+from keras_capsules.models import CapsuleClassifier, _storage
 from keras_capsules.models._registry import NamedModel
 from keras_capsules.training import _advice, _batches, _devices, _recipes, _results
 from keras_capsules.training._display import Display
+from keras_capsules.training._epochs import Epochs
 from keras_capsules.training._guardian import Guardian
 from keras_capsules.training._run_folder import Progress, RunFolder
-from keras_capsules.training._starting import start
+from keras_capsules.training._starting import check_fresh_layers, start
 
 
 class Run:
@@ -49,11 +50,22 @@ class Run:
     def _start(self, resumed: RunFolder | None) -> tuple[Any, Progress]:
         return start(self.recipe, self.entry, self.given, self.data, resumed, self.strategy)
 
+    def rehearse(self, recipe: Any, data: ImageData) -> None:
+        """Refuse a model that could not be trained afresh for each fold, or not be saved."""
+        model, _ = start(recipe, self.entry, None, data, None, self.strategy)
+        _batches.for_fit(model, recipe, data)
+        if not _recipes.is_built_in(self.entry):
+            check_fresh_layers(
+                model, start(recipe, self.entry, None, data, None, self.strategy)[0], "fold"
+            )
+
     def fit(
         self, resume: bool, overwrite: bool, callbacks: list[Any], checkpoint_seconds: float
     ) -> Progress:
         folder, recipe, device = self.folder, self.recipe, _devices.describe(self.strategy)
-        advice = _advice.unused_gpu(), _advice.slow_precision(recipe.precision)
+        advice = [_advice.unused_gpu(), _advice.slow_precision(recipe.precision)]
+        if not recipe.backbone and _recipes.is_built_in(self.entry):
+            advice.append(_advice.few_photos(self.data))
         self._say(self.data, f"Device: {device}, with {keras.config.backend()}", *advice)
         keras.utils.set_random_seed(recipe.seed)
         model, progress = self._start(folder if resume else None)
@@ -64,37 +76,25 @@ class Run:
             folder.begin(self.plan, overwrite)
             if progress.step and progress.step % self.steps == 0:
                 folder.publish(progress)
+        epochs, frozen = (
+            Epochs(recipe, self.entry, self.data, self.strategy),
+            recipe.frozen_epochs or 0,
+        )
+        progress.monitor, progress.grace = recipe.monitor, frozen if frozen < recipe.epochs else 0
         guardian = Guardian(
             folder,
             progress,
             chief=self.chief,
             patience=recipe.patience,
             checkpoint_seconds=checkpoint_seconds,
+            whole=epochs.whole,
         )
-        shown = [Display(progress, self.steps, recipe.epochs)] if self.verbose else []
+        shown = [Display(progress, self.steps, recipe.epochs, frozen)] if self.verbose else []
+        if progress.step < frozen * self.steps:
+            self._say("Training the head on the frozen backbone")
         with guardian.catching_signals(), _devices.fitting(self.strategy):
-            self._epochs(model, progress, [*callbacks, guardian, *shown])
+            epochs.run(model, progress, [guardian, *shown], callbacks)
         return progress
-
-    def _epochs(self, model: Any, progress: Progress, callbacks: list[Any]) -> None:
-        """Finish a broken-off epoch, then run the remaining ones."""
-        recipe, replicas = self.recipe, _devices.replicas(self.strategy)
-        total = self.steps * recipe.epochs
-        if isinstance(model, CapsuleClassifier):
-            model.schedule_steps = total
-        _compiling.plan_run(model.optimizer, progress.step, total)
-        while progress.step < total and not progress.is_out_of(recipe.patience):
-            epoch, done = divmod(progress.step, self.steps)
-            model.fit(
-                **_batches.for_fit(model, recipe, self.data, progress.step, replicas),
-                initial_epoch=epoch,
-                epochs=epoch + 1 if done else recipe.epochs,
-                steps_per_epoch=self.steps - done,
-                callbacks=callbacks,
-                verbose=0,
-            )
-            if model.stop_training:
-                return
 
     def finish(self, progress: Progress) -> dict[str, Any]:
         """The results come before the export, which may fail."""
@@ -103,16 +103,19 @@ class Run:
                 **self.plan,
                 "seed": self.recipe.seed,
                 "device": _devices.describe(self.strategy),
-                **_results.scored(_predictor.load_keras(self.folder.model), self.data, progress),
+                **_results.scored(self.folder, self.data, progress, self.recipe.seed),
             }
             if self.folder.saved_model.exists():  # of a shorter run
                 shutil.rmtree(self.folder.saved_model)
             write_json(self.folder.results, results)
         self._hand_over()
+        summary = {key: results[f"test_{key}"] for key in ("metrics", "intervals")}
+        headline = ("balanced_accuracy", "macro_f1", "auc")
         self._say(
+            ", ".join(f"{_tables.label(name)} {_tables.cell(summary, name)}" for name in headline),
             f"Test accuracy: {results['test_accuracy']:.2%} on {len(self.data.test):,} "
             f"{self.data.sample_kind}s "
-            f"(epoch {results['best_epoch']}, validation {results['validation_accuracy']:.2%})"
+            f"(epoch {results['best_epoch']}, validation {results['validation_accuracy']:.2%})",
         )
         _results.warn_of_collapse(progress.history, self.data.validation.labels)
         return results
@@ -130,7 +133,9 @@ class Run:
     def _hand_over(self) -> None:
         """Put the best epoch into the model that was given, and export it."""
         if self.given is not None:
-            self.given.set_weights(_predictor.load_keras(self.folder.model).get_weights())
+            best = _storage.load_keras(self.folder.model)
+            self.given.set_weights(best.get_weights())
+            _storage.set_calibration(self.given, best.calibration)
             if isinstance(self.given, CapsuleClassifier):
                 self.given.schedule_steps = None  # a later `fit` is a run of its own
         if self.chief:

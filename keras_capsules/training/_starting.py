@@ -1,10 +1,14 @@
 """The model with which a run starts or goes on."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import keras
 
 from keras_capsules.data import ImageData
 from keras_capsules.models import _storage
 from keras_capsules.models._registry import NamedModel
+from keras_capsules.models._task import count_classes
 from keras_capsules.training import _batches, _devices, _recipes
 from keras_capsules.training._building import build_model
 from keras_capsules.training._recipes import Recipe
@@ -46,3 +50,21 @@ def start(
             model.compile_from_config(stored.get_compile_config())
             model.load_weights(resumed.checkpoint)
     return model, progress
+
+
+def as_builder(model: Any, image_shape: Sequence[int]) -> Any:
+    """For a model, a builder of its copies. Anything else is returned as it is."""
+    if not isinstance(model, keras.Model):
+        return model
+    count_classes(model, image_shape)  # only a built model can be copied
+    model.image_shape = getattr(model, "image_shape", tuple(image_shape))
+    return lambda input_shape, num_classes: _storage.reloaded(model)
+
+
+def check_fresh_layers(first: Any, second: Any, turn: str) -> None:
+    """For two models from one builder, which is to serve each trial or fold."""
+    if set(map(id, first.trainable_weights)) & set(map(id, second.trainable_weights)):
+        raise ValueError(
+            f"The builder gives each model the same trainable layers, so each {turn} would go on "
+            "from the last. Make the layers inside the builder, or pass a model instead."
+        )

@@ -12,11 +12,12 @@ from keras_capsules._backend import import_tensorflow
 from keras_capsules._files import PathLike, printable, read_json
 from keras_capsules._locking import locked
 from keras_capsules.data import ImageData, _runs
-from keras_capsules.training import _batches, _devices, _recipes
+from keras_capsules.training import _batches, _defaults, _devices, _folds, _monitor, _recipes
 from keras_capsules.training._choosing import choose
 from keras_capsules.training._recipes import Recipe
 from keras_capsules.training._run_folder import RunFolder
 from keras_capsules.training._stages import Run
+from keras_capsules.training._starting import as_builder
 
 
 def train(
@@ -33,9 +34,10 @@ def train(
     strategy: Any = None,
     verbose: bool = True,
 ) -> dict[str, Any]:
-    """Train, keep the epoch with the best validation accuracy, score it once, and export it.
+    """Train, keep the best epoch, calibrate it, score it once, and export it.
 
-    On JAX and PyTorch it does all but the export.
+    On JAX and PyTorch it does all but the export. With the recipe's `folds`, it does so for each
+    fold, and a model that is given stays as it is: each fold trains a copy.
 
     Args:
         data: From `keras_capsules.data.load`.
@@ -70,24 +72,43 @@ def train(
     callbacks = _checked_callbacks(callbacks)
     folder, strategy = RunFolder(Path(output_dir)), _devices.checked(strategy)
     chief = _devices.is_chief(strategy)
-    if tensorboard and chief:
-        callbacks.append(_tensorboard(folder))
+    logs = [_tensorboard(folder)] if tensorboard and chief else []
     with locked(folder.path) if chief else contextlib.nullcontext():
         if resume and folder.plan.exists():
             recipe = recipe or _recipes.load_recipe(folder.plan)
             data = _runs.as_stored(data, read_json(folder.plan)["fingerprint"])
+        if recipe is not None and recipe.folds:
+            model = as_builder(model, data.image_shape)
         recipe, entry = choose(recipe or Recipe(), model)
         given = model if isinstance(model, keras.Model) else None
-        run = Run(data, folder, _recipes.completed(recipe, entry, data), entry, given, strategy)
+        run = Run(data, folder, _defaults.completed(recipe, entry, data), entry, given, strategy)
         if chief or resume:
             folder.check(run.plan, resume, overwrite)
         _batches.check(run.recipe, data)
         run.verbose = verbose and chief
+        if recipe.folds:
 
+            def train_fold(data: ImageData, path: Path, recipe: Recipe) -> dict[str, Any]:
+                return train(
+                    data,
+                    path,
+                    model=model,
+                    recipe=recipe,
+                    callbacks=callbacks,
+                    resume=True,
+                    tensorboard=tensorboard,
+                    checkpoint_minutes=checkpoint_minutes,
+                    strategy=strategy,
+                    verbose=verbose,
+                )
+
+            return _folds.cross_validate(run, train_fold, resume, overwrite)
+
+        _monitor.check(recipe.monitor, data.validation)
         results = read_json(folder.results) if resume and folder.results.exists() else None
         if results and results["settings"]["epochs"] == run.recipe.epochs:
             return run.revisit(results)
-        progress = run.fit(resume, overwrite, callbacks, 60 * checkpoint_minutes)
+        progress = run.fit(resume, overwrite, [*callbacks, *logs], 60 * checkpoint_minutes)
         return run.finish(progress) if chief else {}
 
 

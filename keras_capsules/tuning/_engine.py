@@ -1,6 +1,7 @@
 """KerasTuner's oracles and trial loop, made to start from the default and to survive a kill."""
 
 import contextlib
+import dataclasses
 import gc
 import logging
 import math
@@ -19,13 +20,18 @@ from keras_capsules import _compat, _memory
 from keras_capsules._backend import tensorflow
 from keras_capsules._files import read_json, write_json
 from keras_capsules.data import ImageData
-from keras_capsules.models._compiling import plan_run
-from keras_capsules.training import _batches, _recipes
+from keras_capsules.evaluation._tables import label
+from keras_capsules.training._defaults import with_epochs
+from keras_capsules.training._epochs import Epochs
+from keras_capsules.training._run_folder import Progress
 
 ALGORITHMS = ("bayesian", "hyperband", "random")
-OBJECTIVE = "val_accuracy"
 FINISHED = ("COMPLETED", "FAILED")
 _NO_MEMORY = "STOPPED"  # of a trial's fields, a worker can send the chief its status alone
+
+
+def objective(recipe: Any) -> str:
+    return f"val_{recipe.monitor}"
 
 
 def lacked_memory(trial: Trial) -> bool:
@@ -33,13 +39,11 @@ def lacked_memory(trial: Trial) -> bool:
     return trial.status == "FAILED" and _memory.is_exhausted(trial.message or "")
 
 
-def make_oracle(
-    algorithm: str, state_file: Path, max_trials: int | None, epochs: int, seed: int
-) -> Any:
+def make_oracle(algorithm: str, state_file: Path, max_trials: int | None, recipe: Any) -> Any:
     oracles = keras_tuner.oracles
     base, options = {
         "bayesian": (oracles.BayesianOptimizationOracle, {"num_initial_points": 6}),
-        "hyperband": (oracles.HyperbandOracle, {"max_epochs": epochs}),
+        "hyperband": (oracles.HyperbandOracle, {"max_epochs": recipe.epochs}),
         "random": (oracles.RandomSearchOracle, {}),
     }[algorithm]
 
@@ -78,8 +82,8 @@ def make_oracle(
             self.set_state({**stored["oracle"], **fresh})
 
     oracle = Oracle(
-        objective=keras_tuner.Objective(OBJECTIVE, "max"),
-        seed=seed + 1,  # KerasTuner takes 0 to mean no seed
+        objective=keras_tuner.Objective(objective(recipe), "max"),
+        seed=recipe.seed + 1,  # KerasTuner takes 0 to mean no seed
         max_consecutive_failed_trials=math.inf,
         **options,
     )
@@ -111,39 +115,38 @@ class Tuner(BaseTuner):
     _failure: str | None = None  # the status of a trial that ended without an exception or a score
 
     @_leaving_nothing_behind()
-    def run_trial(self, trial: Trial, data: ImageData, show: bool) -> dict[str, float]:
+    def run_trial(
+        self, trial: Trial, data: ImageData, features: dict[str, ImageData], show: bool
+    ) -> dict[str, float]:
         started, self._failure = time.monotonic(), None
+        recipe = self.hypermodel._recipe_for(trial.hyperparameters.values)
         try:
-            history = self._fit(trial, data)
+            history = self._fit(trial, recipe, data, features)
         except Exception as error:
             if _memory.exhaustion_behind(error) is None:
                 raise
             score, outcome, self._failure = 0.0, "out of memory", _NO_MEMORY
         else:
-            score = max(history[OBJECTIVE])
-            outcome = f"validation accuracy {score:.2%}"
-            if not all(map(math.isfinite, history["loss"] + history["val_loss"])):
+            score = max(row[objective(recipe)] for row in history)
+            outcome = f"validation {label(recipe.monitor)} {score:.2%}"
+            if not all(math.isfinite(row["loss"] + row["val_loss"]) for row in history):
                 outcome, self._failure = "diverged", "FAILED"
         if show:
             seconds = time.monotonic() - started
             print(f"Trial {int(trial.trial_id)}: {outcome} ({seconds:.0f} s)", flush=True)
-        return {OBJECTIVE: score}
+        return {objective(recipe): score}
 
-    def _fit(self, trial: Trial, data: ImageData) -> Any:
-        recipe = self.hypermodel._recipe_for(trial.hyperparameters.values)
+    def _fit(
+        self, trial: Trial, recipe: Any, data: ImageData, features: dict[str, ImageData]
+    ) -> list[dict[str, float]]:
         # Hyperband's longer trials start afresh: the schedule of a shorter one has run out.
         epochs = trial.hyperparameters.values.get("tuner/epochs", recipe.epochs)
+        recipe = dataclasses.replace(with_epochs(recipe, epochs), patience=None)
         keras.utils.set_random_seed(recipe.seed)
-        model = self.hypermodel.build(trial.hyperparameters)
-        steps = _recipes.steps_per_epoch(data, recipe)
-        plan_run(model.optimizer, 0, epochs * steps)
-        return model.fit(
-            **_batches.for_fit(model, recipe, data),
-            epochs=epochs,
-            steps_per_epoch=steps,
-            callbacks=[_StopOnNaN()],
-            verbose=0,
-        ).history
+        model, progress = self.hypermodel.build(trial.hyperparameters), Progress()
+        trainer = Epochs(recipe, self.hypermodel._entry, data, features=features)
+        trainer.run(model, progress, [_Recorder(progress)])
+        return progress.history
 
     def on_trial_end(self, trial: Trial) -> None:
         trial.status = self._failure or trial.status
@@ -153,6 +156,16 @@ class Tuner(BaseTuner):
         """The oracle saves itself, and a tuner has no state of its own."""
 
 
-class _StopOnNaN(keras.callbacks.Callback):
+class _Recorder(keras.callbacks.Callback):
+    """Keeps a trial's progress, and stops it on NaN."""
+
+    def __init__(self, progress: Progress) -> None:
+        super().__init__()
+        self._progress = progress
+
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._progress.step += 1
         self.model.stop_training = not math.isfinite(logs["loss"])
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._progress.history.append(dict(logs))

@@ -4,30 +4,22 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-import keras
 import keras_tuner
 
 from keras_capsules import _checks, _config
 from keras_capsules._samples import EIGHT_BITS
 from keras_capsules.losses import MarginLoss
-from keras_capsules.models import CapsuleClassifier, _compiling, _storage
-from keras_capsules.models._task import Task, count_classes, numbered
+from keras_capsules.models import CapsuleClassifier, _compiling
+from keras_capsules.models._task import Task, numbered
 from keras_capsules.training._building import build_model
 from keras_capsules.training._choosing import choose
+from keras_capsules.training._defaults import check_backbone
 from keras_capsules.training._recipes import Recipe, check_settings
+from keras_capsules.training._starting import as_builder
 from keras_capsules.tuning._space import Hyperparameter
 
 _RATE = "learning_rate"
 _ORDERED = (("negative_margin", "positive_margin"), ("margin_start", "margin_end"))
-
-
-def as_builder(model: Any, image_shape: Sequence[int]) -> Any:
-    """For a model, a builder of its copies. Anything else is returned as it is."""
-    if not isinstance(model, keras.Model):
-        return model
-    count_classes(model, image_shape)  # only a built model can be copied
-    model.image_shape = getattr(model, "image_shape", tuple(image_shape))
-    return lambda input_shape, num_classes: _storage.reloaded(model)
 
 
 class CapsuleHyperModel(keras_tuner.HyperModel):
@@ -59,7 +51,9 @@ class CapsuleHyperModel(keras_tuner.HyperModel):
         super().__init__()
         recipe = recipe or (Recipe(model=self._model) if self._model else Recipe())
         self._recipe, self._entry = choose(recipe, as_builder(model, input_shape))
-        self._entry = self._entry.for_shape(_checks.wholes("input_shape", input_shape))
+        shape = _checks.wholes("input_shape", input_shape)
+        self._entry = self._entry.for_shape(shape, backbone=recipe.backbone is not None)
+        check_backbone(self._recipe, self._entry)
         if self._model not in (None, self._recipe.model):
             raise ValueError(
                 f"{type(self).__name__} needs a recipe with model={self._model!r}. "

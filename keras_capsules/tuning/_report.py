@@ -9,25 +9,26 @@ from typing import Any
 from keras_tuner.engine.hyperparameters import Choice
 
 from keras_capsules._files import staged, unless_held, write_csv
-from keras_capsules.tuning._engine import OBJECTIVE, lacked_memory
+from keras_capsules.evaluation._tables import label
+from keras_capsules.tuning._engine import lacked_memory, objective
 
 
 def ranked(oracle: Any, hypermodel: Any) -> list[dict[str, Any]]:
     """A row for each trial, best first. Among equals the longer, then the earlier trial wins."""
-    rows = []
+    rows, score = [], objective(hypermodel._recipe)
     for trial in oracle.trials.values():
         values, done = trial.hyperparameters.values, trial.status == "COMPLETED"
         rows.append(
             {
                 "trial": int(trial.trial_id),
                 "status": "completed" if done else "failed",
-                OBJECTIVE: round(trial.score, 6) if done else None,
+                score: round(trial.score, 6) if done else None,
                 "epochs": values.get("tuner/epochs", hypermodel._recipe.epochs),
                 **hypermodel._arguments(values),
             }
         )
     return sorted(
-        rows, key=lambda r: (r[OBJECTIVE] is None, -(r[OBJECTIVE] or 0), -r["epochs"], r["trial"])
+        rows, key=lambda r: (r[score] is None, -(r[score] or 0), -r["epochs"], r["trial"])
     )
 
 
@@ -46,7 +47,7 @@ def table(rows: Sequence[Mapping[str, Any]]) -> str:
     return "\n".join("  ".join(map(str.rjust, line, widths)) for line in cells)
 
 
-def write(rows: Sequence[dict[str, Any]], oracle: Any, folder: Path) -> None:
+def write(rows: Sequence[dict[str, Any]], oracle: Any, folder: Path, score: str) -> None:
     """Write the table and the plot. Raises if no trial has a score."""
     again = "Repeating the command writes it."
     with unless_held(folder / "trials.csv", again):
@@ -62,16 +63,18 @@ def write(rows: Sequence[dict[str, Any]], oracle: Any, folder: Path) -> None:
     if starved:
         warnings.warn(remedy, RuntimeWarning, stacklevel=3)
     with unless_held(folder / "trials.png", again):
-        plot(rows, oracle.hyperparameters.space, folder / "trials.png")
+        plot(rows, oracle.hyperparameters.space, folder / "trials.png", score)
 
 
-def plot(rows: Sequence[Mapping[str, Any]], hyperparameters: Sequence[Any], path: Path) -> None:
-    """Validation accuracy against each hyperparameter."""
+def plot(
+    rows: Sequence[Mapping[str, Any]], hyperparameters: Sequence[Any], path: Path, score: str
+) -> None:
+    """The validation score against each hyperparameter."""
     from matplotlib.figure import Figure
 
     from keras_capsules.plotting._panels import caption
 
-    rows = [row for row in rows if row[OBJECTIVE] is not None]
+    rows = [row for row in rows if row[score] is not None]
     lines = -(-len(hyperparameters) // 4)
     figure = Figure(figsize=(13, 3 * lines + 0.4), layout="constrained")
     panels = figure.subplots(lines, 4, sharey=True, squeeze=False)
@@ -83,10 +86,10 @@ def plot(rows: Sequence[Mapping[str, Any]], hyperparameters: Sequence[Any], path
     for panel, hp in zip(panels.flat, hyperparameters, strict=False):
         choices = sorted(hp.values) if isinstance(hp, Choice) else []  # drawn evenly spaced
         words = isinstance(hp.default, str)  # JSON for values that are not numbers
-        for label, members, style in groups:
+        for name, members, style in groups:
             values = [json.dumps(row[hp.name]) if words else row[hp.name] or 0 for row in members]
             places = [choices.index(value) for value in values] if choices else values
-            panel.scatter(places, [row[OBJECTIVE] for row in members], label=label, **style)
+            panel.scatter(places, [row[score] for row in members], label=name, **style)
         panel.set_xlabel(hp.name)
         if getattr(hp, "sampling", None) == "log":
             panel.set_xscale("log")
@@ -99,7 +102,7 @@ def plot(rows: Sequence[Mapping[str, Any]], hyperparameters: Sequence[Any], path
             )
     for panel in panels.flat[len(hyperparameters) :]:
         panel.remove()
-    figure.supylabel("validation accuracy")
+    figure.supylabel(label(score.replace("val_", "validation_")))
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     with staged(path) as draft:
         figure.savefig(draft, dpi=90)

@@ -14,11 +14,13 @@ from keras_capsules._files import (
     write_json,
 )
 from keras_capsules.data import ImageData, _runs
+from keras_capsules.evaluation._tables import label
 from keras_capsules.models import _storage
-from keras_capsules.training import Recipe, _batches, _recipes, train
+from keras_capsules.training import Recipe, _batches, _defaults, _monitor, _recipes, train
 from keras_capsules.training._choosing import choose
+from keras_capsules.training._starting import as_builder, check_fresh_layers
 from keras_capsules.tuning import _engine, _folder, _report
-from keras_capsules.tuning._hypermodels import CapsuleHyperModel, as_builder
+from keras_capsules.tuning._hypermodels import CapsuleHyperModel
 
 _DEFAULT_TRIALS = 10
 _DEFAULT_EPOCHS = 4
@@ -36,7 +38,7 @@ def search(
     final_epochs: int | None = None,
     verbose: bool = True,
 ) -> dict[str, Any]:
-    """Search for the best validation accuracy, then train the best setting as an ordinary run.
+    """Search for the best validation score, then train the best setting as an ordinary run.
 
     The first trial is the default setting. Called again on its folder, a search goes on without
     repeating a finished trial, but tries again those that ran out of memory. KerasTuner's
@@ -49,7 +51,7 @@ def search(
             whose arguments `space` may vary; or a model, of which each trial trains a copy. The
             learning rate is always searched.
         recipe: The model, and the settings that are not searched. Its `epochs` (by default 4) are
-            those of one trial, or for Hyperband the most.
+            those of one trial, or for Hyperband the most. Its `monitor` is the score.
         space: Changes to the space, by name: a value fixes it, a list gives choices, and a tuple
             `(low, high)` gives a range.
         algorithm: `"bayesian"`, `"hyperband"` or `"random"`.
@@ -71,9 +73,15 @@ def search(
             _checks.whole(name, value)
     build = as_builder(model, data.image_shape)
     recipe, entry = choose(recipe or Recipe(), build)
-    epochs = recipe.epochs or _DEFAULT_EPOCHS
-    recipe = _recipes.completed(dataclasses.replace(recipe, epochs=epochs), entry, data)
+    if recipe.folds:
+        raise ValueError(
+            "A search has no `folds`. Search first, then train its best.json in folds."
+        )
+    epochs = recipe.epochs or max(_DEFAULT_EPOCHS, (recipe.frozen_epochs or 0) + 1)
+    recipe = _defaults.completed(dataclasses.replace(recipe, epochs=epochs), entry, data)
     _batches.check(recipe, data)
+    _monitor.check(recipe.monitor, data.validation)
+    score = _engine.objective(recipe)
     hypermodel = CapsuleHyperModel(
         data.image_shape,
         len(data.class_names),
@@ -92,23 +100,23 @@ def search(
         say(data, start, sep="\n", flush=True)
 
         state = folder / "oracle.json"
-        oracle = _engine.make_oracle(algorithm, state, max_trials, epochs, recipe.seed)
+        oracle = _engine.make_oracle(algorithm, state, max_trials, recipe)
         with tempfile.TemporaryDirectory() as scratch:  # for the files that KerasTuner insists on
             tuner = _engine.Tuner(oracle, hypermodel, directory=scratch)
             if state.exists() and not _folder.is_worker():
                 oracle.reload()
-            tuner.search(data, verbose)
+            tuner.search(data, {}, verbose)
         if _folder.is_worker():
             return {}
 
         rows = _report.ranked(oracle, hypermodel)
         say(_report.table(rows))
-        _report.write(rows, oracle, folder)
+        _report.write(rows, oracle, folder, score)
         best, content = _best(rows, hypermodel, data, final_epochs or epochs)
         write_json(folder / "best.json", content)
-        first, score = content["default_val_accuracy"], content["val_accuracy"]
+        first, top = content[f"default_{score}"], content[score]
         before = "failed" if first is None else f"{first:.2%}"
-        say(f"Validation accuracy: default {before}, best {score:.2%}. Retraining.")
+        say(f"Validation {label(recipe.monitor)}: default {before}, best {top:.2%}. Retraining.")
         run = _folder.for_best(folder, content["settings"])
         train(data, run, model=build, recipe=best, resume=True, verbose=verbose)
     return content
@@ -138,12 +146,13 @@ def _best(
 ) -> tuple[Recipe, dict[str, Any]]:
     """The best trial's recipe, and the content of `best.json`."""
     chosen = {name: rows[0][name] for name in hypermodel._space}
-    best = dataclasses.replace(hypermodel._with(chosen), epochs=epochs)
-    first = next(row for row in rows if row["trial"] == 0)[_engine.OBJECTIVE]
+    best = _defaults.with_epochs(hypermodel._with(chosen), epochs)
+    score = _engine.objective(best)
+    first = next(row for row in rows if row["trial"] == 0)[score]
     content = {
         "trial": rows[0]["trial"],
-        "val_accuracy": rows[0][_engine.OBJECTIVE],
-        "default_val_accuracy": first,
+        score: rows[0][score],
+        f"default_{score}": first,
         "hyperparameters": chosen,
         "settings": _recipes.as_json(best),
         "data": _runs.load_arguments(data),
@@ -154,10 +163,6 @@ def _best(
 def _checked_network(hypermodel: CapsuleHyperModel, data: ImageData) -> list[list[int]]:
     """The shapes of a user's model, which is refused if it cannot give fair trials and a run."""
     first, second = (hypermodel._default_model(_batches.task_of(data)) for _ in range(2))
-    if set(map(id, first.trainable_weights)) & set(map(id, second.trainable_weights)):
-        raise ValueError(
-            "The builder gives each model the same trainable layers, so each trial would go on "
-            "from the last. Make the layers inside the builder, or pass a model instead."
-        )
+    check_fresh_layers(first, second, "trial")
     _batches.for_fit(first, hypermodel._recipe, data)  # refuses a loss that the labels do not suit
     return _storage.weight_shapes(_storage.checked_copy(first))

@@ -1,0 +1,80 @@
+"""Fitting the map from scores to probabilities, and measuring how well it holds."""
+
+from typing import Any
+
+import numpy as np
+from scipy import optimize, special
+
+from keras_capsules.evaluation._labels import as_rows
+from keras_capsules.models import _probabilities, _storage
+from keras_capsules.models._task import describe
+
+_BINS = 15
+_LEAST_SLOPE = 0.01  # a rising map keeps the best class
+
+
+def calibrate(model: Any, images: Any, labels: Any) -> None:
+    """Fit `model.probabilities` on data that the model was not trained on. A run does this itself.
+
+    Args:
+        model: A `CapsuleClassifier` or a plain Keras classifier. It gets the attribute
+            `calibration`, which its exports use.
+        images: As for `predict`.
+        labels: Class numbers, or one-hot or multi-hot rows.
+    """
+    scores = model.predict(images, verbose=0)
+    _storage.set_calibration(model, fit(scores, labels, describe(model).multi_label))
+
+
+def fit(scores: np.ndarray, labels: Any, multi_label: bool) -> tuple[float, float]:
+    """The two weights with the least cross-entropy."""
+    scores = np.asarray(scores, "float64")
+    truth = as_rows(labels, scores)
+    # After Platt: n right answers prove a rate of (n + 1) / (n + 2), and not certainty.
+    doubt = 1 / (len(truth) + 2)
+    if multi_label:
+        targets = np.where(truth, 1 - doubt, doubt)
+    else:
+        targets = np.where(truth, 1 - doubt, doubt / (truth.shape[1] - 1))
+        targets /= targets.sum(axis=1, keepdims=True)
+    features = np.stack(_probabilities.features(scores, multi_label), axis=-1)
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = features @ weights
+        if multi_label:
+            total, predicted = np.logaddexp(0, logits).sum(), special.expit(logits)
+        else:
+            total, predicted = special.logsumexp(logits, 1).sum(), special.softmax(logits, 1)
+        slope = np.einsum("nk,nkf->f", predicted - targets, features)
+        return (total - (targets * logits).sum()) / len(truth), slope / len(truth)
+
+    second = (0, 0) if _probabilities.are_logits(scores) else (_LEAST_SLOPE, 1e3)
+    bounds = [(_LEAST_SLOPE, 1e3), second]
+    found = optimize.minimize(loss, [1.0, second[0]], jac=True, bounds=bounds).x
+    return round(float(found[0]), 6), round(float(found[1]), 6)
+
+
+def claims(values: np.ndarray, truth: np.ndarray, multi_label: bool) -> tuple[Any, Any]:
+    """How sure each answer was, and whether it was right. Multi-label: a claim for each class."""
+    if multi_label:
+        return values, truth
+    best = values.argmax(axis=1)[:, None]
+    return np.take_along_axis(values, best, 1), np.take_along_axis(truth, best, 1)
+
+
+def bin_of(confidence: np.ndarray) -> np.ndarray:
+    return np.clip((confidence * _BINS).astype(int), 0, _BINS - 1)
+
+
+def reliability(confidence: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The count, mean confidence and share of right answers in each bin that is not empty."""
+    bins = bin_of(confidence).ravel()
+    counts = np.bincount(bins)
+    sums = (np.bincount(bins, x.ravel())[counts > 0] for x in (confidence, right))
+    return counts[counts > 0], *(total / counts[counts > 0] for total in sums)
+
+
+def error(values: np.ndarray, truth: np.ndarray, multi_label: bool) -> float:
+    """The expected calibration error."""
+    counts, confidence, accuracy = reliability(*claims(values, truth, multi_label))
+    return float(np.average(np.abs(confidence - accuracy), weights=counts))

@@ -1,0 +1,30 @@
+"""Labels and answers as rows of True and False."""
+
+from typing import Any
+
+import numpy as np
+
+from keras_capsules._labels import label_rule
+
+
+def as_rows(labels: Any, scores: np.ndarray) -> np.ndarray:
+    """From class numbers, or from one-hot or multi-hot rows."""
+    if scores.ndim != 2 or not len(scores) or scores.shape[1] < 2 or not np.isfinite(scores).all():
+        raise ValueError(
+            "There must be a row of finite numbers for each sample, with a column for each class, "
+            f"even for two classes. Received shape {scores.shape}."
+        )
+    labels, classes = np.asarray(labels), scores.shape[1]
+    if len(labels) != len(scores):
+        raise ValueError(f"There are {len(labels)} labels for {len(scores)} samples.")
+    if labels.shape == scores.shape and np.isin(labels, (0, 1)).all():
+        return labels.astype(bool)
+    if labels.size != len(scores) or not np.isin(labels, np.arange(classes)).all():
+        raise ValueError(label_rule(classes))
+    return np.asarray(labels.reshape(-1, 1) == np.arange(classes))
+
+
+def chosen(values: np.ndarray, multi_label: bool) -> np.ndarray:
+    if multi_label:
+        return values > 0.5
+    return np.asarray(values.argmax(axis=1)[:, None] == np.arange(values.shape[1]))

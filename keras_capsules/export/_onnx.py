@@ -1,0 +1,98 @@
+"""The ONNX export."""
+
+import importlib
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from keras_capsules._backend import tensorflow
+from keras_capsules._files import PathLike, printable, staged
+from keras_capsules._signals import interruptible
+from keras_capsules.export import _serving
+from keras_capsules.models._inside import random_images
+
+_OPSET = 18
+_DESCRIPTION = "keras_capsules"  # the key in the file's metadata
+
+
+def _extra(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise RuntimeError(
+            f"ONNX needs {name}, which cannot be imported ({error}). Install the onnx extra: "
+            'pip install ".[onnx]"'
+        ) from None
+
+
+def open_onnx(path: Path) -> tuple[Callable[[Any], Any], tuple[int, ...], dict[str, Any]]:
+    """The file as a function, the shape of a sample, and its description."""
+    runtime, content = _extra("onnxruntime"), path.read_bytes()
+    try:
+        session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its errors share no base class
+        raise ValueError(f"ONNX Runtime cannot open {path.name} ({str(error)[:400]}).") from None
+    metadata = session.get_modelmeta().custom_metadata_map
+    if _DESCRIPTION not in metadata:
+        raise ValueError(f"{path} holds no class names. Write it with `keras-capsules export`.")
+    names = [output.name for output in session.get_outputs()]
+    return (
+        lambda images: dict(zip(names, session.run(names, {"image": images}), strict=True)),
+        tuple(session.get_inputs()[0].shape[1:]),
+        json.loads(metadata[_DESCRIPTION]),
+    )
+
+
+def export_onnx(
+    model: Any, path: PathLike, *, overwrite: bool = False, verbose: bool = True
+) -> dict[str, Any]:
+    """Write an ONNX file, which ONNX Runtime must show to agree with Keras. Needs the onnx extra.
+
+    It takes `image` (float32, any batch size) and returns `scores`, `poses` and, from a calibrated
+    model, `probabilities`. Its metadata `keras_capsules` holds the class names, as JSON.
+
+    Args:
+        model: As for `export_saved_model`.
+        path: The file to write.
+        overwrite: Replace an existing file.
+        verbose: Print the size and the agreement.
+
+    Returns:
+        A dict with `bytes` and `max_difference` (in scores, from Keras).
+    """
+    path = Path(path)
+    task = _serving.check_request(model, [path], overwrite)
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path}/model.onnx.")
+    served, images = _serving.Served(model, for_export=True), random_images(model, 3)
+    with staged(path) as draft, interruptible():
+        converted = _convert(served)
+        converted.metadata_props.add(key=_DESCRIPTION, value=json.dumps(_serving.description(task)))
+        draft.write_bytes(converted.SerializeToString())
+        exported = _serving.in_batches(open_onnx(draft)[0], images)
+        with _serving.true_float32():
+            expected = _serving.in_batches(served.traced(), images)
+        difference = _serving.compare(exported, expected, task, exact=True)
+    size = path.stat().st_size
+    if verbose:
+        print(
+            f"Wrote {printable(path)}: {size / 1e6:.2f} MB, scores within {difference:.1e} of "
+            "Keras's."
+        )
+    return {"bytes": size, "max_difference": difference}
+
+
+def _convert(served: _serving.Served) -> Any:
+    tf, converter, onnx = tensorflow(), _extra("tf2onnx"), _extra("onnx")
+    signature = [tf.TensorSpec((None, *served.image_shape), tf.float32, name="image")]
+    function = tf.function(served.__call__, input_signature=signature, autograph=False)
+    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)  # what matters is raised below
+    converted, _ = converter.convert.from_function(function, signature, opset=_OPSET)
+    if unknown := {n.op_type for n in converted.graph.node if not onnx.defs.has(n.op_type)}:
+        raise ValueError(
+            f"ONNX has no form of {', '.join(sorted(unknown))} as this model uses it. Write that "
+            "step with other ops, or export a SavedModel."
+        )
+    return converted

@@ -1,0 +1,61 @@
+"""From a classifier's scores to probabilities."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+from scipy import special
+
+from keras_capsules._backend import Tensor
+from keras_capsules.models._task import describe
+
+# Keeps logarithms finite. Next to 1, float32 is coarse, and its rounding must not be magnified.
+_TINY, _NEAR_ONE = 1e-7, 1e-3
+
+
+def features(scores: Any, multi_label: bool, xp: Any = np) -> list[Any]:
+    """Two rising functions of a score. A calibration weighs them to make logits.
+
+    The second alone is temperature scaling, for scores that are probabilities of a sort already.
+    The first suits lengths, which a margin loss pushes no further than 0.1 and 0.9, and logits.
+    """
+    unit = xp.clip(scores, 0.0, 1.0)
+    if multi_label:  # both are 0 at a score of 0.5, so the chosen classes stay the same
+        return [scores - 0.5, xp.log(unit + _NEAR_ONE) - xp.log(1 - unit + _NEAR_ONE)]
+    return [scores, xp.log(unit + _TINY)]
+
+
+def are_logits(scores: np.ndarray) -> bool:
+    return bool(scores.min() < 0 or scores.max() > 1.01)  # half precision rounds past 1
+
+
+def from_scores(
+    scores: np.ndarray, calibration: Sequence[float] | None, multi_label: bool
+) -> np.ndarray:
+    """In float64, so that close scores keep their order. Without a calibration, only normalised."""
+    scores = np.asarray(scores, "float64")
+    linear, logarithmic = calibration or ((1, 0) if are_logits(scores) else (0, 1))
+    first, second = features(scores, multi_label)
+    logits = linear * first + logarithmic * second
+    return np.asarray(special.expit(logits) if multi_label else special.softmax(logits, axis=-1))
+
+
+def in_graph(scores: Tensor, calibration: Sequence[float], multi_label: bool) -> Tensor:
+    """`from_scores` for an export."""
+    first, second = features(scores, multi_label, ops)
+    logits = calibration[0] * first + calibration[1] * second
+    return ops.sigmoid(logits) if multi_label else ops.softmax(logits)
+
+
+def of_model(model: Any, images: Any, *, batch_size: int = 32) -> np.ndarray:
+    task = describe(model)
+    if task.calibration is None:
+        warnings.warn(
+            "This model has no calibration, so these are only its normalised scores. "
+            "`training.train` fits one, and so does `evaluation.calibrate(model, images, labels)`.",
+            stacklevel=3,
+        )
+    scores = model.predict(images, batch_size=batch_size, verbose=0)
+    return from_scores(scores, task.calibration, task.multi_label)

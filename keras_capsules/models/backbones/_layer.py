@@ -1,0 +1,80 @@
+"""A pretrained network together with its preprocessing."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import keras
+from keras import ops
+
+from keras_capsules import _compat, _config
+from keras_capsules._backend import Shape, Tensor, register
+
+
+@register
+class Backbone(keras.layers.Layer):
+    """From pixels in 0..255 to a network's feature map. Its batch normalisation never trains.
+
+    Args:
+        network: A Keras model of a fixed input shape, to which images are resized.
+        mixing: `(channels, the network's channels)`. Each pixel is multiplied by this matrix,
+            which scales, reorders and repeats channels in one step.
+        offset: Added to each of the network's channels.
+    """
+
+    def __init__(
+        self,
+        network: keras.Model,
+        mixing: Sequence[Sequence[float]],
+        offset: Sequence[float],
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self.network = network
+        self.mixing = tuple(tuple(map(float, row)) for row in mixing)
+        self.offset = tuple(map(float, offset))
+        self._pass_on(self.trainable)  # on TensorFlow, assigning an equal value does nothing
+        self.built = True
+
+    @property
+    def trainable(self) -> bool:
+        return bool(super().trainable)
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        self._pass_on(value)
+
+    def _pass_on(self, value: bool) -> None:
+        for layer in _compat.all_layers(self):
+            learns = value and not isinstance(layer, keras.layers.BatchNormalization)
+            keras.layers.Layer.trainable.fset(layer, learns)
+
+    def compute_output_spec(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        features = self.network.outputs[0]
+        return keras.KerasTensor((inputs.shape[0], *features.shape[1:]), features.dtype)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], *self.network.output_shape[1:])
+
+    def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        x, size = ops.cast(inputs, "float32"), self.network.input_shape[1:-1]
+        if tuple(x.shape[1:-1]) != size:
+            x = ops.image.resize(x, size, data_format="channels_last")
+        mixing, offset = (ops.convert_to_tensor(v, "float32") for v in (self.mixing, self.offset))
+        x = ops.matmul(x, mixing) + offset
+        return self.network(x, training=bool(training and self.trainable))
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "network": _config.stored(self.network),
+            "mixing": [list(row) for row in self.mixing],
+            "offset": list(self.offset),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**{**config, "network": _config.restored(config["network"])})
+
+
+def backbone_in(model: Any) -> Backbone | None:
+    return next((x for x in _compat.all_layers(model) if isinstance(x, Backbone)), None)

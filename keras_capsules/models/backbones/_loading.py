@@ -1,0 +1,95 @@
+"""A pretrained network, fitted to the user's images."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_capsules import _checks
+from keras_capsules._files import PathLike
+from keras_capsules._samples import AXES, kind_of, spelled
+from keras_capsules.models.backbones._layer import Backbone
+from keras_capsules.models.backbones._sources import Source, find
+
+USUAL_SIDE = 160  # half the work of ImageNet's 224
+_LUMA = np.array([[0.299], [0.587], [0.114]])
+
+
+def load_backbone(
+    name: PathLike, input_shape: Sequence[int], *, size: int | None = None
+) -> keras.layers.Layer:
+    """A frozen pretrained network with its preprocessing, for a model's `stem`.
+
+    It takes pixels in 0..255, grey or in colour, and returns a feature map. Setting its
+    `trainable` thaws all but the batch normalisation.
+
+    Args:
+        name: A KerasHub preset or its folder (these need the `hub` extra), a name in
+            `keras.applications`, a `.keras` file or a run folder. A classifier is taken up to its
+            last feature map before any capsules.
+        input_shape: Of the model's samples.
+        size: The side of the square to which images are resized. By default the network's own, if
+            it takes only one. Otherwise images with a side below 160 become 160 by 160.
+    """
+    shape, source = _checks.wholes("input_shape", input_shape), find(os.fspath(name))
+    *sides, channels = source.network.inputs[0].shape[1:]
+    resizable = len(sides) == 2 and kind_of(shape) == "image"
+    if not resizable and (size or len(shape) != len(sides) + 1 or _differ(shape[:-1], sides)):
+        raise ValueError(
+            f"The backbone {name} takes samples of {(*sides, channels)}, but these are {shape}, "
+            "and only images are resized. Leave out the backbone, or load the data in its shape."
+        )
+    if size is not None:
+        sides = [_checks.whole("size", size)] * 2
+    elif source.fixed_size is None:
+        sides = [USUAL_SIDE] * 2 if resizable and min(shape[:-1]) < USUAL_SIDE else [*shape[:-1]]
+    network = _copy_for(source.network, (*sides, channels), name)
+    mixing = _to_channels(source, shape[-1], name)
+    return Backbone(network, mixing.tolist(), source.offset.tolist(), trainable=False)
+
+
+def _differ(sides: Sequence[int], wanted: Sequence[int | None]) -> bool:
+    return any(b not in (None, a) for a, b in zip(sides, wanted, strict=True))
+
+
+def _to_channels(source: Source, channels: int, name: PathLike) -> np.ndarray:
+    own = len(source.mixing)
+    if channels == own:
+        return source.mixing
+    if {channels, own} == {1, 3}:
+        return (np.ones((1, 3)) if channels == 1 else _LUMA) @ source.mixing
+    raise ValueError(
+        f"The backbone {name} takes {own} channel(s), but the samples have {channels}. Convert "
+        "them, or leave out the backbone."
+    )
+
+
+def _copy_for(network: keras.Model, shape: tuple[int, ...], name: PathLike) -> keras.Model:
+    """In the global dtype policy, and a plain Keras model, which loads without its library."""
+
+    def copy(step: Any) -> Any:
+        if not isinstance(step, keras.layers.Layer):
+            return step
+        if isinstance(step, keras.Model) and hasattr(step, "inputs"):
+            unknown = (*[None] * (len(step.inputs[0].shape) - 2), step.inputs[0].shape[-1])
+            inputs = keras.Input(unknown) if len(step.inputs) == 1 else None
+            return keras.models.clone_model(step, inputs, clone_function=copy)
+        return type(step).from_config({**step.get_config(), "dtype": None})
+
+    try:
+        twin = keras.models.clone_model(network, keras.Input(shape), clone_function=copy)
+        twin.set_weights(network.get_weights())
+    except ValueError as error:
+        raise ValueError(
+            f"The backbone {name} does not take samples of {spelled(shape)}. Choose another size. "
+            f"Keras said: {str(error)[:300]}"
+        ) from error
+    features = twin.outputs[0].shape
+    if len(features) != len(shape) + 1:
+        raise ValueError(
+            f"A backbone must return a feature map (batch, {AXES[kind_of(shape)]}), but {name} "
+            f"returns {features}. Choose a convolutional network."
+        )
+    return twin

@@ -1,0 +1,125 @@
+"""Where pretrained networks come from, and the input that each was trained on."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_capsules import _config
+from keras_capsules.models import _storage
+from keras_capsules.models.backbones import _raw, _trained
+from keras_capsules.models.backbones._layer import backbone_in
+
+_KINDS = (
+    "a name in keras.applications such as MobileNetV2, a KerasHub preset such as "
+    "hf://timm/resnet18.a1_in1k, a preset's folder, a run folder or a .keras file"
+)
+
+
+class Source(NamedTuple):
+    """A network that takes `pixels @ mixing + offset`, for pixels in 0..255."""
+
+    network: keras.Model
+    mixing: np.ndarray
+    offset: np.ndarray
+
+    @property
+    def fixed_size(self) -> tuple[int, ...] | None:
+        sides = self.network.inputs[0].shape[1:-1]
+        return None if None in sides else tuple(sides)
+
+
+def find(name: str) -> Source:
+    path = Path(name)
+    if (path / "config.json").is_file():
+        return _preset(str(path.resolve()))
+    if path.exists() or path.suffix == ".keras":
+        return _stored(_storage.load_keras(path))
+    return _application(name) if name.lower() in _applications() else _preset(name)
+
+
+def _scaled(network: keras.Model, scale: Any = 1.0, offset: Any = 0.0) -> Source:
+    if len(network.inputs) != 1 or len(network.outputs) != 1:
+        raise ValueError(
+            f"A backbone must take one image and return one feature map, but `{network.name}` has "
+            f"{len(network.inputs)} input(s) and {len(network.outputs)} output(s). Choose a "
+            "convolutional network."
+        )
+    channels = network.inputs[0].shape[-1]
+    return Source(network, np.eye(channels) * scale, np.zeros(channels) + offset)
+
+
+def _stored(model: Any) -> Source:
+    """A network without a head is taken whole, and a classifier up to its last feature map."""
+    if (inner := backbone_in(model)) is not None:
+        return Source(inner.network, np.array(inner.mixing), np.array(inner.offset))
+    if not hasattr(model, "inputs"):
+        raise ValueError(f"`{model.name}` must be a Sequential or Functional model.")
+    if len(model.outputs[0].shape) == 2:
+        return _scaled(*_trained.without_head(model))
+    _raw.warn_if_unprepared(model)
+    return _scaled(model)
+
+
+def _applications() -> dict[str, Callable[..., Any]]:
+    found = vars(keras.applications).items()
+    return {name.lower(): member for name, member in found if inspect.isfunction(member)}
+
+
+def _application(name: str) -> Source:
+    build = _applications()[name.lower()]
+    modules = filter(inspect.ismodule, vars(keras.applications).values())
+    module = next(m for m in modules if build in vars(m).values())
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that the size is left open
+            network = build(include_top=False, weights="imagenet")
+    except Exception as error:  # Keras raises the base class for a failed download
+        raise _failed(name, error) from error
+    # Each application's preprocessing is affine, so black and the three primaries define it.
+    probe = np.vstack([np.zeros(3), 255 * np.eye(3)])
+    black, *primaries = module.preprocess_input(probe[None, None])[0, 0]
+    return Source(network, (np.array(primaries) - black) / 255, black)
+
+
+def _preset(name: str) -> Source:
+    try:
+        import keras_hub
+    except ImportError as error:
+        raise RuntimeError(
+            f"{name} is neither a file nor in keras.applications, and KerasHub cannot be imported "
+            f'({error}). For its presets, install the hub extra: pip install ".[hub]"'
+        ) from None
+    known = keras_hub.models.Backbone.presets
+    if "://" not in name and name not in known and not Path(name).is_dir():
+        hint = _config.suggestion(name.lower(), [*known, *_applications()])
+        raise ValueError(f"There is no backbone {name!r}.{hint} It must be {_KINDS}.")
+    try:
+        network = keras_hub.models.Backbone.from_preset(name)
+    except Exception as error:  # each hub's client has errors of its own
+        raise _failed(name, error) from error
+    try:
+        converter = keras_hub.layers.ImageConverter.from_preset(name)
+    except (FileNotFoundError, ValueError):
+        converter = None
+    if converter is None:
+        source = _scaled(network)
+        warnings.warn(
+            f"The preset {name} has no image converter, so it gets pixels in 0..255, though it "
+            "probably expects normalised ones. Save its ImageConverter to the preset too.",
+            stacklevel=4,
+        )
+        return source
+    scale, offset = converter.scale, converter.offset
+    return _scaled(network, 1.0 if scale is None else scale, 0.0 if offset is None else offset)
+
+
+def _failed(name: str, error: Exception) -> OSError:
+    return OSError(
+        f"The backbone {name} could not be fetched or read. Check its name and the network. Or "
+        "fetch it on another machine, and name the preset's folder or a .keras file of it here. "
+        f"({type(error).__name__}: {str(error)[:300]})"
+    )

@@ -1,0 +1,115 @@
+"""What a report says: the tables and pictures that suit a model, each with a note."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from keras_capsules.evaluation import _tables
+from keras_capsules.evaluation._labels import chosen
+from keras_capsules.evaluation._predictions import Predictions
+from keras_capsules.models._task import describe, rescale
+from keras_capsules.plotting import _curves, _inside, _results
+
+_EXAMPLES, _MISTAKES = 8, 16
+_LEAST_DETAIL = 0.05
+_STRETCHED = "The grid is stretched over the image, so places are approximate."
+
+
+class Section(NamedTuple):
+    heading: str | None  # None goes on with the section before
+    note: str
+    content: Figure | list[list[str]]
+
+
+def of_metrics(found: Predictions, summary: Mapping[str, Any], what: str) -> Iterator[Section]:
+    drawn = "samples" if found.groups is None else "whole groups"
+    note = f"On the {len(found.labels):,} {what}. The 95% intervals come from resampling {drawn}."
+    yield Section("Metrics", note, _tables.overall(summary))
+    yield Section(None, "", _tables.by_class(summary, intervals=True))
+    yield Section("ROC curves", "Each class against the rest.", _curves.roc_curves(found))
+    yield Section(
+        "Reliability",
+        "On the diagonal, a confidence of 0.8 is right 80% of the time. Small dots hold few "
+        "samples, and stray by chance.",
+        _curves.reliability(found),
+    )
+
+
+def of_confusion(found: Predictions, what: str) -> Iterator[Section]:
+    if not found.multi_label:
+        figure = _results.draw_confusion(found.class_names.tolist(), found.scores, found.truth)
+        yield Section("Confusion matrix", f"Of the {what}. Right answers are diagonal.", figure)
+
+
+def of_model(
+    model: Any, history: Mapping[str, Sequence[float]], images: Any, found: Predictions
+) -> Iterator[Section]:
+    """`images` are the validation data as they were loaded, and `found` the answers on them."""
+    task = describe(model)
+    first_of_each_kind = np.unique(found.labels, axis=0, return_index=True)[1]
+    examples = rescale(images[np.sort(first_of_each_kind[:_EXAMPLES])], task.pixel_range)
+    yield Section(
+        "Learning curves",
+        "Training figures include augmentation. The pictures below use the validation data. "
+        "Volumes are shown by their middle slice, and signals by their first channels.",
+        _results.learning_curves(history),
+    )
+    yield from of_confusion(found, "validation data")
+    yield from _of_mistakes(model, images, found)
+    if _inside.has_decoder(model) and _inside.detail(model, examples) >= _LEAST_DETAIL:
+        yield Section(
+            "Reconstructions",
+            "What the decoder recovers from the predicted class's capsule alone.",
+            _inside.reconstructions(model, examples),
+        )
+        yield Section(
+            "Pose perturbations",
+            "The first image above, decoded with one dimension of its capsule changed.",
+            _inside.pose_perturbations(model, examples[0]),
+        )
+    if _inside.has_couplings(model):
+        yield Section(
+            "Routing couplings",
+            "The share that each position's capsules send to the predicted class, or without a "
+            "grid, that each child sends to each parent. The scale starts at 0, and marks the "
+            f"share that each parent would get without routing. {_STRETCHED}",
+            _inside.couplings(model, examples),
+        )
+    if _inside.has_attention(model):
+        yield Section(
+            "S-Attention",
+            f"The gate, averaged over channels: 0 keeps a feature, 1 doubles it. {_STRETCHED}",
+            _inside.attention(model, examples),
+        )
+    if _inside.has_regions(model):
+        yield Section(
+            "Shared-matrix regions",
+            "Positions with the same number use the same matrices.",
+            _inside.shared_regions(model),
+        )
+
+
+def _of_mistakes(model: Any, images: Any, found: Predictions) -> Iterator[Section]:
+    task, truth = describe(model), found.truth
+    worst = _results.worst_rows(task, found.scores, truth, _MISTAKES)
+    shown = rescale(images[worst], task.pixel_range) if len(worst) else images
+    yield Section(
+        "Worst mistakes",
+        "The most confident come first. Wrong labels often show up here.",
+        _results.draw_mistakes(task, shown, found.scores[worst], truth[worst]),
+    )
+    said, table = chosen(found.scores, task.multi_label), []
+
+    def listed(row: int, classes: np.ndarray) -> str:
+        return ", ".join(
+            f"{task.class_names[k]} ({found.scores[row, k]:.2f}, {found.probabilities[row, k]:.0%})"
+            for k in np.flatnonzero(classes[row])
+        )
+
+    for number, row in enumerate(worst, start=1):
+        table.append([str(number), found.samples[row], listed(row, truth), listed(row, said)])
+    if table:
+        heading = ["", "sample", "label (score, probability)", "predicted (score, probability)"]
+        yield Section(None, "", [heading, *table])

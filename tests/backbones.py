@@ -1,0 +1,38 @@
+"""Tiny pretrained networks, made on the spot."""
+
+import keras
+import numpy as np
+from helpers import randomize
+
+SCALE, OFFSET = [1 / 58, 1 / 57, 1 / 56], [-2.1, -2.0, -1.8]
+
+
+def save_preset(path):
+    import keras_hub
+
+    network = keras_hub.models.ResNetBackbone([64], [1], [64, 6], [1, 1], [1, 2], "basic_block")
+    for weight in network.weights:
+        if weight.name == "moving_mean":
+            weight.assign(np.random.default_rng(0).normal(0, 0.1, weight.shape))
+    network.save_to_preset(path)
+    converter = keras_hub.layers.ResNetImageConverter(
+        image_size=(64, 64), scale=SCALE, offset=OFFSET
+    )
+    converter.save_to_preset(path)
+    return network
+
+
+def save_network(path):
+    """It takes 0..255, in colour, at any size."""
+    network = keras.Sequential(
+        [
+            keras.Input((None, None, 3)),
+            keras.layers.Rescaling(1 / 64),
+            keras.layers.Conv2D(5, 3, strides=4),
+            keras.layers.BatchNormalization(scale=False),
+            keras.layers.Dropout(0.0),
+        ]
+    )
+    randomize(network.layers[1])
+    network.save(path)
+    return network

@@ -1,0 +1,149 @@
+"""Runs that train a head on a frozen backbone, and then fine-tune it."""
+
+import dataclasses
+import json
+
+import keras
+import numpy as np
+import pytest
+from backbones import save_network
+from helpers import save_npz, separable
+
+import keras_capsules as kc
+from keras_capsules import training, tuning
+from keras_capsules.data import _runs
+from keras_capsules.models._registry import named_model
+from keras_capsules.models.backbones._layer import backbone_in
+from keras_capsules.training import Recipe, _advice, _defaults, _guardian, _head
+
+pytestmark = pytest.mark.usefixtures("no_export")
+
+HEAD = {"primary_types": 2, "primary_dim": 4, "class_dim": 6, "routing_iterations": 1}
+
+
+@pytest.fixture
+def data(tmp_path):
+    return kc.data.load(save_npz(tmp_path / "d.npz", 60))
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    save_network(tmp_path / "n.keras")
+    backbone = {"backbone": tmp_path / "n.keras", "backbone_size": 12}
+    return Recipe(arguments=HEAD, epochs=3, frozen_epochs=2, batch_size=16, augment=(), **backbone)
+
+
+@pytest.fixture
+def extractions(monkeypatch):
+    calls, features = [], _head.Head.features
+    monkeypatch.setattr(_head.Head, "features", lambda *args: calls.append(1) or features(*args))
+    return calls
+
+
+def last_weights(folder):
+    return keras.saving.load_model(folder / "checkpoint.keras", compile=False).get_weights()
+
+
+def test_stored_features_and_resuming_change_nothing(
+    data, recipe, tmp_path, extractions, monkeypatch
+):
+    start, seen = keras.saving.load_model(recipe.backbone).get_weights(), []
+
+    class Watch(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            now = backbone_in(self.model).get_weights()
+            changed = [not np.array_equal(a, b) for a, b in zip(now, start, strict=True)]
+            seen.append((changed, round(float(self.model.optimizer.learning_rate), 6)))
+
+    plain = training.train(data, tmp_path / "plain", recipe=recipe, callbacks=[Watch()])
+    assert seen == [([False] * 5, 1e-3)] * 2 + [([True, True, False, False, False], 2e-4)]
+    assert not extractions  # the callback was given the whole model
+
+    save = _guardian.Guardian._save
+
+    def stop_now_and_then(guardian):
+        save(guardian)
+        if guardian._progress.step in (4, 7):  # within a frozen epoch, and within fine-tuning
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(_guardian.Guardian, "_save", stop_now_and_then)
+    broken = {"resume": True, "checkpoint_minutes": 0}
+    with pytest.raises(KeyboardInterrupt):
+        training.train(data, tmp_path / "run", recipe=recipe, **broken)
+    (tmp_path / "n.keras").unlink()
+    with pytest.raises(KeyboardInterrupt):
+        training.train(data, tmp_path / "run", **broken)
+    results = training.train(data, tmp_path / "run", **broken)
+    assert len(extractions) == 2
+    for ours, theirs in zip(
+        *map(last_weights, (tmp_path / "run", tmp_path / "plain")), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5)
+    assert results["test_accuracy"] == plain["test_accuracy"]
+
+
+def test_a_search_computes_the_features_once(data, recipe, tmp_path, extractions):
+    frozen = {"epochs": 1, "frozen_epochs": 1, "monitor": "auc"}
+    recipe = dataclasses.replace(recipe, model="cnn", arguments={}, **frozen)
+    best = tuning.search(data, tmp_path / "s", recipe=recipe, max_trials=2, algorithm="random")
+    assert len(extractions) == 2  # for the trials, and for the run of the best
+    results = json.loads((tmp_path / "s/best/results.json").read_text())
+    assert results["validation_auc"] == pytest.approx(best["val_auc"], abs=1e-5)
+    assert "val_auc" in (tmp_path / "s/trials.csv").read_text()
+    assert training.load_recipe(tmp_path / "s/best.json").backbone == recipe.backbone
+
+
+def test_a_builder_that_changes_the_pixels_gets_no_stand_in(data, recipe):
+    def build(input_shape, num_classes, stem):
+        image = keras.Input(input_shape)
+        x = keras.layers.GlobalAveragePooling2D()(stem(keras.layers.Rescaling(0.5)(image)))
+        return keras.Model(image, keras.layers.Dense(num_classes)(x))
+
+    from keras_capsules.training import _batches, _building, _choosing
+
+    recipe, entry = _choosing.choose(dataclasses.replace(recipe, arguments={}), build)
+    model = _building.build_model(recipe, entry, _batches.task_of(data))
+    scope = training.distribution_strategy().scope
+    assert _head.Head.of(model, recipe, entry, data, scope) is None
+
+
+def test_the_defaults_follow_the_data(data, tmp_path):
+    x, y = separable(40, (96, 96, 3), 2)
+    np.savez(tmp_path / "photos.npz", x=x, y=y)
+    photos = kc.data.load(tmp_path / "photos.npz")
+    assert "--backbone" in _advice.few_photos(photos)
+    assert _advice.few_photos(data) is None
+
+    def completed(data, **settings):
+        found = _defaults.completed(Recipe(backbone="b", **settings), named_model("stm"), data)
+        assert _defaults.completed(found, named_model("stm"), data) == found
+        assert found.arguments["reconstruction_weight"] == 0
+        return found.frozen_epochs, found.epochs, found.augment
+
+    assert completed(photos) == (20, 30, ("flip", "warp", "shift"))
+    assert completed(data, epochs=5) == (3, 5, _runs.preparation(data).augment)
+    assert completed(photos, epochs=4, frozen_epochs=4) == (4, 4, ())
+    with pytest.warns(UserWarning, match="only fine-tuning epochs are augmented"):
+        completed(photos, epochs=1, augment=["flip"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"frozen_epochs": 2}, "applies to a backbone"),
+        ({"backbone": "b", "frozen_epochs": 3, "epochs": 2}, "among the 2 `epochs`"),
+        ({"backbone": "b", "arguments": {"stem": "pooled"}}, "takes the place of stem='pooled'"),
+        ({"backbone": keras.Sequential()}, "a name or a path"),
+        ({"backbone": "absent.keras"}, "does not exist"),
+    ],
+)
+def test_settings_that_cannot_apply_are_refused(data, tmp_path, settings, words):
+    with pytest.raises((ValueError, FileNotFoundError), match=words):
+        training.train(data, tmp_path / "run", recipe=Recipe(**settings))
+    assert not (tmp_path / "run").exists()
+
+
+def test_patience_waits_for_the_fine_tuning():
+    history = [{"epoch": k + 1, "val_accuracy": 0.5} for k in range(5)]
+    assert not _guardian.Progress(history=history, grace=4).is_out_of(2)
+    assert _guardian.Progress(history=history, grace=3).is_out_of(2)
