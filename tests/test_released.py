@@ -133,6 +133,7 @@ def test_a_run_on_misread_data_goes_on(tmp_path, monkeypatch, cli, no_export):
     monkeypatch.chdir(tmp_path)
     before = json.loads((folder / "results.json").read_text())
     assert f"{before['test_accuracy']:.2%}" in cli("evaluate", folder)
+    assert "+0.000" in cli("compare", folder, folder)
     cli("train", "--resume", "--output-dir", folder, "--epochs", 2)
     after = json.loads((folder / "results.json").read_text())
     assert (after["epochs_run"], after["class_names"]) == (2, before["class_names"])

@@ -61,8 +61,8 @@ def _settings(args: Namespace, plan: Path | None = None) -> tuple[Recipe, Any, d
     _defaults.check_backbone(recipe, entry)
     if recipe.folds:  # a fold's settings can start a new cross-validation
         loading.pop("fold", None)
-    if recipe.backbone and plan is None and not loading:
-        loading = _photo_size(recipe.backbone, recipe.backbone_size)
+    if recipe.backbone and plan is None and "large_image_size" not in loading:
+        loading |= _photo_size(recipe.backbone, recipe.backbone_size)
     return recipe, build, {"seed": recipe.seed, **loading, **given(args, data.load)}
 
 

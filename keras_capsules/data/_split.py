@@ -45,7 +45,9 @@ class Split:
         self.images = images
         self.labels = labels
         self.groups = groups
-        self.names = np.asarray(np.arange(len(labels)) + 1 if names is None else names, str)
+        self.names = np.array(
+            [*map(str, range(1, len(labels) + 1))] if names is None else names, object
+        )
         self._digits = source.digits
         self._size = (source.crop,) * 2 if source.crop else images.shape[1:-1]
         self._classes = len(source.class_names or ())

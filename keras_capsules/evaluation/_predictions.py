@@ -35,7 +35,7 @@ class Predictions:
         return cls(
             np.array(model.class_names),
             model.multi_label,
-            np.array(split.names),
+            np.array(split.names, str),
             split.labels,
             scores,
             _probabilities.from_scores(scores, model.calibration, model.multi_label),

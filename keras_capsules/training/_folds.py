@@ -11,7 +11,7 @@ from keras_capsules.data import _runs
 from keras_capsules.evaluation import _tables
 from keras_capsules.evaluation._predictions import Predictions
 from keras_capsules.training import _batches, _monitor, _results
-from keras_capsules.training._stages import Run
+from keras_capsules.training._stages import Run, plan_of
 
 
 def cross_validate(
@@ -31,6 +31,10 @@ def cross_validate(
         run.rehearse(recipe, folds[0])
     if run.chief and not finished:
         folder.begin(run.plan, overwrite)
+        for number, data in enumerate(folds, start=1):
+            own = folder.fold(number)
+            if overwrite and own.path.is_dir() and not own.plan.exists():  # the user's files remain
+                write_json(own.plan, plan_of(recipe, data))
 
     found = []
     for number, data in enumerate(folds, start=1):

@@ -40,7 +40,11 @@ class Head:
         """None unless it proves to be the same function. A decoder, for one, needs the pixels."""
         backbone: Any = backbone_in(whole)
         place = whole.layers.index(backbone) if backbone in whole.layers else None
-        if place is None or getattr(whole, "decoder", None) is not None:
+        if (
+            place is None
+            or not hasattr(whole, "inputs")
+            or getattr(whole, "decoder", None) is not None
+        ):
             return None
         if any(layer.variables for layer in whole.layers[:place]):  # it learns, or is random
             return None
@@ -52,7 +56,7 @@ class Head:
                     if not each.optimizer.built:
                         each.optimizer.build(each.trainable_variables)
                 head = cls(whole, model, backbone)
-        except ValueError:  # a user's builder may be absent, or take no such input
+        except Exception:  # a user's builder may be absent, or fail in any way on such input
             return None
         images = rescale(data.validation.images[:2], describe(whole).pixel_range).astype("float32")
         both = whole(images), model(ops.cast(head._extractor(images), "float32"))

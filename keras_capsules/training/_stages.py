@@ -21,6 +21,14 @@ from keras_capsules.training._run_folder import Progress, RunFolder
 from keras_capsules.training._starting import check_fresh_layers, start
 
 
+def plan_of(recipe: Any, data: ImageData) -> dict[str, Any]:
+    return {
+        "settings": _recipes.as_json(recipe),
+        "data": _runs.load_arguments(data),
+        "fingerprint": _runs.fingerprint(data),
+    }
+
+
 class Run:
     verbose = False
 
@@ -37,11 +45,7 @@ class Run:
         self.entry, self.given, self.strategy = entry, given, strategy
         self.chief = _devices.is_chief(strategy)
         self.steps = _recipes.steps_per_epoch(data, recipe)
-        self.plan: dict[str, Any] = {
-            "settings": _recipes.as_json(recipe),
-            "data": _runs.load_arguments(data),
-            "fingerprint": _runs.fingerprint(data),
-        }
+        self.plan = plan_of(recipe, data)
 
     def _say(self, *lines: Any) -> None:
         if self.verbose:

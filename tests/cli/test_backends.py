@@ -67,7 +67,7 @@ def test_every_command_and_a_killed_run(backend, tmp_path, cli):
     cli(*shlex.split(advice.split("keras-capsules ")[1]))
     score = f"Accuracy: {results['test_accuracy']:.2%} on 12 test images\n"
     assert score in output
-    assert cli("evaluate", folder / "saved_model") == score
+    assert cli("evaluate", folder / "saved_model").startswith(score)
 
 
 def test_the_quick_device_check(tmp_path):

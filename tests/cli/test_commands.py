@@ -45,17 +45,23 @@ def test_every_form_of_a_model_predicts_and_evaluates_alike(project, cli):
     photos, folder = project
     assert "agree" in cli("export", folder, folder / "model.tflite")
     assert "against" in cli("export", folder, folder / "int8.tflite", "--quantization", "int8")
-    accuracy = json.loads((folder / "results.json").read_text())["test_accuracy"]
+    assert "within" in cli("export", folder, folder / "model.onnx")
+    results = json.loads((folder / "results.json").read_text())
+    assert "on 9 validation images" in cli("evaluate", folder, "--split", "validation")
     scores = []
-    for name in ("", "model.keras", "saved_model", "model.tflite"):
-        assert (
-            cli("evaluate", folder / name, photos) == f"Accuracy: {accuracy:.2%} on 9 test images\n"
+    for name in ("", "model.keras", "saved_model", "model.tflite", "model.onnx"):
+        shown = cli("evaluate", folder / name, photos)
+        assert shown.startswith(f"Accuracy: {results['test_accuracy']:.2%} on 9 test images\n")
+        assert re.search(
+            rf"calibration error +{results['test_metrics']['calibration_error']:.3f}", shown
         )
-        rows = list(csv.DictReader(cli("predict", folder / name, photos, "--scores").splitlines()))
+        table = cli("predict", folder / name, photos, "--scores", "--probabilities")
+        rows = list(csv.DictReader(table.splitlines()))
+        assert sum(float(rows[0][f"probability_{k}"]) for k in NAMES) == pytest.approx(1, abs=2e-4)
         assert [row["class_name"] for row in rows] == ["'=1+1"] * 30 + [NAMES[1]] * 30 + [
             NAMES[2]
         ] * 30
-        scores.append([float(row["猫"]) for row in rows])
+        scores.append([[float(row["猫"]), float(row["probability_猫"])] for row in rows])
     assert np.ptp(scores, axis=0).max() <= 2e-4
 
 
@@ -64,6 +70,8 @@ def test_other_data_is_resized_and_matched_by_class_name(project, cli, tmp_path)
     x, y = separable(30, (24, 20, 3), 3)
     np.savez(tmp_path / "more.npz", x=x, y=2 - y, class_names=NAMES[::-1])
     assert "100.00% on 30 images" in cli("evaluate", project[1], tmp_path / "more.npz")
+    refused = cli("evaluate", project[1], tmp_path / "more.npz", "--split", "validation", status=1)
+    assert "no validation split of its own" in refused
 
 
 @pytest.mark.slow
@@ -74,9 +82,12 @@ def test_the_report_is_one_page_in_which_names_stay_text(project, cli, tmp_path)
     assert "&lt;i&gt;run" in page
     assert "<i>" not in page
     sources = re.findall(r'(?:src|href)="(.*?)"', page)
-    assert len(sources) == 8
+    assert len(sources) == 8 + 2 * ("Reconstructions" in page)
+    assert "<td>bee, &lt;b&gt;big<td>3" in page
+    assert "stem=compact" in page
+    assert "learning_rate=0.005" in page
     pictures = [base64.b64decode(s.removeprefix("data:image/svg+xml;base64,")) for s in sources]
-    assert set(NAMES) <= set(ElementTree.fromstring(pictures[1]).itertext())
+    assert set(NAMES) <= set(ElementTree.fromstring(pictures[3]).itertext())
 
     assert "--overwrite" in cli("report", folder, status=1)
     assert "not a run folder" in cli("report", tmp_path, status=1)

@@ -1,6 +1,7 @@
 """The pictures must show the model's own numbers."""
 
 import io
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -9,6 +10,9 @@ import pytest
 from helpers import assert_close, numpy, separable, tiny_model
 
 from keras_capsules import layers, plotting
+from keras_capsules.evaluation._predictions import Predictions
+from keras_capsules.export import _predictor
+from keras_capsules.plotting import _inside, _sections
 
 NAMES = ["$5 $\\bill", "b", "c", "d"]
 IMAGES, LABELS = separable(12, (20, 13, 3), 4)
@@ -110,3 +114,31 @@ def test_missing_parts_and_bad_input_are_named(model):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_even_couplings_look_even_and_titles_say_what_they_give(model):
+    figure = plotting.couplings(model, IMAGES[:2])
+    assert figure.axes[2].images[-1].get_clim() == (0, 0.5)
+    assert figure.axes[0].get_title().startswith("predicted:")
+
+
+def test_blobs_hold_no_detail(model, monkeypatch):
+    large = IMAGES.repeat(2, axis=1).repeat(2, axis=2)  # twice the decoder's size
+    blobs = np.broadcast_to(IMAGES.mean(axis=(1, 2), keepdims=True), IMAGES.shape)
+    for decoded, share in ((IMAGES, 1), (blobs, 0)):
+        monkeypatch.setattr(type(model), "reconstruct", lambda self, images, found=decoded: found)
+        assert _inside.detail(model, large) == pytest.approx(share)
+
+
+def test_a_report_names_each_mistake_and_leaves_out_blobs(model):
+    split = SimpleNamespace(images=IMAGES, labels=LABELS, groups=None, names=list("ABCDEFGHIJKL"))
+    found = Predictions.of(_predictor.from_keras(model), split)
+    sections = list(_sections.of_model(model, {"loss": [1]}, IMAGES, found))
+    assert "Reconstructions" not in [section.heading for section in sections]  # it is untrained
+    worst = np.argmax(found.scores.max(axis=1) - found.scores[np.arange(12), LABELS])
+    picture, table = (section.content for section in sections[2:4])
+    assert_close(drawn(picture)[0], IMAGES[worst] / 255)
+    assert table[1][1] == split.names[worst]
+    assert table[1][2].startswith(
+        f"{NAMES[LABELS[worst]]} ({found.scores[worst, LABELS[worst]]:.2f}"
+    )

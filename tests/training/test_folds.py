@@ -105,8 +105,11 @@ def test_a_cross_validation_resumes_and_sums_up(tmp_path, monkeypatch, cli):
     assert (tmp_path / "c.png").exists()
 
     (run / "fold-2/notes.txt").write_text("mine")
-    training._run_folder.RunFolder(run).begin({}, overwrite=True)
-    assert {p.name for p in run.rglob("*")} == {"run.json", "fold-2", "notes.txt"}
+    monkeypatch.setattr(_guardian.Guardian, "on_train_begin", lambda *args: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        training.train(data, run, model=model, recipe=recipe, overwrite=True)
+    assert {p.name for p in run.rglob("*") if p.is_file()} == {"run.json", "notes.txt"}
+    assert (run / "fold-2/run.json").exists()  # so that it is still taken for a run folder
 
 
 def test_the_monitor_picks_the_epoch():

@@ -1,0 +1,33 @@
+"""A run on the real ResNet-18, which is the one download in the tests."""
+
+import json
+
+import numpy as np
+import pytest
+from helpers import separable
+from PIL import Image
+
+from keras_capsules.models.backbones import _sources
+
+pytestmark = [pytest.mark.slow, pytest.mark.network]
+
+
+def test_a_run_needs_the_download_only_to_start(cli, tmp_path, monkeypatch, no_export):
+    for i, (image, k) in enumerate(zip(*separable(40, (130, 140, 3), 2), strict=True)):
+        (tmp_path / f"photos/{k}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(tmp_path / f"photos/{k}/{i}.jpg")
+    run, backbone = tmp_path / "run", ["--backbone", "hf://timm/resnet18.a1_in1k"]
+    short = ["--backbone-size", 96, "--epochs", 1, "--passes", 30, "--batch-size", 16]
+    assert "96x96x3" in cli("train", tmp_path / "photos", *backbone, *short, "--output-dir", run)
+    assert json.loads((run / "results.json").read_text())["test_metrics"]["auc"] == 1
+
+    stored = _sources.find(str(run))
+    white = 255 * stored.mixing.sum(axis=0) + stored.offset
+    expected = (1 - np.array([0.485, 0.456, 0.406])) / [0.229, 0.224, 0.225]  # ImageNet's
+    np.testing.assert_allclose(white, expected, rtol=1e-6)
+    with pytest.warns(UserWarning, match="probably expects normalised"):
+        _sources._raw.warn_if_unprepared(stored.network)
+
+    monkeypatch.delattr(_sources, "_preset")
+    assert "scores within" in cli("export", run, run / "m.onnx")
+    assert cli("evaluate", run / "m.onnx").startswith("Accuracy: 100.00% on 4 test images")
