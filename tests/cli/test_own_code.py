@@ -85,7 +85,8 @@ def test_a_plain_classifier_is_tuned_reported_and_exported(cli, tmp_path):
     assert results["validation_accuracy"] == float(trials[0]["val_accuracy"])
     cli("report", again)
     headings = re.findall("<h2>(.*)</h2>", (again / "report.html").read_text("utf-8"))
-    assert headings == ["Learning curves", "Confusion matrix", "Worst mistakes"]
+    assert headings[:3] == ["Metrics", "ROC curves", "Reliability"]
+    assert headings[3:] == ["Learning curves", "Confusion matrix", "Worst mistakes"]
     export = ["export", again, again / "model.tflite", "--quantization"]
     assert "this model has none" in cli(*export, "int8", status=1)
     cli(*export, "dynamic")

@@ -257,12 +257,12 @@ def test_a_trial_that_ran_out_of_memory_is_tried_again(tmp_path, monkeypatch, ca
     options = {"model": own_code.build_plain, "recipe": training.Recipe(epochs=1), "max_trials": 2}
     fit = _engine.Tuner._fit
 
-    def on_a_full_card(self, trial, data):
+    def on_a_full_card(self, trial, *rest):
         with pytest.raises(FileExistsError, match="in use"):
             tuning.search(images, folder, **options)
         if int(trial.trial_id) == 1:
             raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
-        return fit(self, trial, data)
+        return fit(self, trial, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(_engine.Tuner, "_fit", on_a_full_card)
