@@ -172,6 +172,9 @@ def test_the_smallnorb_example(tmp_path, monkeypatch, cli):
     assert "on 20 test images" in cli("evaluate", tmp_path / "run")
     cli("report", tmp_path / "run")
     assert re.findall("<h2>(.*)</h2>", (tmp_path / "run/report.html").read_text("utf-8")) == [
+        "Metrics",
+        "ROC curves",
+        "Reliability",
         "Learning curves",
         "Confusion matrix",
         "Worst mistakes",

@@ -58,7 +58,8 @@ def test_from_training_to_tflite(cli, tmp_path, name, options):
     cli("train", case.source, "--output-dir", run, *QUICK, *options)
     cli("export", run, run / "model.tflite", "--data", case.source)
     cli("report", run)
-    assert (run / "report.html").read_text().count("<img") == (4 if "matrix" in options else 8)
+    page = (run / "report.html").read_text()
+    assert page.count("<img") == (6 if "matrix" in options else 8 + 2 * ("Reconstructions" in page))
     expected = numpy(keras.saving.load_model(run / "model.keras")(np.float32(case.samples)))
     np.save(file := tmp_path / ".new.npy", case.samples[..., 0])
     for form in ("saved_model", "model.tflite"):
