@@ -13,14 +13,14 @@ from keras_capsules.plotting._sections import Section
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #222; background: #fff;
-       max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+       max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
 h1, body > table td { overflow-wrap: anywhere }
 h2 { margin: 2.5rem 0 0 }
 th { text-align: left; vertical-align: top; padding-right: 2rem }
 img { max-width: 100% }
 div { overflow-x: auto; margin: 1rem 0 }
-div table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
-div th, div td { padding: .2rem 1rem .2rem 0; border-bottom: 1px solid #ddd; white-space: nowrap }
+div table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
+div th, div td { padding: .2rem .8rem .2rem 0; border-bottom: 1px solid #ddd; white-space: nowrap }
 """
 
 
