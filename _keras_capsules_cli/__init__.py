@@ -46,7 +46,8 @@ def _set_environment(command: str) -> None:
         os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
-    if platform.machine() in ("x86_64", "AMD64"):
+    # Without AVX-512, oneDNN convolves a batch of one image hundreds of times too slowly.
+    if command in ("train", "tune") and platform.machine() in ("x86_64", "AMD64"):
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     # Take a card's memory as it is needed, and not all at once.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")

@@ -57,6 +57,14 @@ def test_a_cards_memory_is_taken_as_needed_unless_the_user_says(cli):
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
 
 
+@pytest.mark.parametrize(("command", "expected"), [("train", "1"), ("report", None)])
+def test_only_training_turns_onednn_on(cli, monkeypatch, tmp_path, command, expected):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    os.environ.pop("TF_ENABLE_ONEDNN_OPTS", None)
+    cli(command, tmp_path / "missing", status=1)
+    assert os.environ.get("TF_ENABLE_ONEDNN_OPTS") == expected
+
+
 def test_resuming_needs_data_or_a_run_and_heeds_the_recipe(cli, tmp_path, no_export):
     source, recipe = save_npz(tmp_path / "data.npz"), tmp_path / "recipe.json"
     resume = ["train", "--resume", "--output-dir", tmp_path / "run", "--import", own_code.__file__]
