@@ -78,3 +78,9 @@ def cli(capsys, monkeypatch):
 @pytest.fixture
 def no_export(monkeypatch):
     monkeypatch.setattr(_results, "export_saved_model", lambda *args, **kwargs: None)
+
+
+@pytest.fixture
+def with_blobs(monkeypatch):
+    """Reports show reconstructions even from a decoder that has hardly learned."""
+    monkeypatch.setattr("keras_capsules.plotting._sections._LEAST_DETAIL", float("-inf"))

@@ -75,14 +75,14 @@ def test_other_data_is_resized_and_matched_by_class_name(project, cli, tmp_path)
 
 
 @pytest.mark.slow
-def test_the_report_is_one_page_in_which_names_stay_text(project, cli, tmp_path):
+def test_the_report_is_one_page_in_which_names_stay_text(project, cli, tmp_path, with_blobs):
     folder = shutil.copytree(project[1], tmp_path / "<i>run")
     cli("report", folder)
     page = (folder / "report.html").read_text("utf-8")
     assert "&lt;i&gt;run" in page
     assert "<i>" not in page
     sources = re.findall(r'(?:src|href)="(.*?)"', page)
-    assert len(sources) == 8 + 2 * ("Reconstructions" in page)
+    assert len(sources) == 10
     assert "<td>bee, &lt;b&gt;big<td>3" in page
     assert "stem=compact" in page
     assert "learning_rate=0.005" in page

@@ -53,13 +53,12 @@ def test_inspect(cli, tmp_path, monkeypatch):
         ("npz_of_cubes", ["--model", "matrix", "--set", "capsule_types=2,2,2"]),
     ],
 )
-def test_from_training_to_tflite(cli, tmp_path, name, options):
+def test_from_training_to_tflite(cli, tmp_path, name, options, with_blobs):
     case, run = layouts.WRITERS[name](tmp_path), tmp_path / ".run"
     cli("train", case.source, "--output-dir", run, *QUICK, *options)
     cli("export", run, run / "model.tflite", "--data", case.source)
     cli("report", run)
-    page = (run / "report.html").read_text()
-    assert page.count("<img") == (6 if "matrix" in options else 8 + 2 * ("Reconstructions" in page))
+    assert (run / "report.html").read_text().count("<img") == (6 if "matrix" in options else 10)
     expected = numpy(keras.saving.load_model(run / "model.keras")(np.float32(case.samples)))
     np.save(file := tmp_path / ".new.npy", case.samples[..., 0])
     for form in ("saved_model", "model.tflite"):

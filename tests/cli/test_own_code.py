@@ -2,15 +2,12 @@
 
 import csv
 import json
-import math
 import re
 import shutil
 import sys
 
 import pytest
 from helpers import COMMAND, ROOT, run, save_npz
-
-from keras_capsules.plotting import _sections
 
 OWN = ROOT / "tests/own_code.py"
 
@@ -58,8 +55,7 @@ def test_a_run_folder_imports_nothing(folder):
 
 
 @pytest.mark.slow
-def test_with_import_a_run_resumes_reports_and_exports(folder, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(_sections, "_LEAST_DETAIL", -math.inf)  # its decoder has hardly learned
+def test_with_import_a_run_resumes_reports_and_exports(folder, cli, tmp_path, with_blobs):
     copy = shutil.copytree(folder / "run", tmp_path / "run")
     resume = ["train", "--resume", "--output-dir", copy, "--epochs", 3, "--import", OWN]
     assert "from step 4" in run(*COMMAND, *resume).stdout
