@@ -4,15 +4,20 @@
 
 Each contender lives in its own process, so that its peak memory is its own. They inherit the
 same environment, and take turns while the others sleep. Times are medians over the rounds.
+The contenders named 0.1 run that release's code, which they take from this checkout's history.
 """
 
 import argparse
 import multiprocessing
 import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +25,7 @@ from hardware import peak_bytes
 
 Work = tuple[Callable[[], Any], int]  # something to time, and the images it handles
 RNG = np.random.default_rng(0)
+RELEASE_0_1 = "22fb859"
 
 
 def model(name: str) -> Any:
@@ -33,7 +39,7 @@ def model(name: str) -> Any:
         "textbook matrix": lambda: textbook.MatrixCapsNet(64, (8, 16, 16), 5),
         "capsnet": lambda: kc.CapsNet((28, 28, 1), 10),
         "stm": lambda: kc.STMCapsNet((28, 28, 1), 10),
-        "compact": lambda: kc.STMCapsNet((28, 28, 1), 10, stem="compact"),
+        "compact": lambda: kc.STMCapsNet((32, 32, 3), 10, stem="compact"),
         "matrix": lambda: kc.MatrixCapsNet((32, 32, 2), 5, **small),
         "full matrix": lambda: kc.MatrixCapsNet((32, 32, 2), 5),
     }
@@ -47,7 +53,7 @@ def model(name: str) -> Any:
 
 
 def images(name: str, count: int) -> np.ndarray:
-    shape = (32, 32, 2) if "matrix" in name else (28, 28, 1)
+    shape = (32, 32, 2) if "matrix" in name else (32, 32, 3) if name == "compact" else (28, 28, 1)
     return RNG.integers(256, size=(count, *shape)).astype("float32")
 
 
@@ -73,6 +79,31 @@ def predict(name: str, batch: int, steps: int) -> Work:
     return partial(model(name).predict, batches(x, batch), verbose=0), len(x)
 
 
+def released(make: Callable[..., Work], *arguments: Any) -> Work:
+    """`make(*arguments)` on release 0.1, in a process that has not yet imported the library."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = str(Path(folder, "released.zip"))
+        command = ["git", "archive", "--output", archive, RELEASE_0_1, "keras_capsules"]
+        subprocess.run(command, cwd=Path(__file__).parent.parent, check=True)
+        sys.path.insert(0, archive)
+        work = make(*arguments)
+        if not sys.modules["keras_capsules"].__file__.startswith(archive):
+            raise RuntimeError("The present library was imported in place of release 0.1.")
+        return work
+
+
+def without_kernels(make: Callable[..., Work], *arguments: Any) -> Work:
+    """With the ordinary ops that run under XLA and on other backends."""
+    from keras_capsules.ops.fast.fused import _bridge
+
+    _bridge.applies = lambda *_: False
+    return make(*arguments)
+
+
+def beside_0_1(make: Callable[..., Work], *arguments: Any) -> dict[str, Callable[[], Work]]:
+    return {"0.1": partial(released, make, *arguments), "now": partial(make, *arguments)}
+
+
 def routing(kind: str, types: int = 32, classes: int = 10, passes: int = 10) -> Work:
     """Forward and backward passes of one layer, at batch 128."""
     import tensorflow as tf
@@ -82,6 +113,10 @@ def routing(kind: str, types: int = 32, classes: int = 10, passes: int = 10) -> 
 
     x = tf.random.normal((128, 6, 6, types, 8), stddev=0.2)
     layer: Any = (layers.DenseCapsule if "dense" in kind else layers.SharedCapsule)(classes, 16)
+    if kind == "conv":
+        layer = layers.ConvCapsule(classes, 8, 3)
+    elif kind == "em":
+        x, layer = tf.random.uniform((128, 6, 6, types, 17)), layers.ClassMatrixCapsule(classes)
     layer.build(x.shape)
     if "textbook" in kind:
         matrix_of = None if "dense" in kind else np.repeat(layer.regions.ravel(), types)
@@ -115,15 +150,24 @@ def scaling(kind: str) -> dict[str, Callable[[], Work]]:
 
 # In each group, the others are compared with the first.
 GROUPS: dict[str, dict[str, Callable[[], Work]]] = {
-    "train": {n: partial(fit, n, 128, 4) for n in ("textbook", "capsnet", "stm", "compact")},
-    "predict": {n: partial(predict, n, 128, 8) for n in ("textbook", "capsnet", "stm", "compact")},
+    "train": {n: partial(fit, n, 128, 4) for n in ("textbook", "capsnet", "stm")},
+    "predict": {n: partial(predict, n, 128, 8) for n in ("textbook", "capsnet", "stm")},
     "latency": {n: partial(predict, n, 1, 60) for n in ("textbook", "capsnet", "stm")},
     "shared": {n: partial(routing, n) for n in ("textbook shared", "shared")},
     "dense": {n: partial(routing, n) for n in ("textbook dense", "dense")},
-    "matrix": {n: partial(fit, n, 32, 4) for n in ("textbook matrix", "matrix")},
-    "full-matrix": {"full matrix": partial(fit, "full matrix", 64, 1)},
+    "conv": beside_0_1(routing, "conv", 8, 8),
+    "compact": beside_0_1(fit, "compact", 64, 30),
+    "compact-predict": beside_0_1(predict, "compact", 64, 30),
+    "compact-latency": beside_0_1(predict, "compact", 1, 100),
+    "matrix": beside_0_1(fit, "matrix", 32, 12)
+    | {"textbook": partial(fit, "textbook matrix", 32, 2)},
+    "matrix-predict": beside_0_1(predict, "matrix", 32, 8),
+    "matrix-latency": beside_0_1(predict, "matrix", 1, 60),
+    "full-matrix": beside_0_1(fit, "full matrix", 64, 2)
+    | {"ordinary ops": partial(without_kernels, fit, "full matrix", 64, 1)},
     "shared-scaling": scaling("shared"),
     "dense-scaling": scaling("dense"),
+    "em-scaling": scaling("em"),
     "matmul": {"GFLOP a second": matmul},
 }
 

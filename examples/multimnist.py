@@ -4,10 +4,17 @@ The model is built from the public layers, as its decoder has a target for each 
 """
 
 import argparse
+import os
+import platform
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+# As the commands do: TensorFlow's faster allocator and kernels, chosen before it loads.
+os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+if platform.machine() in ("x86_64", "AMD64"):
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 import keras
 import numpy as np

@@ -4,9 +4,16 @@ Each trains for one pass on upright MNIST digits, placed at random on 40 by 40 p
 """
 
 import argparse
+import os
+import platform
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+# As the commands do: TensorFlow's faster allocator and kernels, chosen before it loads.
+os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+if platform.machine() in ("x86_64", "AMD64"):
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 import numpy as np
 import scipy.ndimage

@@ -13,20 +13,24 @@ Shape: TypeAlias = tuple[Any, ...]
 
 register = keras.saving.register_keras_serializable(package="keras_capsules")
 
-_exporting = contextvars.ContextVar("exporting", default=False)
+_exporting: contextvars.ContextVar[bool | None] = contextvars.ContextVar("exporting", default=None)
 
 
 @contextlib.contextmanager
-def exporting() -> Iterator[None]:
-    """Have this thread's layer calls avoid transformed weights, which a converter would store."""
-    token = _exporting.set(True)
+def exporting(whether: bool = True) -> Iterator[None]:
+    """Say whether this thread's layer calls are traced for a file, or to run in this process.
+
+    A file must get no CPU kernel, and no transformed weights, which a converter would store.
+    """
+    token = _exporting.set(whether)
     try:
         yield
     finally:
         _exporting.reset(token)
 
 
-def is_exporting() -> bool:
+def is_exporting() -> bool | None:
+    """None if nobody has said."""
     return _exporting.get()
 
 

@@ -84,6 +84,30 @@ def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def is_saving_model() -> bool:
+    """Whether TensorFlow is tracing for a SavedModel."""
+    from tensorflow.python.saved_model import save_context
+
+    return bool(save_context.in_save_context())
+
+
+def in_keras_step() -> bool:
+    """Whether the graph being traced is that of `fit`, `evaluate` or `predict`, or within it."""
+    import tensorflow as tf
+
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None and "_step_on_data" not in getattr(graph, "name", ""):
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
+
+
+def unrecorded() -> Any:
+    """A context that no gradient tape sees. In public, one can pause only a tape of one's own."""
+    from tensorflow.python.eager import record
+
+    return record.stop_recording()
+
+
 def start_from_one_share(model: Any) -> None:
     """Keras learns a batch's shapes from the mean of the replicas' shares, which may be unequal."""
 

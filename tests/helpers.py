@@ -40,7 +40,8 @@ def assert_close(actual, expected, tolerance=1e-5):
     """Relative to the largest value."""
     actual = np.asarray(numpy(actual))
     assert actual.shape == np.shape(expected)
-    assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
+    error, largest = np.abs(actual - expected).max(), np.abs(expected).max()
+    assert error <= tolerance * largest, f"off by {error:.2g} of {largest:.2g}"
 
 
 def build(x, *layers):

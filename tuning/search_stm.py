@@ -1,7 +1,14 @@
 """Tune STM-CapsNet's shared matrices, margins, routing, loss weights and learning rate."""
 
 import argparse
+import os
+import platform
 import sys
+
+# As the commands do: TensorFlow's faster allocator and kernels, chosen before it loads.
+os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+if platform.machine() in ("x86_64", "AMD64"):
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 from keras_capsules import data, training, tuning
 

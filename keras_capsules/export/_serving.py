@@ -51,10 +51,10 @@ class Served:
         self.task = task or describe(model)
         self.image_shape = self.task.image_shape
         self.network = in_float32(network, self.image_shape) if for_export else network
-        self._scope = exporting if for_export else contextlib.nullcontext
+        self._for_export = for_export
 
     def __call__(self, images: Any) -> dict[str, Any]:
-        with self._scope():
+        with exporting(self._for_export):
             outputs = _named(self.network(images, training=False))
         outputs = {name: keras.ops.cast(value, "float32") for name, value in outputs.items()}
         if calibration := self.task.calibration:

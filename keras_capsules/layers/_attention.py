@@ -9,6 +9,7 @@ from keras_capsules import _checks
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._base import KernelLayer
 from keras_capsules.ops._squash import widen
+from keras_capsules.ops.fast.fused import _elementwise as fused
 
 
 @register
@@ -23,15 +24,17 @@ class SAttention(KernelLayer):
 
     Args:
         reduction: The squeeze step keeps one channel in this many.
+        algorithm: `"auto"` takes a CPU kernel where one applies, and `"direct"` ordinary ops.
         kernel_initializer, kernel_regularizer: As in Keras, for all three kernels.
 
     >>> SAttention()(keras.ops.ones((1, 6, 5, 32))).shape
     TensorShape([1, 6, 5, 32])
     """
 
-    def __init__(self, *, reduction: int = 8, **kwargs: Any) -> None:
+    def __init__(self, *, reduction: int = 8, algorithm: str = "auto", **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
         self.reduction = _checks.whole("reduction", reduction)
+        self.algorithm = _checks.choice("algorithm", algorithm, ("auto", "direct"))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
@@ -60,10 +63,14 @@ class SAttention(KernelLayer):
         self.excite_bias = bias("excite_bias", channels)
         self.spatial_kernel = kernel("spatial_kernel", channels, 1)
 
-    def call(self, inputs: Tensor) -> Tensor:
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         self._record(inputs)
         x = self._positions(inputs)
-        y = ops.reshape(x * (1 + self._gate(x)), ops.shape(inputs))
+        if self.algorithm == "auto" and fused.can_gate(x, training):
+            y = fused.gated(x, self._by_channel(x), ops.convert_to_tensor(self.spatial_kernel))
+        else:
+            y = x * (1 + self._gate(x))
+        y = ops.reshape(y, ops.shape(inputs))
         if self.compute_dtype == "float16":
             y = ops.clip(y, -65504.0, 65504.0)
         return ops.cast(y, self.compute_dtype)
@@ -77,7 +84,11 @@ class SAttention(KernelLayer):
         x = ops.cast(widen(inputs), self.variable_dtype)
         return ops.reshape(x, (-1, math.prod(shape[1:-1]), shape[-1]))
 
-    def _gate(self, x: Tensor) -> Tensor:
+    def _by_channel(self, x: Tensor) -> Tensor:
         hidden = ops.relu(ops.matmul(ops.mean(x, axis=1), self.squeeze_kernel) + self.squeeze_bias)
-        channel = ops.matmul(hidden, self.excite_kernel) + self.excite_bias
-        return ops.sigmoid(ops.expand_dims(channel, 1) + ops.matmul(x, self.spatial_kernel))
+        return ops.matmul(hidden, self.excite_kernel) + self.excite_bias
+
+    def _gate(self, x: Tensor) -> Tensor:
+        return ops.sigmoid(
+            ops.expand_dims(self._by_channel(x), 1) + ops.matmul(x, self.spatial_kernel)
+        )

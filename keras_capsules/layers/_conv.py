@@ -70,6 +70,6 @@ class ConvCapsule(VectorRoutedLayer):
         shape = (-1, *self._windows.grid, self.num_types, self.capsule_dim)
         return ops.cast(ops.reshape(self._route(inputs, None, training), shape), self.compute_dtype)
 
-    def _parts(self, inputs: Tensor, mask: Tensor) -> dict[str, Any]:
-        children = self._windows.gather(ops.cast(bound_samples(inputs), self.variable_dtype))
+    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Any]:
+        children = self._windows.padded(ops.cast(bound_samples(inputs), self.variable_dtype))
         return {"children": children, "kernel": self._matrices()}

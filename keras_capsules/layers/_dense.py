@@ -48,7 +48,7 @@ class _FullRouting(VectorRoutedLayer):
     def call(self, inputs: Tensor, mask: Tensor = None, training: bool = False) -> Tensor:
         return ops.cast(self._route(inputs, mask, training), self.compute_dtype)
 
-    def _parts(self, inputs: Tensor, mask: Tensor) -> dict[str, Any]:
+    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Any]:
         """A masked child becomes zero, and so adds to no parent."""
         children = ops.cast(bound_samples(masked(inputs, mask)), self.variable_dtype)
         shape = ops.shape(children)

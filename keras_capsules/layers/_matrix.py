@@ -19,14 +19,15 @@ from keras_capsules.layers._routed import RoutedLayer, fixed_shape, of_routing
 from keras_capsules.ops import _em
 from keras_capsules.ops._sharing import Sharing
 from keras_capsules.ops._squash import widen
+from keras_capsules.ops.fast.fused._elementwise import clip
 from keras_capsules.routing import EM
 
 POSE = 16
 _MAX_VOTE_VALUES = 2**27  # for one image: 0.5 GiB, which training makes about 2 GiB
 
 
-def _bounded(x: Tensor, dtype: str) -> Tensor:
-    return ops.clip(ops.cast(widen(x), dtype), -_em.LARGEST_POSE, _em.LARGEST_POSE)
+def _bounded(x: Tensor, dtype: str, training: bool = False) -> Tensor:
+    return clip(ops.cast(widen(x), dtype), _em.LARGEST_POSE, training)
 
 
 @register
@@ -66,10 +67,11 @@ class PrimaryMatrixCapsule(KernelLayer):
             name="bias", shape=(filters,), initializer="zeros", autocast=False
         )
 
-    def call(self, inputs: Tensor) -> Tensor:
-        x = ops.reshape(_bounded(inputs, self.variable_dtype), (-1, inputs.shape[-1]))
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        x = ops.reshape(_bounded(inputs, self.variable_dtype, training), (-1, inputs.shape[-1]))
         x = ops.reshape(ops.matmul(x, self.kernel) + self.bias, (-1, POSE + 1))
-        x = ops.concatenate([_bounded(x[:, :POSE], x.dtype), ops.sigmoid(x[:, POSE:])], axis=-1)
+        poses, logits = ops.split(x, [POSE], axis=1)  # the gradient of two slices is far slower
+        x = ops.concatenate([_bounded(poses, x.dtype, training), ops.sigmoid(logits)], axis=-1)
         shape = (-1, *ops.shape(inputs)[1:-1], self.num_types, POSE + 1)
         return ops.cast(ops.reshape(x, shape), self.compute_dtype)
 
@@ -127,14 +129,17 @@ class MatrixRoutedLayer(RoutedLayer):
             "kernel": ops.convert_to_tensor(self.kernel),
         }
 
-    def _split(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def _split(self, inputs: Tensor, training: bool) -> tuple[Tensor, Tensor]:
         """The poses and the activations, a row for each capsule."""
-        capsules = ops.reshape(_bounded(inputs, self.variable_dtype), (-1, POSE + 1))
-        return capsules[:, :POSE], capsules[:, POSE:]
+        capsules = ops.reshape(ops.cast(widen(inputs), self.variable_dtype), (-1, POSE + 1))
+        poses, activations = ops.split(capsules, [POSE], axis=1)
+        return _bounded(poses, self.variable_dtype, training), activations
 
     def _parents(self, inputs: Tensor, training: bool) -> tuple[Tensor, Tensor]:
         poses, activations = self._route(inputs, None, training)
-        return _bounded(poses, self.variable_dtype), ops.cast(activations, self.variable_dtype)
+        return _bounded(poses, self.variable_dtype, training), ops.cast(
+            activations, self.variable_dtype
+        )
 
 
 @register
@@ -192,12 +197,12 @@ class ConvMatrixCapsule(MatrixRoutedLayer):
         shape = (-1, *self._windows.grid, self.num_types, POSE + 1)
         return ops.cast(ops.reshape(capsules, shape), self.compute_dtype)
 
-    def _parts(self, inputs: Tensor, mask: Tensor) -> dict[str, Any]:
+    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Any]:
         poses, activations = (
-            self._windows.gather(ops.reshape(part, (-1, *inputs.shape[1:-1], part.shape[-1])))
-            for part in self._split(inputs)
+            self._windows.padded(ops.reshape(part, (-1, *inputs.shape[1:-1], part.shape[-1])))
+            for part in self._split(inputs, training)
         )
-        return self._children(poses, activations, self._windows.size)
+        return self._children(poses, activations, poses.shape[1])
 
 
 @register
@@ -261,9 +266,9 @@ class ClassMatrixCapsule(MatrixRoutedLayer):
         poses, activations = self._parents(inputs, training)
         return (activations, poses) if self.return_poses else activations
 
-    def _parts(self, inputs: Tensor, mask: Tensor) -> dict[str, Any]:
+    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Any]:
         *grid, types, _ = inputs.shape[1:]
-        parts = self._children(*self._split(inputs), math.prod(grid) * types)
+        parts = self._children(*self._split(inputs, training), math.prod(grid) * types)
         if self.coordinate_addition:
             places = np.zeros((math.prod(grid), POSE), "float32")
             places[:, : len(grid)] = (np.indices(grid).reshape(len(grid), -1).T + 0.5) / grid

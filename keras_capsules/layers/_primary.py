@@ -10,6 +10,7 @@ from keras_capsules._backend import Shape, Tensor, is_exporting, on_cpu, registe
 from keras_capsules.layers._base import KernelLayer
 from keras_capsules.ops._squash import ACTIVATIONS, activation_name, widen
 from keras_capsules.ops.fast._convolution import break_even_batch, transform_conv
+from keras_capsules.ops.fast.fused._squash import squash
 
 ALGORITHMS = ("auto", "direct", "transform")
 
@@ -92,7 +93,11 @@ class PrimaryCapsule(KernelLayer):
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         features = self._convolve(inputs, training) + self.bias
         shape = (-1, *ops.shape(features)[1:-1], self.num_types, self.capsule_dim)
-        capsules = ACTIVATIONS[self.activation](ops.reshape(features, shape))
+        capsules = ops.reshape(features, shape)
+        if self.algorithm == "direct":
+            capsules = ACTIVATIONS[self.activation](capsules)
+        else:
+            capsules = squash(capsules, self.activation, training)
         return ops.cast(capsules, self.compute_dtype)
 
     def _convolve(self, x: Tensor, training: bool) -> Tensor:
@@ -106,7 +111,7 @@ class PrimaryCapsule(KernelLayer):
         def transform() -> Tensor:  # in float32: half precision would not survive the transforms
             features = ops.cast(widen(x), self.variable_dtype)
             return transform_conv(
-                features, ops.convert_to_tensor(self.kernel), self._steps, self.padding
+                features, ops.convert_to_tensor(self.kernel), self._steps, self.padding, training
             )
 
         if self.algorithm == "direct" or is_exporting():

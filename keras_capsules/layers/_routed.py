@@ -14,6 +14,7 @@ from keras_capsules.ops._sharing import Sharing
 from keras_capsules.ops._windows import Windows
 from keras_capsules.routing import Routing, Votes
 from keras_capsules.routing import _base as contract
+from keras_capsules.routing._votes import of_layer
 
 MAX_ROUTING_WEIGHTS = 2**28  # 1 GiB, which gradients and Adam make 4 GiB
 
@@ -166,13 +167,13 @@ class RoutedLayer(KernelLayer):
 
     # Routing.
 
-    def _parts(self, inputs: Tensor, mask: Tensor) -> dict[str, Any]:
-        """The tensors among the fields of `Votes`."""
+    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Any]:
+        """The tensors among the fields of `Votes`, before any windows gather them."""
         raise NotImplementedError
 
-    def _votes(self, inputs: Tensor, mask: Tensor) -> Votes:
-        return Votes(
-            **self._parts(inputs, mask),
+    def _votes(self, inputs: Tensor, mask: Tensor, training: bool = False) -> Votes:
+        return of_layer(
+            **self._parts(inputs, mask, training),
             algorithm="export" if is_exporting() else self.algorithm,
             sharing=self._sharing,
             windows=self._windows,
@@ -180,7 +181,7 @@ class RoutedLayer(KernelLayer):
 
     def _route(self, inputs: Tensor, mask: Tensor, training: bool) -> Any:
         self._record(inputs, mask)
-        votes = self._votes(inputs, mask)
+        votes = self._votes(inputs, mask, training)
         if self.algorithm == "direct":
             return contract.plain_call(self.routing, votes, bool(training))
         return self.routing.fast_call(votes, bool(training))

@@ -36,8 +36,9 @@ def classifier_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
 def _encode(x: Tensor, given: Mapping[str, Any]) -> Tensor:
     paper, classes, types = given["stem"] == "paper", given["num_classes"], given["primary_types"]
     x = _stems.vector_stem(x, given["stem"], given["stem_filters"])
+    algorithm = "direct" if given["algorithm"] == "direct" else "auto"
     if given["attention"]:
-        x = layers.SAttention(name="attention")(x)
+        x = layers.SAttention(algorithm=algorithm, name="attention")(x)
     x = layers.PrimaryCapsule(
         (32 if paper else 16) if types is None else _checks.whole("primary_types", types),
         _checks.whole("primary_dim", given["primary_dim"]),
@@ -47,9 +48,7 @@ def _encode(x: Tensor, given: Mapping[str, Any]) -> Tensor:
         algorithm=given["algorithm"],
         name="primary_capsules",
     )(x)
-    make_head: Any = functools.partial(
-        layers.DenseCapsule, algorithm="direct" if given["algorithm"] == "direct" else "auto"
-    )
+    make_head: Any = layers.DenseCapsule
     if given["num_shared_matrices"] is not None:
         make_head = functools.partial(
             layers.SharedCapsule,
@@ -64,5 +63,6 @@ def _encode(x: Tensor, given: Mapping[str, Any]) -> Tensor:
         leaky=given["leaky"],
         learn_prior=given["learn_prior"],
         vote_scale=min(_CHILDREN_PER_CLASS * classes / math.prod(x.shape[1:-1]), 1.0),
+        algorithm=algorithm,
         name="class_capsules",
     )(x)

@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_capsules._backend import Tensor
-from keras_capsules.ops._regions import region_cells
+from keras_capsules.ops._regions import region_cells, split_grid
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,12 @@ class Sharing:
     @property
     def num_matrices(self) -> int:
         return self.regions * self.types if self.per_type else self.regions
+
+    def matrix_of(self, children: int) -> np.ndarray:
+        """The matrix of each child."""
+        cell, kind = np.divmod(np.arange(children), self.types)
+        region = split_grid(self.grid, self.regions).ravel()[cell] if self.regions > 1 else 0 * cell
+        return region * self.types + kind if self.per_type else region
 
     def groups(self, children: Tensor) -> Tensor:
         """`(batch, children, dim)` to `(batch, groups, members, dim)`, filled up with zeros."""

@@ -13,7 +13,7 @@ Activation: TypeAlias = Callable[[Tensor], Tensor]
 
 # Past this size both non-linearities equal the unit vector in float32. The constant and the
 # shortest length below also survive being stored as float16 in an export.
-_SATURATED = 2.0**15
+SATURATED = 2.0**15
 SHORTEST = 1e-6  # a shorter capsule counts as this long, and its length has no gradient
 
 
@@ -32,7 +32,7 @@ def widen(x: Tensor) -> Tensor:
 
 def _saturation_scale(x: Tensor, axis: int | tuple[int, ...]) -> Tensor:
     largest = ops.max(ops.abs(ops.stop_gradient(x)), axis=axis, keepdims=True)
-    return _SATURATED / ops.maximum(largest, _SATURATED)
+    return SATURATED / ops.maximum(largest, SATURATED)
 
 
 def bound_samples(x: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ class Windows:
         self.grid = tuple(output_size(*axis) for axis in axes)
         self.count = math.prod(self.grid)
         self.size = math.prod(kernel) * types
-        self._types = types
+        self.types = types
         self._margins = [margins(*axis) for axis in axes]
         padded = [size + sum(extra) for size, extra in zip(grid, self._margins, strict=True)]
         self._cell_count = math.prod(padded)
@@ -58,14 +58,23 @@ class Windows:
         self.share = np.repeat(1 / cover, types).reshape(self.count, 1, -1).astype("float32")
         """One over the number of windows that see each slot's child: `(windows, 1, slots)`."""
 
-    def gather(self, capsules: Tensor) -> Tensor:
-        """From `(batch, *grid, types, dim)` to `(batch · windows, slots, dim)`."""
+    @property
+    def children(self) -> np.ndarray:
+        """The child in each slot, as `padded` numbers them: `(windows, slots)`."""
+        return (self._cells[:, None] * self.types + np.arange(self.types)).reshape(self.count, -1)
+
+    def padded(self, capsules: Tensor) -> Tensor:
+        """From `(batch, *grid, types, dim)` to `(batch, children, dim)`, padding included."""
         dim = capsules.shape[-1]
-        capsules_in_cell = self._types * dim
         if any(map(any, self._margins)):
-            capsules = ops.reshape(capsules, (-1, *capsules.shape[1:-2], capsules_in_cell))
+            capsules = ops.reshape(capsules, (-1, *capsules.shape[1:-2], self.types * dim))
             capsules = ops.pad(capsules, [(0, 0), *self._margins, (0, 0)])
-        cells = ops.reshape(capsules, (-1, self._cell_count, capsules_in_cell))
+        return ops.reshape(capsules, (-1, self._cell_count * self.types, dim))
+
+    def gather(self, children: Tensor) -> Tensor:
+        """From `padded` children to `(batch · windows, slots, dim)`."""
+        dim = children.shape[-1]
+        cells = ops.reshape(children, (-1, self._cell_count, self.types * dim))
         return ops.reshape(ops.take(cells, self._cells, axis=1), (-1, self.size, dim))
 
     def softmax(self, logits: Tensor, leaky: bool = False) -> Tensor:
@@ -75,7 +84,7 @@ class Windows:
         weights, peak = exponentials(logits, 2, leaky)
         total = ops.sum(weights, axis=2, keepdims=True)
 
-        by_slot = (-1, len(self._cells), 1, self._types)
+        by_slot = (-1, len(self._cells), 1, self.types)
         peak = ops.reshape(peak, by_slot)
         peer_peaks = self._of_peers(peak)
         top = ops.max(peer_peaks, axis=2, keepdims=True)
@@ -88,6 +97,6 @@ class Windows:
         return ops.reshape(shares, (-1, types, self.size))
 
     def _of_peers(self, values: Tensor) -> Tensor:
-        values = ops.reshape(values, (-1, len(self._cells), self._types))
+        values = ops.reshape(values, (-1, len(self._cells), self.types))
         peers = ops.take(values, self._peers.ravel(), axis=1)
-        return ops.reshape(peers, (-1, *self._peers.shape, self._types))
+        return ops.reshape(peers, (-1, *self._peers.shape, self.types))

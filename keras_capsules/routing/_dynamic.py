@@ -9,8 +9,9 @@ from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.ops._dynamic import dynamic_routing
 from keras_capsules.ops._squash import ACTIVATIONS, activation_name
 from keras_capsules.ops.fast import _dynamic as fast
+from keras_capsules.ops.fast.fused import _routings as fused
 from keras_capsules.routing._base import StoredByName
-from keras_capsules.routing._votes import Votes
+from keras_capsules.routing._votes import Votes, for_fused_pass
 
 _FACTORED_FROM_BATCH = 8
 _LARGEST_FACTORED_CHILD = 16
@@ -76,6 +77,8 @@ class Dynamic(StoredByName):
     def fast_call(self, votes: Votes, training: bool = False) -> Tensor:
         prior = None if self.prior is None else ops.convert_to_tensor(self.prior)
         activation = ACTIVATIONS[self.activation]
+        if prior is None and (children := for_fused_pass(votes, training)):
+            return fused.dynamic(children, self.iterations, self.activation, self.leaky)
         settings = fast.Settings(self.iterations, activation, self.leaky, prior, training)
         if votes.sharing is not None:
             return fast.from_groups(votes.groups(), votes.kernel, settings)

@@ -8,8 +8,10 @@ from keras_capsules import _checks
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.ops import _em
 from keras_capsules.ops.fast import _em as fast
+from keras_capsules.ops.fast.fused import _routings as fused
 from keras_capsules.routing._base import StoredByName
-from keras_capsules.routing._votes import Votes
+from keras_capsules.routing._blocks import in_blocks
+from keras_capsules.routing._votes import Votes, for_fused_pass
 
 
 @register
@@ -80,12 +82,11 @@ class EM(StoredByName):
         )
 
     def fast_call(self, votes: Votes, training: bool = False) -> tuple[Tensor, Tensor]:
-        return fast.from_moments(
-            votes.by_parent(),
-            votes.activations,
-            self.beta_u,
-            self.beta_a,
-            self._settings(),
-            windows=votes.windows,
-            training=training,
-        )
+        if children := for_fused_pass(votes, training):
+            return fused.em(children, self.beta_u, self.beta_a, self._settings())
+
+        def route(votes: Votes, *betas: Tensor) -> tuple[Tensor, Tensor]:
+            known = (votes.by_parent(), votes.activations, *betas, self._settings())
+            return fast.from_moments(*known, windows=votes.windows, training=training)
+
+        return in_blocks(route, votes, [self.beta_u, self.beta_a], training)

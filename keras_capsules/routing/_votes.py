@@ -1,7 +1,10 @@
 """A layer's votes before they are multiplied out."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 from keras import ops
 
 from keras_capsules._backend import Tensor
@@ -9,6 +12,8 @@ from keras_capsules.ops._sharing import Sharing
 from keras_capsules.ops._votes import matrix_votes, vector_votes
 from keras_capsules.ops._windows import Windows
 from keras_capsules.ops.fast._votes import block_votes
+from keras_capsules.ops.fast.fused import _bridge
+from keras_capsules.ops.fast.fused._route import LARGEST_MATRIX, Children
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +42,8 @@ class Votes:
     algorithm: str = "auto"
     sharing: Sharing | None = None
     windows: Windows | None = None
+    # Poses and activations before the windows repeat them. `dataclasses.replace` drops them.
+    _sources: tuple[Tensor, Tensor] | None = field(default=None, init=False, repr=False)
 
     def compute(self) -> Tensor:
         """The votes as `Routing.call` takes them, `(batch, children, parents, dim)`."""
@@ -71,3 +78,31 @@ class Votes:
         votes = ops.transpose(votes, (1, 2, 0, 3, 4) if first else (1, 3, 2, 0, 4))
         axes = (members * matrices, parents) if first else (parents, members * matrices)
         return self.sharing.from_rows(ops.reshape(votes, (-1, *axes, dim)), children_axis)
+
+
+def of_layer(children: Tensor, activations: Tensor = None, **fields: Any) -> Votes:
+    """Votes for children that any windows have yet to gather."""
+    windows = fields["windows"]
+    if windows is None:
+        return Votes(children=children, activations=activations, **fields)
+    gathered = activations
+    if activations is not None:
+        gathered = ops.squeeze(windows.gather(ops.expand_dims(activations, -1)), -1)
+    votes = Votes(children=windows.gather(children), activations=gathered, **fields)
+    object.__setattr__(votes, "_sources", (children, activations))
+    return votes
+
+
+def for_fused_pass(votes: Votes, training: bool) -> Children | None:
+    """The input of the fused pass, where that applies."""
+    sources = (votes.children, votes.activations) if votes.windows is None else votes._sources
+    if votes.algorithm != "auto" or sources is None:
+        return None
+    tensors = [x for x in (*sources, votes.kernel) if x is not None]
+    if not _bridge.applies(training, *tensors) or None in tuple(sources[0].shape)[1:]:
+        return None
+    known = votes.offsets is None or isinstance(votes.offsets, np.ndarray)
+    if not known or math.prod(votes.kernel.shape[2:]) > LARGEST_MATRIX:
+        return None
+    offsets = None if votes.offsets is None else np.ascontiguousarray(votes.offsets, "float32")
+    return Children(*sources, votes.kernel, offsets, votes.sharing, votes.windows)

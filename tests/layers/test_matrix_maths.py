@@ -122,3 +122,18 @@ def test_degenerate_input_stays_finite(dtype, iterations, published):
     for kernel in (numpy(layer.kernel), np.ones(layer.kernel.shape)):  # the second: identical votes
         layer.kernel.assign(kernel)
         assert all(np.isfinite(a).all() for a in value_and_gradients(layer, x, training=True))
+
+
+@pytest.mark.parametrize("xla", [False, tensorflow_only(True)])
+@pytest.mark.parametrize("convolutional", [True, False])
+def test_training_in_blocks_changes_no_value_or_gradient(convolutional, xla, monkeypatch):
+    monkeypatch.setattr("keras_capsules.ops.fast.fused._bridge.applies", lambda *_: False)
+    x = capsules(7, 5, 4, 3)
+    layer = layers.ConvMatrixCapsule(5, 3) if convolutional else layers.ClassMatrixCapsule(5)
+    build(x, layer)
+    randomize(layer)
+    whole = value_and_gradients(layer, x, training=True)
+    monkeypatch.setattr("keras_capsules.routing._blocks._FROM_VALUES", 0)
+    blocked = value_and_gradients(layer, x, xla=xla, training=True)
+    for actual, expected in zip(blocked, whole, strict=True):
+        assert_close(actual, expected, 5e-5)

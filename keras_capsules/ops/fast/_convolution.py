@@ -10,6 +10,7 @@ from keras import ops
 from keras_capsules._backend import Tensor
 from keras_capsules.ops._windows import margins, output_size
 from keras_capsules.ops.fast._bilinear import Bilinear, strided_correlation
+from keras_capsules.ops.fast.fused import _transform as fused
 
 _MAX_TILE = 8
 
@@ -65,19 +66,27 @@ def break_even_batch(
     return products * inputs * filters * _KERNEL_COST / saved if saved > 0 else math.inf
 
 
-def transform_conv(x: Tensor, kernel: Tensor, strides: tuple[int, ...], padding: str) -> Tensor:
+def transform_conv(
+    x: Tensor, kernel: Tensor, strides: tuple[int, ...], padding: str, training: bool = False
+) -> Tensor:
     """The same function as `ops.conv` on `(batch, height, width, channels)`."""
     *taps, channels, filters = kernel.shape
     rows, columns = _plans(tuple(x.shape[1:3]), tuple(taps), strides, padding)
     if any(rows.pad + columns.pad):
         x = ops.pad(x, [(0, 0), rows.pad, columns.pad, (0, 0)])
     height, width = x.shape[1:3]
-    x = ops.transpose(x, (1, 2, 0, 3))
     if rows.tiles == columns.tiles == 1:
         # Zero columns skip what the last window leaves over, without a copy.
         left = np.pad(rows.form.input, [(0, 0), (0, height - len(rows.reads))])
         right = np.pad(columns.form.input, [(0, 0), (0, width - len(columns.reads))])
+        if fused.applies(training, x, kernel):
+            x = fused.both_axes(left, right, x, "nhw", "hwn")
+            kernel = fused.both_axes(rows.form.kernel, columns.form.kernel, kernel, "hwn", "hwn")
+            outputs = (rows.form.output.T, columns.form.output.T)
+            return fused.both_axes(*outputs, ops.matmul(x, kernel), "hwn", "nhw")
+        x = ops.transpose(x, (1, 2, 0, 3))
     else:
+        x = ops.transpose(x, (1, 2, 0, 3))
         left, right = rows.form.input, columns.form.input
         places = rows.reads[:, None, :, None] * width + columns.reads[None, :, None, :]
         x = ops.take(ops.reshape(x, (height * width, -1)), places.ravel().astype("int32"), axis=0)

@@ -1,0 +1,105 @@
+"""When the kernels may run, and how TensorFlow calls and differentiates them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_capsules import _compat
+from keras_capsules._backend import Tensor, is_exporting, on_cpu, tensorflow
+from keras_capsules.ops.fast.fused._running import Stage, run_stages
+
+Tensors = Sequence[Tensor]
+
+
+def applies(training: bool, *tensors: Tensor) -> bool:
+    """Whether this call will run in this process, on the CPU, in float32 and without XLA.
+
+    A kernel cannot be saved. So a graph gets one only if it trains, is one of Keras's own steps or
+    is known to be no export; any other may be on its way into a file.
+    """
+    tf = tensorflow()
+    if not tf or is_exporting() or not on_cpu():
+        return False
+    if not all(tf.is_tensor(x) and x.dtype == tf.float32 for x in tensors):
+        return False
+    if tf.executing_eagerly():
+        return True
+    if not tf.inside_function() or _compat.in_xla() or _compat.is_saving_model():
+        return False
+    return bool(training) or is_exporting() is False or _compat.in_keras_step()
+
+
+def call(
+    stages: Callable[..., Iterable[Stage]],
+    inputs: Tensors,
+    shapes: Sequence[Any],
+    zeros: int = 0,
+    length: Any = None,
+) -> list[Tensor]:
+    """New tensors of `shapes`, filled by the kernels of `stages(*inputs, *outputs)`.
+
+    That gets NumPy's views of TensorFlow's own memory, so nothing is copied. None in a shape stands
+    for `length`, by default the first input's. The first `zeros` outputs start at zero.
+    """
+    tf, count = tensorflow(), len(inputs)
+
+    def run(*tensors: Tensor) -> Tensors:
+        views = [memoryview(tensor) for tensor in tensors]
+        run_stages(stages(*(np.ndarray(view.shape or (), np.float32, view) for view in views)))
+        return tensors[count:]
+
+    with _compat.unrecorded():  # or the op would keep its last tensors for a gradient of its own
+        length = tf.shape(inputs[0])[0] if length is None else length
+        outputs = [
+            tf.raw_ops.Empty(
+                shape=[length if n is None else n for n in shape], dtype="float32", init=at < zeros
+            )
+            for at, shape in enumerate(shapes)
+        ]
+        if tf.executing_eagerly():
+            return list(run(*inputs, *outputs))
+        outputs = tf.py_function(run, [*inputs, *outputs], [tf.float32] * len(shapes))
+    for output, shape in zip(outputs, shapes, strict=True):
+        output.set_shape(shape)
+    return list(outputs)
+
+
+def pull_back(function: Callable[..., Tensors], inputs: Tensors, upstream: Tensors) -> list[Tensor]:
+    """The gradients of `function`'s inputs, from those of its outputs."""
+    tf = tensorflow()
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        inputs = [tf.identity(x) for x in inputs]
+        tape.watch(inputs)
+        outputs = list(function(*inputs))
+    gradients = tape.gradient(outputs, inputs, list(upstream), unconnected_gradients="zero")
+    return [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+
+def differentiable(
+    forward: Callable[..., tuple[Tensors, Callable[..., Tensors]]],
+    plain: Callable[..., Tensors],
+    inputs: Tensors,
+) -> list[Tensor]:
+    """The outputs of `forward(*inputs)`, which also returns its `backward(*upstream)`.
+
+    Second derivatives and forward mode go through `plain`, the same function in ordinary ops.
+    """
+    tf, count = tensorflow(), len(inputs)
+
+    def plain_backward(*both: Tensor) -> list[Tensor]:
+        return pull_back(plain, both[:count], both[count:])
+
+    @tf.custom_gradient
+    def function(*inputs: Tensor) -> Any:
+        with _compat.unrecorded():
+            outputs, backward = forward(*inputs)
+
+        @tf.custom_gradient
+        def gradient(*both: Tensor) -> Any:
+            gradients = list(backward(*both[count:]))
+            return gradients, lambda *upstream: pull_back(plain_backward, both, upstream)
+
+        return list(outputs), lambda *up: gradient(*inputs, *map(tf.convert_to_tensor, up))
+
+    return tf.nest.flatten(function(*map(tf.convert_to_tensor, inputs)))

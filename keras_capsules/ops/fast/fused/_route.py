@@ -1,0 +1,208 @@
+"""Routing as passes over the votes, each of which is one of two forms of the same primitive:
+
+    r_ij = a_i softmax_j(logit_ij)
+
+    linear:    logit_ij = Σ_h A_jh V_ijh                    finds Σ_i r V
+    Gaussian:  logit_ij = c_j + Σ_h B_jh (V_ijh - μ_jh)²    finds Σ_i r, V's mean m, Σ_i r (V - m)²
+
+The first pass has no logits. A routing adds only a formula for one parent, from what a pass found
+to the next coefficients, `A` or `c, μ, B`. All passes run in one call, and so do their gradients.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_capsules._backend import Tensor, tensorflow
+from keras_capsules.ops._sharing import Sharing
+from keras_capsules.ops._windows import Windows
+from keras_capsules.ops.fast.fused import _bridge, _pass_gradients, _passes, _unfused, _updates
+from keras_capsules.ops.fast.fused._bridge import Tensors
+from keras_capsules.ops.fast.fused._graph import Graph
+from keras_capsules.ops.fast.fused._running import Stage, lanes, thread_count
+
+LARGEST_MATRIX = 512  # entries, as a product with one is unrolled
+_POOLED_FROM = 4  # children for each matrix
+
+_graph = functools.lru_cache(maxsize=32)(Graph)
+
+
+@dataclasses.dataclass(frozen=True)
+class Children:
+    """A layer's input as `routing.Votes` has it, but with each child once, whatever the windows."""
+
+    poses: Tensor
+    activations: Tensor
+    kernel: Tensor
+    offsets: np.ndarray | None
+    sharing: Sharing | None
+    windows: Windows | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Method:
+    """A routing on the fused pass.
+
+    Attributes:
+        formula, options: As in `_updates.Formula`. Each distinct pair is compiled once.
+        constants: For the formula: `(passes, windows or 1, any number)`.
+        weights: For the formula: `(parents, any number)`, or None.
+        gaussian: That form reads activations and offsets, and its parents have one number more.
+        across_windows: Whether a softmax spans every window that sees a child, or one.
+        leaky: Whether it has a further logit of 0.
+        summed: The first pass adds the votes whole, in place of sharing them out.
+    """
+
+    formula: Callable[..., list[Any]]
+    options: tuple[Any, ...] = ()
+    constants: Any
+    weights: Tensor = None
+    gaussian: bool = False
+    across_windows: bool = True
+    leaky: bool = False
+    summed: bool = False
+
+
+def route(children: Children, method: Method) -> Tensor:
+    """The parents, `(batch · windows, parents, numbers)`."""
+    tf, parents = tensorflow(), children.kernel.shape[1]
+    passes = _Passes(children, method)
+    weights = ops.zeros((parents, 1)) if method.weights is None else method.weights
+    inputs = [_to_tiles(children.poses), children.kernel, weights]
+    inputs += [_to_tiles(children.activations)] if method.gaussian else []
+    plain = functools.partial(
+        _unfused.passes, passes.graph, passes.formulas, passes.constants, children.offsets
+    )
+    (result,) = _bridge.differentiable(passes.forward, plain, inputs)
+    size = math.prod(result.shape[1:-1])
+    by_sample = ops.reshape(
+        ops.swapaxes(ops.reshape(result, (-1, size, lanes())), 1, 2), (-1, size)
+    )
+    real = tf.split(by_sample, [ops.shape(children.poses)[0], -1])[0]
+    return ops.reshape(real, (-1, parents, result.shape[-2]))
+
+
+def _to_tiles(x: Tensor) -> Tensor:
+    """`(batch, ...)` to `(tiles, ..., lanes)`, filled up with zeros."""
+    rest, missing = tuple(x.shape[1:]), -ops.shape(x)[0] % lanes()
+    x = tensorflow().pad(ops.reshape(x, (-1, math.prod(rest))), [(0, missing), (0, 0)])
+    x = ops.swapaxes(ops.reshape(x, (-1, lanes(), math.prod(rest))), 1, 2)
+    return ops.reshape(x, (-1, *rest, lanes()))
+
+
+class _Passes:
+    """The order of the kernels. It holds no tensor, as it outlives the trace."""
+
+    def __init__(self, children: Children, method: Method) -> None:
+        (_, count, pose), (_, parents, inner, columns) = children.poses.shape, children.kernel.shape
+        self.form, self.offsets = _passes.Form(pose // inner, inner, columns), children.offsets
+        self.gaussian = method.gaussian
+        self.graph = _graph(
+            count,
+            parents,
+            children.sharing,
+            children.windows,
+            across_windows=method.across_windows,
+            leaky=method.leaky,
+            summed=method.summed,
+        )
+        windows, slots = self.graph.children.shape
+        constants = np.array(method.constants, "float32")
+        self.count = len(constants)
+        self.constants = np.broadcast_to(constants, (self.count, windows, constants.shape[-1]))
+        size = 2 * self.form.vote + 1 if self.gaussian else self.form.vote
+        weights = 0 if method.weights is None else method.weights.shape[1]
+        self.formulas = [
+            _updates.Formula(
+                method.formula,
+                method.options,
+                last=step == self.count - 1,
+                gaussian=self.gaussian,
+                sizes=(size, size if step else 0, weights, constants.shape[-1]),
+            )
+            for step in range(self.count)
+        ]
+        self._parents, self._slots, self._size = (None, windows, parents), slots, size
+
+    def _shape(self, *leading: int, each: int) -> tuple[Any, ...]:
+        return (*leading, *self._parents, each, lanes())
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensors, Callable[..., Tensors]]:
+        for_parents = self._shape(2, self.count, each=self._size)
+        shapes = [self._shape(each=self.form.vote + self.gaussian), for_parents]
+        shapes.append(self._shape(self.count - 1, each=self._slots))
+        result, *saved = _bridge.call(self._forward, inputs, shapes)
+
+        def backward(upstream: Tensor) -> Tensors:
+            shapes = [(None, *inputs[0].shape[1:]), tuple(inputs[1].shape)]
+            shapes += [self._shape(each=inputs[2].shape[1])]
+            shapes += [(None, *x.shape[1:]) for x in inputs[3:]]
+            scratch = [for_parents, self._shape(self.count - 1 + self.gaussian, each=self._slots)]
+            given = [*inputs, *saved, upstream]
+            d = _bridge.call(self._backward, given, shapes + scratch, zeros=len(shapes))
+            return [*d[:2], ops.sum(d[2], axis=(0, 1, 4)), *d[3 : len(shapes)]]
+
+        return [result], backward
+
+    def _unpack(self, arrays: Any) -> tuple[list[Any], Any, Any]:
+        """The kernels' view of the layer, the routing's weights, and the remaining arrays."""
+        poses, matrices, weights, *rest = arrays
+        activations = rest.pop(0) if self.gaussian else None
+        tables = [self.offsets, self.graph.children, self.graph.numbers, self.graph.runs]
+        return [self.form, poses, activations, matrices, *tables], weights, rest
+
+    def _with_uniform(self, shares: np.ndarray) -> list[np.ndarray]:
+        uniform = np.repeat(self.graph.shares[:, None, :, None], lanes(), axis=3)
+        return [np.broadcast_to(uniform, shares.shape[1:]), *shares]
+
+    def _forward(self, *arrays: np.ndarray) -> Iterator[Stage]:
+        layer, weights, (result, (found, given), shares) = self._unpack(arrays)
+        shares, graph = self._with_uniform(shares), self.graph
+        for step, formula in enumerate(self.formulas):
+            if step:
+                logits = _passes.distances if self.gaussian else _passes.agreements
+                yield logits(layer, given[step], shares[step])
+                yield _passes.softmax(graph.leaky, graph.groups, graph.edges, shares[step])
+            gather = _passes.moments if self.gaussian else _passes.sums
+            yield gather(layer, shares[step], found[step])
+            known = [found[step], given[step], weights, self.constants[step]]
+            yield _updates.update(formula, known, result if formula.last else given[step + 1])
+
+    def _backward(self, *arrays: np.ndarray) -> Iterator[Stage]:
+        layer, weights, ((found, given), shares, upstream, *rest) = self._unpack(arrays)
+        d_poses, d_matrices, d_weights, *d_active, (slopes, d_given), d_edges = rest
+        shares, graph, back = self._with_uniform(shares), self.graph, _pass_gradients
+        tables = [graph.groups, graph.edges, graph.children]
+        active = [layer[2], *d_active] if self.gaussian else []
+        uses = []
+        for step, formula in reversed(list(enumerate(self.formulas))):
+            known = [found[step], given[step], weights, self.constants[step]]
+            d_out = upstream if formula.last else d_given[step + 1]
+            yield _updates.update_gradients(
+                formula, known, d_out, slopes[step], d_given[step], d_weights
+            )
+            uses.append([shares[step], slopes[step], found[step]])
+            if not step and not self.gaussian:
+                break
+            d = d_edges[step - 1]
+            if self.gaussian:
+                yield back.quadratics(layer, slopes[step], found[step], d)
+            else:
+                yield _passes.agreements(layer, slopes[step], d)
+            yield back.softmax(tables, shares[step], active, not step, d)
+            if step:
+                if self.gaussian:
+                    yield back.distances(layer, d, given[step], d_given[step])
+                else:
+                    yield _passes.sums(layer, d, d_given[step], True)
+                uses.append([d, given[step], None])
+        add = back.matrix_votes
+        if self.form.rows == 1 and not self.gaussian:
+            shared = self._slots >= _POOLED_FROM * len(graph.runs)
+            add = back.pooled_votes if shared else back.vector_votes
+        yield add(layer, graph.parts(thread_count()), uses, d_poses, d_matrices)
