@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 import keras
-from keras import ops
 
 from keras_capsules import _checks
-from keras_capsules._backend import Tensor, on_cpu, register, tensorflow
+from keras_capsules._backend import Tensor
 from keras_capsules._samples import AXES, kind_of, spelled
+from keras_capsules.models._stem_layers import Conv2D, FusedBatchNormalization
 from keras_capsules.models.backbones._raw import warn_if_unprepared
 
 SMALL_STEMS = ("compact", "pooled")
@@ -16,27 +16,6 @@ VECTOR_STEMS = ("paper", *SMALL_STEMS)
 
 _VECTOR_GRID = {"signal": 32, "image": 8, "volume": 4}
 _KERNEL_SIZE = {"signal": 9, "image": 3, "volume": 3}
-
-
-@register
-class FusedBatchNormalization(keras.layers.BatchNormalization):
-    """Batch normalisation that trains through TensorFlow's single CPU kernel where it can."""
-
-    def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
-        tf = tensorflow()
-        if not (tf and training and self.trainable and on_cpu()) or self.compute_dtype == "float16":
-            return super().call(inputs, training=training, mask=mask)
-        x, flat = ops.cast(inputs, self.compute_dtype), len(inputs.shape) != 4
-        if flat:  # the kernel takes images only
-            x = ops.reshape(x, (ops.shape(x)[0], -1, 1, x.shape[-1]))
-        y, mean, variance = tf.compat.v1.nn.fused_batch_norm(
-            x, self.gamma, self.beta, epsilon=self.epsilon
-        )
-        count = ops.cast(ops.size(inputs) // inputs.shape[-1], "float32")
-        variance = variance * (count - 1) / count  # Keras tracks the biased estimate
-        for moving, value in ((self.moving_mean, mean), (self.moving_variance, variance)):
-            moving.assign(moving * self.momentum + value * (1 - self.momentum))
-        return ops.reshape(y, ops.shape(inputs)) if flat else y
 
 
 def pixel_scale(stem: Any, names: tuple[str, ...], standardize: bool, **unused: Any) -> float:
@@ -74,7 +53,8 @@ def require_size(x: Tensor, least: int, remedy: str) -> None:
 
 def convolution(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Keras's convolution over as many axes as `x` has."""
-    kinds = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+    images = keras.layers.Conv2D if kwargs.get("use_bias", True) else Conv2D
+    kinds = (keras.layers.Conv1D, images, keras.layers.Conv3D)
     return kinds[len(x.shape) - 3](*args, data_format="channels_last", **kwargs)(x)
 
 

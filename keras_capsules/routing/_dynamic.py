@@ -11,7 +11,7 @@ from keras_capsules.ops._squash import ACTIVATIONS, activation_name
 from keras_capsules.ops.fast import _dynamic as fast
 from keras_capsules.ops.fast.fused import _routings as fused
 from keras_capsules.routing._base import StoredByName
-from keras_capsules.routing._votes import Votes, for_fused_pass
+from keras_capsules.routing._votes import Votes, fused_or
 
 _FACTORED_FROM_BATCH = 8
 _LARGEST_FACTORED_CHILD = 16
@@ -75,10 +75,18 @@ class Dynamic(StoredByName):
         )
 
     def fast_call(self, votes: Votes, training: bool = False) -> Tensor:
+        if self.prior is not None:
+            return self._in_ordinary_ops(votes, training)
+        return fused_or(
+            lambda children: fused.dynamic(children, self.iterations, self.activation, self.leaky),
+            lambda: self._in_ordinary_ops(votes, training),
+            votes,
+            training,
+        )
+
+    def _in_ordinary_ops(self, votes: Votes, training: bool) -> Tensor:
         prior = None if self.prior is None else ops.convert_to_tensor(self.prior)
         activation = ACTIVATIONS[self.activation]
-        if prior is None and (children := for_fused_pass(votes, training)):
-            return fused.dynamic(children, self.iterations, self.activation, self.leaky)
         settings = fast.Settings(self.iterations, activation, self.leaky, prior, training)
         if votes.sharing is not None:
             return fast.from_groups(votes.groups(), votes.kernel, settings)

@@ -11,7 +11,7 @@ from keras_capsules.ops.fast import _em as fast
 from keras_capsules.ops.fast.fused import _routings as fused
 from keras_capsules.routing._base import StoredByName
 from keras_capsules.routing._blocks import in_blocks
-from keras_capsules.routing._votes import Votes, for_fused_pass
+from keras_capsules.routing._votes import Votes, fused_or
 
 
 @register
@@ -82,11 +82,15 @@ class EM(StoredByName):
         )
 
     def fast_call(self, votes: Votes, training: bool = False) -> tuple[Tensor, Tensor]:
-        if children := for_fused_pass(votes, training):
-            return fused.em(children, self.beta_u, self.beta_a, self._settings())
+        betas, settings = (self.beta_u, self.beta_a), self._settings()
 
         def route(votes: Votes, *betas: Tensor) -> tuple[Tensor, Tensor]:
-            known = (votes.by_parent(), votes.activations, *betas, self._settings())
+            known = (votes.by_parent(), votes.activations, *betas, settings)
             return fast.from_moments(*known, windows=votes.windows, training=training)
 
-        return in_blocks(route, votes, [self.beta_u, self.beta_a], training)
+        return fused_or(
+            lambda children: fused.em(children, *betas, settings),
+            lambda: in_blocks(route, votes, betas, training),
+            votes,
+            training,
+        )

@@ -1,6 +1,7 @@
 """A layer's votes before they are multiplied out."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,8 @@ from keras_capsules.ops._windows import Windows
 from keras_capsules.ops.fast._votes import block_votes
 from keras_capsules.ops.fast.fused import _bridge
 from keras_capsules.ops.fast.fused._route import LARGEST_MATRIX, Children
+
+_FUSED_FROM_BATCH = 4  # it computes a whole vector of samples, however few there are
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,8 +96,21 @@ def of_layer(children: Tensor, activations: Tensor = None, **fields: Any) -> Vot
     return votes
 
 
-def for_fused_pass(votes: Votes, training: bool) -> Children | None:
-    """The input of the fused pass, where that applies."""
+def fused_or(
+    fused: Callable[[Children], Any], ordinary: Callable[[], Any], votes: Votes, training: bool
+) -> Any:
+    """`fused` of the layer's children where the fused pass applies, and otherwise `ordinary()`."""
+    if (children := _for_fused_pass(votes, training)) is None:
+        return ordinary()
+    if training:  # Batches are seldom tiny, and a branch would slow the backward pass.
+        return fused(children)
+    batch = ops.shape(children.poses)[0]
+    if isinstance(batch, int):
+        return fused(children) if batch >= _FUSED_FROM_BATCH else ordinary()
+    return ops.cond(batch >= _FUSED_FROM_BATCH, lambda: fused(children), ordinary)
+
+
+def _for_fused_pass(votes: Votes, training: bool) -> Children | None:
     sources = (votes.children, votes.activations) if votes.windows is None else votes._sources
     if votes.algorithm != "auto" or sources is None:
         return None

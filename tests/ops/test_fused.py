@@ -21,22 +21,16 @@ from helpers import (
 )
 
 from keras_capsules import layers, routing
-from keras_capsules.ops.fast.fused import _bridge, _running
+from keras_capsules.ops.fast.fused import _running
 
 pytestmark = needs_tensorflow
 
 
 @pytest.fixture
 def calls(monkeypatch):
-    """How many kernels ran."""
-    seen = []
-
-    def counted(stages):
-        stages = list(stages)
-        seen.extend(stages)
-        _running.run_stages(stages)
-
-    monkeypatch.setattr(_bridge, "run_stages", counted)
+    """An entry for each time that kernels ran."""
+    seen, usual = [], _running.Program.run
+    monkeypatch.setattr(_running.Program, "run", lambda *args: seen.append(1) or usual(*args))
     return seen
 
 
@@ -101,6 +95,13 @@ AROUND = {
         (3, 20, 14, 48),
         5e-5,
     ),
+    "tiled transform": (
+        lambda **k: layers.PrimaryCapsule(
+            3, 16, 3, padding="same", **{"algorithm": "transform", **k}
+        ),
+        (5, 19, 11, 16),
+        5e-5,
+    ),
 }
 
 
@@ -129,7 +130,7 @@ def test_a_mass_below_the_floor_gives_the_plain_answer():
 @pytest.mark.parametrize("seed", [0, 2])
 def test_nan_is_not_hidden_and_stays_in_its_sample(seed):
     make, x = random_case(seed)
-    x, layer = np.concatenate([x, x]), make()
+    x, layer = np.concatenate([x] * 4), make()
     x[0].flat[0] = np.nan
     result = numpy(layer(x))
     assert np.isnan(result[0]).any()
@@ -161,6 +162,27 @@ def test_threads_follow_tensorflow_and_change_no_bit(seed, monkeypatch):
         np.testing.assert_array_equal(alone, shared)
 
 
+@pytest.mark.parametrize("name", ["tiled transform", "attention", "squash", 1, 3])
+def test_one_graph_serves_new_data_and_batch_sizes(name):
+    import tensorflow as tf
+
+    make, x = (AROUND[name][0], normal(*AROUND[name][1])) if name in AROUND else random_case(name)
+    layer = make()
+    build(x, layer)
+
+    def gradients(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = tf.nn.l2_loss(layer(x, training=True))
+        return tape.gradient(loss, [x, layer.trainable_weights[-1].value])
+
+    graph = tf.function(gradients, [tf.TensorSpec((None, *x.shape[1:]))])
+    for seed, batch in enumerate((3, 3, 20, 2)):
+        data = tf.constant(np.abs(0.3 * normal(batch, *x.shape[1:], seed=seed)))
+        for actual, expected in zip(graph(data), gradients(data), strict=True):
+            assert_close(actual, numpy(expected))
+
+
 def test_a_kernel_is_compiled_once_for_all_sizes():
     value_and_gradients(layers.ConvMatrixCapsule(3, 3), matrix_capsules(2, 4, 5, 2))
     before = _running._compiled.cache_info().misses
@@ -184,7 +206,7 @@ def test_second_derivatives_equal_those_of_the_plain_form(seed, calls):
     import tensorflow as tf
 
     make, x = random_case(seed)
-    x, (fast, plain) = tf.constant(x[:3]), (make(), make(algorithm="direct"))
+    x, (fast, plain) = tf.constant(np.concatenate([x] * 4)[:4]), (make(), make(algorithm="direct"))
     build(x, fast, plain)
     plain.set_weights(fast.get_weights())
 
@@ -228,7 +250,8 @@ def test_keras_steps_take_the_kernels_and_other_graphs_do_not(kind, calls, tmp_p
     calls.clear()
     assert_close(tf.function(model)(x), expected)
     model.export(tmp_path / "saved", verbose=False)
-    assert_close(tf.saved_model.load(tmp_path / "saved").serve(x), expected)
+    loaded = tf.saved_model.load(tmp_path / "saved")
+    assert_close(loaded.serve(x), expected)
     model.compile(jit_compile=True)
     assert_close(model.predict(x, verbose=0), expected)
     assert not calls

@@ -22,6 +22,17 @@ class Bilinear(NamedTuple):
     output: np.ndarray  # (products, outputs)
 
 
+class Axis(NamedTuple):
+    """How one axis is cut into tiles."""
+
+    form: Bilinear
+    tiles: int
+    step: int  # from one tile's inputs to the next one's
+    outputs: int
+    pad: tuple[int, int]
+    reads: np.ndarray  # (span, tiles): places in the padded input
+
+
 @functools.cache
 def strided_correlation(outputs: int, taps: int, stride: int) -> Bilinear:
     """A strided correlation is a sum of stride-1 correlations, one for each phase."""

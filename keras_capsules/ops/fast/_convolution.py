@@ -2,14 +2,13 @@
 
 import functools
 import math
-from dataclasses import dataclass
 
 import numpy as np
 from keras import ops
 
 from keras_capsules._backend import Tensor
 from keras_capsules.ops._windows import margins, output_size
-from keras_capsules.ops.fast._bilinear import Bilinear, strided_correlation
+from keras_capsules.ops.fast._bilinear import Axis, strided_correlation
 from keras_capsules.ops.fast.fused import _transform as fused
 
 _MAX_TILE = 8
@@ -18,21 +17,12 @@ _MAX_TILE = 8
 _INPUT_COST = 150
 _OUTPUT_COST = 80
 _KERNEL_COST = 60
-
-
-@dataclass(frozen=True)
-class _Axis:
-    """How one axis is cut into tiles."""
-
-    form: Bilinear
-    tiles: int
-    outputs: int
-    pad: tuple[int, int]
-    reads: np.ndarray  # (span, tiles): places in the padded input
+_FUSED_COST = 20  # for inputs and outputs alike, through the CPU kernels
+_CALL_COST = 500_000  # of calling those, for each image of a usual batch
 
 
 @functools.cache
-def _plan(size: int, taps: int, stride: int, padding: str) -> _Axis:
+def _plan(size: int, taps: int, stride: int, padding: str) -> Axis:
     outputs = output_size(size, taps, stride, padding)
 
     def products(tile: int) -> tuple[int, int]:
@@ -42,14 +32,13 @@ def _plan(size: int, taps: int, stride: int, padding: str) -> _Axis:
     form, tiles = strided_correlation(tile, taps, stride), -(-outputs // tile)
     reads = np.add.outer(np.arange(form.input.shape[1]), np.arange(tiles) * tile * stride)
     before = margins(size, taps, stride, padding)[0]
-    return _Axis(
-        form, tiles, outputs, (before, max(int(reads.max()) + 1 - before - size, 0)), reads
-    )
+    after = max(int(reads.max()) + 1 - before - size, 0)
+    return Axis(form, tiles, tile * stride, outputs, (before, after), reads)
 
 
 def _plans(
     grid: tuple[int, ...], taps: tuple[int, ...], strides: tuple[int, ...], padding: str
-) -> list[_Axis]:
+) -> list[Axis]:
     return [_plan(*axis, padding) for axis in zip(grid, taps, strides, strict=True)]
 
 
@@ -66,27 +55,37 @@ def break_even_batch(
     return products * inputs * filters * _KERNEL_COST / saved if saved > 0 else math.inf
 
 
+def fused_pays(x: Tensor, kernel: Tensor, strides: tuple[int, ...], padding: str) -> bool:
+    """Whether the CPU kernels can train this convolution, and faster than the direct form."""
+    grid, (*taps, inputs, filters) = tuple(x.shape)[1:-1], kernel.shape
+    if len(grid) != 2 or None in grid or not fused.applies(True, x, kernel):
+        return False
+    axes = _plans(grid, tuple(taps), strides, padding)
+    products = math.prod(len(axis.form.input) * axis.tiles for axis in axes)
+    direct = math.prod(axis.outputs for axis in axes) * math.prod(kernel.shape)
+    return products * (inputs * filters + _FUSED_COST * (inputs + filters)) + _CALL_COST < direct
+
+
 def transform_conv(
     x: Tensor, kernel: Tensor, strides: tuple[int, ...], padding: str, training: bool = False
 ) -> Tensor:
     """The same function as `ops.conv` on `(batch, height, width, channels)`."""
     *taps, channels, filters = kernel.shape
     rows, columns = _plans(tuple(x.shape[1:3]), tuple(taps), strides, padding)
+    if fused.applies(training, x, kernel):
+        direct = functools.partial(
+            ops.conv, strides=strides, padding=padding, data_format="channels_last"
+        )
+        return fused.convolve(x, kernel, [rows, columns], direct)
     if any(rows.pad + columns.pad):
         x = ops.pad(x, [(0, 0), rows.pad, columns.pad, (0, 0)])
     height, width = x.shape[1:3]
+    x = ops.transpose(x, (1, 2, 0, 3))
     if rows.tiles == columns.tiles == 1:
         # Zero columns skip what the last window leaves over, without a copy.
         left = np.pad(rows.form.input, [(0, 0), (0, height - len(rows.reads))])
         right = np.pad(columns.form.input, [(0, 0), (0, width - len(columns.reads))])
-        if fused.applies(training, x, kernel):
-            x = fused.both_axes(left, right, x, "nhw", "hwn")
-            kernel = fused.both_axes(rows.form.kernel, columns.form.kernel, kernel, "hwn", "hwn")
-            outputs = (rows.form.output.T, columns.form.output.T)
-            return fused.both_axes(*outputs, ops.matmul(x, kernel), "hwn", "nhw")
-        x = ops.transpose(x, (1, 2, 0, 3))
     else:
-        x = ops.transpose(x, (1, 2, 0, 3))
         left, right = rows.form.input, columns.form.input
         places = rows.reads[:, None, :, None] * width + columns.reads[None, :, None, :]
         x = ops.take(ops.reshape(x, (height * width, -1)), places.ravel().astype("int32"), axis=0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_capsules import _compat
 from keras_capsules._backend import Tensor, is_exporting, on_cpu, tensorflow
-from keras_capsules.ops.fast.fused._running import Stage, run_stages
+from keras_capsules.ops.fast.fused._running import Program, Stage
 
 Tensors = Sequence[Tensor]
 
@@ -35,22 +35,25 @@ def call(
     inputs: Tensors,
     shapes: Sequence[Any],
     zeros: int = 0,
-    length: Any = None,
 ) -> list[Tensor]:
     """New tensors of `shapes`, filled by the kernels of `stages(*inputs, *outputs)`.
 
     That gets NumPy's views of TensorFlow's own memory, so nothing is copied. None in a shape stands
-    for `length`, by default the first input's. The first `zeros` outputs start at zero.
+    for the first input's length, the only size that may vary. The first `zeros` outputs start at zero.
     """
     tf, count = tensorflow(), len(inputs)
+    programs: dict[tuple[Any, ...], Program] = {}
 
     def run(*tensors: Tensor) -> Tensors:
         views = [memoryview(tensor) for tensor in tensors]
-        run_stages(stages(*(np.ndarray(view.shape or (), np.float32, view) for view in views)))
+        arrays = [np.frombuffer(view, np.float32).reshape(view.shape or ()) for view in views]
+        if (key := arrays[0].shape) not in programs:
+            programs[key] = Program(stages(*arrays), arrays)
+        programs[key].run(arrays)
         return tensors[count:]
 
     with _compat.unrecorded():  # or the op would keep its last tensors for a gradient of its own
-        length = tf.shape(inputs[0])[0] if length is None else length
+        length = tf.shape(inputs[0])[0]
         outputs = [
             tf.raw_ops.Empty(
                 shape=[length if n is None else n for n in shape], dtype="float32", init=at < zeros

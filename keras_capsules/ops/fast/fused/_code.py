@@ -59,6 +59,13 @@ class Place:
     def shifted(self, vectors: Value) -> "Place":
         return Place(self.code, self.code.builder.gep(self.raw, [(vectors * self.code.lanes).raw]))
 
+    def within(self, bounds: Iterable[tuple[Value, Value]], otherwise: "Place") -> "Place":
+        """This place if each index is from 0 to below its size."""
+        builder = self.code.builder
+        tests = (builder.icmp_unsigned("<", index.raw, size.raw) for index, size in bounds)
+        inside = functools.reduce(builder.and_, tests)
+        return Place(self.code, builder.select(inside, self.raw, otherwise.raw))
+
     def index(self) -> Value:
         return Value(self.code, self.code.builder.load(self._at(0, INTEGER)))
 
@@ -156,6 +163,8 @@ class Code:
         self.module = ir.Module()
         signature = ir.FunctionType(ir.VoidType(), [INTEGER.as_pointer()])
         function = ir.Function(self.module, signature, "kernel")
+        function.attributes.add("nounwind")  # llvmlite writes the next one only beside another
+        function.attributes.alignstack = 64  # or a spilled vector straddles two cache lines
         entry, body = function.append_basic_block(), function.append_basic_block()
         ir.IRBuilder(entry).branch(body)
         self.builder, self._words = ir.IRBuilder(body), function.args[0]
@@ -163,6 +172,16 @@ class Code:
     def words(self) -> Iterator[Value]:
         for number in range(2, 2**31):
             yield Value(self, self.builder.load(self.builder.gep(self._words, [INTEGER(number)])))
+
+    def call_each(self) -> None:
+        """Read the words as a count, and that many pairs of a kernel and where its words start."""
+        builder, words = self.builder, Place(self, self._words)
+        kind = builder.function.function_type.as_pointer()
+        for stage in self.range(words.index()):
+            address, start = (
+                builder.load(builder.gep(self._words, [(2 * stage + n).raw])) for n in (1, 2)
+            )
+            builder.call(builder.inttoptr(address, kind), [builder.gep(self._words, [start])])
 
     def finish(self) -> str:
         self.builder.ret_void()
@@ -211,7 +230,7 @@ class Code:
         builder.position_at_end(take)
         start = Value(self, builder.atomic_rmw("add", self._words, chunk.raw, "monotonic"))
         more = builder.icmp_signed("<", (start + chunk).raw, total.raw)
-        stop = Value(self, builder.select(more, (start + chunk).raw, total.raw))
+        stop = self.lesser(start + chunk, total)
         for task in self.range(start, stop):
             indices = []
             for size in reversed(sizes):
@@ -242,6 +261,11 @@ class Code:
             total = totals[index % chains]
             totals[index % chains] = a * b if total is None else total + a * b
         return functools.reduce(operator.add, (total for total in totals if total is not None))
+
+    def lesser(self, a: Value, b: Value) -> Value:
+        """Of two integers."""
+        less = self.builder.icmp_signed("<", a.raw, b.raw)
+        return Value(self, self.builder.select(less, a.raw, b.raw))
 
     def where_greater(self, a: Any, b: Any, then: Any, otherwise: Any) -> Value:
         greater = self.builder.fcmp_ordered(">", self.raw(a), self.raw(b))

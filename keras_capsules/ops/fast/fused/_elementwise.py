@@ -28,7 +28,7 @@ def clip(x: Tensor, bound: float, training: bool) -> Tensor:
 
 def can_gate(x: Tensor, training: bool) -> bool:
     fixed = None not in tuple(x.shape)[1:]
-    return fixed and _bridge.applies(training, x) and x.shape[-1] % lanes() == 0
+    return training and fixed and _bridge.applies(training, x) and x.shape[-1] % lanes() == 0
 
 
 def gated(x: Tensor, by_channel: Tensor, weights: Tensor) -> Tensor:

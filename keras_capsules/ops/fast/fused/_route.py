@@ -127,7 +127,8 @@ class _Passes:
             )
             for step in range(self.count)
         ]
-        self._parents, self._slots, self._size = (None, windows, parents), slots, size
+        self._parents, self._size = (None, windows, parents), size
+        self._slots = slots | 1  # odd, so that a child's edges do not share one set of the cache
 
     def _shape(self, *leading: int, each: int) -> tuple[Any, ...]:
         return (*leading, *self._parents, each, lanes())
@@ -158,7 +159,7 @@ class _Passes:
 
     def _with_uniform(self, shares: np.ndarray) -> list[np.ndarray]:
         uniform = np.repeat(self.graph.shares[:, None, :, None], lanes(), axis=3)
-        return [np.broadcast_to(uniform, shares.shape[1:]), *shares]
+        return [np.broadcast_to(uniform, (*shares.shape[1:4], *uniform.shape[2:])), *shares]
 
     def _forward(self, *arrays: np.ndarray) -> Iterator[Stage]:
         layer, weights, (result, (found, given), shares) = self._unpack(arrays)

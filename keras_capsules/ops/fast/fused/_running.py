@@ -5,7 +5,7 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,9 +22,8 @@ class Target(NamedTuple):
 
 
 class Stage(NamedTuple):
-    function: Any
-    words: Any
-    arguments: Any  # kept alive, as the words hold only their addresses
+    address: int
+    arrays: list[np.ndarray]
 
 
 class _ArrayKind(NamedTuple):
@@ -59,7 +58,7 @@ def thread_count() -> int:
 
 
 def kernel(emit: Callable[..., None]) -> Callable[..., Stage]:
-    """Make `emit(code, *arguments)` a function from its arguments to a stage for `run_stages`.
+    """Make `emit(code, *arguments)` a function from its arguments to a stage of a `Program`.
 
     It sees NumPy arrays (float32 or int64) as `Array`s, also within lists. Any other argument is a
     constant, for each value of which the kernel is compiled once.
@@ -67,44 +66,76 @@ def kernel(emit: Callable[..., None]) -> Callable[..., Stage]:
 
     @functools.wraps(emit)
     def bind(*arguments: Any) -> Stage:
-        words = [0, 0]
-        kinds = tuple(_describe(argument, words) for argument in arguments)
+        arrays: list[np.ndarray] = []
+        kinds = tuple(_describe(argument, arrays) for argument in arguments)
         with _compiling:
-            function, _ = _compiled(emit, kinds, target())
-        return Stage(function, (ctypes.c_int64 * len(words))(*words), arguments)
+            return Stage(_compiled(emit, kinds, target())[0], arrays)
 
     return bind
-
-
-def run_stages(stages: Iterable[Stage]) -> None:
-    """One after the other. The threads wake once for all of them, as waking one is slow."""
-    listed, helpers = list(stages), thread_count() - 1
-
-    def work() -> None:
-        for stage in listed:
-            stage.function(stage.words)
-
-    futures = [_pool(helpers, os.getpid()).submit(work) for _ in range(helpers)]
-    work()  # when it returns every task is done, and a late helper finds none
-    for future in futures:
-        future.cancel()
 
 
 class _Several(tuple[Any, ...]):
     """The kinds of the members of a list."""
 
 
-def _describe(argument: Any, words: list[int]) -> Any:
-    """What the compiled code depends on. The rest is added to `words`."""
+def _describe(argument: Any, arrays: list[np.ndarray]) -> Any:
+    """What the compiled code depends on."""
     if isinstance(argument, list):
-        return _Several(_describe(member, words) for member in argument)
+        return _Several(_describe(member, arrays) for member in argument)
     if not isinstance(argument, np.ndarray):
         return argument
     if argument.dtype not in (np.float32, np.int64):
         raise TypeError(f"A kernel takes float32 and int64 arrays. Received: {argument.dtype}")
-    strides = (stride // argument.itemsize for stride in argument.strides)
-    words += [argument.ctypes.data, *argument.shape, *strides]
+    arrays.append(argument)
     return _ArrayKind(argument.ndim, argument.dtype == np.float32)
+
+
+class Program:
+    """Stages that run one after the other, on `arrays` or on any others of the same shapes.
+
+    Python takes no part between them, and the threads wake once for all: both are slow.
+    Each of `arrays` must be a view of an array of its own, by which the stages' views are known.
+    """
+
+    def __init__(self, stages: Iterable[Stage], arrays: Sequence[np.ndarray]) -> None:
+        listed, numbers = list(stages), {id(array.base): n for n, array in enumerate(arrays)}
+        words, moving = [len(listed)] + [0, 0] * len(listed), []
+        self._tables = []  # the arrays that stay, and must live as long as their addresses
+        for index, stage in enumerate(listed):
+            words[2 * index + 1 : 2 * index + 3] = stage.address, len(words)
+            words += [0, 0]
+            for array in stage.arrays:
+                start, number = 0, numbers.get(id(array.base))
+                if number is None:
+                    if any(np.may_share_memory(array, other) for other in arrays):
+                        raise RuntimeError("A kernel's argument has lost track of its tensor.")
+                    self._tables.append(array)
+                else:
+                    start = arrays[number].ctypes.data
+                    moving.append((len(words), number))
+                strides = (stride // array.itemsize for stride in array.strides)
+                words += [array.ctypes.data - start, *array.shape, *strides]
+        self._words, (self._places, self._numbers) = np.array(words, "int64"), np.transpose(moving)
+        with _compiling:
+            address, _ = _compiled(_each_stage, (), target())
+        self._start = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+
+    def run(self, arrays: Sequence[np.ndarray]) -> None:
+        words, helpers = self._words.copy(), thread_count() - 1
+        starts = np.array([array.ctypes.data for array in arrays], "int64")
+        words[self._places] += starts[self._numbers]
+
+        def work(alive: Any = arrays) -> None:
+            self._start(words.ctypes.data)  # without Python's lock
+
+        futures = [_pool(helpers, os.getpid()).submit(work) for _ in range(helpers)]
+        work()  # when it returns every task is done, and a late helper finds none
+        for future in futures:
+            future.cancel()
+
+
+def _each_stage(code: Any) -> None:
+    code.call_each()
 
 
 @functools.cache
@@ -115,7 +146,7 @@ def _pool(threads: int, process: int) -> concurrent.futures.Executor:
 
 @functools.cache
 def _compiled(emit: Callable[..., None], kinds: tuple[Any, ...], wanted: Target) -> tuple[Any, Any]:
-    """The function, which releases Python's lock as it runs, and the engine that holds its code."""
+    """The function's address, and the engine that holds its code."""
     from llvmlite import binding as llvm
 
     from keras_capsules.ops.fast.fused._code import Array, Code
@@ -133,10 +164,10 @@ def _compiled(emit: Callable[..., None], kinds: tuple[Any, ...], wanted: Target)
     module = llvm.parse_assembly(code.finish())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()  # variables to registers; the code is otherwise as it should be
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
-    address = engine.get_function_address("kernel")
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), engine
+    return engine.get_function_address("kernel"), engine

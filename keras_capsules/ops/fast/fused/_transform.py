@@ -1,12 +1,16 @@
-"""The constant transforms of the transform convolution, along both axes in one pass over memory."""
+"""The transform convolution as kernels: each transform is one pass over memory.
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+Between the transforms, arrays are *points*: `(row points, column points, tiles, channels)`.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from keras import ops
 
 from keras_capsules._backend import Tensor
+from keras_capsules.ops.fast._bilinear import Axis
 from keras_capsules.ops.fast.fused import _bridge
 from keras_capsules.ops.fast.fused._running import Stage, kernel, lanes
 
@@ -14,72 +18,157 @@ if TYPE_CHECKING:
     from keras_capsules.ops.fast.fused._code import Code
 
 _Matrix = tuple[tuple[float, ...], ...]
-_AXES = "hwn"
 _BUFFER = 4096  # vectors on a thread's stack
-_MOST_VECTORS = 8  # along the channels in one task: long runs in memory, and a tile in the cache
+_LONGEST_RUN = 8  # vectors along the channels in one task
 
 
-def applies(training: bool, x: Tensor, kernel: Tensor) -> bool:
-    return _bridge.applies(training, x, kernel) and not any(n % lanes() for n in kernel.shape[2:])
+class _Side(NamedTuple):
+    """How one axis of a grid becomes points."""
+
+    matrix: _Matrix  # (points, places in a tile)
+    tiles: int
+    step: int
+    start: int
 
 
-def both_axes(first: np.ndarray, second: np.ndarray, x: Tensor, given: str, wanted: str) -> Tensor:
-    """Apply two matrices to the axes h and w of `x`, whose last axis is a multiple of the lanes.
+def applies(training: bool, x: Tensor, weights: Tensor) -> bool:
+    return _bridge.applies(training, x, weights) and not any(n % lanes() for n in weights.shape[2:])
 
-    `given` and `wanted` order the three other axes, h, w and n, of the input and of the result.
-    """
 
-    def apply(left: np.ndarray, right: np.ndarray, x: Tensor, given: str, wanted: str) -> Any:
-        sizes = {"h": len(left), "w": len(right), "n": x.shape[given.index("n")]}
-        vectors = x.shape[-1] // lanes()
-        most = max(min(_MOST_VECTORS, _BUFFER // (left.shape[1] * len(right))), 1)
-        run = max(n for n in range(1, most + 1) if vectors % n == 0)
-        matrices = [tuple(map(tuple, np.where(abs(m) < 1e-12, 0, m))) for m in (left, right)]
+def convolve(x: Tensor, weights: Tensor, axes: list[Axis], plain: Callable[..., Tensor]) -> Tensor:
+    """`plain(x, weights)`, a convolution that `axes` describe."""
 
-        def stages(*arrays: np.ndarray) -> Iterator[Stage]:
-            views = (
-                array.reshape(*array.shape[:3], vectors // run, run, lanes()).transpose(
-                    *map(order.index, _AXES), 3, 4, 5
-                )
-                for array, order in zip(arrays, (given, wanted), strict=True)
-            )
-            yield _transform(*matrices, run, *views)
+    def side(matrix: np.ndarray, *tiling: int) -> _Side:
+        return _Side(tuple(map(tuple, np.where(abs(matrix) < 1e-12, 0, matrix))), *tiling)
 
-        shape = (*(sizes[axis] for axis in wanted), x.shape[-1])
-        return _bridge.call(stages, [x], [shape], length=ops.shape(x)[given.index("n")])
+    inputs = tuple(side(a.form.input, a.tiles, a.step, -a.pad[0]) for a in axes)
+    outputs = tuple(side(a.form.output, a.tiles, a.form.output.shape[1], 0) for a in axes)
+    taps = tuple(side(a.form.kernel, 1, 0, 0) for a in axes)
+    points, tiles = [len(a.form.input) for a in axes], axes[0].tiles * axes[1].tiles
+    channels, filters = weights.shape[2:]
+    of_x, of_y = ((*points, None, tiles, size) for size in (channels, filters))
 
-    def forward(x: Tensor) -> Any:
-        def backward(upstream: Tensor) -> Any:
-            return apply(first.T, second.T, upstream, wanted, given)
+    def by_channel(weights: np.ndarray) -> np.ndarray:
+        return weights.transpose(2, 0, 1, 3)  # as a batch of grids
 
-        return apply(first, second, x, given, wanted), backward
+    def stages(x: Any, weights: Any, y: Any, x_at: Any, y_at: Any, w_at: Any) -> Iterator[Stage]:
+        yield _transformed(inputs, x, x_at)
+        yield _transformed(taps, by_channel(weights), w_at)
+        yield _product(_flat(x_at), _flat(w_at), _flat(y_at))
+        yield _transformed(outputs, y, y_at, back=True)
 
-    def plain(x: Tensor) -> list[Tensor]:
-        left, right = (ops.convert_to_tensor(m, x.dtype) for m in (first, second))
-        result = wanted.replace("h", "p").replace("w", "q")
-        return [ops.einsum(f"ph,qw,{given}c->{result}c", left, right, x)]
+    def stages_back(d_y: Any, x_at: Any, turned: Any, *rest: Any) -> Iterator[Stage]:
+        d_x, d_weights, d_x_at, d_y_at, w_at = rest
+        d_w_at = w_at.reshape(*points, channels, 1, filters)
+        yield _transformed(outputs, d_y, d_y_at)
+        yield _transformed(taps, by_channel(turned), w_at)
+        yield _product(_flat(d_y_at), _flat(w_at), _flat(d_x_at))
+        yield _transformed(inputs, d_x, d_x_at, back=True, add=True)
+        yield _product(_flat(x_at).swapaxes(1, 2), _flat(d_y_at), _flat(d_w_at))
+        yield _transformed(taps, by_channel(d_weights), d_w_at, back=True)
 
-    return _bridge.differentiable(forward, plain, [x])[0]
+    def forward(x: Tensor, weights: Tensor) -> Any:
+        shapes = [(None, *(a.outputs for a in axes), filters), of_x, of_y]
+        y, x_at, *_ = _bridge.call(stages, [x, weights], [*shapes, (*points, channels, 1, filters)])
+
+        def backward(d_y: Tensor) -> list[Tensor]:
+            shapes = [(None, *x.shape[1:]), tuple(weights.shape), of_x, of_y]
+            shapes.append((*points, filters, 1, channels))
+            given = [d_y, x_at, ops.swapaxes(weights, 2, 3)]
+            d_x, d_weights = _bridge.call(stages_back, given, shapes, zeros=1)[:2]
+            return [d_x, d_weights]
+
+        return [y], backward
+
+    return _bridge.differentiable(forward, lambda *both: [plain(*both)], [x, weights])[0]
+
+
+def _flat(points: np.ndarray) -> np.ndarray:
+    rows, columns, count, tiles, channels = points.shape
+    return points.reshape(rows * columns, count * tiles, channels)
+
+
+def _divisor(number: int, most: int) -> int:
+    return max(n for n in range(1, max(most, 1) + 1) if number % n == 0)
+
+
+def _transformed(
+    sides: tuple[_Side, ...], grid: Any, points: Any, back: bool = False, add: bool = False
+) -> Stage:
+    """From `(batch, height, width, channels)` to points, or `back` by the transposed matrices."""
+    longest = max(max(len(side.matrix), len(side.matrix[0])) for side in sides)
+    run = _divisor(grid.shape[-1] // lanes(), min(_LONGEST_RUN, _BUFFER // longest**2))
+    runs = (grid.shape[-1] // (run * lanes()), run, lanes())
+    tiling = np.array([side[1:] for side in sides], "int64")
+    grid, points = (array.reshape(*array.shape[:-1], *runs) for array in (grid, points))
+    return _transform(sides[0].matrix, sides[1].matrix, run, back, add, tiling, grid, points)
 
 
 @kernel
-def _transform(code: "Code", left: _Matrix, right: _Matrix, run: int, x: Any, out: Any) -> None:
+def _transform(
+    code: "Code", left: _Matrix, right: _Matrix, run: int, back: bool, add: bool, *arrays: Any
+) -> None:
+    tiling, grid, points = arrays
+    if back:
+        left, right = (tuple(zip(*matrix, strict=True)) for matrix in (left, right))
+
     def product(matrix: _Matrix, values: list[Any]) -> Iterator[Any]:
         for row in matrix:
             used = [(value, entry) for value, entry in zip(values, row, strict=True) if entry]
             yield code.dot(*zip(*used, strict=True)) if used else 0.0
 
     height, width = len(left[0]), len(right[0])
-    # The odd length keeps a column's places from sharing one set of the cache.
-    row, half = height * run + 1, code.buffer(len(right) * (height * run + 1))
-    for n, block in code.tasks(*x.shape[2:4]):
-        for h in code.range(height):
-            for v in code.range(run):
-                values = [x[h, w, n, block, v].vector() for w in range(width)]
-                for q, value in enumerate(product(right, values)):
-                    half.shifted(v * height + h).store(value, q * row)
-        for column in code.range(len(right)):
-            for v in code.range(run):
-                values = half.shifted(column * row + v * height).vectors(height)
-                for p, value in enumerate(product(left, values)):
-                    out[p, column, n, block, v].store(value)
+    row = height * run + 1  # odd, so that a column's places do not share one set of the cache
+    half, outside = code.buffer(len(right) * row), code.buffer(1)
+    outside.store(0.0)
+    (down, *rows), (across, *columns) = ([tiling[a, k].index() for k in range(3)] for a in (0, 1))
+    for sample, block in code.tasks(grid.shape[0], grid.shape[3]):
+        for tile in code.range(down * across):
+            corner = (tile // across * rows[0] + rows[1], tile % across * columns[0] + columns[1])
+
+            def place(
+                in_grid: bool, h: Any, w: Any, v: Any, at: Any = (sample, block, tile, *corner)
+            ) -> Any:
+                sample, block, tile, top, first = at
+                if not in_grid:
+                    return points[h, w, sample, tile, block, v]
+                bounds = [(top + h, grid.shape[1]), (first + w, grid.shape[2])]
+                return grid[sample, top + h, first + w, block, v].within(bounds, outside)
+
+            for h in code.range(height):
+                for v in code.range(run):
+                    values = [place(not back, h, w, v).vector() for w in range(width)]
+                    for q, value in enumerate(product(right, values)):
+                        half.shifted(v * height + h).store(value, q * row)
+            for column in code.range(len(right)):
+                for v in code.range(run):
+                    values = half.shifted(column * row + v * height).vectors(height)
+                    for p, value in enumerate(product(left, values)):
+                        target = place(back, p, column, v)
+                        target.store(target.vector() + value if add else value)
+
+
+def _product(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> Stage:
+    """`out = a @ b`, in blocks whose sums fill three quarters of the registers."""
+    width = _divisor(b.shape[2] // lanes(), lanes() // 4)
+    runs = (b.shape[2] // (width * lanes()), width * lanes())
+    b, out = (array.reshape(*array.shape[:2], *runs) for array in (b, out))
+    return _multiply(min(3 * lanes() // 2 // width, 8), width, a, b, out)
+
+
+@kernel
+def _multiply(code: "Code", height: int, width: int, a: Any, b: Any, out: Any) -> None:
+    count = a.shape[1]
+    for point, run in code.tasks(a.shape[0], b.shape[2]):
+        for block in code.range((count + height - 1) // height):
+            rows = [code.lesser(block * height + r, count - 1) for r in range(height)]
+            totals = [code.variables([0.0] * width) for _ in rows]
+            for k in code.range(a.shape[2]):
+                values = b[point, k, run].vectors(width)
+                for row, total in zip(rows, totals, strict=True):
+                    factor = a[point, row, k].scalar()
+                    for v, value in enumerate(values):
+                        total[v] += factor * value
+            for row, total in zip(rows, totals, strict=True):
+                for v, value in enumerate(total):
+                    out[point, row, run].store(value, v)
