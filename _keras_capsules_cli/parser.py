@@ -91,8 +91,8 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
     add(
         "--model",
         metavar="NAME",
-        help="stm (default), capsnet, matrix, cnn (a plain baseline), a name that an --import "
-        "registers, or my_file.py:build",
+        help="stm (default), capsnet, matrix, efficient, inverted, variational, cnn (a plain "
+        "baseline), a name that an --import registers, or my_file.py:build",
     )
     add("--recipe", metavar="NAME", help="a named recipe, or a JSON file such as best.json")
     add(

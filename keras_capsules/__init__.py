@@ -12,13 +12,20 @@ from keras_capsules import (
     routing,
 )
 from keras_capsules.export import export_onnx, export_saved_model, export_tflite
-from keras_capsules.models import CapsNet, CapsuleClassifier, MatrixCapsNet, STMCapsNet
+from keras_capsules.models import (
+    CapsNet,
+    CapsuleClassifier,
+    EfficientCapsNet,
+    MatrixCapsNet,
+    STMCapsNet,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CapsNet",
     "CapsuleClassifier",
+    "EfficientCapsNet",
     "MatrixCapsNet",
     "STMCapsNet",
     "data",

@@ -11,7 +11,9 @@ from keras import ops
 from keras_capsules import _checks, _labels
 from keras_capsules._backend import Tensor, register
 
-__all__ = ["MarginLoss", "SpreadLoss"]
+__all__ = ["CrossEntropyLoss", "MarginLoss", "SpreadLoss"]
+
+_LEAST_PROBABILITY = 1e-20
 
 
 @register
@@ -83,3 +85,43 @@ class SpreadLoss(keras.losses.Loss):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "margin": self.margin}
+
+
+@register
+class CrossEntropyLoss(keras.losses.Loss):
+    """Cross-entropy, for the networks that were published with it.
+
+        -Σ_k T_k ln p_k,  and with `multi_label` also  -Σ_k (1 - T_k) ln(1 - p_k)
+
+    Args:
+        multi_label: Each class has a probability of its own.
+        from_logits: The probabilities are the scores' softmax, or with `multi_label` their sigmoid.
+    """
+
+    def __init__(
+        self,
+        *,
+        multi_label: bool = False,
+        from_logits: bool = False,
+        name: str = "cross_entropy_loss",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(name=name, **kwargs)
+        self.multi_label = _checks.flag("multi_label", multi_label)
+        self.from_logits = _checks.flag("from_logits", from_logits)
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        targets = _labels.to_targets(y_true, y_pred.shape, self.dtype)
+        # Keras's own functions would look behind scores that come from a sigmoid.
+        if self.from_logits and self.multi_label:
+            return ops.sum(ops.softplus(y_pred) - targets * y_pred, axis=-1)
+        if self.from_logits:
+            return -ops.sum(targets * ops.log_softmax(y_pred), axis=-1)
+        terms = targets * ops.log(y_pred + _LEAST_PROBABILITY)
+        if self.multi_label:
+            terms = terms + (1 - targets) * ops.log(1 - y_pred + _LEAST_PROBABILITY)
+        return -ops.sum(terms, axis=-1)
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"multi_label": self.multi_label, "from_logits": self.from_logits}
+        return {**super().get_config(), **own}

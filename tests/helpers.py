@@ -94,7 +94,7 @@ def value_and_gradients(layer, x, *, xla=False, **kwargs):
 def randomize(layer, seed=1):
     """Give biases, priors and betas values that a test can notice."""
     for index, weight in enumerate(layer.weights):
-        if "kernel" not in weight.name:
+        if weight.trainable and "kernel" not in weight.name:
             weight.assign(normal(*weight.shape, seed=seed + index))
 
 

@@ -8,6 +8,7 @@ import itertools
 from collections import defaultdict
 
 import numpy as np
+from scipy.special import digamma
 
 
 def squash(s):
@@ -27,8 +28,13 @@ def softmax_over_parents(logits, leaky=False):
     return {(child, parent): np.exp(x - totals[child]) for (child, parent), x in logits.items()}
 
 
-def dynamic_routing(votes, iterations=3, activation=squash, leaky=False, prior=None):
+def dynamic_routing(
+    votes, iterations=3, activation=squash, leaky=False, prior=None, sharpness=None
+):
     logits = {pair: float(prior[pair]) if prior else 0.0 for pair in votes}
+    gains = defaultdict(lambda: 0.0 if sharpness else 1.0)
+    for (_, parent), share in softmax_over_parents(dict.fromkeys(votes, 0.0)).items():
+        gains[parent] += share * (sharpness or 0)
     for _ in range(iterations):
         couplings = softmax_over_parents(logits, leaky)
         sums = defaultdict(float)
@@ -36,7 +42,7 @@ def dynamic_routing(votes, iterations=3, activation=squash, leaky=False, prior=N
             sums[parent] += couplings[child, parent] * vote.astype("float64")
         parents = {parent: activation(s) for parent, s in sums.items()}
         for (child, parent), vote in votes.items():
-            logits[child, parent] += vote @ parents[parent]
+            logits[child, parent] += gains[parent] * vote @ parents[parent]
     return parents, couplings
 
 
@@ -75,3 +81,63 @@ def as_array(values):
     keys = sorted(values)
     stacked = np.array([values[key] for key in keys])
     return stacked.reshape(*(n + 1 for n in keys[-1]), *stacked.shape[1:])
+
+
+def _sums(shares, votes):
+    sums = defaultdict(float)
+    for (child, parent), vote in votes.items():
+        sums[parent] += shares[child, parent] * vote.astype("float64")
+    return sums
+
+
+def self_attention_routing(votes, bias):
+    """With the authors' attention between every two children."""
+    logits = {
+        (child, parent): sum(vote @ other for (_, p), other in votes.items() if p == parent)
+        / np.sqrt(len(vote))
+        for (child, parent), vote in votes.items()
+    }
+    couplings = softmax_over_parents(logits)
+    sums = _sums({pair: couplings[pair] + bias[pair] for pair in votes}, votes)
+    return {parent: e_squash(s) for parent, s in sums.items()}, couplings
+
+
+def inverted_attention_routing(votes, gain, offset, iterations):
+    """A child counts as another one in each window."""
+    poses = defaultdict(lambda: np.zeros(len(gain)))
+    for _ in range(iterations):
+        shares = softmax_over_parents(
+            {((c, p[:-1]), p): v @ poses[p] / np.sqrt(len(v)) for (c, p), v in votes.items()}
+        )
+        couplings = {(child, parent): share for ((child, _), parent), share in shares.items()}
+        poses = {
+            parent: (s - s.mean()) / np.sqrt(s.var() + 1e-5) * gain + offset
+            for parent, s in _sums(couplings, votes).items()
+        }
+    return poses, couplings
+
+
+def variational_bayes_routing(votes, activations, iterations):
+    parents = {parent for _, parent in votes}
+    assignments = dict.fromkeys(votes, 1 / len({parent[-1] for parent in parents}))
+    for _ in range(iterations):
+        used, means, costs, logits = assignments, {}, {}, {}
+        r = {(child, parent): used[child, parent] * activations[child] for child, parent in votes}
+        kappa = {p: 1 + sum(x for (_, other), x in r.items() if other == p) for p in parents}
+        first, second = _sums(r, votes), _sums(r, {pair: v**2 for pair, v in votes.items()})
+        for parent in parents:
+            k, size = kappa[parent], len(first[parent])
+            mean, nu = first[parent] / k, size + k
+            scatter = 1 + second[parent] - k * mean**2
+            pi = digamma(k) - digamma(sum(kappa[p] for p in parents if p[:-1] == parent[:-1]))
+            log_det = size * np.log(2) + sum(
+                digamma((nu - h) / 2) - np.log(scatter[h]) for h in range(size)
+            )
+            means[parent] = mean
+            costs[parent] = 0.5 * np.exp(pi) * (size * np.log(2 * np.pi * np.e) - log_det)
+            for (child, other), vote in votes.items():
+                if other == parent:
+                    distance = nu * np.sum((vote - mean) ** 2 / scatter)
+                    logits[child, parent] = pi + log_det / 2 - size / (2 * k) - distance / 2
+        assignments = softmax_over_parents(logits)
+    return means, costs, used

@@ -3,13 +3,15 @@
 import json
 import sys
 
+import compare_routings
 import keras
 import multimnist
 import numpy as np
 import pytest
+import residual_capsules
 import robustness
 import stm_tables
-from helpers import TINY, numpy, save_npz
+from helpers import TINY, normal, numpy, save_npz
 
 from keras_capsules import data
 
@@ -80,3 +82,30 @@ def test_robustness_scores_every_set(digits, monkeypatch):
         assert np.abs(images - upright).max() == pytest.approx(255 * epsilon)
     assert (lead(attacked[0][1]) < lead(upright)).all()
     assert list(scores.values()) == [np.mean(lead(images) > 0) for _, images, _ in seen]
+
+
+def test_the_comparison_prints_a_row_from_all_tasks(digits, monkeypatch, capsys):
+    monkeypatch.setattr(compare_routings, "CONTENDERS", {"CNN": 1e-2})
+    monkeypatch.setattr(compare_routings, "in_own_process", compare_routings.measure)
+    options = [f"--{name}={digits}" for name in ("svhn", "mnist")]
+    options += [f"--output={digits.with_name('rows.json')}", "--steps=2", "--seeds=1"]
+    monkeypatch.setattr(sys, "argv", ["", *options, "--test-images=4"])
+    compare_routings.main()
+    row = json.loads(digits.with_name("rows.json").read_text())["rows"]["CNN, seed 0"]
+    cells = " | ".join(f"{row[task]:.1f} ± 0.0" for task in compare_routings.TASKS)
+    assert f"| CNN | {cells} |" in capsys.readouterr().out
+
+
+def test_the_contenders_have_like_budgets():
+    built = (
+        compare_routings.build(n, (32, 32, 3), 10, False, 2) for n in compare_routings.CONTENDERS
+    )
+    sizes = [model.count_params() for model in built]
+    assert max(sizes) < 1.06 * min(sizes)
+
+
+def test_a_residual_block_adds_its_input():
+    capsules = keras.Input((5, 4))
+    block, x = keras.Model(capsules, residual_capsules.block(capsules)), normal(2, 5, 4)
+    assert 0 < np.linalg.norm(numpy(block(x)) - x, axis=-1).max() < 1
+    assert residual_capsules.build((12, 12, 1), 3, blocks=1).output_shape == (None, 3)

@@ -11,6 +11,7 @@ from keras_capsules.cli._fitting import given
 from keras_capsules.evaluation._predictions import Predictions
 from keras_capsules.export import _predictor
 from keras_capsules.models import _compiling, _storage
+from keras_capsules.models._effect import routing_effect
 from keras_capsules.models._registry import named_model
 from keras_capsules.training import _folds, _results
 from keras_capsules.training._recipes import stored_settings
@@ -51,9 +52,12 @@ def _of_run(folder: RunFolder, options: dict[str, Any]) -> tuple[dict[str, str],
     samples = f"{loaded.sample_kind}s"
     scored = validation = Predictions.of(_predictor.from_keras(model), loaded.validation)
     test, what = "not scored, as the run is unfinished", f"validation {samples}"
+    effect = None
     if folder.results.is_file():
+        effect = read_json(folder.results).get("routing")
         test = f"{read_json(folder.results)['test_accuracy']:.2%} on {len(loaded.test):,} {samples}"
         scored, what = _results.test_predictions(folder, loaded), f"test {samples}"
+    effect = effect or routing_effect(model, loaded.validation.images, loaded.validation.labels)
     facts = {
         "Model": _storage.title(model),
         "Data": f"{len(loaded.train):,} training {str(loaded).splitlines()[0]}",
@@ -65,6 +69,7 @@ def _of_run(folder: RunFolder, options: dict[str, Any]) -> tuple[dict[str, str],
     }
     return facts, [
         *_sections.of_metrics(scored, scored.summary(settings["seed"]), what),
+        *_sections.of_routing(effect),
         *_sections.of_model(model, history, loaded.validation.images, validation),
     ]
 
@@ -90,9 +95,10 @@ def _of_folds(folder: RunFolder) -> tuple[dict[str, str], list[Any]]:
 
 def _settings(stored: dict[str, Any], folder: RunFolder, model: Any) -> str:
     """With the stem and the learning rate, also where the run left them to the model."""
-    settings = {k: v for k, v in stored.items() if k != "model" and v is not None}
+    settings = {k: v for k, v in stored.items() if k not in ("model", "defaults") and v is not None}
     usual: Any = {}
     if entry := named_model(stored["model"]):
+        entry = entry.as_of(stored["defaults"])
         usual = entry.for_shape(model.input_shape[1:], backbone="backbone" in settings).recipe
     settings |= {**usual.get("arguments", {}), **settings.pop("arguments")}
     if "backbone" in settings:

@@ -26,7 +26,8 @@ class ConvCapsule(VectorRoutedLayer):
         capsule_dim: Numbers in each parent.
         kernel_size, strides, padding: As in a Keras convolution.
         routing: A `routing.Routing` object. By default `routing.Dynamic`.
-        routing_iterations, activation, leaky, learn_prior: Shorthand for `routing.Dynamic`'s.
+        routing_iterations, activation, leaky, learn_prior, sharpness:
+            Shorthand for `routing.Dynamic`'s.
         algorithm: `"auto"` takes the routing's fast form, and `"direct"` its plain `call`.
         vote_scale: A constant factor on the kernel, whose initial values make up for it. Below 1
             it slows the kernel's learning, which keeps a sum of many children from saturating.

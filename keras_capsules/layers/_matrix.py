@@ -256,6 +256,12 @@ class ClassMatrixCapsule(MatrixRoutedLayer):
 
     def build(self, input_shape: Shape) -> None:
         self._check_capsules(input_shape)
+        if not self.routing.gives_activations:
+            raise ValueError(
+                f"{type(self.routing).__name__} cannot route in ClassMatrixCapsule `{self.name}`: "
+                "it gives no activations. Use a ConvMatrixCapsule whose kernel covers the grid, "
+                "and score its poses with a dense layer."
+            )
         self.input_spec = fixed_shape(input_shape, -2)
         grid, types = tuple(input_shape[1:-2]), input_shape[-2]
         self._add_pose_matrices(types, self.num_capsules, math.prod(grid))

@@ -182,7 +182,7 @@ class RoutedLayer(KernelLayer):
     def _route(self, inputs: Tensor, mask: Tensor, training: bool) -> Any:
         self._record(inputs, mask)
         votes = self._votes(inputs, mask, training)
-        if self.algorithm == "direct":
+        if self.algorithm == "direct" or contract.is_switched_off():
             return contract.plain_call(self.routing, votes, bool(training))
         return self.routing.fast_call(votes, bool(training))
 

@@ -23,6 +23,7 @@ class VectorRoutedLayer(RoutedLayer):
     activation = of_routing("activation")
     leaky = of_routing("leaky")
     learn_prior = of_routing("learn_prior")
+    sharpness = of_routing("sharpness")
     prior = of_routing("prior")
 
     def __init__(
@@ -31,10 +32,16 @@ class VectorRoutedLayer(RoutedLayer):
         activation: Any = "squash",
         leaky: bool = False,
         learn_prior: bool = False,
+        sharpness: float | None = None,
         vote_scale: float = 1.0,
         **kwargs: Any,
     ) -> None:
-        shorthand = {"activation": activation, "leaky": leaky, "learn_prior": learn_prior}
+        shorthand = {
+            "activation": activation,
+            "leaky": leaky,
+            "learn_prior": learn_prior,
+            "sharpness": sharpness,
+        }
         super().__init__(shorthand, **kwargs)
         self.vote_scale = _checks.positive("vote_scale", vote_scale)
         self._initial_share = 1.0

@@ -5,16 +5,12 @@ from typing import Any
 
 from keras_capsules import _checks, layers
 from keras_capsules._backend import Tensor, register
-from keras_capsules._samples import kind_of
 from keras_capsules.models import _arguments, _stems
 from keras_capsules.models._classifier import CapsuleClassifier
 from keras_capsules.models._loss import MARGIN_END, MARGIN_START
 from keras_capsules.ops import _em
 
 _CONV_FILTERS = 32
-_PAPER_SIDES = range(17, 49)
-_COMPACT_GRID = {"signal": 16, "image": 14, "volume": 8}
-_SMALLEST_GRID = 7  # that two unpadded capsule layers leave something of
 _ROUTING = (
     "routing_iterations",
     "inverse_temperature",
@@ -87,9 +83,9 @@ class MatrixCapsNet(CapsuleClassifier):
 
 
 def _encode(x: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    x = _stem(x, given["stem"], _checks.whole("conv_filters", given["conv_filters"]))
+    x = _stems.matrix_stem(x, given["stem"], _checks.whole("conv_filters", given["conv_filters"]))
     types, routing = given["capsule_types"], {name: given[name] for name in _ROUTING}
-    thin = min(x.shape[1:-1]) < _SMALLEST_GRID
+    thin = min(x.shape[1:-1]) < _stems.SMALLEST_MATRIX_GRID
     windows = {"padding": "same" if thin else "valid", **routing}
     x = layers.PrimaryMatrixCapsule(types[0], name="primary_capsules")(x)
     x = layers.ConvMatrixCapsule(types[1], 3, strides=2, name="capsules_1", **windows)(x)
@@ -101,16 +97,3 @@ def _encode(x: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
         name="class_capsules",
         **routing,
     )(x)
-
-
-def _stem(x: Tensor, stem: Any, filters: int) -> Tensor:
-    kind = kind_of(x.shape[1:])
-    as_in_paper = kind == "image" and all(side in _PAPER_SIDES for side in x.shape[1:-1])
-    if stem == "paper" or (stem == "auto" and as_in_paper):
-        _stems.require_size(x, _PAPER_SIDES.start, 'Enlarge them, or use stem="compact".')
-        return _stems.relu_convolution(x, filters, 5, strides=2)
-    if isinstance(stem, str):
-        if kind == "image":
-            _stems.require_size(x, _SMALLEST_GRID, "Enlarge them.")
-        return _stems.compact_stem(x, _COMPACT_GRID[kind], filters)
-    return _stems.backbone_features(stem, x)

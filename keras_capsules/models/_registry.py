@@ -7,17 +7,23 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from keras_capsules import layers
+from keras_capsules import _config, layers
 from keras_capsules._samples import kind_of
 from keras_capsules.layers._routed import MAX_ROUTING_WEIGHTS
 from keras_capsules.models._capsnet import CapsNet
 from keras_capsules.models._cnn import plain_cnn
+from keras_capsules.models._efficient import EfficientCapsNet
+from keras_capsules.models._inverted import InvertedCapsNet
 from keras_capsules.models._matrix import MatrixCapsNet
 from keras_capsules.models._stm import STMCapsNet
+from keras_capsules.models._variational import VariationalCapsNet
 
 UNNAMED = "custom"  # what a run records of a model that was handed to it
 
 _RECIPE_KEYS = ("arguments", "augment", "batch_size", "epochs", "learning_rate", "patience")
+DEFAULTS = 2
+"""The present edition of the built-in models' default arguments and spaces. 0.1 had the first."""
+_SINCE = {"sharpness": 2}
 _KINDS = ("signal", "volume", "backbone")
 
 
@@ -28,6 +34,23 @@ class NamedModel:
     recipe: Mapping[str, Any] = field(default_factory=dict)
     space: Any = field(default_factory=dict)
     absent: bool = False  # a stored run's own builder, which was not imported
+
+    def as_of(self, edition: int | None) -> "NamedModel":
+        """Without the default arguments and searched settings that came after that edition."""
+        if not _config.is_ours(self.build):
+            return self
+
+        def earlier(settings: Mapping[str, Any]) -> dict[str, Any]:
+            return {k: v for k, v in settings.items() if _SINCE.get(k, 1) <= (edition or DEFAULTS)}
+
+        def pruned(recipe: Mapping[str, Any]) -> dict[str, Any]:
+            kinds = {kind: pruned(recipe[kind]) for kind in recipe.keys() & _KINDS}
+            return {**recipe, **kinds, "arguments": earlier(recipe.get("arguments", {}))}
+
+        def space(build: Callable[..., Any]) -> dict[str, Any]:
+            return earlier(self.space(build) if callable(self.space) else self.space)
+
+        return replace(self, recipe=pruned(self.recipe), space=space)
 
     def for_shape(self, shape: Sequence[int], *, backbone: bool = False) -> "NamedModel":
         """With the defaults for this kind of sample, or for a backbone, over the general ones."""
@@ -100,12 +123,16 @@ def _origin(build: Any) -> tuple[Any, ...]:
 
 
 # A tuple is a range, and a list holds choices.
-_VECTOR_SPACE = {
+_MARGINS = {
     "absent_weight": (0.1, 1.0),
     "positive_margin": (0.7, 0.99),
     "negative_margin": (0.01, 0.3),
+}
+_VECTOR_SPACE = {
+    **_MARGINS,
     "routing_iterations": [1, 2, 3, 4, 5],
     "reconstruction_weight": (1e-5, 1e-2),
+    "sharpness": [None, 0.125, 0.25, 0.5],
 }
 
 
@@ -125,8 +152,13 @@ _MATRIX_SPACE = {
     "margin_start": (0.05, 0.5),
     "margin_end": (0.5, 1.0),
 }
-_COMPACT = {"arguments": {"stem": "compact"}}
-_ONE_REGION = {"arguments": {"num_shared_matrices": 1}}  # an event counts wherever it comes
+_PUBLISHED = {"arguments": {"sharpness": None}}
+_COMPACT = {
+    "arguments": {"stem": "compact", "sharpness": 0.5},
+    **dict.fromkeys(_KINDS, _PUBLISHED),  # the sharpness was chosen on small images
+}
+# An event counts wherever it comes.
+_ONE_REGION = {"arguments": {"num_shared_matrices": 1, "sharpness": None}}
 _FEW_TYPES = {"arguments": {"capsule_types": (8, 8, 8)}, "batch_size": 16, "learning_rate": 1e-2}
 
 register_model("capsnet", CapsNet, recipe=_COMPACT, space=_VECTOR_SPACE)
@@ -142,4 +174,26 @@ register_model(
     plain_cnn,
     recipe={"learning_rate": 1e-2},
     space={"dropout": (0.0, 0.5), "l2_weight": (1e-6, 3e-3)},
+)
+register_model(
+    "efficient",
+    EfficientCapsNet,
+    space={**_MARGINS, "reconstruction_weight": (1e-5, 1e-2)},
+)
+register_model(
+    "inverted",
+    InvertedCapsNet,
+    recipe={"arguments": {"stem": "compact", "capsule_types": (16, 16, 16)}},
+    space={"routing_iterations": [1, 2, 3, 4]},
+)
+register_model(
+    "variational",
+    VariationalCapsNet,
+    recipe={
+        "arguments": {"capsule_types": (8, 8, 8)},
+        "batch_size": 32,
+        "signal": {"arguments": {"conv_filters": 32}},
+        "volume": {"arguments": {"conv_filters": 32}},
+    },
+    space={"routing_iterations": [1, 2, 3, 4]},
 )

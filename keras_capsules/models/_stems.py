@@ -1,6 +1,7 @@
 """The convolutions that come before the capsules, for signals, images and volumes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -14,6 +15,10 @@ from keras_capsules.models.backbones._raw import warn_if_unprepared
 SMALL_STEMS = ("compact", "pooled")
 VECTOR_STEMS = ("paper", *SMALL_STEMS)
 
+SMALLEST_MATRIX_GRID = 7  # that two unpadded capsule layers leave something of
+
+_PAPER_SIDES = range(17, 49)
+_MATRIX_GRID = {"signal": 16, "image": 14, "volume": 8}
 _VECTOR_GRID = {"signal": 32, "image": 8, "volume": 4}
 _KERNEL_SIZE = {"signal": 9, "image": 3, "volume": 3}
 
@@ -58,6 +63,11 @@ def convolution(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return kinds[len(x.shape) - 3](*args, data_format="channels_last", **kwargs)(x)
 
 
+def normalization(x: Tensor, name: str) -> Tensor:
+    """The usual momentum of 0.99 leaves the statistics far behind in a short run."""
+    return FusedBatchNormalization(momentum=0.9, name=name)(x)
+
+
 def _max_pooling(x: Tensor, factors: tuple[int, ...], name: str) -> Tensor:
     kinds = (keras.layers.MaxPooling1D, keras.layers.MaxPooling2D, keras.layers.MaxPooling3D)
     kind = kinds[len(factors) - 1]
@@ -74,6 +84,28 @@ def vector_stem(x: Tensor, stem: Any, filters: int | None, regularizer: Any = No
     if stem in SMALL_STEMS:
         grid = _VECTOR_GRID[kind_of(x.shape[1:])]
         return compact_stem(x, grid, filters or 24, stem == "pooled", regularizer)
+    return backbone_features(stem, x)
+
+
+def resolved(stem: Any, shape: Sequence[int]) -> Any:
+    """`"auto"` is the paper's stem for images of about the paper's size."""
+    as_in_paper = len(shape) == 3 and all(side in _PAPER_SIDES for side in shape[:-1])
+    return ("paper" if as_in_paper else "compact") if stem == "auto" else stem
+
+
+def matrix_stem(x: Tensor, stem: Any, filters: int, normalized: bool = False) -> Tensor:
+    """The features under matrix capsules. `normalized` adds batch normalisation to the paper's."""
+    stem, kind = resolved(stem, x.shape[1:]), kind_of(x.shape[1:])
+    if stem == "paper":
+        require_size(x, _PAPER_SIDES.start, 'Enlarge them, or use stem="compact".')
+        if not normalized:
+            return relu_convolution(x, filters, 5, strides=2)
+        x = convolution(x, filters, 5, strides=2, use_bias=False, name="stem_conv")
+        return keras.layers.ReLU(name="stem_relu")(normalization(x, "stem_norm"))
+    if isinstance(stem, str):
+        if kind == "image":
+            require_size(x, SMALLEST_MATRIX_GRID, "Enlarge them.")
+        return compact_stem(x, _MATRIX_GRID[kind], filters)
     return backbone_features(stem, x)
 
 
@@ -120,8 +152,7 @@ def compact_stem(
         )
         if pools:
             x = _max_pooling(x, factors, f"stem_pool_{index}")
-        # The usual momentum of 0.99 leaves the statistics far behind in a short run.
-        x = FusedBatchNormalization(momentum=0.9, name=f"stem_norm_{index}")(x)
+        x = normalization(x, f"stem_norm_{index}")
         x = keras.layers.ReLU(name=f"stem_relu_{index}")(x)
     return x
 

@@ -47,6 +47,7 @@ class STMCapsNet(CapsuleClassifier):
         class_dim: int = 16,
         leaky: bool = False,
         learn_prior: bool = False,
+        sharpness: float | None = None,
         algorithm: str = "auto",
         multi_label: bool = False,
         class_names: Sequence[str] | None = None,

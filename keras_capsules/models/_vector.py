@@ -62,6 +62,7 @@ def _encode(x: Tensor, given: Mapping[str, Any]) -> Tensor:
         activation=given["activation"],
         leaky=given["leaky"],
         learn_prior=given["learn_prior"],
+        sharpness=given["sharpness"],
         vote_scale=min(_CHILDREN_PER_CLASS * classes / math.prod(x.shape[1:-1]), 1.0),
         algorithm=algorithm,
         name="class_capsules",

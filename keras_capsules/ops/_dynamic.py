@@ -9,6 +9,7 @@ from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
 from keras_capsules.ops._squash import ACTIVATIONS, activation_name, bound_samples
+from keras_capsules.ops._votes import agreement, checked_votes, weighted_sum
 
 
 def dynamic_routing(
@@ -18,12 +19,19 @@ def dynamic_routing(
     activation: Any = "squash",
     leaky: bool = False,
     prior: Tensor = None,
+    sharpness: float | None = None,
+    mask: Tensor = None,
     softmax: Callable[..., Tensor] = _softmax.softmax,
     return_couplings: bool = False,
 ) -> Any:
     """Routing by agreement (Sabour, Frosst and Hinton, 2017).
 
-        c_i = softmax over parents of b_i;   v_j = squash(Σ_i c_ij û_ij);   b_ij += û_ij · v_j
+        c_i = softmax over parents of b_i;   v_j = squash(Σ_i c_ij û_ij);   b_ij += g û_ij · v_j
+
+    The published g is 1. But the more children a parent has, the smaller each vote is beside their
+    sum, and with hundreds the couplings hardly leave uniform. With a `sharpness`, g is that times
+    the sum of a parent's couplings under uniform routing, which is children / parents. A vote then
+    counts as if all children had cast it, however many there are.
 
     Gradients flow through every iteration. Some implementations take the softmax over
     children, which is another algorithm.
@@ -34,6 +42,8 @@ def dynamic_routing(
         activation: `"squash"`, `"e_squash"` or None.
         leaky: Add a logit fixed at 0 to each softmax, and drop its share.
         prior: The logits' start, `(children, parents)`. Zero by default.
+        sharpness: None for the published form. 0.5 suits the compact models.
+        mask: `(batch, children)`, false for padding, which the sharpness does not count.
         softmax: Normalises logits `(batch, children, parents)` over each child's parents. It is
             also given `leaky`.
         return_couplings: Also return the last couplings, `(batch, children, parents)`.
@@ -41,33 +51,23 @@ def dynamic_routing(
     Returns:
         The parents, `(batch, parents, dim)`, in at least float32.
     """
-    votes = bound_samples(votes)
-    if len(votes.shape) != 4:
-        raise ValueError(
-            "`votes` must have shape (batch, children, parents, dim). "
-            f"Received: {tuple(votes.shape)}"
-        )
+    votes = checked_votes(bound_samples(votes))
     squash = ACTIVATIONS[activation_name(activation)]
     leaky = _checks.flag("leaky", leaky)
     by_parent = ops.swapaxes(votes, 1, 2)
 
     logits = ops.zeros_like(votes[:, :, :, 0])
+    gain = 1.0
+    if sharpness is not None:
+        uniform = softmax(logits, leaky=False)
+        if mask is not None:
+            uniform = uniform * ops.expand_dims(ops.cast(mask, votes.dtype), 2)
+        gain = _checks.positive("sharpness", sharpness) * ops.expand_dims(ops.sum(uniform, 1), 2)
     if prior is not None:
         logits = logits + ops.cast(prior, votes.dtype)
     for remaining in reversed(range(_checks.whole("iterations", iterations))):
         couplings = softmax(logits, leaky=leaky)
-        parents = squash(_weighted_sum(couplings, by_parent))
+        parents = squash(weighted_sum(couplings, by_parent))
         if remaining:
-            logits = logits + _agreement(by_parent, parents)
+            logits = logits + agreement(by_parent, parents if sharpness is None else gain * parents)
     return (parents, couplings) if return_couplings else parents
-
-
-def _weighted_sum(couplings: Tensor, by_parent: Tensor) -> Tensor:
-    """Σ_i c_ij û_ij"""
-    rows = ops.expand_dims(ops.swapaxes(couplings, 1, 2), 2)
-    return ops.squeeze(ops.matmul(rows, by_parent), 2)
-
-
-def _agreement(by_parent: Tensor, parents: Tensor) -> Tensor:
-    """û_ij · v_j"""
-    return ops.swapaxes(ops.squeeze(ops.matmul(by_parent, ops.expand_dims(parents, 3)), 3), 1, 2)

@@ -10,6 +10,7 @@ from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
 from keras_capsules.ops._squash import widen
+from keras_capsules.ops._votes import checked_votes
 
 INVERSE_TEMPERATURE = 1.0
 TEMPERATURE = 16.0
@@ -87,11 +88,7 @@ def em_routing(
         Poses `(batch, parents, dim)` and activations `(batch, parents)`, in at least float32.
     """
     votes, activations = widen(votes), widen(activations)
-    if len(votes.shape) != 4 or tuple(activations.shape[1:]) != tuple(votes.shape[1:2]):
-        raise ValueError(
-            "`votes` must be (batch, children, parents, dim) and `activations` (batch, children). "
-            f"Received: {tuple(votes.shape)} and {tuple(activations.shape)}"
-        )
+    checked_votes(votes, activations)
     settings = Settings(
         iterations, inverse_temperature, temperature, variance_floor, normalize_cost
     )

@@ -100,3 +100,8 @@ class Windows:
         values = ops.reshape(values, (-1, len(self._cells), self.types))
         peers = ops.take(values, self._peers.ravel(), axis=1)
         return ops.reshape(peers, (-1, *self._peers.shape, self.types))
+
+
+def children_seen(count: int, windows: Windows | None) -> np.ndarray:
+    """For each window, its children, of which each counts once over all windows that see it."""
+    return np.array([count], "float32") if windows is None else windows.share.sum(axis=(1, 2))

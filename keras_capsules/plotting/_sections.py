@@ -37,6 +37,27 @@ def of_metrics(found: Predictions, summary: Mapping[str, Any], what: str) -> Ite
     )
 
 
+def of_routing(effect: Mapping[str, Any] | None) -> Iterator[Section]:
+    if effect is None:
+        return
+    table = [["", "with routing", "switched off"]]
+    table.append(
+        ["accuracy", *(f"{effect[k]:.2%}" for k in ("accuracy", "accuracy_without_routing"))]
+    )
+    if "largest_coupling" in effect:
+        largest = (f"{effect[key]:.3f}" for key in ("largest_coupling", "uniform_coupling"))
+        table.append(["a child's largest coupling, on average", *largest])
+        table.append(
+            ["distance from uniform couplings", f"{effect['distance_from_uniform']:.3f}", "0"]
+        )
+    note = (
+        f"On {effect['samples']:,} validation samples. Switched off, each child shares its votes "
+        "out evenly. The distance is the share of the couplings that routing moves. A drop shows "
+        "that this model relies on routing, and not that one trained without it would do worse."
+    )
+    yield Section("What routing does", note, table)
+
+
 def of_confusion(found: Predictions, what: str) -> Iterator[Section]:
     if not found.multi_label:
         figure = _results.draw_confusion(found.class_names.tolist(), found.scores, found.truth)

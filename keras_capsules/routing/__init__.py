@@ -3,6 +3,17 @@
 from keras_capsules.routing._base import Routing
 from keras_capsules.routing._dynamic import Dynamic
 from keras_capsules.routing._em import EM
+from keras_capsules.routing._inverted import InvertedAttention
+from keras_capsules.routing._self_attention import SelfAttention
+from keras_capsules.routing._variational import VariationalBayes
 from keras_capsules.routing._votes import Votes
 
-__all__ = ["EM", "Dynamic", "Routing", "Votes"]
+__all__ = [
+    "EM",
+    "Dynamic",
+    "InvertedAttention",
+    "Routing",
+    "SelfAttention",
+    "VariationalBayes",
+    "Votes",
+]

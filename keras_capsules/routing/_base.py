@@ -1,7 +1,9 @@
 """The routing contract, and how a layer takes a routing on."""
 
+import contextlib
+import contextvars
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -13,6 +15,10 @@ from keras_capsules.ops._sharing import Sharing
 from keras_capsules.ops._softmax import softmax
 from keras_capsules.ops._windows import Windows
 from keras_capsules.routing._votes import Votes
+
+_switched_off: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar(
+    "off", default=None
+)
 
 
 class Routing(keras.layers.Layer):
@@ -35,6 +41,9 @@ class Routing(keras.layers.Layer):
     >>> Mean()(keras.ops.ones((1, 7, 3, 5))).shape
     TensorShape([1, 3, 5])
     """
+
+    gives_activations = True
+    """False if the parents' activations are a constant, and so cannot be class scores."""
 
     def __init__(self, **kwargs: Any) -> None:
         _config.check_layer_keywords(type(self), kwargs)
@@ -82,12 +91,18 @@ class Routing(keras.layers.Layer):
 
     # What it can use.
 
-    def softmax(self, logits: Tensor, *, leaky: bool = False) -> Tensor:
+    def softmax(
+        self, logits: Tensor, *, leaky: bool = False, across_windows: bool = True
+    ) -> Tensor:
         """Normalise `(batch, children, parents)` over all parents of a child, in every window.
 
-        `leaky` adds a logit fixed at 0, and drops its share.
+        `leaky` adds a logit fixed at 0, and drops its share. Without `across_windows`, a child's
+        shares sum to 1 in each window.
         """
-        if self._windows is None:
+        if (reached := _switched_off.get()) is not None:
+            reached.append(self)
+            logits = ops.zeros_like(logits)
+        if self._windows is None or not across_windows:
             return softmax(logits, leaky=leaky)
         return ops.swapaxes(self._windows.softmax(ops.swapaxes(logits, 1, 2), leaky), 1, 2)
 
@@ -150,6 +165,22 @@ def load_from_layer(routing: Routing, values: Sequence[Any]) -> None:
     """Take the weights that release 0.1 stored in the layer, in place of the routing's own."""
     routing.load_own_variables({str(index): value for index, value in enumerate(values)})
     routing._loaded_by_layer = True
+
+
+@contextlib.contextmanager
+def switched_off() -> Iterator[list[Routing]]:
+    """Make every `Routing.softmax` uniform in eager calls, and collect those who use one."""
+    reached: list[Routing] = []
+    token = _switched_off.set(reached)
+    try:
+        yield reached
+    finally:
+        _switched_off.reset(token)
+
+
+def is_switched_off() -> bool:
+    """Layers then take the plain form, as a fast one may have a softmax of its own."""
+    return _switched_off.get() is not None
 
 
 def has_couplings(routing: Routing) -> bool:

@@ -2,15 +2,17 @@
 
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from keras_capsules import _checks
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.ops._dynamic import dynamic_routing
 from keras_capsules.ops._squash import ACTIVATIONS, activation_name
+from keras_capsules.ops._windows import children_seen
 from keras_capsules.ops.fast import _dynamic as fast
 from keras_capsules.ops.fast.fused import _routings as fused
-from keras_capsules.routing._base import StoredByName
+from keras_capsules.routing._base import StoredByName, plain_call
 from keras_capsules.routing._votes import Votes, fused_or
 
 _FACTORED_FROM_BATCH = 8
@@ -26,7 +28,7 @@ class Dynamic(StoredByName):
     Input: votes `(batch, children, parents, dim)`. Output: `(batch, parents, dim)`.
 
     Args:
-        iterations, activation, leaky: As in `ops.dynamic_routing`.
+        iterations, activation, leaky, sharpness: As in `ops.dynamic_routing`.
         learn_prior: Learn the logits' start, one for each of the layer's matrices.
 
     >>> Dynamic(iterations=2)(keras.ops.ones((1, 7, 3, 5))).shape
@@ -40,6 +42,7 @@ class Dynamic(StoredByName):
         activation: Any = "squash",
         leaky: bool = False,
         learn_prior: bool = False,
+        sharpness: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -47,6 +50,7 @@ class Dynamic(StoredByName):
         self.activation = activation_name(activation)
         self.leaky = _checks.flag("leaky", leaky)
         self.learn_prior = _checks.flag("learn_prior", learn_prior)
+        self.sharpness = None if sharpness is None else _checks.positive("sharpness", sharpness)
         self.prior: Any = None
 
     def compute_output_shape(self, votes_shape: Shape) -> Shape:
@@ -57,37 +61,47 @@ class Dynamic(StoredByName):
             shape = (self.num_matrices(votes_shape), votes_shape[2])
             self.prior = self.add_weight(name="prior", shape=shape, initializer="zeros")
 
-    def call(self, votes: Tensor) -> Tensor:
-        return self._route(votes)[0]
+    def call(self, votes: Tensor, mask: Tensor = None) -> Tensor:
+        return self._route(votes, mask)[0]
 
-    def couplings(self, votes: Tensor) -> Tensor:
-        return self._route(votes)[1]
+    def couplings(self, votes: Tensor, mask: Tensor = None) -> Tensor:
+        return self._route(votes, mask)[1]
 
-    def _route(self, votes: Tensor) -> tuple[Tensor, Tensor]:
+    def _route(self, votes: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         return dynamic_routing(
             votes,
             iterations=self.iterations,
             activation=self.activation,
             leaky=self.leaky,
             prior=None if self.prior is None else self.per_child(self.prior, votes),
+            sharpness=self.sharpness,
+            mask=mask,
             softmax=self.softmax,
             return_couplings=True,
         )
 
     def fast_call(self, votes: Votes, training: bool = False) -> Tensor:
+        gains = np.ones(1, "float32")
+        if self.sharpness is not None:
+            if votes.mask is not None or votes.children.shape[1] is None:
+                return plain_call(self, votes, training)  # the number of children varies
+            seen = children_seen(votes.children.shape[1], votes.windows)
+            gains = seen * np.float32(self.sharpness / votes.kernel.shape[1])
         if self.prior is not None:
-            return self._in_ordinary_ops(votes, training)
+            return self._in_ordinary_ops(votes, gains, training)
         return fused_or(
-            lambda children: fused.dynamic(children, self.iterations, self.activation, self.leaky),
-            lambda: self._in_ordinary_ops(votes, training),
+            lambda children: fused.dynamic(
+                children, self.iterations, self.activation, self.leaky, gains
+            ),
+            lambda: self._in_ordinary_ops(votes, gains, training),
             votes,
             training,
         )
 
-    def _in_ordinary_ops(self, votes: Votes, training: bool) -> Tensor:
+    def _in_ordinary_ops(self, votes: Votes, gains: np.ndarray, training: bool) -> Tensor:
         prior = None if self.prior is None else ops.convert_to_tensor(self.prior)
         activation = ACTIVATIONS[self.activation]
-        settings = fast.Settings(self.iterations, activation, self.leaky, prior, training)
+        settings = fast.Settings(self.iterations, activation, self.leaky, prior, gains, training)
         if votes.sharing is not None:
             return fast.from_groups(votes.groups(), votes.kernel, settings)
         if votes.algorithm == "factored" or _factoring_pays(votes):

@@ -25,7 +25,9 @@ _PLAIN_LEARNING_RATE = 1e-3
 def build_model(recipe: Recipe, entry: NamedModel, task: Task, stem: Any = None) -> Any:
     """The compiled model, with the task's classes. `stem` stands in for the recipe's backbone."""
     named = _config.named_parameters(entry.build)
-    entry = entry.for_shape(task.image_shape, backbone=recipe.backbone is not None)
+    entry = entry.as_of(recipe.defaults).for_shape(
+        task.image_shape, backbone=recipe.backbone is not None
+    )
     arguments = {**entry.recipe.get("arguments", {}), **recipe.arguments}
     margins = {k: arguments.pop(k) for k in LOSS_ARGUMENTS if k in arguments and k not in named}
     facts: dict[str, Any] = {"class_names": task.class_names, "multi_label": task.multi_label}

@@ -7,7 +7,7 @@ from typing import Any
 from keras_capsules import _checks, _config
 from keras_capsules._samples import kind_of
 from keras_capsules.data import ImageData, _runs
-from keras_capsules.models._registry import NamedModel
+from keras_capsules.models._registry import DEFAULTS, NamedModel
 from keras_capsules.training._recipes import Recipe, check_settings, steps_per_epoch
 
 _EPOCHS = (10, 100)
@@ -42,6 +42,7 @@ def completed(recipe: Recipe, entry: NamedModel, data: ImageData) -> Recipe:
         epochs=setting("epochs", None),
         augment=setting("augment", None),
         patience=setting("patience", None),
+        defaults=recipe.defaults or DEFAULTS,
     )
     if kind == "signal" and recipe.passes is None:
         passes = -(-_SHORTEST_SIGNAL_EPOCH // steps_per_epoch(data, recipe))

@@ -14,7 +14,7 @@ from keras_capsules._files import PathLike, read_json
 from keras_capsules.data import ImageData
 from keras_capsules.evaluation._metrics import OVERALL
 from keras_capsules.models._arguments import as_release_0_1_read
-from keras_capsules.models._registry import UNNAMED, NamedModel, model_names, named_model
+from keras_capsules.models._registry import DEFAULTS, UNNAMED, NamedModel, model_names, named_model
 
 LOSS_ARGUMENTS = ("positive_margin", "negative_margin", "absent_weight")
 
@@ -24,7 +24,8 @@ _COUNTS = {
     "folds": 2,
     "frozen_epochs": 0,
 }
-_LATER = {"monitor": "accuracy", "folds": None, "backbone": None}  # as they were in release 0.1
+# As they were before they were stored.
+_LATER = {"monitor": "accuracy", "folds": None, "backbone": None, "defaults": 1}
 
 
 class _Default(str):
@@ -65,6 +66,9 @@ class Recipe:
             default enough for 400 steps, from 2 to 20, and at most half of any stated `epochs`.
             The rest fine-tune; by default for 400 steps too, from 3 to 10 epochs.
         fine_tuning_rate: The peak rate of those. By default 2e-4.
+        defaults: The edition of the built-in models' default arguments and search spaces: 1 has
+            the published dynamic routing, and 2 a `sharpness`. By default the latest, or that of
+            the run or search that is resumed.
     """
 
     model: str = DEFAULT_MODEL
@@ -85,6 +89,7 @@ class Recipe:
     backbone_size: int | None = None
     frozen_epochs: int | None = None
     fine_tuning_rate: float | None = None
+    defaults: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not (named_model(self.model) or is_label(self.model)):
@@ -105,6 +110,8 @@ class Recipe:
         for name in ("learning_rate", "fine_tuning_rate"):
             if getattr(self, name) is not None:
                 _checks.positive(name, getattr(self, name))
+        if self.defaults is not None:
+            _checks.choice("defaults", self.defaults, tuple(range(1, DEFAULTS + 1)))
         self._check_backbone()
         try:
             json.dumps(dict(self.arguments))
@@ -172,7 +179,7 @@ def _pooled_stm(**settings: Any) -> Recipe:
 
 
 _PAPER_2017: dict[str, Any] = {
-    "arguments": {"stem": "paper"},
+    "arguments": {"stem": "paper", "sharpness": None},
     "epochs": 640,
     "batch_size": 128,
     "augment": ("shift",),
@@ -228,6 +235,14 @@ def stored_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     if "arguments" in settings and (entry := named_model(settings.get("model", DEFAULT_MODEL))):
         settings["arguments"] = as_release_0_1_read(entry.build, settings["arguments"])
     return settings
+
+
+def going_on_from(recipe: Recipe, file: Path) -> Recipe:
+    """With the defaults that a stored run or search had, unless the recipe names others."""
+    if recipe.defaults is not None or not file.is_file():
+        return recipe
+    stored = stored_settings(read_json(file)["settings"])
+    return dataclasses.replace(recipe, defaults=stored["defaults"])
 
 
 def as_json(recipe: Recipe) -> dict[str, Any]:

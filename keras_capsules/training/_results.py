@@ -18,6 +18,7 @@ from keras_capsules.evaluation import _calibration
 from keras_capsules.evaluation._predictions import Predictions
 from keras_capsules.export import _predictor, _serving, export_saved_model
 from keras_capsules.models import _storage
+from keras_capsules.models._effect import routing_effect
 from keras_capsules.training._run_folder import Progress, RunFolder
 
 
@@ -42,6 +43,7 @@ def scored(folder: RunFolder, data: ImageData, progress: Progress, seed: int) ->
     predictions = Predictions.of(_predictor.from_keras(best), data.test)
     folder.write_predictions(predictions)
     summary, watched = predictions.summary(seed), f"val_{progress.monitor}"
+    effect = routing_effect(best, data.validation.images, data.validation.labels)
     return {
         "versions": {
             "keras_capsules": keras_capsules.__version__,
@@ -59,6 +61,7 @@ def scored(folder: RunFolder, data: ImageData, progress: Progress, seed: int) ->
         "test_accuracy": _serving.accuracy(predictions.scores, data.test.labels, data.multi_label),
         **{f"test_{key}": part for key, part in summary.items()},
         "calibration": list(best.calibration),
+        **({"routing": effect} if effect else {}),
     }
 
 

@@ -75,7 +75,9 @@ def train(
     logs = [_tensorboard(folder)] if tensorboard and chief else []
     with locked(folder.path) if chief else contextlib.nullcontext():
         if resume and folder.plan.exists():
-            recipe = recipe or _recipes.load_recipe(folder.plan)
+            recipe = _recipes.going_on_from(
+                recipe or _recipes.load_recipe(folder.plan), folder.plan
+            )
             data = _runs.as_stored(data, read_json(folder.plan)["fingerprint"])
         if recipe is not None and recipe.folds:
             model = as_builder(model, data.image_shape)

@@ -11,7 +11,7 @@ from keras_capsules._locking import locked
 from keras_capsules.training import _recipes
 from keras_capsules.training._run_folder import RunFolder
 
-_IDENTITY = "search.json"
+IDENTITY = "search.json"
 
 
 def is_worker() -> bool:
@@ -25,13 +25,13 @@ def held(folder: Path) -> contextlib.AbstractContextManager[None]:
 
 
 def stored_fingerprint(folder: Path) -> str | None:
-    file = folder / _IDENTITY
+    file = folder / IDENTITY
     return read_json(file)["fingerprint"] if file.is_file() else None
 
 
 def claim(folder: Path, identity: dict[str, Any]) -> None:
     """Mark a new folder as this search's, or check that an old one is."""
-    file = folder / _IDENTITY
+    file = folder / IDENTITY
     if is_occupied(folder) and not file.is_file():
         raise FileExistsError(
             f"{folder} exists and is not a search folder. Choose a new or empty folder."

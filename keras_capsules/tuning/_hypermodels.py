@@ -52,7 +52,9 @@ class CapsuleHyperModel(keras_tuner.HyperModel):
         recipe = recipe or (Recipe(model=self._model) if self._model else Recipe())
         self._recipe, self._entry = choose(recipe, as_builder(model, input_shape))
         shape = _checks.wholes("input_shape", input_shape)
-        self._entry = self._entry.for_shape(shape, backbone=recipe.backbone is not None)
+        self._entry = self._entry.as_of(recipe.defaults).for_shape(
+            shape, backbone=recipe.backbone is not None
+        )
         check_backbone(self._recipe, self._entry)
         if self._model not in (None, self._recipe.model):
             raise ValueError(

@@ -77,6 +77,7 @@ def search(
         raise ValueError(
             "A search has no `folds`. Search first, then train its best.json in folds."
         )
+    recipe = _recipes.going_on_from(recipe, Path(output_dir, _folder.IDENTITY))
     epochs = recipe.epochs or max(_DEFAULT_EPOCHS, (recipe.frozen_epochs or 0) + 1)
     recipe = _defaults.completed(dataclasses.replace(recipe, epochs=epochs), entry, data)
     _batches.check(recipe, data)

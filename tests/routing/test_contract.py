@@ -31,8 +31,17 @@ MATRIX = {
 }
 LAYERS = VECTOR | MATRIX
 ROUTINGS = {
-    "Dynamic": (lambda: routing.Dynamic(iterations=2, leaky=True, learn_prior=True), VECTOR),
+    "Dynamic": (
+        lambda: routing.Dynamic(iterations=2, leaky=True, learn_prior=True, sharpness=0.3),
+        VECTOR,
+    ),
     "EM": (lambda: routing.EM(iterations=2, temperature=8), MATRIX),
+    "SelfAttention": (lambda: routing.SelfAttention(activation="squash"), VECTOR),
+    "InvertedAttention": (
+        lambda: routing.InvertedAttention(iterations=3),
+        [*VECTOR, "conv_matrix"],
+    ),
+    "VariationalBayes": (lambda: routing.VariationalBayes(iterations=2), MATRIX),
     "Mean": (Mean, VECTOR),
     "Weighted": (lambda: Weighted(gain=0.5), LAYERS),
 }
@@ -59,15 +68,18 @@ def test_the_fast_form_equals_the_plain_one_and_the_config_rebuilds_it(name, kin
     build(x, fast, plain)
     randomize(fast)
     plain.set_weights(fast.get_weights())
-    results = [value_and_gradients(layer, x, training=True) for layer in (fast, plain)]
-    assert len(results[0]) == 3 + len(fast.routing.weights)
+    training = name != "VariationalBayes"  # whose batch statistics would cancel two gradients
+    results = [value_and_gradients(layer, x, training=training) for layer in (fast, plain)]
+    assert len(results[0]) == 3 + len(fast.routing.trainable_weights)
     for actual, expected in zip(*results, strict=True):
         assert np.abs(expected).max() > 0
         assert_close(actual, expected, 5e-5)
 
 
-@pytest.mark.parametrize(("name", "kind"), [pair for pair in PAIRS if pair[0] == "Weighted"])
-def test_own_routings_compute_in_float32_under_mixed_precision(name, kind):
+@pytest.mark.parametrize(
+    ("name", "kind"), [pair for pair in PAIRS if pair[0] not in ("Dynamic", "EM", "Mean")]
+)
+def test_routings_compute_in_float32_under_mixed_precision(name, kind):
     x, exact = capsules(kind), LAYERS[kind](routing=ROUTINGS[name][0]())
     keras.config.set_dtype_policy("mixed_bfloat16")
     mixed = LAYERS[kind](routing=ROUTINGS[name][0]())

@@ -118,9 +118,10 @@ def test_a_subclassed_plain_model_runs_and_muon_replaces_the_scheduled_adam(imag
 
 def test_a_registered_model_brings_its_recipe(images, tmp_path, monkeypatch, no_export):
     monkeypatch.setattr(_registry, "_models", dict(_registry._models))
+    built_in = ["capsnet", "stm", "matrix", "cnn", "efficient", "inverted", "variational"]
     defaults = {"arguments": {"width": 3}, "batch_size": 50, "epochs": 1, "learning_rate": 0.03}
     models.register_model("mine", own_code.build, recipe=defaults)
-    assert models.model_names() == ["capsnet", "stm", "matrix", "cnn", "mine"]
+    assert models.model_names() == [*built_in, "mine"]
     recipe = training.Recipe(model="mine", arguments={"decode": "no", "absent_weight": 0.2})
     settings = training.train(images, tmp_path, recipe=recipe)["settings"]
     assert (settings["batch_size"], settings["arguments"]["decode"]) == (50, False)

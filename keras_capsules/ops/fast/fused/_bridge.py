@@ -39,7 +39,8 @@ def call(
     """New tensors of `shapes`, filled by the kernels of `stages(*inputs, *outputs)`.
 
     That gets NumPy's views of TensorFlow's own memory, so nothing is copied. None in a shape stands
-    for the first input's length, the only size that may vary. The first `zeros` outputs start at zero.
+    for the first input's length, the only size that may vary.
+    The first `zeros` outputs start at zero.
     """
     tf, count = tensorflow(), len(inputs)
     programs: dict[tuple[Any, ...], Program] = {}

@@ -32,7 +32,7 @@ class Graph:
         *,
         across_windows: bool,
         leaky: bool,
-        summed: bool,
+        first_share: float | None,
     ) -> None:
         self.leaky = leaky
         children, matrices = np.arange(count)[None], np.arange(count)
@@ -55,7 +55,7 @@ class Graph:
         self.groups = np.flatnonzero(np.diff(group[by_group], prepend=-1, append=-1)).astype("i8")
         self.group_of = group.reshape(self.children.shape)
         rivals = np.bincount(group)[self.group_of] * parents + leaky
-        self.shares = (np.ones_like(rivals) if summed else 1 / rivals).astype("float32")
+        self.shares = np.full(rivals.shape, first_share or 1 / rivals, "float32")
 
     def parts(self, least: int) -> np.ndarray:
         """Bounds within `runs` of at least `least` sets of whole families, if there are enough."""

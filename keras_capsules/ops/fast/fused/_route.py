@@ -55,7 +55,7 @@ class Method:
         gaussian: That form reads activations and offsets, and its parents have one number more.
         across_windows: Whether a softmax spans every window that sees a child, or one.
         leaky: Whether it has a further logit of 0.
-        summed: The first pass adds the votes whole, in place of sharing them out.
+        first_share: The first pass's couplings, if they are not those of a uniform softmax.
     """
 
     formula: Callable[..., list[Any]]
@@ -65,7 +65,7 @@ class Method:
     gaussian: bool = False
     across_windows: bool = True
     leaky: bool = False
-    summed: bool = False
+    first_share: float | None = None
 
 
 def route(children: Children, method: Method) -> Tensor:
@@ -109,7 +109,7 @@ class _Passes:
             children.windows,
             across_windows=method.across_windows,
             leaky=method.leaky,
-            summed=method.summed,
+            first_share=method.first_share,
         )
         windows, slots = self.graph.children.shape
         constants = np.array(method.constants, "float32")

@@ -1,19 +1,23 @@
 """The routings on the fused pass. Each gives the result of its function in `ops`."""
 
+import math
 from typing import Any
 
 import numpy as np
 from keras import ops
 
 from keras_capsules._backend import Tensor
-from keras_capsules.ops import _em
+from keras_capsules.ops import _em, _inverted, _variational
+from keras_capsules.ops._windows import children_seen
 from keras_capsules.ops.fast.fused._route import Children, Method, route
 from keras_capsules.ops.fast.fused._squash import squashed
 from keras_capsules.ops.fast.fused._updates import Parent
 
 
-def dynamic(children: Children, iterations: int, activation: str | None, leaky: bool) -> Tensor:
-    constants = np.ones((iterations, 1, 1))
+def dynamic(
+    children: Children, iterations: int, activation: str | None, leaky: bool, gains: np.ndarray
+) -> Tensor:
+    constants = np.tile(gains[:, None], (iterations, 1, 1))
     method = Method(formula=_dynamic, options=(activation,), constants=constants, leaky=leaky)
     return route(children, method)
 
@@ -29,8 +33,8 @@ def _dynamic(ops: Any, parent: Parent, last: bool, activation: str | None) -> li
 def em(
     children: Children, beta_u: Tensor, beta_a: Tensor, settings: _em.Settings
 ) -> tuple[Tensor, Tensor]:
-    (_, count, dim), windows = children.poses.shape, children.windows
-    seen = np.array([count]) if windows is None else windows.share.sum(axis=(1, 2))
+    _, count, dim = children.poses.shape
+    seen = children_seen(count, children.windows)
     scales = children.kernel.shape[1] / seen if settings.normalize_cost else [dim]
     fixed = (1 / settings.temperature, settings.variance_floor)
     method = Method(
@@ -62,3 +66,58 @@ def _em_step(ops: Any, parent: Parent, last: bool) -> list[Any]:
         return [*means, ops.exp(log_activation)]
     start = (log_activation - dim * log_deviation) * softness
     return [start, *means, *(-0.5 * softness / variance for variance in variances)]
+
+
+def self_attention(children: Children) -> Tensor:
+    """Σ_i R_ij V_ij, before the bias and the squash."""
+    return route(children, Method(formula=_attend, constants=np.ones((2, 1, 1)), first_share=1.0))
+
+
+def _attend(ops: Any, parent: Parent, last: bool) -> list[Any]:
+    return parent.found if last else [x / math.sqrt(len(parent.found)) for x in parent.found]
+
+
+def inverted(children: Children, gain: Tensor, offset: Tensor, iterations: int) -> Tensor:
+    weights = ops.tile(ops.concatenate([gain, offset])[None], (children.kernel.shape[1], 1))
+    constants = np.ones((iterations, 1, 1))
+    method = Method(formula=_normalize, constants=constants, weights=weights, across_windows=False)
+    return route(children, method)
+
+
+def _normalize(ops: Any, parent: Parent, last: bool) -> list[Any]:
+    dim = len(parent.found)
+    mean = sum(parent.found) / dim
+    centred = [x - mean for x in parent.found]
+    scale = 1 / ops.sqrt(sum(x * x for x in centred) / dim + _inverted.EPSILON)
+    terms = zip(centred, parent.weights[:dim], parent.weights[dim:], strict=True)
+    pose = [x * scale * gain + offset for x, gain, offset in terms]
+    return pose if last else [x / math.sqrt(dim) for x in pose]
+
+
+def variational(children: Children, iterations: int) -> tuple[Tensor, Tensor]:
+    parents = children.kernel.shape[1]
+    method = Method(
+        formula=_bayes_step,
+        constants=np.full((iterations, 1, 1), parents),
+        gaussian=True,
+        first_share=1 / parents,
+    )
+    mean, cost = ops.split(route(children, method), [children.poses.shape[2]], axis=2)
+    return mean, ops.squeeze(cost, 2)
+
+
+def _bayes_step(ops: Any, parent: Parent, last: bool) -> list[Any]:
+    (mass, *rest), (parents,), digamma = parent.found, parent.constants, _variational.digamma
+    dim, count = len(rest) // 2, mass + 1
+    kept, degrees = mass / count, count + dim
+    means = [centre * kept for centre in rest[:dim]]
+    terms = zip(rest[:dim], means, rest[dim:], strict=True)
+    scatters = [1 + errors + centre * mean for centre, mean, errors in terms]
+    log_share = digamma(ops, count) - digamma(ops, parent.window_mass + parents)
+    log_precision = dim * math.log(2) + sum(
+        digamma(ops, (degrees - h) / 2) - ops.log(scatter) for h, scatter in enumerate(scatters)
+    )
+    if last:
+        return [*means, 0.5 * ops.exp(log_share) * (dim * _variational.LOG_2_PI_E - log_precision)]
+    start = log_share + 0.5 * log_precision - 0.5 * dim / count
+    return [start, *means, *(-0.5 * degrees / scatter for scatter in scatters)]
