@@ -83,7 +83,7 @@ def head(name: str, x: Any, classes: int, several: bool) -> Any:
         return x[:, 0, 0, :, 16], x[:, 0, 0, :, :16]
     how = {
         "no routing": routing.Dynamic(iterations=1, activation="e_squash"),
-        "dynamic": routing.Dynamic(sharpness=0.5, activation="e_squash"),
+        "dynamic": routing.Dynamic(sharpness=1, activation="e_squash"),
         "self-attention": routing.SelfAttention(),
         "inverted attention": routing.InvertedAttention(),
     }[name]

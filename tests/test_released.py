@@ -104,14 +104,17 @@ def test_searches_give_the_same_best_setting(name, source, settings, tmp_path):
 
 @needs_tensorflow
 def test_stored_settings_mean_the_published_routing_and_new_ones_do_not(tmp_path, no_export):
-    images, old = data.load(FOLDER / "data.npz"), training.load_recipe(FOLDER / "words-search/best.json")
+    images, old = (
+        data.load(FOLDER / "data.npz"),
+        training.load_recipe(FOLDER / "words-search/best.json"),
+    )
     again = shutil.copytree(FOLDER / "words-search/best", tmp_path / "again")
     written_anew = dataclasses.replace(old, defaults=None, epochs=2)  # as a program has it
     training.train(images, again, recipe=written_anew, resume=True)
     training.train(images, tmp_path / "old", recipe=old)
     training.train(images, tmp_path / "new", recipe=written_anew)
     found = [keras.saving.load_model(tmp_path / n / "model.keras") for n in ("again", "old", "new")]
-    assert [model.sharpness for model in found] == [None, None, 0.5]
+    assert [model.sharpness for model in found] == [None, None, 1]
     for recipe, searched in ((old, False), (written_anew, True)):
         space = tuning.CapsuleHyperModel(images.image_shape, 3, recipe=recipe)._space
         assert ("sharpness" in space) == searched

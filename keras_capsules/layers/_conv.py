@@ -26,7 +26,7 @@ class ConvCapsule(VectorRoutedLayer):
         capsule_dim: Numbers in each parent.
         kernel_size, strides, padding: As in a Keras convolution.
         routing: A `routing.Routing` object. By default `routing.Dynamic`.
-        routing_iterations, activation, leaky, learn_prior, sharpness:
+        routing_iterations, activation, leaky, learn_prior, sharpness, anneal:
             Shorthand for `routing.Dynamic`'s.
         algorithm: `"auto"` takes the routing's fast form, and `"direct"` its plain `call`.
         vote_scale: A constant factor on the kernel, whose initial values make up for it. Below 1

@@ -73,7 +73,7 @@ class DenseCapsule(_FullRouting):
         num_capsules: The number of parents.
         capsule_dim: Numbers in each parent.
         routing: A `routing.Routing` object. By default `routing.Dynamic`.
-        routing_iterations, activation, leaky, learn_prior, sharpness:
+        routing_iterations, activation, leaky, learn_prior, sharpness, anneal:
             Shorthand for `routing.Dynamic`'s.
         algorithm: `"direct"` is the routing's plain `call`, and `"auto"` its fast form.
             `"factored"` has `routing.Dynamic` do without votes whatever the shape and batch size.
@@ -126,7 +126,7 @@ class SharedCapsule(_FullRouting):
         num_shared_matrices: The number of regions.
         per_type: Give each child type its own matrix in each region.
         routing: A `routing.Routing` object. By default `routing.Dynamic`.
-        routing_iterations, activation, leaky, learn_prior, sharpness:
+        routing_iterations, activation, leaky, learn_prior, sharpness, anneal:
             Shorthand for `routing.Dynamic`'s.
         algorithm: `"auto"` takes the routing's fast form, and `"direct"` its plain `call`.
         vote_scale: A constant factor on the kernel, whose initial values make up for it. Below 1

@@ -24,6 +24,7 @@ class VectorRoutedLayer(RoutedLayer):
     leaky = of_routing("leaky")
     learn_prior = of_routing("learn_prior")
     sharpness = of_routing("sharpness")
+    anneal = of_routing("anneal")
     prior = of_routing("prior")
 
     def __init__(
@@ -33,6 +34,7 @@ class VectorRoutedLayer(RoutedLayer):
         leaky: bool = False,
         learn_prior: bool = False,
         sharpness: float | None = None,
+        anneal: bool = True,
         vote_scale: float = 1.0,
         **kwargs: Any,
     ) -> None:
@@ -41,6 +43,7 @@ class VectorRoutedLayer(RoutedLayer):
             "leaky": leaky,
             "learn_prior": learn_prior,
             "sharpness": sharpness,
+            "anneal": anneal,
         }
         super().__init__(shorthand, **kwargs)
         self.vote_scale = _checks.positive("vote_scale", vote_scale)

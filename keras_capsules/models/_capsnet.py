@@ -31,8 +31,8 @@ class CapsNet(CapsuleClassifier):
         primary_types: Primary capsules at each position: 32 for the paper stem, otherwise 16.
         primary_dim, class_dim: Numbers in a primary and in a class capsule.
         leaky, learn_prior: As in `layers.DenseCapsule`.
-        sharpness: As in `ops.dynamic_routing`. None is the published routing, which does next to
-            nothing with the compact stems. The commands use 0.5 on images.
+        sharpness, anneal: As in `routing.Dynamic`. None is the published routing, which does next
+            to nothing with the compact stems. The commands use 1 on images.
         algorithm: As in `layers.PrimaryCapsule`. `"direct"` also routes through plain votes.
         dtype: A Keras dtype policy. By default the global one.
 
@@ -55,6 +55,7 @@ class CapsNet(CapsuleClassifier):
         leaky: bool = False,
         learn_prior: bool = False,
         sharpness: float | None = None,
+        anneal: bool = True,
         algorithm: str = "auto",
         multi_label: bool = False,
         class_names: Sequence[str] | None = None,

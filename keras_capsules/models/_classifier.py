@@ -20,6 +20,7 @@ from keras_capsules.models._loss import (
 )
 from keras_capsules.models._scaling import scaling_for
 from keras_capsules.models._task import checked_task
+from keras_capsules.routing import Dynamic
 
 _NO_H5 = (
     "A capsule classifier cannot be saved in the legacy .h5 format, which would lose its decoder "
@@ -160,6 +161,9 @@ class CapsuleClassifier(ModelWithLoss):
 
     def _plan_run(self, done: int, total: int | None) -> None:
         super()._plan_run(done, total)
+        for layer in _compat.all_layers(self):
+            if isinstance(layer, Dynamic) and total:
+                layer.plan(-(-total // 2))
         if self._stack_head is not None and self.jit_compile and tensorflow():
             # XLA silences the layer's own check.
             self._stack_head(self.poses(_inside.random_images(self, 4)), training=True)

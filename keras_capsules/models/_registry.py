@@ -132,7 +132,7 @@ _VECTOR_SPACE = {
     **_MARGINS,
     "routing_iterations": [1, 2, 3, 4, 5],
     "reconstruction_weight": (1e-5, 1e-2),
-    "sharpness": [None, 0.125, 0.25, 0.5],
+    "sharpness": [None, 0.25, 0.5, 1.0, 2.0],
 }
 
 
@@ -154,7 +154,7 @@ _MATRIX_SPACE = {
 }
 _PUBLISHED = {"arguments": {"sharpness": None}}
 _COMPACT = {
-    "arguments": {"stem": "compact", "sharpness": 0.5},
+    "arguments": {"stem": "compact", "sharpness": 1.0},
     **dict.fromkeys(_KINDS, _PUBLISHED),  # the sharpness was chosen on small images
 }
 # An event counts wherever it comes.

@@ -48,6 +48,7 @@ class STMCapsNet(CapsuleClassifier):
         leaky: bool = False,
         learn_prior: bool = False,
         sharpness: float | None = None,
+        anneal: bool = True,
         algorithm: str = "auto",
         multi_label: bool = False,
         class_names: Sequence[str] | None = None,

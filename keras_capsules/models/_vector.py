@@ -63,6 +63,7 @@ def _encode(x: Tensor, given: Mapping[str, Any]) -> Tensor:
         leaky=given["leaky"],
         learn_prior=given["learn_prior"],
         sharpness=given["sharpness"],
+        anneal=given["anneal"],
         vote_scale=min(_CHILDREN_PER_CLASS * classes / math.prod(x.shape[1:-1]), 1.0),
         algorithm=algorithm,
         name="class_capsules",

@@ -19,7 +19,7 @@ def dynamic_routing(
     activation: Any = "squash",
     leaky: bool = False,
     prior: Tensor = None,
-    sharpness: float | None = None,
+    sharpness: Any = None,
     mask: Tensor = None,
     softmax: Callable[..., Tensor] = _softmax.softmax,
     return_couplings: bool = False,
@@ -42,7 +42,7 @@ def dynamic_routing(
         activation: `"squash"`, `"e_squash"` or None.
         leaky: Add a logit fixed at 0 to each softmax, and drop its share.
         prior: The logits' start, `(children, parents)`. Zero by default.
-        sharpness: None for the published form. 0.5 suits the compact models.
+        sharpness: A number or a scalar tensor. None is the published form.
         mask: `(batch, children)`, false for padding, which the sharpness does not count.
         softmax: Normalises logits `(batch, children, parents)` over each child's parents. It is
             also given `leaky`.
@@ -62,7 +62,9 @@ def dynamic_routing(
         uniform = softmax(logits, leaky=False)
         if mask is not None:
             uniform = uniform * ops.expand_dims(ops.cast(mask, votes.dtype), 2)
-        gain = _checks.positive("sharpness", sharpness) * ops.expand_dims(ops.sum(uniform, 1), 2)
+        if not ops.is_tensor(sharpness):
+            sharpness = _checks.number("sharpness", sharpness)
+        gain = ops.expand_dims(ops.sum(uniform, axis=1), 2) * ops.cast(sharpness, votes.dtype)
     if prior is not None:
         logits = logits + ops.cast(prior, votes.dtype)
     for remaining in reversed(range(_checks.whole("iterations", iterations))):

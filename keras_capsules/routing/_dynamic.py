@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 from keras import ops
 
 from keras_capsules import _checks
@@ -17,6 +16,7 @@ from keras_capsules.routing._votes import Votes, fused_or
 
 _FACTORED_FROM_BATCH = 8
 _LARGEST_FACTORED_CHILD = 16
+_UNPLANNED_RISE = 500
 
 
 @register
@@ -30,6 +30,9 @@ class Dynamic(StoredByName):
     Args:
         iterations, activation, leaky, sharpness: As in `ops.dynamic_routing`.
         learn_prior: Learn the logits' start, one for each of the layer's matrices.
+        anneal: Raise a `sharpness` from 0 in training, as sharp routing of untrained votes does
+            harm. A `CapsuleClassifier` spreads the rise over the first half of its first `fit`.
+            Elsewhere it takes 500 steps, or those given to `plan`. The progress is saved.
 
     >>> Dynamic(iterations=2)(keras.ops.ones((1, 7, 3, 5))).shape
     TensorShape([1, 3, 5])
@@ -43,6 +46,7 @@ class Dynamic(StoredByName):
         leaky: bool = False,
         learn_prior: bool = False,
         sharpness: float | None = None,
+        anneal: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -51,7 +55,9 @@ class Dynamic(StoredByName):
         self.leaky = _checks.flag("leaky", leaky)
         self.learn_prior = _checks.flag("learn_prior", learn_prior)
         self.sharpness = None if sharpness is None else _checks.positive("sharpness", sharpness)
+        self.anneal = _checks.flag("anneal", anneal)
         self.prior: Any = None
+        self.steps: Any = None
 
     def compute_output_shape(self, votes_shape: Shape) -> Shape:
         return (votes_shape[0], *votes_shape[2:])
@@ -60,45 +66,68 @@ class Dynamic(StoredByName):
         if self.learn_prior:
             shape = (self.num_matrices(votes_shape), votes_shape[2])
             self.prior = self.add_weight(name="prior", shape=shape, initializer="zeros")
+        if self.sharpness is not None and self.anneal:
+            self.steps = self.add_weight(
+                name="steps",
+                shape=(2,),  # those taken, and those over which the sharpness rises
+                initializer="zeros",
+                trainable=False,
+                aggregation="only_first_replica",
+            )
 
-    def call(self, votes: Tensor, mask: Tensor = None) -> Tensor:
-        return self._route(votes, mask)[0]
+    def plan(self, steps: int) -> None:
+        """Have the sharpness rise over this many training steps, unless it has begun to."""
+        if self.steps is not None and not ops.convert_to_numpy(self.steps)[0]:
+            self.steps.assign([0.0, float(_checks.whole("steps", steps))])
+
+    def _sharpness(self, training: bool) -> Any:
+        """Its present value. A call in training is one more step."""
+        if self.steps is None:
+            return self.sharpness
+        taken, planned = ops.unstack(ops.convert_to_tensor(self.steps))
+        if training and self.trainable:
+            taken = taken + 1
+            self.steps.assign(ops.stack([taken, planned]))
+        rise = ops.where(planned > 0, planned, float(_UNPLANNED_RISE))
+        return ops.minimum(taken / rise, 1.0) * self.sharpness
+
+    def call(self, votes: Tensor, mask: Tensor = None, training: bool = False) -> Tensor:
+        return self._route(votes, mask, training)[0]
 
     def couplings(self, votes: Tensor, mask: Tensor = None) -> Tensor:
-        return self._route(votes, mask)[1]
+        return self._route(votes, mask, False)[1]
 
-    def _route(self, votes: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def _route(self, votes: Tensor, mask: Tensor, training: bool) -> tuple[Tensor, Tensor]:
         return dynamic_routing(
             votes,
             iterations=self.iterations,
             activation=self.activation,
             leaky=self.leaky,
             prior=None if self.prior is None else self.per_child(self.prior, votes),
-            sharpness=self.sharpness,
+            sharpness=self._sharpness(training),
             mask=mask,
             softmax=self.softmax,
             return_couplings=True,
         )
 
     def fast_call(self, votes: Votes, training: bool = False) -> Tensor:
-        gains = np.ones(1, "float32")
+        gains = None
         if self.sharpness is not None:
             if votes.mask is not None or votes.children.shape[1] is None:
                 return plain_call(self, votes, training)  # the number of children varies
-            seen = children_seen(votes.children.shape[1], votes.windows)
-            gains = seen * np.float32(self.sharpness / votes.kernel.shape[1])
+            seen = children_seen(votes.children.shape[1], votes.windows) / votes.kernel.shape[1]
+            gains = (seen, ops.cast(self._sharpness(training), self.variable_dtype))
         if self.prior is not None:
             return self._in_ordinary_ops(votes, gains, training)
+        settings = (self.iterations, self.activation, self.leaky, gains)
         return fused_or(
-            lambda children: fused.dynamic(
-                children, self.iterations, self.activation, self.leaky, gains
-            ),
+            lambda children: fused.dynamic(children, *settings),
             lambda: self._in_ordinary_ops(votes, gains, training),
             votes,
             training,
         )
 
-    def _in_ordinary_ops(self, votes: Votes, gains: np.ndarray, training: bool) -> Tensor:
+    def _in_ordinary_ops(self, votes: Votes, gains: fast.Gains, training: bool) -> Tensor:
         prior = None if self.prior is None else ops.convert_to_tensor(self.prior)
         activation = ACTIVATIONS[self.activation]
         settings = fast.Settings(self.iterations, activation, self.leaky, prior, gains, training)

@@ -13,7 +13,9 @@ from keras_capsules.models._effect import routing_effect
 X, Y = separable(40, (20, 19, 3), 4)
 
 
-@pytest.mark.parametrize(("kind", "options"), [("stm", {"sharpness": 8}), ("matrix", {})])
+@pytest.mark.parametrize(
+    ("kind", "options"), [("stm", {"sharpness": 8, "anneal": False}), ("matrix", {})]
+)
 def test_switched_off_is_the_same_model_with_one_iteration(kind, options):
     model, once = tiny_model(kind, **options), tiny_model(kind, routing_iterations=1)
     once.set_weights(model.get_weights())

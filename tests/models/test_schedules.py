@@ -1,7 +1,13 @@
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, compute, normal, numpy, separable, tiny_model
+from helpers import (
+    assert_close,
+    compute,
+    numpy,
+    separable,
+    tiny_model,
+)
 
 import keras_capsules as kc
 from keras_capsules.optimizers import ScheduledAdam, ScheduledMuon
@@ -102,3 +108,26 @@ def test_data_of_unknown_length_trains_without_decay():
     model.fit(((X[:4], Y[:4]) for _ in range(60)), shuffle=False, verbose=0)
     assert float(model.optimizer.rate_factor()) == 1
     assert model.margin == pytest.approx(0.2 + 0.7 * 60 / 2000)
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "direct"])
+def test_the_sharpness_rises_over_half_of_the_first_fit_and_is_saved(algorithm, tmp_path):
+    x, y = separable(16, (20, 19, 3), 4)
+    model, seen = tiny_model("stm", sharpness=4, algorithm=algorithm), []
+    model.compile()
+
+    def note(epoch, logs):
+        model.save(tmp_path / f"{epoch}.keras")
+        seen.append(compute(model, x))
+
+    noting = keras.callbacks.LambdaCallback(on_epoch_end=note)
+    model.fit(x, y, batch_size=8, epochs=4, validation_data=(x, y), callbacks=[noting], verbose=0)
+    for epoch, sharpness in ((0, 2), (1, 4), (3, 4)):
+        weights = keras.saving.load_model(tmp_path / f"{epoch}.keras").get_weights()
+        fixed = tiny_model("stm", sharpness=sharpness, anneal=False)
+        fixed.set_weights(
+            [w for w, v in zip(weights, model.weights, strict=True) if v.name != "steps"]
+        )
+        assert_close(compute(fixed, x), seen[epoch])
+    model.fit(x, y, batch_size=8, epochs=20, verbose=0)
+    assert numpy(model.get_layer("class_capsules").routing.steps).tolist() == [48, 4]

@@ -99,7 +99,7 @@ AROUND = {
         lambda **k: layers.PrimaryCapsule(
             3, 16, 3, padding="same", **{"algorithm": "transform", **k}
         ),
-        (5, 19, 11, 16),
+        (23, 19, 11, 16),
         5e-5,
     ),
 }

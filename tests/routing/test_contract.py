@@ -32,7 +32,7 @@ MATRIX = {
 LAYERS = VECTOR | MATRIX
 ROUTINGS = {
     "Dynamic": (
-        lambda: routing.Dynamic(iterations=2, leaky=True, learn_prior=True, sharpness=0.3),
+        lambda: routing.Dynamic(iterations=2, leaky=True, learn_prior=True, sharpness=90),
         VECTOR,
     ),
     "EM": (lambda: routing.EM(iterations=2, temperature=8), MATRIX),

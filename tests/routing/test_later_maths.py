@@ -53,7 +53,7 @@ def variational(x, kernel, beta_u, beta_a):
 
 
 CASES = {
-    "sharp": (lambda: routing.Dynamic(sharpness=0.7), False, sharp),
+    "sharp": (lambda: routing.Dynamic(sharpness=0.7, anneal=False), False, sharp),
     "self-attention": (routing.SelfAttention, False, self_attention),
     "inverted vectors": (lambda: routing.InvertedAttention(iterations=3), False, inverted),
     "inverted matrices": (lambda: routing.InvertedAttention(iterations=3), True, inverted),
@@ -118,7 +118,10 @@ def test_with_a_sharpness_the_couplings_do_not_depend_on_the_number_of_children(
 
 
 def test_a_sharpness_does_not_count_padding():
-    layer, x = layers.SharedCapsule(3, 5, num_shared_matrices=1, sharpness=2), normal(4, 9, 4)
+    layer, x = (
+        layers.SharedCapsule(3, 5, num_shared_matrices=1, sharpness=2, anneal=False),
+        normal(4, 9, 4),
+    )
     layer(keras.Input((None, 4)))
     mask = np.tile(np.arange(9) < 5, (4, 1))
     assert_close(layer(x, mask=mask), numpy(layer(x[:, :5])))

@@ -9,16 +9,23 @@ from keras import ops
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _em, _inverted, _variational
 from keras_capsules.ops._windows import children_seen
+from keras_capsules.ops.fast._dynamic import Gains
 from keras_capsules.ops.fast.fused._route import Children, Method, route
 from keras_capsules.ops.fast.fused._squash import squashed
 from keras_capsules.ops.fast.fused._updates import Parent
 
 
 def dynamic(
-    children: Children, iterations: int, activation: str | None, leaky: bool, gains: np.ndarray
+    children: Children, iterations: int, activation: str | None, leaky: bool, gains: Gains
 ) -> Tensor:
-    constants = np.tile(gains[:, None], (iterations, 1, 1))
-    method = Method(formula=_dynamic, options=(activation,), constants=constants, leaky=leaky)
+    by_window, sharpness = gains or (np.ones(1), 1.0)
+    method = Method(
+        formula=_dynamic,
+        options=(activation,),
+        constants=np.tile(by_window[:, None], (iterations, 1, 1)),
+        weights=ops.ones((children.kernel.shape[1], 1), "float32") * sharpness,
+        leaky=leaky,
+    )
     return route(children, method)
 
 
@@ -26,7 +33,7 @@ def _dynamic(ops: Any, parent: Parent, last: bool, activation: str | None) -> li
     pose = squashed(ops, parent.found, activation)
     if last:
         return pose
-    pose = [parent.constants[0] * x for x in pose]
+    pose = [parent.constants[0] * parent.weights[0] * x for x in pose]
     return [a + b for a, b in zip(pose, parent.given, strict=True)] if parent.given else pose
 
 

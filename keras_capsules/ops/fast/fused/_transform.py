@@ -3,6 +3,7 @@
 Between the transforms, arrays are *points*: `(row points, column points, tiles, channels)`.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,13 +13,14 @@ from keras import ops
 from keras_capsules._backend import Tensor
 from keras_capsules.ops.fast._bilinear import Axis
 from keras_capsules.ops.fast.fused import _bridge
-from keras_capsules.ops.fast.fused._running import Stage, kernel, lanes
+from keras_capsules.ops.fast.fused._running import Stage, kernel, lanes, thread_count
 
 if TYPE_CHECKING:
     from keras_capsules.ops.fast.fused._code import Code
 
 _Matrix = tuple[tuple[float, ...], ...]
 _BUFFER = 4096  # vectors on a thread's stack
+_CACHED_FLOATS = 2**17  # for each thread
 _LONGEST_RUN = 8  # vectors along the channels in one task
 
 
@@ -46,41 +48,50 @@ def convolve(x: Tensor, weights: Tensor, axes: list[Axis], plain: Callable[..., 
     taps = tuple(side(a.form.kernel, 1, 0, 0) for a in axes)
     points, tiles = [len(a.form.input) for a in axes], axes[0].tiles * axes[1].tiles
     channels, filters = weights.shape[2:]
-    of_x, of_y = ((*points, None, tiles, size) for size in (channels, filters))
+    # A few samples at a time keep the points in the cache, unless the weights would not fit either.
+    sample = math.prod(points) * tiles * (channels + filters)
+    count = max(thread_count() * max(_CACHED_FLOATS // sample, 1), filters // (2 * tiles))
+    of_x, of_y = ((*points, count, tiles, size) for size in (channels, filters))
+    of_w, of_turned = ((*points, a, 1, b) for a, b in ((channels, filters), (filters, channels)))
 
-    def by_channel(weights: np.ndarray) -> np.ndarray:
-        return weights.transpose(2, 0, 1, 3)  # as a batch of grids
+    def parts(grids: list[Any], spaces: list[Any]) -> Iterator[list[Any]]:
+        for start in range(0, len(grids[0]), count):
+            own = [grid[start : start + count] for grid in grids]
+            yield own + [space[:, :, : len(own[0])] for space in spaces]
 
-    def stages(x: Any, weights: Any, y: Any, x_at: Any, y_at: Any, w_at: Any) -> Iterator[Stage]:
-        yield _transformed(inputs, x, x_at)
-        yield _transformed(taps, by_channel(weights), w_at)
-        yield _product(_flat(x_at), _flat(w_at), _flat(y_at))
-        yield _transformed(outputs, y, y_at, back=True)
+    def stages(xs: Any, weights: Any, ys: Any, w_at: Any, *spaces: Any) -> Iterator[Stage]:
+        yield _transformed(taps, _as_grids(weights), w_at)
+        for x, y, x_at, y_at in parts([xs, ys], list(spaces)):
+            yield _transformed(inputs, x, x_at)
+            yield _product(_flat(x_at), _flat(w_at), _flat(y_at))
+            yield _transformed(outputs, y, y_at, back=True)
 
-    def stages_back(d_y: Any, x_at: Any, turned: Any, *rest: Any) -> Iterator[Stage]:
-        d_x, d_weights, d_x_at, d_y_at, w_at = rest
-        d_w_at = w_at.reshape(*points, channels, 1, filters)
-        yield _transformed(outputs, d_y, d_y_at)
-        yield _transformed(taps, by_channel(turned), w_at)
-        yield _product(_flat(d_y_at), _flat(w_at), _flat(d_x_at))
-        yield _transformed(inputs, d_x, d_x_at, back=True, add=True)
-        yield _product(_flat(x_at).swapaxes(1, 2), _flat(d_y_at), _flat(d_w_at))
-        yield _transformed(taps, by_channel(d_weights), d_w_at, back=True)
+    def stages_back(xs: Any, d_ys: Any, turned: Any, d_xs: Any, *rest: Any) -> Iterator[Stage]:
+        d_weights, w_at, d_w_at, *spaces = rest
+        yield _transformed(taps, _as_grids(turned), w_at)
+        for index, (x, d_y, d_x, x_at, d_y_at) in enumerate(parts([xs, d_ys, d_xs], spaces)):
+            yield _transformed(inputs, x, x_at)
+            yield _transformed(outputs, d_y, d_y_at)
+            yield _product(_flat(x_at).swapaxes(1, 2), _flat(d_y_at), _flat(d_w_at), add=index > 0)
+            yield _product(_flat(d_y_at), _flat(w_at), _flat(x_at))
+            yield _transformed(inputs, d_x, x_at, back=True, add=True)
+        if len(xs):
+            yield _transformed(taps, _as_grids(d_weights), d_w_at, back=True)
 
     def forward(x: Tensor, weights: Tensor) -> Any:
-        shapes = [(None, *(a.outputs for a in axes), filters), of_x, of_y]
-        y, x_at, *_ = _bridge.call(stages, [x, weights], [*shapes, (*points, channels, 1, filters)])
-
         def backward(d_y: Tensor) -> list[Tensor]:
-            shapes = [(None, *x.shape[1:]), tuple(weights.shape), of_x, of_y]
-            shapes.append((*points, filters, 1, channels))
-            given = [d_y, x_at, ops.swapaxes(weights, 2, 3)]
-            d_x, d_weights = _bridge.call(stages_back, given, shapes, zeros=1)[:2]
-            return [d_x, d_weights]
+            shapes = [(None, *x.shape[1:]), tuple(weights.shape), of_turned, of_w, of_x, of_y]
+            given = [x, d_y, ops.swapaxes(weights, 2, 3)]
+            return _bridge.call(stages_back, given, shapes, zeros=2)[:2]
 
-        return [y], backward
+        shapes = [(None, *(a.outputs for a in axes), filters), of_w, of_x, of_y]
+        return _bridge.call(stages, [x, weights], shapes)[:1], backward
 
     return _bridge.differentiable(forward, lambda *both: [plain(*both)], [x, weights])[0]
+
+
+def _as_grids(weights: np.ndarray) -> np.ndarray:
+    return weights.transpose(2, 0, 1, 3)
 
 
 def _flat(points: np.ndarray) -> np.ndarray:
@@ -148,21 +159,22 @@ def _transform(
                         target.store(target.vector() + value if add else value)
 
 
-def _product(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> Stage:
-    """`out = a @ b`, in blocks whose sums fill three quarters of the registers."""
+def _product(a: np.ndarray, b: np.ndarray, out: np.ndarray, add: bool = False) -> Stage:
+    """`out = a @ b` or `+=`, in blocks whose sums fill three quarters of the registers."""
     width = _divisor(b.shape[2] // lanes(), lanes() // 4)
     runs = (b.shape[2] // (width * lanes()), width * lanes())
     b, out = (array.reshape(*array.shape[:2], *runs) for array in (b, out))
-    return _multiply(min(3 * lanes() // 2 // width, 8), width, a, b, out)
+    return _multiply(min(3 * lanes() // 2 // width, 8), width, add, a, b, out)
 
 
 @kernel
-def _multiply(code: "Code", height: int, width: int, a: Any, b: Any, out: Any) -> None:
+def _multiply(code: "Code", height: int, width: int, add: bool, a: Any, b: Any, out: Any) -> None:
     count = a.shape[1]
     for point, run in code.tasks(a.shape[0], b.shape[2]):
         for block in code.range((count + height - 1) // height):
             rows = [code.lesser(block * height + r, count - 1) for r in range(height)]
-            totals = [code.variables([0.0] * width) for _ in rows]
+            starts = (out[point, row, run].vectors(width) if add else [0.0] * width for row in rows)
+            totals = [code.variables(start) for start in starts]
             for k in code.range(a.shape[2]):
                 values = b[point, k, run].vectors(width)
                 for row, total in zip(rows, totals, strict=True):
