@@ -37,7 +37,7 @@ compare("Transform convolution", *forms, features, features)
 
 children = tf.random.normal((128, 6, 6, 32, 8), stddev=0.2)
 flat = tf.reshape(children, (128, -1, 8))
-compare("Factored routing", layers.DenseCapsule(10, 16), textbook.Routing(10, 16), children, flat)
+compare("Dense routing", layers.DenseCapsule(10, 16), textbook.Routing(10, 16), children, flat)
 shared = layers.SharedCapsule(10, 16)
 shared.build(children.shape)
 plain = textbook.Routing(10, 16, np.repeat(shared.regions.ravel(), 32))

@@ -2,6 +2,7 @@
 
 Every contender has the same convolutions, about 100,000 weights above them, no decoder and no L2,
 and takes the same steps. Each row runs in a process of its own, so that its memory is its own.
+The timings come first, and need an idle machine.
 """
 
 import argparse
@@ -31,6 +32,7 @@ import keras_capsules as kc
 from keras_capsules import layers, losses, routing
 
 BATCH, STEM_FILTERS, HEAD_WEIGHTS, FEW_IMAGES = 64, 16, 100_000, 500
+TIMED_STEPS = 60
 # Each one's peak learning rate: the default of the built-in network that uses it.
 CONTENDERS = {
     "no routing": 5e-3,
@@ -38,7 +40,7 @@ CONTENDERS = {
     "self-attention": 3e-3,
     "inverted attention": 5e-3,
     "EM": 3e-2,
-    "variational Bayes": 2e-2,
+    "variational Bayes": 3e-3,
     "CNN": 1e-2,
 }
 TASKS = ("SVHN", "few images", "overlap", "affine")
@@ -46,7 +48,7 @@ TASKS = ("SVHN", "few images", "overlap", "affine")
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--svhn", default="svhn_cropped")
 parser.add_argument("--mnist", default="mnist")
-parser.add_argument("--steps", type=int, default=300, help="for each task")
+parser.add_argument("--steps", type=int, default=250, help="for each task")
 parser.add_argument("--seeds", type=int, default=3)
 parser.add_argument("--test-images", type=int, default=2000, help="the most, for each task")
 parser.add_argument("--output", type=Path, default=Path("runs/routings.json"))
@@ -76,10 +78,12 @@ def head(name: str, x: Any, classes: int, several: bool) -> Any:
         return scored(keras.layers.Dense(classes)(keras.layers.Flatten()(x)), several)
     if name in ("EM", "variational Bayes"):
         types = round(HEAD_WEIGHTS / (17 * channels + 16 * classes * math.prod(grid)))
-        how = routing.EM() if name == "EM" else routing.VariationalBayes()
-        x = layers.ConvMatrixCapsule(classes, grid, routing=how)(
-            layers.PrimaryMatrixCapsule(types)(x)
-        )
+        own: dict[str, Any] = {"routing": routing.EM()}
+        if name != "EM":  # with the small matrices of its own network
+            limit = math.sqrt(6 / (16 * (types + classes)))
+            start = keras.initializers.RandomUniform(-limit, limit)
+            own = {"routing": routing.VariationalBayes(), "kernel_initializer": start}
+        x = layers.ConvMatrixCapsule(classes, grid, **own)(layers.PrimaryMatrixCapsule(types)(x))
         return x[:, 0, 0, :, 16], x[:, 0, 0, :, :16]
     how = {
         "no routing": routing.Dynamic(iterations=1, activation="e_squash"),
@@ -151,18 +155,27 @@ def measure(name: str, args: argparse.Namespace, seed: int) -> dict[str, Any]:
     for task in TASKS:
         x, y, test, truth, classes = task_data(task, args, seed)
         keras.utils.set_random_seed(seed)
-        model, clock = build(name, x.shape[1:], classes, y.ndim == 2, args.steps), Clock()
-        model.fit(x, y, batch_size=BATCH, shuffle=False, verbose=0, callbacks=[clock])
+        model = build(name, x.shape[1:], classes, y.ndim == 2, args.steps)
+        model.fit(x, y, batch_size=BATCH, shuffle=False, verbose=0)
         ranked = np.argsort(-model.predict(test, BATCH, verbose=0), axis=1)
         right = (
             ranked[:, 0] == truth if y.ndim == 1 else np.take_along_axis(truth, ranked[:, :2], 1)
         )
         row[task] = 100 * float(right.mean())
-        if task == "SVHN":
-            row["parameters"] = model.count_params()
-            row["images/s"] = BATCH / float(np.median(np.diff(clock.stamps)))
-            row["peak GB"] = peak_gigabytes()
     return row
+
+
+def cost(name: str) -> dict[str, Any]:
+    """Of training on images of SVHN's size."""
+    model, clock, rng = (
+        build(name, (32, 32, 3), 10, False, TIMED_STEPS),
+        Clock(),
+        np.random.default_rng(0),
+    )
+    x = rng.integers(256, size=(TIMED_STEPS * BATCH, 32, 32, 3), dtype="uint8")
+    model.fit(x, np.arange(len(x)) % 10, batch_size=BATCH, verbose=0, callbacks=[clock])
+    rate = BATCH / float(np.median(np.diff(clock.stamps)))
+    return {"parameters": model.count_params(), "images/s": rate, "peak GB": peak_gigabytes()}
 
 
 def peak_gigabytes() -> float:
@@ -176,7 +189,7 @@ def peak_gigabytes() -> float:
 
 def in_own_process(*arguments: Any) -> dict[str, Any]:
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, *arguments).result()
+        return pool.submit(*arguments).result()
 
 
 def main() -> None:
@@ -184,16 +197,17 @@ def main() -> None:
     if args.steps < 2 or args.seeds < 1:
         parser.error("--steps must be at least 2, and --seeds at least 1")
     results, rows = Results(args), {name: [] for name in CONTENDERS}
+    costs = {n: results.row(f"cost of {n}", partial(in_own_process, cost, n)) for n in CONTENDERS}
     for seed in range(args.seeds):
         for name, own in rows.items():
-            own.append(results.row(name, partial(in_own_process, name, args, seed), seed))
+            own.append(results.row(name, partial(in_own_process, measure, name, args, seed), seed))
             print(f"{name}, seed {seed}: {own[-1]['seconds']} s", file=sys.stderr, flush=True)
     print(f"| | {' | '.join(TASKS)} | Parameters | Images/s | Peak GB |\n|{' --- |' * 8}")
     for name, own in rows.items():
         values = {key: np.array([row[key] for row in own]) for key in own[0]}
         cells = [f"{values[task].mean():.1f} ± {values[task].std():.1f}" for task in TASKS]
-        cells += [f"{np.median(values[key]):,.0f}" for key in ("parameters", "images/s")]
-        print(f"| {name} | {' | '.join(cells)} | {np.median(values['peak GB']):.1f} |")
+        cells += [f"{costs[name][key]:,.0f}" for key in ("parameters", "images/s")]
+        print(f"| {name} | {' | '.join(cells)} | {costs[name]['peak GB']:.1f} |")
 
 
 if __name__ == "__main__":

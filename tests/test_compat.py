@@ -120,3 +120,36 @@ def test_a_builder_downloads_while_requests_stays_untouched(offline_tfds, tmp_pa
             server.shutdown()
     assert file.read_bytes() == b"pixels"
     assert untouched == [True, True]
+
+
+def test_which_graph_is_being_traced_and_pausing_every_tape(tmp_path):
+    import tensorflow as tf
+
+    seen = []
+
+    def note(x):
+        if tf.inside_function():
+            seen.append((_compat.in_keras_step(), _compat.is_saving_model()))
+        return x
+
+    model, x = (
+        keras.Sequential([keras.Input((2,)), keras.layers.Lambda(note, (2,))]),
+        tf.ones((1, 2)),
+    )
+    model.compile(loss="mse")
+    module = tf.Module()
+    module.call = tf.function(note, [tf.TensorSpec((1, 2))])
+    for act, expected in [
+        (lambda: model.predict(x, verbose=0), (True, False)),
+        (lambda: model.evaluate(x, x, verbose=0), (True, False)),
+        (lambda: tf.function(note)(x), (False, False)),
+        (lambda: tf.saved_model.save(module, str(tmp_path)), (False, True)),
+    ]:
+        seen.clear()
+        act()
+        assert seen[-1] == expected
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        with _compat.unrecorded():
+            y = x * 2
+    assert tape.gradient(y, x) is None

@@ -86,7 +86,8 @@ def test_robustness_scores_every_set(digits, monkeypatch):
 
 def test_the_comparison_prints_a_row_from_all_tasks(digits, monkeypatch, capsys):
     monkeypatch.setattr(compare_routings, "CONTENDERS", {"CNN": 1e-2})
-    monkeypatch.setattr(compare_routings, "in_own_process", compare_routings.measure)
+    monkeypatch.setattr(compare_routings, "in_own_process", lambda function, *a: function(*a))
+    monkeypatch.setattr(compare_routings, "TIMED_STEPS", 3)
     options = [f"--{name}={digits}" for name in ("svhn", "mnist")]
     options += [f"--output={digits.with_name('rows.json')}", "--steps=2", "--seeds=1"]
     monkeypatch.setattr(sys, "argv", ["", *options, "--test-images=4"])

@@ -63,7 +63,7 @@ class VariationalCapsNet(CapsuleClassifier):
             pretrained=[] if isinstance(stem, str) else [stem],
             pixel_scale=scale,
             reconstruction_weight=0,
-            default_learning_rate=2e-2 if isinstance(stem, str) else 1e-3,
+            default_learning_rate=3e-3 if isinstance(stem, str) else 1e-3,
             **kwargs,
         )
         _arguments.keep(self, given)

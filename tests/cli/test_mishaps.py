@@ -3,12 +3,13 @@
 import io
 import json
 import os
+import re
 import sys
 
 import numpy as np
 import own_code
 import pytest
-from helpers import save_npz
+from helpers import ROOT, save_npz
 from PIL import Image
 
 from _keras_capsules_cli import main
@@ -63,6 +64,19 @@ def test_only_training_turns_onednn_on(cli, monkeypatch, tmp_path, command, expe
     os.environ.pop("TF_ENABLE_ONEDNN_OPTS", None)
     cli(command, tmp_path / "missing", status=1)
     assert os.environ.get("TF_ENABLE_ONEDNN_OPTS") == expected
+
+
+def test_the_scripts_that_train_set_what_the_commands_do_before_tensorflow_loads():
+    scripts = [*ROOT.glob("examples/*.py"), *ROOT.glob("tuning/*.py")]
+    texts = {path.name: path.read_text("utf-8") for path in scripts}
+    training = {
+        name: text for name, text in texts.items() if re.search(r"\.(fit|train|search)\(", text)
+    }
+    assert len(training) >= 9
+    for name, text in training.items():
+        start = re.split(r"^(?:import|from) (?:keras|tensorflow|experiment)", text, flags=re.M)[0]
+        assert '"TF_CPU_ALLOCATOR_USE_BFC", "true"' in start, name
+        assert '"TF_ENABLE_ONEDNN_OPTS", "1"' in start, name
 
 
 def test_resuming_needs_data_or_a_run_and_heeds_the_recipe(cli, tmp_path, no_export):
