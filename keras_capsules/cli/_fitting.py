@@ -51,7 +51,8 @@ def _settings(args: Namespace, plan: Path | None = None) -> tuple[Recipe, Any, d
         **named.get("arguments", {}),
         **dict(args.set or []),
     }
-    recipe = Recipe(**{**stored, **named, **options, "arguments": arguments})
+    edition = {"defaults": stored["defaults"]} if stored else {}  # a run keeps its own
+    recipe = Recipe(**{**stored, **named, **edition, **options, "arguments": arguments})
     file, _, function = recipe.model.rpartition(":")
     for imported in args.imports:  # a stored label counts only for a file that the user named
         if build is None and imported.name == file:

@@ -4,6 +4,7 @@ import pytest
 from helpers import (
     assert_close,
     compute,
+    normal,
     numpy,
     separable,
     tiny_model,

@@ -152,14 +152,24 @@ def test_older_processors_give_the_same_answers(processor, monkeypatch):
 @pytest.mark.parametrize("seed", [1, 4, 8])
 def test_threads_follow_tensorflow_and_change_no_bit(seed, monkeypatch):
     make, x = random_case(seed)
-    layer, results = make(), []
-    for threads in (1, 5):
+    layer, results, x = make(), [], np.resize(x, (30, *x.shape[1:]))
+    for threads in (1, 2, 5):
         monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", str(threads))
         assert _running.thread_count() == threads
         results.append(value_and_gradients(layer, x, training=True))
     assert any(thread.name.startswith("keras_capsules") for thread in threading.enumerate())
-    for alone, shared in zip(*results, strict=True):
-        np.testing.assert_array_equal(alone, shared)
+    for alone, *shared in zip(*results, strict=True):
+        np.testing.assert_array_equal([alone, alone], shared)
+
+
+@pytest.mark.parametrize("batch", [0, 2, 23])
+def test_threads_share_a_convolution(batch, monkeypatch):
+    make, shape, _ = AROUND["tiled transform"]
+    layer, x = make(activation=None), normal(batch, *shape[1:])
+    alone = value_and_gradients(layer, x, training=True)
+    monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", "3")
+    for actual, expected in zip(value_and_gradients(layer, x, training=True), alone, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=2e-5 * np.abs(expected).max(initial=0))
 
 
 @pytest.mark.parametrize("name", ["tiled transform", "attention", "squash", 1, 3])

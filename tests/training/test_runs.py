@@ -174,7 +174,7 @@ def test_named_recipes_are_not_shared():
         before = dataclasses.asdict(training.load_recipe(name))
         training.load_recipe(name).arguments["stem"] = "pooled"
         assert dataclasses.asdict(training.load_recipe(name)) == before
-    assert training.load_recipe("paper-capsnet").arguments == {"stem": "paper"}
+    assert training.load_recipe("paper-capsnet").arguments == {"stem": "paper", "sharpness": None}
 
 
 def test_bad_recipes_are_named():

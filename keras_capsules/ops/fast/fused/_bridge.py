@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_capsules import _compat
 from keras_capsules._backend import Tensor, is_exporting, on_cpu, tensorflow
-from keras_capsules.ops.fast.fused._running import Program, Stage
+from keras_capsules.ops.fast.fused._running import Apart, Program, Stage
 
 Tensors = Sequence[Tensor]
 
@@ -31,7 +31,7 @@ def applies(training: bool, *tensors: Tensor) -> bool:
 
 
 def call(
-    stages: Callable[..., Iterable[Stage]],
+    stages: Callable[..., Iterable[Stage | Apart]],
     inputs: Tensors,
     shapes: Sequence[Any],
     zeros: int = 0,

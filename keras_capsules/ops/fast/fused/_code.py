@@ -173,13 +173,13 @@ class Code:
         for number in range(2, 2**31):
             yield Value(self, self.builder.load(self.builder.gep(self._words, [INTEGER(number)])))
 
-    def call_each(self) -> None:
-        """Read the words as a count, and that many pairs of a kernel and where its words start."""
-        builder, words = self.builder, Place(self, self._words)
+    def call_each(self, as_tasks: bool) -> None:
+        """Read the arguments as a count, then pairs of a kernel and where its words start."""
+        builder, count = self.builder, next(self.words())
         kind = builder.function.function_type.as_pointer()
-        for stage in self.range(words.index()):
+        for (stage,) in self.tasks(count) if as_tasks else ((n,) for n in self.range(count)):
             address, start = (
-                builder.load(builder.gep(self._words, [(2 * stage + n).raw])) for n in (1, 2)
+                builder.load(builder.gep(self._words, [(2 * stage + n).raw])) for n in (3, 4)
             )
             builder.call(builder.inttoptr(address, kind), [builder.gep(self._words, [start])])
 

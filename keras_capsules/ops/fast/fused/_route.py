@@ -24,7 +24,7 @@ from keras_capsules.ops._windows import Windows
 from keras_capsules.ops.fast.fused import _bridge, _pass_gradients, _passes, _unfused, _updates
 from keras_capsules.ops.fast.fused._bridge import Tensors
 from keras_capsules.ops.fast.fused._graph import Graph
-from keras_capsules.ops.fast.fused._running import Stage, lanes, thread_count
+from keras_capsules.ops.fast.fused._running import Apart, Stage, lanes, thread_count
 
 LARGEST_MATRIX = 512  # entries, as a product with one is unrolled
 _POOLED_FROM = 4  # children for each matrix
@@ -161,49 +161,72 @@ class _Passes:
         uniform = np.repeat(self.graph.shares[:, None, :, None], lanes(), axis=3)
         return [np.broadcast_to(uniform, (*shares.shape[1:4], *uniform.shape[2:])), *shares]
 
-    def _forward(self, *arrays: np.ndarray) -> Iterator[Stage]:
+    def _forward(self, *arrays: np.ndarray) -> list[Stage | Apart]:
         layer, weights, (result, (found, given), shares) = self._unpack(arrays)
         shares, graph = self._with_uniform(shares), self.graph
-        for step, formula in enumerate(self.formulas):
-            if step:
-                logits = _passes.distances if self.gaussian else _passes.agreements
-                yield logits(layer, given[step], shares[step])
-                yield _passes.softmax(graph.leaky, graph.groups, graph.edges, shares[step])
-            gather = _passes.moments if self.gaussian else _passes.sums
-            yield gather(layer, shares[step], found[step])
-            known = [found[step], given[step], weights, self.constants[step]]
-            yield _updates.update(formula, known, result if formula.last else given[step + 1])
 
-    def _backward(self, *arrays: np.ndarray) -> Iterator[Stage]:
+        def chain(own: slice) -> Iterator[Stage]:
+            part = _some_tiles(layer, own)
+            for step, formula in enumerate(self.formulas):
+                edges, start, sums = shares[step][own], given[step, own], found[step, own]
+                if step:
+                    logits = _passes.distances if self.gaussian else _passes.agreements
+                    yield logits(part, start, edges)
+                    yield _passes.softmax(graph.leaky, graph.groups, graph.edges, edges)
+                yield (_passes.moments if self.gaussian else _passes.sums)(part, edges, sums)
+                out = result[own] if formula.last else given[step + 1, own]
+                yield _updates.update(formula, [sums, start, weights, self.constants[step]], out)
+
+        return _by_tiles(chain, len(result))
+
+    def _backward(self, *arrays: np.ndarray) -> list[Stage | Apart]:
         layer, weights, ((found, given), shares, upstream, *rest) = self._unpack(arrays)
         d_poses, d_matrices, d_weights, *d_active, (slopes, d_given), d_edges = rest
         shares, graph, back = self._with_uniform(shares), self.graph, _pass_gradients
         tables = [graph.groups, graph.edges, graph.children]
-        active = [layer[2], *d_active] if self.gaussian else []
-        uses = []
-        for step, formula in reversed(list(enumerate(self.formulas))):
-            known = [found[step], given[step], weights, self.constants[step]]
-            d_out = upstream if formula.last else d_given[step + 1]
-            yield _updates.update_gradients(
-                formula, known, d_out, slopes[step], d_given[step], d_weights
-            )
-            uses.append([shares[step], slopes[step], found[step]])
-            if not step and not self.gaussian:
-                break
-            d = d_edges[step - 1]
-            if self.gaussian:
-                yield back.quadratics(layer, slopes[step], found[step], d)
-            else:
-                yield _passes.agreements(layer, slopes[step], d)
-            yield back.softmax(tables, shares[step], active, not step, d)
-            if step:
+
+        def chain(own: slice) -> Iterator[Stage]:
+            part = _some_tiles(layer, own)
+            active = [part[2], d_active[0][own]] if self.gaussian else []
+            for step, formula in reversed(list(enumerate(self.formulas))):
+                sums, start, slope, d_start = (
+                    x[step, own] for x in (found, given, slopes, d_given)
+                )
+                d_out = upstream[own] if formula.last else d_given[step + 1, own]
+                known = [sums, start, weights, self.constants[step]]
+                yield _updates.update_gradients(
+                    formula, known, d_out, slope, d_start, d_weights[own]
+                )
+                if not step and not self.gaussian:
+                    return
+                d = d_edges[step - 1, own]
                 if self.gaussian:
-                    yield back.distances(layer, d, given[step], d_given[step])
+                    yield back.quadratics(part, slope, sums, d)
                 else:
-                    yield _passes.sums(layer, d, d_given[step], True)
-                uses.append([d, given[step], None])
+                    yield _passes.agreements(part, slope, d)
+                yield back.softmax(tables, shares[step][own], active, not step, d)
+                if step and self.gaussian:
+                    yield back.distances(part, d, start, d_start)
+                elif step:
+                    yield _passes.sums(part, d, d_start, True)
+
+        uses = [[shares[step], slopes[step], found[step]] for step in range(self.count)]
+        uses += [[d_edges[step - 1], given[step], None] for step in range(1, self.count)]
         add = back.matrix_votes
         if self.form.rows == 1 and not self.gaussian:
             shared = self._slots >= _POOLED_FROM * len(graph.runs)
             add = back.pooled_votes if shared else back.vector_votes
-        yield add(layer, graph.parts(thread_count()), uses, d_poses, d_matrices)
+        last = add(layer, graph.parts(thread_count()), uses, d_poses, d_matrices)
+        return [*_by_tiles(chain, len(upstream)), last]
+
+
+def _some_tiles(layer: list[Any], own: slice) -> list[Any]:
+    form, poses, activations, *rest = layer
+    return [form, poses[own], None if activations is None else activations[own], *rest]
+
+
+def _by_tiles(chain: Callable[[slice], Iterator[Stage]], tiles: int) -> list[Stage | Apart]:
+    """Whole tiles for each thread if they divide evenly. Otherwise the threads share each stage."""
+    if tiles % thread_count():
+        return list(chain(slice(None)))
+    return [Apart([chain(slice(tile, tile + 1)) for tile in range(tiles)])]

@@ -26,6 +26,15 @@ class Stage(NamedTuple):
     arrays: list[np.ndarray]
 
 
+class Apart(NamedTuple):
+    """Chains of stages that have nothing to do with each other.
+
+    One thread takes a whole chain, whose data then need not travel between the cores' caches.
+    """
+
+    chains: list[Iterable[Stage]]
+
+
 class _ArrayKind(NamedTuple):
     rank: int
     floating: bool
@@ -97,28 +106,43 @@ class Program:
     Each of `arrays` must be a view of an array of its own, by which the stages' views are known.
     """
 
-    def __init__(self, stages: Iterable[Stage], arrays: Sequence[np.ndarray]) -> None:
-        listed, numbers = list(stages), {id(array.base): n for n, array in enumerate(arrays)}
-        words, moving = [len(listed)] + [0, 0] * len(listed), []
+    def __init__(self, stages: Iterable[Stage | Apart], arrays: Sequence[np.ndarray]) -> None:
+        words: list[int] = []
+        moving = []
+        numbers = {id(array.base): number for number, array in enumerate(arrays)}
         self._tables = []  # the arrays that stay, and must live as long as their addresses
-        for index, stage in enumerate(listed):
-            words[2 * index + 1 : 2 * index + 3] = stage.address, len(words)
-            words += [0, 0]
-            for array in stage.arrays:
-                start, number = 0, numbers.get(id(array.base))
-                if number is None:
-                    if any(np.may_share_memory(array, other) for other in arrays):
-                        raise RuntimeError("A kernel's argument has lost track of its tensor.")
-                    self._tables.append(array)
-                else:
-                    start = arrays[number].ctypes.data
-                    moving.append((len(words), number))
-                strides = (stride // array.itemsize for stride in array.strides)
-                words += [array.ctypes.data - start, *array.shape, *strides]
-        self._words, (self._places, self._numbers) = np.array(words, "int64"), np.transpose(moving)
-        with _compiling:
-            address, _ = _compiled(_each_stage, (), target())
-        self._start = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+
+        def write(part: Any) -> int:
+            """Add the words of a stage or a list of them. Returns the code that reads them."""
+            start = len(words)
+            words.extend([0, 0])
+            if isinstance(part, Stage):
+                for array in part.arrays:
+                    write_array(array)
+                return part.address
+            members = list(part.chains if isinstance(part, Apart) else part)
+            words.extend([len(members)] + [0, 0] * len(members))
+            for index, member in enumerate(members):
+                words[start + 2 * index + 4] = len(words) - start
+                words[start + 2 * index + 3] = write(member)
+            with _compiling:
+                return int(_compiled(_call_each, (isinstance(part, Apart),), target())[0])
+
+        def write_array(array: np.ndarray) -> None:
+            start, number = 0, numbers.get(id(array.base))
+            if number is not None:
+                start = arrays[number].ctypes.data
+                moving.append((len(words), number))
+            elif any(np.may_share_memory(array, other) for other in arrays):
+                raise RuntimeError("A kernel's argument has lost track of its tensor.")
+            else:
+                self._tables.append(array)
+            strides = (stride // array.itemsize for stride in array.strides)
+            words.extend([array.ctypes.data - start, *array.shape, *strides])
+
+        self._start = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(write(stages))
+        self._words = np.array(words, "int64")
+        self._places, self._numbers = np.array(moving, "int64").reshape(-1, 2).T
 
     def run(self, arrays: Sequence[np.ndarray]) -> None:
         words, helpers = self._words.copy(), thread_count() - 1
@@ -134,8 +158,8 @@ class Program:
             future.cancel()
 
 
-def _each_stage(code: Any) -> None:
-    code.call_each()
+def _call_each(code: Any, as_tasks: bool) -> None:
+    code.call_each(as_tasks)
 
 
 @functools.cache

@@ -13,14 +13,15 @@ from keras import ops
 from keras_capsules._backend import Tensor
 from keras_capsules.ops.fast._bilinear import Axis
 from keras_capsules.ops.fast.fused import _bridge
-from keras_capsules.ops.fast.fused._running import Stage, kernel, lanes, thread_count
+from keras_capsules.ops.fast.fused._running import Apart, Stage, kernel, lanes, thread_count
 
 if TYPE_CHECKING:
     from keras_capsules.ops.fast.fused._code import Code
 
 _Matrix = tuple[tuple[float, ...], ...]
 _BUFFER = 4096  # vectors on a thread's stack
-_CACHED_FLOATS = 2**17  # for each thread
+_CACHED_FLOATS = 2**17
+_LARGEST_PRIVATE_WEIGHTS = 2**20
 _LONGEST_RUN = 8  # vectors along the channels in one task
 
 
@@ -48,41 +49,62 @@ def convolve(x: Tensor, weights: Tensor, axes: list[Axis], plain: Callable[..., 
     taps = tuple(side(a.form.kernel, 1, 0, 0) for a in axes)
     points, tiles = [len(a.form.input) for a in axes], axes[0].tiles * axes[1].tiles
     channels, filters = weights.shape[2:]
-    # A few samples at a time keep the points in the cache, unless the weights would not fit either.
-    sample = math.prod(points) * tiles * (channels + filters)
-    count = max(thread_count() * max(_CACHED_FLOATS // sample, 1), filters // (2 * tiles))
-    of_x, of_y = ((*points, count, tiles, size) for size in (channels, filters))
+    # Each thread takes a few samples at a time through all stages, which keeps their points in its
+    # cache. Where the weights would not fit there, the threads share the stages of larger parts.
+    large = math.prod(points) * channels * filters > _LARGEST_PRIVATE_WEIGHTS
+    sample, chains = (
+        math.prod(points) * tiles * (channels + filters),
+        1 if large else thread_count(),
+    )
+    count = max(_CACHED_FLOATS // sample, filters // (2 * tiles), 1)
+    of_x, of_y = ((chains, *points, count, tiles, size) for size in (channels, filters))
     of_w, of_turned = ((*points, a, 1, b) for a, b in ((channels, filters), (filters, channels)))
 
-    def parts(grids: list[Any], spaces: list[Any]) -> Iterator[list[Any]]:
-        for start in range(0, len(grids[0]), count):
-            own = [grid[start : start + count] for grid in grids]
-            yield own + [space[:, :, : len(own[0])] for space in spaces]
+    def divided(chain: Any, grids: list[Any], spaces: list[Any]) -> list[Any]:
+        """`chain(number, parts)` for each share of the batch that has any samples."""
 
-    def stages(xs: Any, weights: Any, ys: Any, w_at: Any, *spaces: Any) -> Iterator[Stage]:
-        yield _transformed(taps, _as_grids(weights), w_at)
-        for x, y, x_at, y_at in parts([xs, ys], list(spaces)):
-            yield _transformed(inputs, x, x_at)
-            yield _product(_flat(x_at), _flat(w_at), _flat(y_at))
-            yield _transformed(outputs, y, y_at, back=True)
+        def parts(number: int) -> Iterator[list[Any]]:
+            first, last = (-(-len(grids[0]) * n // chains) for n in (number, number + 1))
+            for start in range(first, last, count):
+                own = [grid[start : min(start + count, last)] for grid in grids]
+                yield own + [space[number, :, :, : len(own[0])] for space in spaces]
 
-    def stages_back(xs: Any, d_ys: Any, turned: Any, d_xs: Any, *rest: Any) -> Iterator[Stage]:
+        shares = {number: list(parts(number)) for number in range(chains)}
+        listed = [chain(number, own) for number, own in shares.items() if own]
+        return list(listed[0]) if len(listed) == 1 else [Apart(listed)]
+
+    def stages(xs: Any, weights: Any, ys: Any, w_at: Any, *spaces: Any) -> list[Any]:
+        def chain(number: int, parts: list[Any]) -> Iterator[Stage]:
+            for x, y, x_at, y_at in parts:
+                yield _transformed(inputs, x, x_at)
+                yield _product(_flat(x_at), _flat(w_at), _flat(y_at))
+                yield _transformed(outputs, y, y_at, back=True)
+
+        return [_transformed(taps, _as_grids(weights), w_at), *divided(chain, [xs, ys], [*spaces])]
+
+    def stages_back(xs: Any, d_ys: Any, turned: Any, d_xs: Any, *rest: Any) -> list[Any]:
         d_weights, w_at, d_w_at, *spaces = rest
-        yield _transformed(taps, _as_grids(turned), w_at)
-        for index, (x, d_y, d_x, x_at, d_y_at) in enumerate(parts([xs, d_ys, d_xs], spaces)):
-            yield _transformed(inputs, x, x_at)
-            yield _transformed(outputs, d_y, d_y_at)
-            yield _product(_flat(x_at).swapaxes(1, 2), _flat(d_y_at), _flat(d_w_at), add=index > 0)
-            yield _product(_flat(d_y_at), _flat(w_at), _flat(x_at))
-            yield _transformed(inputs, d_x, x_at, back=True, add=True)
-        if len(xs):
-            yield _transformed(taps, _as_grids(d_weights), d_w_at, back=True)
+
+        def chain(number: int, parts: list[Any]) -> Iterator[Stage]:
+            for index, (x, d_y, d_x, x_at, d_y_at) in enumerate(parts):
+                yield _transformed(inputs, x, x_at)
+                yield _transformed(outputs, d_y, d_y_at)
+                by_channel = _flat(x_at).swapaxes(1, 2)
+                yield _product(by_channel, _flat(d_y_at), _flat(d_w_at[number]), add=index > 0)
+                yield _product(_flat(d_y_at), _flat(w_at), _flat(x_at))
+                yield _transformed(inputs, d_x, x_at, back=True, add=True)
+            yield _transformed(taps, _as_grids(d_weights[number]), d_w_at[number], back=True)
+
+        first = _transformed(taps, _as_grids(turned), w_at)
+        return [first, *divided(chain, [xs, d_ys, d_xs], spaces)]
 
     def forward(x: Tensor, weights: Tensor) -> Any:
         def backward(d_y: Tensor) -> list[Tensor]:
-            shapes = [(None, *x.shape[1:]), tuple(weights.shape), of_turned, of_w, of_x, of_y]
+            shapes = [(None, *x.shape[1:]), (chains, *weights.shape)]
+            shapes += [of_turned, (chains, *of_w), of_x, of_y]
             given = [x, d_y, ops.swapaxes(weights, 2, 3)]
-            return _bridge.call(stages_back, given, shapes, zeros=2)[:2]
+            d_x, d_weights = _bridge.call(stages_back, given, shapes, zeros=2)[:2]
+            return [d_x, ops.sum(d_weights, axis=0)]
 
         shapes = [(None, *(a.outputs for a in axes), filters), of_w, of_x, of_y]
         return _bridge.call(stages, [x, weights], shapes)[:1], backward
