@@ -1,9 +1,11 @@
 """The CPU kernels against the plain forms, and the places where they must stay away."""
 
 import dataclasses
+import gc
 import platform
 import sys
 import threading
+import weakref
 
 import keras
 import numpy as np
@@ -21,7 +23,7 @@ from helpers import (
 )
 
 from keras_capsules import layers, routing
-from keras_capsules.ops.fast.fused import _running
+from keras_capsules.ops.fast.fused import _running, _squash
 
 pytestmark = needs_tensorflow
 
@@ -191,6 +193,20 @@ def test_one_graph_serves_new_data_and_batch_sizes(name):
         data = tf.constant(np.abs(0.3 * normal(batch, *x.shape[1:], seed=seed)))
         for actual, expected in zip(graph(data), gradients(data), strict=True):
             assert_close(actual, numpy(expected))
+
+
+def test_a_program_does_not_keep_its_arrays():
+    x = np.ones(_running.lanes() * 2, "float32").reshape(1, -1)
+    arrays, alive = [x, x.copy().reshape(1, -1)], weakref.ref(x.base)
+    gc.disable()
+    try:
+        program = _running.Program([_squash._squash("squash", 2, arrays)], arrays)
+        program.run(arrays)
+        assert_close(arrays[1], np.full(x.shape, 2**0.5 / 3))
+        del x, arrays
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_a_kernel_is_compiled_once_for_all_sizes():

@@ -99,6 +99,45 @@ def _describe(argument: Any, arrays: list[np.ndarray]) -> Any:
     return _ArrayKind(argument.ndim, argument.dtype == np.float32)
 
 
+class _Words:
+    """The numbers that the kernels read, with addresses counted from the start of their array."""
+
+    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+        self._arrays = arrays
+        self._numbers = {id(array.base): number for number, array in enumerate(arrays)}
+        self.words: list[int] = []
+        self.moving: list[tuple[int, int]] = []  # the place of an address, and its array
+        self.tables: list[np.ndarray] = []  # other arrays, whose addresses are whole
+
+    def write(self, part: Any) -> int:
+        """Add the words of a stage or a list of them. Returns the code that reads them."""
+        words, start = self.words, len(self.words)
+        words += [0, 0]
+        if isinstance(part, Stage):
+            for array in part.arrays:
+                self._write_array(array)
+            return part.address
+        members = list(part.chains if isinstance(part, Apart) else part)
+        words += [len(members)] + [0, 0] * len(members)
+        for index, member in enumerate(members):
+            words[start + 2 * index + 4] = len(words) - start
+            words[start + 2 * index + 3] = self.write(member)
+        with _compiling:
+            return int(_compiled(_call_each, (isinstance(part, Apart),), target())[0])
+
+    def _write_array(self, array: np.ndarray) -> None:
+        start, number = 0, self._numbers.get(id(array.base))
+        if number is not None:
+            start = self._arrays[number].ctypes.data
+            self.moving.append((len(self.words), number))
+        elif any(np.may_share_memory(array, other) for other in self._arrays):
+            raise RuntimeError("A kernel's argument has lost track of its tensor.")
+        else:
+            self.tables.append(array)
+        strides = (stride // array.itemsize for stride in array.strides)
+        self.words += [array.ctypes.data - start, *array.shape, *strides]
+
+
 class Program:
     """Stages that run one after the other, on `arrays` or on any others of the same shapes.
 
@@ -107,42 +146,10 @@ class Program:
     """
 
     def __init__(self, stages: Iterable[Stage | Apart], arrays: Sequence[np.ndarray]) -> None:
-        words: list[int] = []
-        moving = []
-        numbers = {id(array.base): number for number, array in enumerate(arrays)}
-        self._tables = []  # the arrays that stay, and must live as long as their addresses
-
-        def write(part: Any) -> int:
-            """Add the words of a stage or a list of them. Returns the code that reads them."""
-            start = len(words)
-            words.extend([0, 0])
-            if isinstance(part, Stage):
-                for array in part.arrays:
-                    write_array(array)
-                return part.address
-            members = list(part.chains if isinstance(part, Apart) else part)
-            words.extend([len(members)] + [0, 0] * len(members))
-            for index, member in enumerate(members):
-                words[start + 2 * index + 4] = len(words) - start
-                words[start + 2 * index + 3] = write(member)
-            with _compiling:
-                return int(_compiled(_call_each, (isinstance(part, Apart),), target())[0])
-
-        def write_array(array: np.ndarray) -> None:
-            start, number = 0, numbers.get(id(array.base))
-            if number is not None:
-                start = arrays[number].ctypes.data
-                moving.append((len(words), number))
-            elif any(np.may_share_memory(array, other) for other in arrays):
-                raise RuntimeError("A kernel's argument has lost track of its tensor.")
-            else:
-                self._tables.append(array)
-            strides = (stride // array.itemsize for stride in array.strides)
-            words.extend([array.ctypes.data - start, *array.shape, *strides])
-
-        self._start = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(write(stages))
-        self._words = np.array(words, "int64")
-        self._places, self._numbers = np.array(moving, "int64").reshape(-1, 2).T
+        written = _Words(arrays)
+        self._start = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(written.write(stages))
+        self._words, self._tables = np.array(written.words, "int64"), written.tables
+        self._places, self._numbers = np.array(written.moving, "int64").reshape(-1, 2).T
 
     def run(self, arrays: Sequence[np.ndarray]) -> None:
         words, helpers = self._words.copy(), thread_count() - 1
