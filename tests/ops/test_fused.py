@@ -82,6 +82,12 @@ def test_values_and_gradients_equal_the_plain_form(seed, calls):
     assert calls
 
 
+@pytest.mark.parametrize("seed", range(5, 15))
+def test_so_do_those_of_a_layer_that_is_cut_into_blocks(seed, monkeypatch):
+    monkeypatch.setattr("keras_capsules.ops.fast.fused._route._CACHED_POSE_FLOATS", 400)
+    assert_equals_the_plain_form(*random_case(seed))
+
+
 AROUND = {
     "attention": (layers.SAttention, (3, 5, 7, 48), 1e-5),
     "squash": (lambda **k: layers.PrimaryCapsule(16, 5, 1, **k), (3, 6, 7, 4), 1e-5),

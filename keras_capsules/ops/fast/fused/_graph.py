@@ -17,7 +17,8 @@ class Graph:
     Attributes:
         children: The child on each edge, `(windows, slots)`.
         numbers: The matrix of each slot.
-        runs: For each matrix, its number, its first slot and the slot after its last.
+        runs: For neighbouring slots with one matrix: its number, the first slot, and the end.
+        blocks: `runs`, in pieces of `block` slots.
         edges: Window and slot of every edge, in an order that keeps those of a softmax together.
         groups: Where each softmax starts in `edges`, and where the last one ends.
         shares: The first pass's couplings, `(windows, slots)`.
@@ -33,6 +34,7 @@ class Graph:
         across_windows: bool,
         leaky: bool,
         first_share: float | None,
+        block: int,
     ) -> None:
         self.leaky = leaky
         children, matrices = np.arange(count)[None], np.arange(count)
@@ -43,8 +45,11 @@ class Graph:
         order = np.lexsort((matrices, families))
         self.children = np.ascontiguousarray(children[:, order], "int64")
         self.numbers = matrices[order].astype("int64")
-        starts = np.flatnonzero(np.diff(matrices[order], prepend=-1, append=-1))
+        changes = np.flatnonzero(np.diff(matrices[order], prepend=-1, append=-1))
+        cuts = np.arange(0, len(order), block)
+        starts = np.union1d(changes, cuts)
         self.runs = np.stack([matrices[order][starts[:-1]], starts[:-1], starts[1:]], 1, dtype="i8")
+        self.blocks = np.split(self.runs, np.searchsorted(starts, cuts[1:]))
         self._families = np.flatnonzero(
             np.diff(families[order][starts[:-1]], prepend=-1, append=-1)
         )

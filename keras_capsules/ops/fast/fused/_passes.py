@@ -53,7 +53,8 @@ class Layer:
     ) -> Iterator[tuple["Value", "Value", list["Value"]]]:
         """Slot, child and vote, or some rows of it, for all that vote for a parent."""
         tile, window, j = parent
-        for slot in self.code.range(self.children.shape[1]):
+        bounds = self.runs[0, 1].index(), self.runs[self.runs.shape[0] - 1, 2].index()
+        for slot in self.code.range(*bounds):
             child, matrix = self.children[window, slot].index(), self.numbers[slot].index()
             yield slot, child, self.votes(tile, child, self.matrices[matrix, j], rows)
 
@@ -121,7 +122,7 @@ def agreements(code: "Code", arguments: list[Any], wanted: Any, out: Any) -> Non
 
 
 @kernel
-def sums(code: "Code", arguments: list[Any], shares: Any, out: Any, add: bool = False) -> None:
+def sums(code: "Code", arguments: list[Any], shares: Any, out: Any, add: bool) -> None:
     """out = Σ_i r V, with the children of one matrix pooled before it applies."""
     layer = Layer(code, *arguments)
     for parent in code.tasks(*layer.parents):
@@ -158,7 +159,7 @@ def distances(code: "Code", arguments: list[Any], given: Any, out: Any) -> None:
 
 
 @kernel
-def moments(code: "Code", arguments: list[Any], shares: Any, out: Any) -> None:
+def moments(code: "Code", arguments: list[Any], shares: Any, out: Any, add: bool) -> None:
     """Σ r, the votes' mean and their summed squared error, in West's running form.
 
     Unlike Σ r V² - (Σ r) mean², it is accurate where the votes nearly agree.
@@ -166,7 +167,12 @@ def moments(code: "Code", arguments: list[Any], shares: Any, out: Any) -> None:
     layer = Layer(code, *arguments)
     for parent in code.tasks(*layer.parents):
         for rows, entries in layer.halves():
-            total, means, errors = (code.variables([0.0] * n) for n in (1, *[len(entries)] * 2))
+            places = [[0], *([start + h for h in entries] for start in (1, 1 + layer.form.vote))]
+            # Both halves go on from the same mass, which only the last one stores.
+            total, means, errors = (
+                code.variables([out[parent].vector(k) if add else 0.0 for k in own])
+                for own in places
+            )
             for slot, child, votes in layer.each_vote(parent, rows):
                 weight, before = layer.weight(shares, parent, slot, child), total[0]
                 total[0] = before + weight
@@ -176,7 +182,8 @@ def moments(code: "Code", arguments: list[Any], shares: Any, out: Any) -> None:
                     gap = vote - means[h]
                     means[h] += step * gap
                     errors[h] += scale * gap * gap
-            out[parent].store(total[0])
+            if rows.stop == layer.form.rows:
+                out[parent].store(total[0])
             for h, entry in enumerate(entries):
                 out[parent].store(means[h], 1 + entry)
                 out[parent].store(errors[h], 1 + layer.form.vote + entry)

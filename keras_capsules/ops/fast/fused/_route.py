@@ -28,6 +28,8 @@ from keras_capsules.ops.fast.fused._running import Apart, Stage, lanes, thread_c
 
 LARGEST_MATRIX = 512  # entries, as a product with one is unrolled
 _POOLED_FROM = 4  # children for each matrix
+_CACHED_POSE_FLOATS = 80_000  # in a core's own cache
+_CACHED_MATRIX_FLOATS = 1_000_000  # in the shared one
 
 _graph = functools.lru_cache(maxsize=32)(Graph)
 
@@ -102,6 +104,12 @@ class _Passes:
         (_, count, pose), (_, parents, inner, columns) = children.poses.shape, children.kernel.shape
         self.form, self.offsets = _passes.Form(pose // inner, inner, columns), children.offsets
         self.gaussian = method.gaussian
+        self._matrix_floats = math.prod(children.kernel.shape)
+        slots = count if children.windows is None else children.windows.size
+        block = min(
+            _CACHED_POSE_FLOATS // (pose * lanes()),
+            slots * _CACHED_MATRIX_FLOATS // self._matrix_floats,
+        )
         self.graph = _graph(
             count,
             parents,
@@ -110,6 +118,7 @@ class _Passes:
             across_windows=method.across_windows,
             leaky=method.leaky,
             first_share=method.first_share,
+            block=max(block, 1),
         )
         windows, slots = self.graph.children.shape
         constants = np.array(method.constants, "float32")
@@ -166,18 +175,19 @@ class _Passes:
         shares, graph = self._with_uniform(shares), self.graph
 
         def chain(own: slice) -> Iterator[Stage]:
-            part = _some_tiles(layer, own)
+            blocks = self._blocks(layer, own)
             for step, formula in enumerate(self.formulas):
                 edges, start, sums = shares[step][own], given[step, own], found[step, own]
                 if step:
                     logits = _passes.distances if self.gaussian else _passes.agreements
-                    yield logits(part, start, edges)
+                    yield from (logits(block, start, edges) for block in blocks)
                     yield _passes.softmax(graph.leaky, graph.groups, graph.edges, edges)
-                yield (_passes.moments if self.gaussian else _passes.sums)(part, edges, sums)
+                gather = _passes.moments if self.gaussian else _passes.sums
+                yield from (gather(block, edges, sums, n > 0) for n, block in enumerate(blocks))
                 out = result[own] if formula.last else given[step + 1, own]
                 yield _updates.update(formula, [sums, start, weights, self.constants[step]], out)
 
-        return _by_tiles(chain, len(result))
+        return self._by_tiles(chain, len(result))
 
     def _backward(self, *arrays: np.ndarray) -> list[Stage | Apart]:
         layer, weights, ((found, given), shares, upstream, *rest) = self._unpack(arrays)
@@ -186,8 +196,8 @@ class _Passes:
         tables = [graph.groups, graph.edges, graph.children]
 
         def chain(own: slice) -> Iterator[Stage]:
-            part = _some_tiles(layer, own)
-            active = [part[2], d_active[0][own]] if self.gaussian else []
+            blocks = self._blocks(layer, own)
+            active = [layer[2][own], d_active[0][own]] if self.gaussian else []
             for step, formula in reversed(list(enumerate(self.formulas))):
                 sums, start, slope, d_start = (
                     x[step, own] for x in (found, given, slopes, d_given)
@@ -201,14 +211,14 @@ class _Passes:
                     return
                 d = d_edges[step - 1, own]
                 if self.gaussian:
-                    yield back.quadratics(part, slope, sums, d)
+                    yield from (back.quadratics(block, slope, sums, d) for block in blocks)
                 else:
-                    yield _passes.agreements(part, slope, d)
+                    yield from (_passes.agreements(block, slope, d) for block in blocks)
                 yield back.softmax(tables, shares[step][own], active, not step, d)
                 if step and self.gaussian:
-                    yield back.distances(part, d, start, d_start)
+                    yield from (back.distances(block, d, start, d_start) for block in blocks)
                 elif step:
-                    yield _passes.sums(part, d, d_start, True)
+                    yield from (_passes.sums(block, d, d_start, True) for block in blocks)
 
         uses = [[shares[step], slopes[step], found[step]] for step in range(self.count)]
         uses += [[d_edges[step - 1], given[step], None] for step in range(1, self.count)]
@@ -217,16 +227,21 @@ class _Passes:
             shared = self._slots >= _POOLED_FROM * len(graph.runs)
             add = back.pooled_votes if shared else back.vector_votes
         last = add(layer, graph.parts(thread_count()), uses, d_poses, d_matrices)
-        return [*_by_tiles(chain, len(upstream)), last]
+        return [*self._by_tiles(chain, len(upstream)), last]
 
+    def _blocks(self, layer: list[Any], own: slice) -> list[list[Any]]:
+        """The layer for some tiles, in pieces that stay in the cache while all parents read them."""
+        form, poses, activations, *tables, _ = layer
+        active = None if activations is None else activations[own]
+        return [[form, poses[own], active, *tables, runs] for runs in self.graph.blocks]
 
-def _some_tiles(layer: list[Any], own: slice) -> list[Any]:
-    form, poses, activations, *rest = layer
-    return [form, poses[own], None if activations is None else activations[own], *rest]
+    def _by_tiles(
+        self, chain: Callable[[slice], Iterator[Stage]], tiles: int
+    ) -> list[Stage | Apart]:
+        """Whole tiles for each thread, if they divide evenly and the matrices stay in the cache.
 
-
-def _by_tiles(chain: Callable[[slice], Iterator[Stage]], tiles: int) -> list[Stage | Apart]:
-    """Whole tiles for each thread if they divide evenly. Otherwise the threads share each stage."""
-    if tiles % thread_count():
-        return list(chain(slice(None)))
-    return [Apart([chain(slice(tile, tile + 1)) for tile in range(tiles)])]
+        Otherwise the threads share each stage, which reads a block's matrices for all tiles.
+        """
+        if tiles % thread_count() or self._matrix_floats > 2 * _CACHED_MATRIX_FLOATS:
+            return list(chain(slice(None)))
+        return [Apart([chain(slice(tile, tile + 1)) for tile in range(tiles)])]
