@@ -230,7 +230,7 @@ class _Passes:
         return [*self._by_tiles(chain, len(upstream)), last]
 
     def _blocks(self, layer: list[Any], own: slice) -> list[list[Any]]:
-        """The layer for some tiles, in pieces that stay in the cache while all parents read them."""
+        """The layer for some tiles, in pieces that stay in the cache for all parents."""
         form, poses, activations, *tables, _ = layer
         active = None if activations is None else activations[own]
         return [[form, poses[own], active, *tables, runs] for runs in self.graph.blocks]
