@@ -174,7 +174,8 @@ class CapsuleHyperModel(keras_tuner.HyperModel):
 class CapsNetHyperModel(CapsuleHyperModel):
     """Searches `CapsNet`'s margins, routing iterations, reconstruction weight and learning rate.
 
-    It takes the arguments of `CapsuleHyperModel`, and defaults to the compact stem.
+    It also searches the sharpness, for which 0 stands for None in KerasTuner's own records. It
+    takes the arguments of `CapsuleHyperModel`, and defaults to the compact stem.
     """
 
     _model = "capsnet"

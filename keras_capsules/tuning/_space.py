@@ -7,7 +7,7 @@ from typing import Any
 import keras_tuner
 
 _LINEAR = {"absent_weight", "positive_margin", "negative_margin", "margin_start", "margin_end"}
-_ZERO_IS_NONE = "num_shared_matrices"  # KerasTuner's choices cannot hold None
+_ZERO_IS_NONE = ("num_shared_matrices", "sharpness")  # KerasTuner's choices cannot hold None
 _MOST_LISTED = 32
 
 
@@ -28,7 +28,7 @@ class Hyperparameter:
     def checked(cls, name: str, rule: Any, default: Any) -> "Hyperparameter":
         """From a value, a list or a range. The model's `default` tells what kind it takes."""
         values = list(rule) if isinstance(rule, list | tuple) else [rule]
-        if name == _ZERO_IS_NONE:
+        if name in _ZERO_IS_NONE:
             values = [0 if value is None else value for value in values]
         numeric = all(map(_is_number, values))
         whole = numeric and all(isinstance(value, int) for value in values)
@@ -83,4 +83,4 @@ class Hyperparameter:
         """The argument for one of KerasTuner's values."""
         if self.kind is None:
             return json.loads(value)
-        return None if self.name == _ZERO_IS_NONE and not value else value
+        return None if self.name in _ZERO_IS_NONE and not value else value

@@ -175,6 +175,7 @@ def test_the_smallnorb_example(tmp_path, monkeypatch, cli):
         "Metrics",
         "ROC curves",
         "Reliability",
+        "What routing does",
         "Learning curves",
         "Confusion matrix",
         "Worst mistakes",

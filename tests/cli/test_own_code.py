@@ -60,7 +60,7 @@ def test_with_import_a_run_resumes_reports_and_exports(folder, cli, tmp_path, wi
     resume = ["train", "--resume", "--output-dir", copy, "--epochs", 3, "--import", OWN]
     assert "from step 4" in run(*COMMAND, *resume).stdout
     cli("report", copy, "--import", OWN)
-    assert re.findall("<h2>(.*)</h2>", (copy / "report.html").read_text("utf-8"))[6:] == [
+    assert re.findall("<h2>(.*)</h2>", (copy / "report.html").read_text("utf-8"))[7:] == [
         "Reconstructions",
         "Pose perturbations",
         "Routing couplings",

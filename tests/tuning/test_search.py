@@ -63,10 +63,7 @@ def test_hyperparameters_set_the_arguments_of_their_names(cls):
         hp.values = {p.name: p.random_sample(seed * 50 + i) for i, p in enumerate(hp.space)}
         model = hypermodel.build(hp)
         found = {**model.get_config(), **model.loss.get_config(), **model.optimizer.get_config()}
-        wanted = {k: json.loads(v) if isinstance(v, str) else v for k, v in hp.values.items()}
-        assert {name: found[name] or 0 for name in wanted} == pytest.approx(
-            {k: v or 0 for k, v in wanted.items()}
-        )
+        assert {name: found[name] or 0 for name in hp.values} == pytest.approx(hp.values)
 
 
 def test_the_space_follows_the_input_and_the_user():
