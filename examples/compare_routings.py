@@ -48,7 +48,7 @@ TASKS = ("SVHN", "few images", "overlap", "affine")
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--svhn", default="svhn_cropped")
 parser.add_argument("--mnist", default="mnist")
-parser.add_argument("--steps", type=int, default=250, help="for each task")
+parser.add_argument("--steps", type=int, default=400, help="for each task")
 parser.add_argument("--seeds", type=int, default=3)
 parser.add_argument("--test-images", type=int, default=2000, help="the most, for each task")
 parser.add_argument("--output", type=Path, default=Path("runs/routings.json"))
@@ -197,7 +197,10 @@ def main() -> None:
     if args.steps < 2 or args.seeds < 1:
         parser.error("--steps must be at least 2, and --seeds at least 1")
     results, rows = Results(args), {name: [] for name in CONTENDERS}
-    costs = {n: results.row(f"cost of {n}", partial(in_own_process, cost, n)) for n in CONTENDERS}
+    costs: dict[str, list[Any]] = {name: [] for name in CONTENDERS}
+    for turn in range(args.seeds):  # in turns, as a shared machine's speed drifts
+        for name, own in costs.items():
+            own.append(results.row(f"cost of {name}", partial(in_own_process, cost, name), turn))
     for seed in range(args.seeds):
         for name, own in rows.items():
             own.append(results.row(name, partial(in_own_process, measure, name, args, seed), seed))
@@ -205,9 +208,10 @@ def main() -> None:
     print(f"| | {' | '.join(TASKS)} | Parameters | Images/s | Peak GB |\n|{' --- |' * 8}")
     for name, own in rows.items():
         values = {key: np.array([row[key] for row in own]) for key in own[0]}
+        usual = {key: np.median([row[key] for row in costs[name]]) for key in costs[name][0]}
         cells = [f"{values[task].mean():.1f} ± {values[task].std():.1f}" for task in TASKS]
-        cells += [f"{costs[name][key]:,.0f}" for key in ("parameters", "images/s")]
-        print(f"| {name} | {' | '.join(cells)} | {costs[name]['peak GB']:.1f} |")
+        cells += [f"{usual[key]:,.0f}" for key in ("parameters", "images/s")]
+        print(f"| {name} | {' | '.join(cells)} | {usual['peak GB']:.2f} |")
 
 
 if __name__ == "__main__":
