@@ -116,7 +116,8 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
         "--augment",
         type=_augmentations,
         metavar="LIST",
-        help="none, or any of shift,flip,mirror,warp,light,cutout (default: from the data)",
+        help="none, or any of shift,flip,mirror,warp,light,cutout (default: shift; signals: "
+        "shift,warp,light; photos with a backbone: flip,warp,shift; a known set: its own)",
     )
     add("--class-weights", action="store_true", default=None, help="weigh all classes equally")
     add("--precision", choices=("float32", "mixed_float16", "mixed_bfloat16"))

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-MODELS = ("capsnet", "stm", "compact", "matrix", "cnn")
+MODELS = ("capsnet", "stm", "compact", "matrix", "efficient", "inverted", "variational", "cnn")
 WITH_TEXTBOOK = ("capsnet", "stm", "matrix")
 TOLERANCES = {  # for the scores and for the gradients
     "float32": (1e-4, 1e-2),

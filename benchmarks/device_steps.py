@@ -46,10 +46,28 @@ def build(name: str, form: str, small: bool) -> Any:
         return model
     if name == "matrix":
         model = kc.MatrixCapsNet(SHAPE, CLASSES, conv_filters=matrix[0], capsule_types=matrix[1])
+    elif name == "variational":
+        model = kc.models.VariationalCapsNet(
+            SHAPE, CLASSES, conv_filters=matrix[0], capsule_types=matrix[1]
+        )
+    elif name == "inverted":
+        model = kc.models.InvertedCapsNet(
+            SHAPE,
+            CLASSES,
+            stem="compact",
+            stem_filters=8 if small else None,
+            capsule_types=matrix[1],
+        )
+    elif name == "efficient":
+        model = kc.EfficientCapsNet(SHAPE, CLASSES, stem_filters=8 if small else None)
     else:
         sizes: dict[str, Any] = {"stem_filters": filters, "primary_types": types}
         if name == "compact":
-            sizes = {"stem": "compact", **({**sizes, "stem_filters": 8} if small else {})}
+            sizes = {
+                "stem": "compact",
+                "sharpness": 1,
+                **({**sizes, "stem_filters": 8} if small else {}),
+            }
         model = (kc.CapsNet if name == "capsnet" else kc.STMCapsNet)(SHAPE, CLASSES, **sizes)
     for layer in model.layers:
         if form == "plain" and hasattr(layer, "algorithm"):
@@ -80,7 +98,7 @@ class Subject:
         keras.config.set_dtype_policy(precision if "mixed" in precision else "float32")
         keras.utils.set_random_seed(0)
         self.model, self.data, self.taken = build(name, form, small), kc.data.load().train, 0
-        self.batch = 32 if small or name == "matrix" else 128
+        self.batch = 32 if small or name in ("matrix", "variational") else 128
         self.takes_labels = isinstance(self.model, textbook.CapsNet)
 
     def _next(self, steps: int) -> tuple[np.ndarray, np.ndarray]:

@@ -26,6 +26,7 @@ class MarginLoss(keras.losses.Loss):
         positive_margin: m⁺, the length that a present class should reach.
         negative_margin: m⁻, the length that an absent class should stay under.
         absent_weight: λ, the weight of absent classes.
+        name: As in Keras.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class SpreadLoss(keras.losses.Loss):
     Args:
         margin: m. A classifier whose capsules have activations, such as `MatrixCapsNet`, replaces
             it with one that rises from `margin_start` to `margin_end`. Elsewhere it is fixed.
+        name: As in Keras.
     """
 
     def __init__(self, *, margin: float = 0.2, name: str = "spread_loss", **kwargs: Any) -> None:
@@ -96,6 +98,7 @@ class CrossEntropyLoss(keras.losses.Loss):
     Args:
         multi_label: Each class has a probability of its own.
         from_logits: The probabilities are the scores' softmax, or with `multi_label` their sigmoid.
+        name: As in Keras.
     """
 
     def __init__(

@@ -18,6 +18,7 @@ class CapsuleAccuracy(keras.metrics.Mean):
     Args:
         multi_label: If true, an image is right when the classes that score above 0.5 are exactly
             its labels. Otherwise it is right when its best class is among them.
+        name: As in Keras.
     """
 
     def __init__(self, *, multi_label: bool = False, name: str = "accuracy", **kwargs: Any) -> None:

@@ -25,9 +25,12 @@ _NEWTON_SCHULZ = ((3.4445, -4.775, 2.0315),) * 5  # Jordan et al., 2024
 class ScheduledAdam(_compat.Optimizer):
     """Adam with a linear warm-up and a cosine decay over a run of known length.
 
-    `learning_rate` is the peak, and stays a plain variable that callbacks may change. The run's
+    The peak rate stays a plain variable that callbacks may change. The run's
     start and length are variables too, so they are saved and can change without a new trace.
     A `CapsuleClassifier` calls `plan` on each `fit`; with another model, call it yourself.
+
+    Args:
+        learning_rate: The peak rate.
     """
 
     def __init__(self, *, learning_rate: Any = 1e-3, **kwargs: Any) -> None:
@@ -35,7 +38,12 @@ class ScheduledAdam(_compat.Optimizer):
         self.run = self.add_variable((2,), name="run", aggregation="only_first_replica")
 
     def plan(self, done: int, total: int | None) -> None:
-        """Say that `done` of `total` steps lie behind. Without a total there is no decay."""
+        """Place the schedule within a run.
+
+        Args:
+            done: The steps that lie behind.
+            total: The steps of the whole run. With None there is no decay.
+        """
         start = int(ops.convert_to_numpy(self.iterations)) - done if total else 0
         self.run.assign([float(start), float(total or 0)])
 
@@ -106,7 +114,11 @@ class ScheduledMuon(ScheduledAdam):
         return self.selected is not None or self._chosen is not None
 
     def select(self, kernels: Iterable[Any]) -> None:
-        """Before the first step, name the kernels. Each is read as a matrix with its last axis."""
+        """Before the first step, name the kernels that Muon trains.
+
+        Args:
+            kernels: Variables. Each is read as a matrix whose columns are its last axis.
+        """
         self._chosen = frozenset(map(id, kernels))
 
     def build(self, variables: list[Any]) -> None:

@@ -8,7 +8,12 @@ from typing import Any, ClassVar
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """What the user has stated about the data: arguments of `load`, with None for the rest."""
+    """What the user has stated about the data: arguments of `load`, with None for the rest.
+
+    Attributes:
+        layout, sample_kind, image_size, file_column, label_column, split_column, group_column,
+            label_separator, viewpoints: As in `data.load`.
+    """
 
     layout: str | None = None
     sample_kind: str | None = None
@@ -77,9 +82,19 @@ class Layout:
     options: ClassVar[tuple[str, ...]] = ()
 
     def claims(self, path: Path, options: Options) -> bool:
-        """Whether a file or folder, which exists, is stored this way."""
+        """Whether a file or folder, which exists, is stored this way.
+
+        Args:
+            path: The file or folder that the user named.
+            options: What the user has stated about it.
+        """
         raise NotImplementedError
 
     def read(self, path: Path, options: Options) -> Contents:
-        """Find the samples and their labels. Raise a `ValueError` that names the remedy."""
+        """Find the samples and their labels. Raise a `ValueError` that names the remedy.
+
+        Args:
+            path: The file or folder that the user named.
+            options: What the user has stated about it.
+        """
         raise NotImplementedError

@@ -76,7 +76,11 @@ class SAttention(KernelLayer):
         return ops.cast(y, self.compute_dtype)
 
     def gate(self, inputs: Tensor) -> Tensor:
-        """The sigmoid in the formula, in the input's shape."""
+        """The sigmoid in the formula, in the input's shape.
+
+        Args:
+            inputs: Features, as the layer takes them.
+        """
         return ops.reshape(self._gate(self._positions(inputs)), ops.shape(inputs))
 
     def _positions(self, inputs: Tensor) -> Tensor:

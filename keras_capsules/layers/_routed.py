@@ -189,6 +189,10 @@ class RoutedLayer(KernelLayer):
     def couplings(self, inputs: Tensor, *, mask: Tensor = None) -> Tensor:
         """The share that each child sent to each parent, in the routing's last iteration.
 
+        Args:
+            inputs: Capsules, as the layer takes them.
+            mask: False for padding, whose shares are then 0.
+
         Returns:
             The input's shape, with the parents in place of its last axis. From a convolutional
             layer, `(batch, *new_grid, window positions · types, num_types)`.

@@ -18,8 +18,8 @@ class CapsNet(CapsuleClassifier):
         input_shape: Of one image, signal or volume, as in `CapsuleClassifier`.
         num_classes: At least 2.
         stem: `"paper"` (the 9 by 9 layers), `"compact"` (small batch-normalised convolutions, for
-            any image size), `"pooled"` (the same with max pooling), or a Keras model from pixels
-            in 0..255 to a feature map.
+            any image size), `"pooled"` (the same with max pooling), `"residual"` (deeper, down to
+            4 by 4), or a Keras model from pixels in 0..255 to a feature map.
         routing_iterations: Iterations of dynamic routing.
         reconstruction_weight: The weight of the summed squared pixel error. 0 builds no decoder.
         multi_label: Whether an image may belong to several classes.

@@ -173,18 +173,32 @@ class CapsuleClassifier(ModelWithLoss):
 
         Each row sums to 1, unless the model is multi-label. A run fits the calibration, and so does
         `evaluation.calibrate`; `fit` drops it.
+
+        Args:
+            images: An array, or a dataset of batches.
+            batch_size: How many of an array's images to take at once.
         """
         return _probabilities.of_model(self, images, batch_size=batch_size)
 
     # Looking inside.
 
     def poses(self, images: Any, *, batch_size: int = 32) -> np.ndarray:
-        """The class capsules, `(batch, classes, dim)`."""
+        """The class capsules, `(batch, classes, dim)`.
+
+        Args:
+            images: An array, or a dataset of batches.
+            batch_size: How many of an array's images to take at once.
+        """
         both = self.scores_and_poses()
         return _inside.in_batches(self, lambda x: both(x)["poses"], images, batch_size)
 
     def couplings(self, images: Any, *, batch_size: int = 32) -> np.ndarray:
-        """How the last routed layer's children chose: `(batch, *grid, types, classes)`."""
+        """How the last routed layer's children chose: `(batch, *grid, types, classes)`.
+
+        Args:
+            images: An array, or a dataset of batches.
+            batch_size: How many of an array's images to take at once.
+        """
         return _inside.couplings(self, images, batch_size)
 
     def decode(self, poses: Any, *, labels: Any = None) -> np.ndarray:

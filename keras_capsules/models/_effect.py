@@ -4,13 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
-from keras import ops
 
 from keras_capsules import _compat
 from keras_capsules.layers._base import recorded_calls
 from keras_capsules.layers._routed import RoutedLayer
 from keras_capsules.metrics import CapsuleAccuracy
-from keras_capsules.models._inside import last_call, random_images
+from keras_capsules.models._inside import float_array, random_images
 from keras_capsules.models._task import describe, rescale
 from keras_capsules.routing._base import has_couplings, switched_off
 
@@ -33,15 +32,18 @@ def routing_effect(model: Any, images: Any, labels: np.ndarray) -> dict[str, Any
     for batch in batches:
         x = rescale(images[batch], task.pixel_range)
         with switched_off() as reached:
-            off.append(_numpy(model(x)))
+            off.append(float_array(model(x)))
         if not reached:
             return None
-        on.append(_numpy(model(x)))
-        call = last_call(model, RoutedLayer, x) if len(shares) * len(x) < _COUPLED_SAMPLES else None
-        if call and has_couplings(call.layer.routing):
-            found = _numpy(call.layer.couplings(call.inputs, mask=call.mask))
+        with recorded_calls() as calls:
+            on.append(float_array(model(x)))
+        call = next(call for call in reversed(calls) if isinstance(call.layer, RoutedLayer))
+        if len(shares) * len(x) < _COUPLED_SAMPLES and has_couplings(call.layer.routing):
+            found = float_array(call.layer.couplings(call.inputs, mask=call.mask))
             with switched_off():
-                shares.append((found, _numpy(call.layer.couplings(call.inputs, mask=call.mask))))
+                shares.append(
+                    (found, float_array(call.layer.couplings(call.inputs, mask=call.mask)))
+                )
 
     truth, effect = labels[np.concatenate(batches)], {}
     for name, scores in (("accuracy", on), ("accuracy_without_routing", off)):
@@ -52,10 +54,6 @@ def routing_effect(model: Any, images: Any, labels: np.ndarray) -> dict[str, Any
         effect["uniform_coupling"] = uniform.max(axis=-1).mean()
         effect["distance_from_uniform"] = np.abs(found - uniform).sum() / (2 * uniform.sum())
     return {"samples": count, **{name: round(float(value), 6) for name, value in effect.items()}}
-
-
-def _numpy(x: Any) -> np.ndarray:
-    return np.asarray(ops.convert_to_numpy(ops.cast(x, "float32")))
 
 
 def _batch_size(model: Any) -> int:

@@ -60,10 +60,9 @@ class EfficientCapsNet(CapsuleClassifier):
         names = ("auto", *_stems.VECTOR_STEMS)
         scale = _stems.pixel_scale(stem, names, given["standardize"], stem_filters=stem_filters)
         paper = _stems.resolved(stem, _checks.wholes("input_shape", input_shape)) == "paper"
-        decoder: Any = {"decoder_units": (512, 1024), "reconstruction_size": None}
         super().__init__(
             **_arguments.taken_by(CapsuleClassifier, given),
-            **(decoder if paper and reconstruction_weight else {}),
+            **(_stems.PAPER_DECODER if paper and reconstruction_weight else {}),
             encoder=lambda pixels: _encode(pixels, given),
             pretrained=[] if isinstance(stem, str) else [stem],
             pixel_scale=scale,

@@ -48,6 +48,7 @@ class ScheduledModel(keras.Model):
         raise NotImplementedError
 
     def default_loss(self) -> keras.losses.Loss:
+        """What `compile(loss="auto")` takes. A subclass may name another."""
         raise NotImplementedError
 
     def compile(
@@ -65,7 +66,7 @@ class ScheduledModel(keras.Model):
 
         Args:
             optimizer: `"auto"` is Adam, with a warm-up and a cosine decay over each `fit`.
-            loss: `"auto"` is `MarginLoss`, or `SpreadLoss` where the capsules have activations.
+            loss: `"auto"` is the model's `default_loss`.
             metrics: `"auto"` is `accuracy`. Keras's metrics take integer and one-hot labels alike.
             learning_rate: The peak rate of the `"auto"` optimiser.
             schedule_steps: The length of the schedules in batches, counted over all calls to

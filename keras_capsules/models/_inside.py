@@ -27,8 +27,12 @@ def in_batches(
     for batch in batches:
         pixels = ops.convert_to_numpy(batch[0] if isinstance(batch, tuple) else batch)
         result = function(pixels.astype("float32").reshape(-1, *task.image_shape))
-        results.append(ops.convert_to_numpy(ops.cast(result, "float32")))
+        results.append(float_array(result))
     return np.concatenate(results)
+
+
+def float_array(x: Tensor) -> np.ndarray:
+    return np.asarray(ops.convert_to_numpy(ops.cast(x, "float32")))
 
 
 def random_images(model: Any, count: int) -> np.ndarray:

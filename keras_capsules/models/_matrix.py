@@ -1,6 +1,6 @@
 """The matrix-capsule network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras_capsules import _checks, layers
@@ -67,19 +67,26 @@ class MatrixCapsNet(CapsuleClassifier):
         **kwargs: Any,
     ) -> None:
         given = _arguments.given(MatrixCapsNet, locals())
-        stems, filters_set = ("auto", "paper", "compact"), conv_filters != _CONV_FILTERS
-        scale = _stems.pixel_scale(stem, stems, given["standardize"], conv_filters=filters_set)
-        given["capsule_types"] = _checks.wholes("capsule_types", capsule_types, length=3)
-        super().__init__(
-            **_arguments.taken_by(CapsuleClassifier, given),
-            encoder=lambda pixels: _encode(pixels, given),
-            pretrained=[] if isinstance(stem, str) else [stem],
-            pixel_scale=scale,
-            reconstruction_weight=0,
-            default_learning_rate=3e-2 if isinstance(stem, str) else 1e-3,
-            **kwargs,
-        )
+        super().__init__(**classifier_arguments(given, _encode, _CONV_FILTERS, 3e-2), **kwargs)
         _arguments.keep(self, given)
+
+
+def classifier_arguments(
+    given: dict[str, Any], encode: Callable[..., Any], usual_filters: int, learning_rate: float
+) -> dict[str, Any]:
+    """The arguments of `CapsuleClassifier` for a network with these stems and capsule layers."""
+    stem, filters_set = given["stem"], given["conv_filters"] != usual_filters
+    names = ("auto", "paper", "compact")
+    scale = _stems.pixel_scale(stem, names, given["standardize"], conv_filters=filters_set)
+    given["capsule_types"] = _checks.wholes("capsule_types", given["capsule_types"], length=3)
+    return {
+        **_arguments.taken_by(CapsuleClassifier, given),
+        "encoder": lambda pixels: encode(pixels, given),
+        "pretrained": [] if isinstance(stem, str) else [stem],
+        "pixel_scale": scale,
+        "reconstruction_weight": 0,
+        "default_learning_rate": learning_rate if isinstance(stem, str) else 1e-3,
+    }
 
 
 def _encode(x: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """The convolutions that come before the capsules, for signals, images and volumes."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,14 +13,17 @@ from keras_capsules._samples import AXES, kind_of, spelled
 from keras_capsules.models._stem_layers import Conv2D, FusedBatchNormalization
 from keras_capsules.models.backbones._raw import warn_if_unprepared
 
-SMALL_STEMS = ("compact", "pooled")
+SMALL_STEMS = ("compact", "pooled", "residual")
 VECTOR_STEMS = ("paper", *SMALL_STEMS)
 
+PAPER_DECODER: dict[str, Any] = {"decoder_units": (512, 1024), "reconstruction_size": None}
 SMALLEST_MATRIX_GRID = 7  # that two unpadded capsule layers leave something of
 
 _PAPER_SIDES = range(17, 49)
 _MATRIX_GRID = {"signal": 16, "image": 14, "volume": 8}
 _VECTOR_GRID = {"signal": 32, "image": 8, "volume": 4}
+_RESIDUAL_GRID = {"signal": 16, "image": 4, "volume": 4}
+_RESIDUAL_WIDTHS = (2, 4, 6)
 _KERNEL_SIZE = {"signal": 9, "image": 3, "volume": 3}
 
 
@@ -81,6 +85,8 @@ def vector_stem(x: Tensor, stem: Any, filters: int | None, regularizer: Any = No
     if stem == "paper":
         require_size(x, 17, 'Enlarge them, or use stem="compact".')
         return relu_convolution(x, filters or 256, 9, regularizer=regularizer)
+    if stem == "residual":
+        return residual_stem(x, filters or 24, regularizer)
     if stem in SMALL_STEMS:
         grid = _VECTOR_GRID[kind_of(x.shape[1:])]
         return compact_stem(x, grid, filters or 24, stem == "pooled", regularizer)
@@ -132,29 +138,59 @@ def compact_stem(
 
     With `pooled`, the last two halvings are max pooling, in place of strides.
     """
-    halvings = [max(math.ceil(math.log2(side / largest_grid)), 0) for side in x.shape[1:-1]]
+    halvings = _halvings(x, largest_grid)
     extra = max(max(halvings) - 2, 0)
     widths = [width * factor for factor in (1,) * extra + (1, 2, 2, 4, 4)]
     may_halve = [*range(extra), extra + 1, extra + (2 if pooled else 3)]
     for index, filters in enumerate(widths):
         factors = tuple(2 if index in may_halve[:count] else 1 for count in halvings)
-        pools = pooled and index >= extra and 2 in factors
-        x = convolution(
-            x,
-            filters,
-            _KERNEL_SIZE[kind_of(x.shape[1:])],
-            strides=1 if pools else factors,
-            padding="same",
-            use_bias=False,
-            kernel_initializer="he_normal",
-            kernel_regularizer=regularizer,
-            name=f"stem_conv_{index}",
-        )
-        if pools:
-            x = _max_pooling(x, factors, f"stem_pool_{index}")
-        x = normalization(x, f"stem_norm_{index}")
-        x = keras.layers.ReLU(name=f"stem_relu_{index}")(x)
+        x = _unit(x, index, filters, regularizer, factors, pooled=pooled and index >= extra)
     return x
+
+
+def residual_stem(x: Tensor, width: int, regularizer: Any = None) -> Tensor:
+    """A convolution, then three stages that each widen, pool, and add a residual convolution.
+
+    Strides first take larger samples down to where three halvings suffice.
+    """
+    halvings = _halvings(x, _RESIDUAL_GRID[kind_of(x.shape[1:])])
+    extra, indices = max(max(halvings) - len(_RESIDUAL_WIDTHS), 0), itertools.count()
+
+    def unit(x: Tensor, filters: int, halving: int | None = None, pooled: bool = False) -> Tensor:
+        factors = tuple(2 if halving in range(count) else 1 for count in halvings)
+        return _unit(x, next(indices), filters, regularizer, factors, pooled)
+
+    for halving in range(extra) or [None]:
+        x = unit(x, width, halving)
+    for stage, factor in enumerate(_RESIDUAL_WIDTHS):
+        x = unit(x, width * factor, extra + stage, pooled=True)
+        x = keras.layers.Add(name=f"stem_sum_{stage}")([x, unit(x, width * factor)])
+    return x
+
+
+def _halvings(x: Tensor, largest_grid: int) -> list[int]:
+    return [max(math.ceil(math.log2(side / largest_grid)), 0) for side in x.shape[1:-1]]
+
+
+def _unit(
+    x: Tensor, index: int, filters: int, regularizer: Any, factors: tuple[int, ...], pooled: bool
+) -> Tensor:
+    """A normalised, rectified convolution that divides the sides, by pooling or by strides."""
+    pools = pooled and 2 in factors
+    x = convolution(
+        x,
+        filters,
+        _KERNEL_SIZE[kind_of(x.shape[1:])],
+        strides=1 if pools else factors,
+        padding="same",
+        use_bias=False,
+        kernel_initializer="he_normal",
+        kernel_regularizer=regularizer,
+        name=f"stem_conv_{index}",
+    )
+    if pools:
+        x = _max_pooling(x, factors, f"stem_pool_{index}")
+    return keras.layers.ReLU(name=f"stem_relu_{index}")(normalization(x, f"stem_norm_{index}"))
 
 
 def backbone_features(backbone: Any, x: Tensor) -> Tensor:

@@ -14,15 +14,24 @@ from keras_capsules.ops._squash import activation_name
 class STMCapsNet(CapsuleClassifier):
     """The shared-transformation-matrix network (Wen, Xue and Ji, 2023), as this project reads it.
 
-    It is `CapsNet` with four changes, and takes all of its arguments.
+    It is `CapsNet` with four changes: attention, shared matrices, e-squash and L2.
+
+    Input: images `(batch, *input_shape)`. Output: capsule lengths `(batch, num_classes)`.
 
     Args:
+        input_shape: Of one sample, with its channels: an image, a signal or a volume.
+        num_classes: At least 2.
+        stem: `"paper"`, `"compact"`, `"pooled"`, `"residual"` or a backbone, as in `CapsNet`.
+        routing_iterations: Iterations of dynamic routing. 1 is no routing.
+        reconstruction_weight: The weight of the summed squared pixel error. 0 builds no decoder.
         num_shared_matrices: Regions of the grid that each share a matrix. None shares nothing.
         attention: Put `layers.SAttention` before the primary capsules.
         activation: `"e_squash"`, or `"squash"` as in 2017.
         l2_weight: The weight of the summed squares of the encoder's kernels. 0 turns it off.
         per_type: Give each primary type its own matrix in each region. By default this is off
             for the paper stem and on for the others.
+        stem_filters, primary_types, primary_dim, class_dim, leaky, learn_prior, sharpness, anneal,
+            algorithm, multi_label, class_names, pixel_range, standardize, dtype: As in `CapsNet`.
 
     >>> STMCapsNet((32, 32, 3), 10, stem="compact").output_shape
     (None, 10)

@@ -11,6 +11,7 @@ from keras_capsules._backend import Tensor, register
 from keras_capsules.losses import CrossEntropyLoss
 from keras_capsules.models import _arguments, _stems
 from keras_capsules.models._classifier import CapsuleClassifier
+from keras_capsules.models._matrix import classifier_arguments
 
 _CONV_FILTERS = 64
 _POSE = 16
@@ -54,18 +55,7 @@ class VariationalCapsNet(CapsuleClassifier):
         **kwargs: Any,
     ) -> None:
         given = _arguments.given(VariationalCapsNet, locals())
-        stems, filters_set = ("auto", "paper", "compact"), conv_filters != _CONV_FILTERS
-        scale = _stems.pixel_scale(stem, stems, given["standardize"], conv_filters=filters_set)
-        given["capsule_types"] = _checks.wholes("capsule_types", capsule_types, length=3)
-        super().__init__(
-            **_arguments.taken_by(CapsuleClassifier, given),
-            encoder=lambda pixels: _encode(pixels, given),
-            pretrained=[] if isinstance(stem, str) else [stem],
-            pixel_scale=scale,
-            reconstruction_weight=0,
-            default_learning_rate=3e-3 if isinstance(stem, str) else 1e-3,
-            **kwargs,
-        )
+        super().__init__(**classifier_arguments(given, _encode, _CONV_FILTERS, 3e-3), **kwargs)
         _arguments.keep(self, given)
 
     def default_loss(self) -> keras.losses.Loss:

@@ -20,10 +20,9 @@ _WITHOUT_STM = {"attention": False, "num_shared_matrices": None, "activation": "
 def classifier_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `CapsuleClassifier` for those of either model."""
     stem = given["stem"]
-    paper_decoder = {"decoder_units": (512, 1024), "reconstruction_size": None}
     return {
         **_arguments.taken_by(CapsuleClassifier, given),
-        **(paper_decoder if stem == "paper" and given["reconstruction_weight"] else {}),
+        **(_stems.PAPER_DECODER if stem == "paper" and given["reconstruction_weight"] else {}),
         "pixel_scale": _stems.pixel_scale(
             stem, _stems.VECTOR_STEMS, given["standardize"], stem_filters=given["stem_filters"]
         ),

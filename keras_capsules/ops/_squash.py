@@ -82,6 +82,10 @@ def squash(x: Tensor, *, axis: int = -1) -> Tensor:
         squash(s) = |s|² / (1 + |s|²) · s / |s|
 
     Computed in float32 and returned in the input's shape and type.
+
+    Args:
+        x: The vectors s.
+        axis: The axis that they lie along.
     """
     x = _tensor(x)
     s, size, _ = _shrink(x, axis)
@@ -95,6 +99,10 @@ def e_squash(x: Tensor, *, axis: int = -1) -> Tensor:
         e_squash(s) = (1 - exp(-|s|)) · s / |s|
 
     Computed in float32 and returned in the input's shape and type.
+
+    Args:
+        x: The vectors s.
+        axis: The axis that they lie along.
     """
     x = _tensor(x)
     s, size, _ = _shrink(x, axis)

@@ -66,7 +66,12 @@ def detail(model: Any, images: np.ndarray) -> float:
 
 
 def reconstructions(model: Any, images: Any) -> Figure:
-    """Each image above the decoding of its predicted class."""
+    """Each image above the decoding of its predicted class.
+
+    Args:
+        model: A `CapsuleClassifier` with a decoder.
+        images: Up to 64 samples, in the model's pixel range.
+    """
     _require_decoder(model)
     images = few_images(describe(model), images)
     figure, panels = _below_inputs(model, images, _predicted(model, images), "decoded")
@@ -76,7 +81,12 @@ def reconstructions(model: Any, images: Any) -> Figure:
 
 
 def pose_perturbations(model: Any, image: Any) -> Figure:
-    """One image's predicted capsule, decoded with each dimension in turn moved by up to 0.25."""
+    """One image's predicted capsule, decoded with each dimension in turn moved by up to 0.25.
+
+    Args:
+        model: A `CapsuleClassifier` with a decoder.
+        image: One sample, without a batch axis.
+    """
     _require_decoder(model)
     if np.shape(image) not in (model.image_shape, model.image_shape[:-1]):
         raise ValueError(
@@ -120,6 +130,10 @@ def couplings(model: Any, images: Any) -> Figure:
     """The share that the last layer's children at each position send to the predicted class.
 
     Children that lie on no grid are drawn as rows, with a column for each parent.
+
+    Args:
+        model: A classifier whose last routing has `couplings`.
+        images: Up to 64 samples, in the model's pixel range.
     """
     _require(has_couplings(model), "couplings", "a routed layer whose routing has `couplings`")
     task = describe(model)
@@ -141,7 +155,12 @@ def couplings(model: Any, images: Any) -> Figure:
 
 
 def attention(model: Any, images: Any) -> Figure:
-    """S-Attention's gate at each position, averaged over the channels."""
+    """S-Attention's gate at each position, averaged over the channels.
+
+    Args:
+        model: A classifier with a `layers.SAttention`.
+        images: Up to 64 samples, in the model's pixel range.
+    """
     _require(has_attention(model), "attention", "an SAttention layer, as in STMCapsNet")
     images = few_images(describe(model), images)
 
@@ -157,6 +176,9 @@ def shared_regions(model: Any) -> Figure:
     """The grid of primary capsules, numbered by the region whose matrices each position uses.
 
     A volume's slices lie side by side.
+
+    Args:
+        model: A classifier with a `layers.SharedCapsule` on a grid.
     """
     layer: Any = _shared_on_a_grid(model)
     _require(layer is not None, "shared matrices", "a SharedCapsule on a grid, as in STMCapsNet")

@@ -20,7 +20,11 @@ _IMAGES_AT_ONCE = 1024
 
 
 def learning_curves(history: Mapping[str, Sequence[float]]) -> Figure:
-    """A panel for each metric, from `model.fit(...).history` or a run's `history.csv` columns."""
+    """A panel for each metric, in training and in validation.
+
+    Args:
+        history: `model.fit(...).history`, or the columns of a run's `history.csv`.
+    """
     history = getattr(history, "history", history)
     names = [name for name in history if name != "epoch" and not name.startswith("val_")]
     if not names:
@@ -39,7 +43,12 @@ def learning_curves(history: Mapping[str, Sequence[float]]) -> Figure:
 
 
 def confusion_matrix(model: Any, images: Any, labels: Any) -> Figure:
-    """How many images of each true class went to each predicted class."""
+    """How many images of each true class went to each predicted class.
+
+    Args:
+        model: A classifier of one label for each image.
+        images, labels: Arrays of the same length, as `fit` takes them.
+    """
     task = describe(model)
     if task.multi_label:
         raise ValueError("A multi-label model has no confusion matrix. Use `worst_mistakes`.")
@@ -68,7 +77,13 @@ def draw_confusion(class_names: Sequence[str], scores: np.ndarray, targets: np.n
 
 
 def worst_mistakes(model: Any, images: Any, labels: Any, *, count: int = 16) -> Figure:
-    """Up to `count` wrongly classified images, the most confident first."""
+    """Wrongly classified images, the most confident first.
+
+    Args:
+        model: A classifier.
+        images, labels: Arrays of the same length, as `fit` takes them.
+        count: The most to show.
+    """
     _checks.whole("count", count)
     task, (scores, targets) = describe(model), scores_and_targets(model, images, labels)
     worst = worst_rows(task, scores, targets, count)

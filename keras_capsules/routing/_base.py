@@ -74,7 +74,8 @@ class Routing(keras.layers.Layer):
     def couplings(self, votes: Tensor) -> Tensor:
         """The share that each child sent to each parent, `(batch, children, parents)`.
 
-        Like `call`, it may take `activations` and `mask`.
+        Args:
+            votes: As for `call`. Like `call`, a subclass's may also take `activations` and `mask`.
         """
         raise NotImplementedError(
             f"{type(self).__name__} does not tell its couplings. Give it a `couplings(votes)` "
@@ -86,6 +87,10 @@ class Routing(keras.layers.Layer):
 
         Layers use it unless their `algorithm` is `"direct"`. Where your form does not apply,
         return `super().fast_call(votes, training)`, which goes through `call`.
+
+        Args:
+            votes: The children and the matrices.
+            training: As in Keras.
         """
         return plain_call(self, votes, training)
 
@@ -96,8 +101,10 @@ class Routing(keras.layers.Layer):
     ) -> Tensor:
         """Normalise `(batch, children, parents)` over all parents of a child, in every window.
 
-        `leaky` adds a logit fixed at 0, and drops its share. Without `across_windows`, a child's
-        shares sum to 1 in each window.
+        Args:
+            logits: One for each child and parent.
+            leaky: Add a logit fixed at 0, and drop its share.
+            across_windows: If false, a child's shares sum to 1 in each window.
         """
         if (reached := _switched_off.get()) is not None:
             reached.append(self)
@@ -107,11 +114,20 @@ class Routing(keras.layers.Layer):
         return ops.swapaxes(self._windows.softmax(ops.swapaxes(logits, 1, 2), leaky), 1, 2)
 
     def num_matrices(self, votes_shape: Sequence[Any]) -> int:
-        """How many matrices the layer has for each parent. Unlike the children, they are fixed."""
+        """How many matrices the layer has for each parent. Unlike the children, they are fixed.
+
+        Args:
+            votes_shape: As `build` receives it.
+        """
         return votes_shape[1] if self._sharing is None else self._sharing.num_matrices
 
     def per_child(self, values: Tensor, votes: Tensor) -> Tensor:
-        """Repeat values for each matrix, `(matrices, ...)`, for its children: `(children, ...)`."""
+        """Repeat each matrix's values for the children that share it: `(children, ...)`.
+
+        Args:
+            values: `(matrices, ...)`, such as a weight.
+            votes: As `call` receives them.
+        """
         values = ops.convert_to_tensor(values)
         if self._sharing is None:
             return values

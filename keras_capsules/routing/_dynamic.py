@@ -76,7 +76,11 @@ class Dynamic(StoredByName):
             )
 
     def plan(self, steps: int) -> None:
-        """Have the sharpness rise over this many training steps, unless it has begun to."""
+        """Have the sharpness rise in training, unless it has begun to.
+
+        Args:
+            steps: How many training steps the rise takes.
+        """
         if self.steps is not None and not ops.convert_to_numpy(self.steps)[0]:
             self.steps.assign([0.0, float(_checks.whole("steps", steps))])
 

@@ -200,7 +200,12 @@ PRESETS = {
 
 
 def load_recipe(name: PathLike) -> Recipe:
-    """A named recipe, or the one in a JSON file: a search's `best.json`, a run's `results.json`."""
+    """A recipe that is built in, or stored.
+
+    Args:
+        name: A named recipe such as `"cifar10"`, or a JSON file such as a search's `best.json` or a
+            run's `results.json`.
+    """
     return read_recipe(name)[0]
 
 

@@ -36,6 +36,9 @@ def register_layout(layout: Layout) -> None:
     """Have `load` and the commands offer each path to a layout of yours, before the built-in ones.
 
     Registering a name again replaces its layout.
+
+    Args:
+        layout: An instance of your `Layout`.
     """
     if not isinstance(layout, Layout) or not isinstance(getattr(layout, "name", None), str):
         raise ValueError(
