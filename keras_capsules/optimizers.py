@@ -102,6 +102,7 @@ class ScheduledMuon(ScheduledAdam):
 
     Args:
         selected: The kernels' places among the trainable variables. Saving stores them here.
+        learning_rate: As in `ScheduledAdam`.
     """
 
     def __init__(self, *, selected: Sequence[int] | None = None, **kwargs: Any) -> None:

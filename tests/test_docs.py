@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 
@@ -12,6 +13,7 @@ from helpers import ROOT, separable, tiny_model
 from PIL import Image
 
 import keras_capsules as kc
+from keras_capsules import _config
 from keras_capsules.models import _registry
 
 
@@ -20,7 +22,8 @@ def python_in(page):
 
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-CARDS = sorted(ROOT.glob("exported_models/*/README.md"))
+OUTSIDE_THE_SITE = sorted([*ROOT.glob("*.md"), *ROOT.glob("exported_models/*/README.md")])
+MODULES = {m.name for m in pkgutil.iter_modules(kc.__path__) if m.name[0] != "_"} - {"cli"}
 
 
 @pytest.mark.parametrize("package", [kc.layers, kc.models, kc.routing])
@@ -67,16 +70,54 @@ def test_the_api_page_lists_exactly_the_public_names():
     page = (ROOT / "docs/api.md").read_text("utf-8")
     listed = {
         m: set(re.findall(r"`(\w+)`", names))
-        for m, names in re.findall(r"^\| `(\w+)` \|(.*?)\|", page, re.M)
+        for m, names in re.findall(r"^\| \[`(\w+)`\]\(reference/\1.md\) \|(.*?)\|", page, re.M)
     }
-    modules = {m.name for m in pkgutil.iter_modules(kc.__path__) if m.name[0] != "_"} - {"cli"}
     assert listed == {
-        m: set(importlib.import_module(f"keras_capsules.{m}").__all__) for m in modules
+        m: set(importlib.import_module(f"keras_capsules.{m}").__all__) for m in MODULES
     }
 
 
-@pytest.mark.parametrize("page", PAGES + CARDS, ids=lambda p: p.stem)
+def unexplained(function, text):
+    """The function's arguments that have no entry in the text, alone or in a list of names."""
+    entries = re.findall(r"^ {4}(\w+(?:,\s+\w+)*):\s+\S", text or "", re.M)
+    return set(_config.named_parameters(function)) - set(re.findall(r"\w+", " ".join(entries)))
+
+
+def test_an_argument_that_is_only_mentioned_is_unexplained():
+    text = "It takes `c`.\n\nArgs:\n    a,\n        b: Like d: more.\n    e:\n"
+    assert unexplained(lambda a, b, c, d, e: None, text) == {"c", "d", "e"}
+
+
+@pytest.mark.parametrize("module", sorted(MODULES))
+def test_docstrings_give_every_argument(module):
+    """A method is explained where it is first defined, unless that is in Keras."""
+    module, gaps = importlib.import_module(f"keras_capsules.{module}"), {}
+    for name in module.__all__:
+        thing = getattr(module, name)
+        assert thing.__doc__, name
+        if not inspect.isclass(thing):
+            gaps[name] = unexplained(thing, inspect.getdoc(thing))
+            continue
+        ours = [cls for cls in thing.__mro__ if _config.is_ours(cls)]
+        if thing not in (kc.data.ImageData, kc.data.Split):  # only `load` constructs these
+            constructors = [cls for cls in ours if "__init__" in vars(cls)]
+            if issubclass(thing, keras.Model):  # a network does not pass keywords on to its base
+                del constructors[1:]
+            heirs = ours[: ours.index(constructors[0]) + 1] if constructors else []
+            text = "\n".join(inspect.getdoc(cls) for cls in heirs)
+            gaps[name] = {arg for cls in constructors for arg in unexplained(cls.__init__, text)}
+        first = {key: cls for cls in thing.__mro__ for key in vars(cls) if key[0] != "_"}
+        for key, cls in first.items():
+            if cls in ours and inspect.isfunction(method := getattr(cls, key)):
+                assert inspect.getdoc(getattr(thing, key)), (name, key)
+                gaps[f"{name}.{key}"] = unexplained(method, inspect.getdoc(method))
+    assert gaps
+    assert {name: missing for name, missing in gaps.items() if missing} == {}
+
+
+@pytest.mark.parametrize("page", OUTSIDE_THE_SITE, ids=lambda p: p.stem)
 def test_links_lead_somewhere(page):
+    """MkDocs checks the site's."""
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
         assert target.exists()

@@ -85,8 +85,8 @@ def _medical(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError:
         raise UnclearKindError(
-            f"DICOM and NIfTI files need {module}. Install the medical extra from the checkout: "
-            'pip install ".[medical]"'
+            f"DICOM and NIfTI files need {module}. Install the medical extra: "
+            'pip install "keras-capsules[medical]"'
         ) from None
 
 

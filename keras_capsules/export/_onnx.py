@@ -23,7 +23,7 @@ def _extra(name: str) -> Any:
     except ImportError as error:
         raise RuntimeError(
             f"ONNX needs {name}, which cannot be imported ({error}). Install the onnx extra: "
-            'pip install ".[onnx]"'
+            'pip install "keras-capsules[onnx]"'
         ) from None
 
 

@@ -31,8 +31,9 @@ class CapsNet(CapsuleClassifier):
         primary_types: Primary capsules at each position: 32 for the paper stem, otherwise 16.
         primary_dim, class_dim: Numbers in a primary and in a class capsule.
         leaky, learn_prior: As in `layers.DenseCapsule`.
-        sharpness, anneal: As in `routing.Dynamic`. None is the published routing, which does next
-            to nothing with the compact stems. The commands use 1 on images.
+        sharpness: As in `routing.Dynamic`. None is the published routing, which does next to
+            nothing with the compact stems. The commands use 1 on images.
+        anneal: Raise the sharpness from 0 in training.
         algorithm: As in `layers.PrimaryCapsule`. `"direct"` also routes through plain votes.
         dtype: A Keras dtype policy. By default the global one.
 

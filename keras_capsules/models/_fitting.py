@@ -48,7 +48,6 @@ class ScheduledModel(keras.Model):
         raise NotImplementedError
 
     def default_loss(self) -> keras.losses.Loss:
-        """What `compile(loss="auto")` takes. A subclass may name another."""
         raise NotImplementedError
 
     def compile(

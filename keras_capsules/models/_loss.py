@@ -115,7 +115,10 @@ class ModelWithLoss(ScheduledModel):
         return self.margin_start + rise * self.margin_schedule.progress()
 
     def default_loss(self) -> keras.losses.Loss:
-        """The loss of `compile(loss="auto")`. A subclass may give another."""
+        """The loss of `compile(loss="auto")`. A subclass may give another.
+
+        Here it is `MarginLoss`, or `SpreadLoss` where the capsules have activations.
+        """
         return MarginLoss() if self.margin_schedule is None else SpreadLoss()
 
     def _scheduled_loss(self) -> SpreadLoss | None:

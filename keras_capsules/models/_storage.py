@@ -56,6 +56,9 @@ def load_keras(path: PathLike) -> Any:
 
     Unlike `keras.saving.load_model`, it gives a plain classifier from a run its `class_names` and
     its `probabilities` too.
+
+    Args:
+        path: The folder or the file.
     """
     path = Path(path)
     file = path / "model.keras" if path.is_dir() else path

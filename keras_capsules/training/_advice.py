@@ -19,7 +19,7 @@ _INSTRUCTIONS = {  # Linux's names for them, on x86 and on Arm
     "mixed_float16": {"avx512_fp16", "amx_fp16", "avx_ne_convert", "asimdhp"},
 }
 _INSTALL = {
-    "tensorflow": 'Install the cuda extra from the checkout: pip install ".[cuda]"',
+    "tensorflow": 'Install the cuda extra: pip install "keras-capsules[cuda]"',
     "jax": 'Install its CUDA build: pip install "jax[cuda12]"',
     "torch": "This is its build for CPUs. Install one with CUDA.",
 }

@@ -266,3 +266,27 @@ def test_the_pooled_stem_has_the_compact_ones_grid_and_size(shape, grid, pools):
         assert model.get_layer("primary_capsules").output.shape[1:3] == grid
     assert pooled.count_params() == compact.count_params()
     assert sum(isinstance(layer, keras.layers.MaxPooling2D) for layer in pooled.layers) == pools
+
+
+@pytest.mark.parametrize(
+    ("shape", "grid"),
+    [
+        ((3, 4), (3, 4)),
+        ((28, 28), (4, 4)),
+        ((150, 13), (3, 4)),
+        ((300,), (10,)),
+        ((2, 9, 40), (2, 3, 3)),
+    ],
+)
+def test_the_residual_stem_reduces_each_side_by_itself(shape, grid):
+    model = tiny_model("stm", (*shape, 1), stem="residual", stem_filters=2)
+    assert model.get_layer("attention").input.shape[1:] == (*grid, 12)
+
+
+def test_the_residual_stem_passes_its_shortcuts_on():
+    model = tiny_model("stm", stem="residual")
+    model.get_layer("stem_conv_6").kernel.assign(0 * model.get_layer("stem_conv_6").kernel)
+    ends = model.get_layer("stem_relu_5").output, model.get_layer("attention").input
+    before, after = map(numpy, keras.Model(model.input, ends)(X))
+    assert before.any()
+    np.testing.assert_array_equal(after, before)

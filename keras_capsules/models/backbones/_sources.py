@@ -91,7 +91,7 @@ def _preset(name: str) -> Source:
     except ImportError as error:
         raise RuntimeError(
             f"{name} is neither a file nor in keras.applications, and KerasHub cannot be imported "
-            f'({error}). For its presets, install the hub extra: pip install ".[hub]"'
+            f'({error}). For its presets, install the hub extra: pip install "keras-capsules[hub]"'
         ) from None
     known = keras_hub.models.Backbone.presets
     if "://" not in name and name not in known and not Path(name).is_dir():
