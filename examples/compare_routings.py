@@ -33,13 +33,14 @@ from keras_capsules import layers, losses, routing
 
 BATCH, STEM_FILTERS, HEAD_WEIGHTS, FEW_IMAGES = 64, 16, 100_000, 500
 TIMED_STEPS = 60
-# Each one's peak learning rate: the default of the built-in network that uses it.
+# Each one's peak learning rate: the default of the built-in network that uses it. EM
+# starts from smaller matrices here than there, so its rate was chosen on SVHN's validation images.
 CONTENDERS = {
     "no routing": 5e-3,
     "dynamic": 5e-3,
     "self-attention": 3e-3,
     "inverted attention": 5e-3,
-    "EM": 3e-2,
+    "EM": 1e-2,
     "variational Bayes": 3e-3,
     "CNN": 1e-2,
 }
@@ -78,11 +79,11 @@ def head(name: str, x: Any, classes: int, several: bool) -> Any:
         return scored(keras.layers.Dense(classes)(keras.layers.Flatten()(x)), several)
     if name in ("EM", "variational Bayes"):
         types = round(HEAD_WEIGHTS / (17 * channels + 16 * classes * math.prod(grid)))
-        own: dict[str, Any] = {"routing": routing.EM()}
-        if name != "EM":  # with the small matrices of its own network
-            limit = math.sqrt(6 / (16 * (types + classes)))
-            start = keras.initializers.RandomUniform(-limit, limit)
-            own = {"routing": routing.VariationalBayes(), "kernel_initializer": start}
+        limit = math.sqrt(6 / (16 * (types + classes)))  # as in VariationalCapsNet
+        own = {
+            "routing": routing.EM() if name == "EM" else routing.VariationalBayes(),
+            "kernel_initializer": keras.initializers.RandomUniform(-limit, limit),
+        }
         x = layers.ConvMatrixCapsule(classes, grid, **own)(layers.PrimaryMatrixCapsule(types)(x))
         return x[:, 0, 0, :, 16], x[:, 0, 0, :, :16]
     how = {
