@@ -20,7 +20,7 @@ from keras_capsules.models import (
     STMCapsNet,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CapsNet",

@@ -3,18 +3,19 @@
 import argparse
 import importlib
 import inspect
+import pkgutil
 
 import keras
 import numpy as np
 from helpers import TINY, separable, tiny_model
 
+import keras_capsules
 from _keras_capsules_cli.parser import make_parser
 from keras_capsules import layers, losses
 
 SHAPE = (19, 21, 1)
 X, Y = separable(6, SHAPE, 3)
 TOKENS = np.array([[3, 1, 4, 0, 0], [1, 5, 0, 0, 0], [2, 6, 5, 3, 5]] * 2, "int32")
-MODULES = "data export layers losses metrics models ops plotting training tuning"
 
 
 def classifier(kind, muon=False, **options):
@@ -82,9 +83,12 @@ def inputs(name):
 def public_surface():
     """Each public name's arguments with their defaults, and each command's options."""
 
+    def shown(default):
+        return default.__name__ if inspect.isfunction(default) else repr(default)
+
     def arguments(function):
         return {
-            p.name: [p.kind.name, None if p.default is p.empty else repr(p.default)]
+            p.name: [p.kind.name, None if p.default is p.empty else shown(p.default)]
             for p in inspect.signature(function).parameters.values()
             if p.name != "self" and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
         }
@@ -101,9 +105,9 @@ def public_surface():
         return found
 
     names = {}
-    for module in MODULES.split():
-        module = importlib.import_module(f"keras_capsules.{module}")
-        for name in module.__all__:
+    for part in (m.name for m in pkgutil.iter_modules(keras_capsules.__path__) if m.name[0] != "_"):
+        module = importlib.import_module(f"keras_capsules.{part}")
+        for name in module.__all__ if part != "cli" else ():
             thing = getattr(module, name)
             found = of_class(thing) if inspect.isclass(thing) else {"": arguments(thing)}
             names[f"{module.__name__}.{name}"] = found

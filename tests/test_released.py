@@ -1,4 +1,4 @@
-"""Programs and files of release 0.1 keep working. `tools/make_released.py` wrote the files."""
+"""Programs and files of each release keep working. `tools/make_released.py` wrote the files."""
 
 import csv
 import dataclasses
@@ -11,20 +11,25 @@ import layouts
 import numpy as np
 import pytest
 import stored
+import stored_0_2
 from helpers import ROOT, assert_close, compute, needs_tensorflow, numpy
 
+import keras_capsules as kc
 from keras_capsules import data, training, tuning
 from keras_capsules.data import _runs
 
-FOLDER = ROOT / "tests/released/0.1"
+FOLDER, SECOND = ROOT / "tests/released/0.1", ROOT / "tests/released/0.2"
+RELEASES = {FOLDER: stored, SECOND: stored_0_2}
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
 def rows(file):
     return list(csv.DictReader(file.read_text().splitlines()))
 
 
-def test_every_name_argument_default_and_option_is_still_there():
-    before = json.loads((FOLDER / "surface.json").read_text())
+@each_release
+def test_every_name_argument_default_and_option_is_still_there(release):
+    before = json.loads((release / "surface.json").read_text())
     now = json.loads(json.dumps(stored.public_surface()))
     for name, methods in before["names"].items():
         module, _, member = name.rpartition(".")
@@ -44,15 +49,16 @@ def test_every_name_argument_default_and_option_is_still_there():
 
 
 @pytest.mark.filterwarnings("ignore:Layer 'gru.*does not support masking")
-@pytest.mark.parametrize("name", stored.MODELS)
+@pytest.mark.parametrize("name", [name for kept in RELEASES.values() for name in kept.MODELS])
 def test_models_and_weights_files_give_the_same_answers(name):
-    x, expected = stored.inputs(name), dict(np.load(FOLDER / "models/outputs.npz"))
+    ((release, kept),) = (pair for pair in RELEASES.items() if name in pair[1].MODELS)
+    x, expected = kept.inputs(name), dict(np.load(release / "models/outputs.npz"))
     loaded, rebuilt = (
-        keras.saving.load_model(FOLDER / f"models/{name}.keras"),
-        stored.MODELS[name](),
+        keras.saving.load_model(release / f"models/{name}.keras"),
+        kept.MODELS[name](),
     )
     rebuilt.optimizer.build(rebuilt.trainable_variables)
-    rebuilt.load_weights(FOLDER / f"models/{name}.weights.h5")
+    rebuilt.load_weights(release / f"models/{name}.weights.h5")
     for a, b in zip(*(m.weights + m.optimizer.variables for m in (loaded, rebuilt)), strict=True):
         np.testing.assert_array_equal(numpy(a), numpy(b))
     assert_close(compute(rebuilt, x), expected[name], 1e-4)
@@ -69,10 +75,11 @@ def test_models_and_weights_files_give_the_same_answers(name):
 
 
 @needs_tensorflow
-def test_a_stopped_run_goes_on_as_it_would_have(tmp_path):
-    folder = shutil.copytree(FOLDER / "stopped-run", tmp_path / "run")
-    training.train(data.load(FOLDER / "wide.npz"), folder, resume=True)
-    histories = rows(folder / "history.csv"), rows(FOLDER / "stopped-run-history.csv")
+@each_release
+def test_a_stopped_run_goes_on_as_it_would_have(release, tmp_path, no_export):
+    folder = shutil.copytree(release / "stopped-run", tmp_path / "run")
+    training.train(data.load(release / "wide.npz"), folder, resume=True)
+    histories = rows(folder / "history.csv"), rows(release / "stopped-run-history.csv")
     for row, wanted in zip(*histories, strict=True):
         assert {k: float(v) for k, v in row.items()} == pytest.approx(
             {k: float(v) for k, v in wanted.items()}, rel=1e-3
@@ -81,24 +88,25 @@ def test_a_stopped_run_goes_on_as_it_would_have(tmp_path):
 
 @needs_tensorflow
 @pytest.mark.parametrize(
-    ("name", "source", "settings"),
+    ("search", "source", "settings"),
     [
-        ("matrix-search", "wide.npz", {"model": "matrix", "arguments": stored.MATRIX}),
+        (SECOND / "search", "wide.npz", {"arguments": stored_0_2.NO_DECODER, "monitor": "auc"}),
+        (FOLDER / "matrix-search", "wide.npz", {"model": "matrix", "arguments": stored.MATRIX}),
         (
-            "words-search",
+            FOLDER / "words-search",
             "data.npz",
             {"arguments": {**stored.WORDS, "attention": True, "leaky": True}},
         ),
     ],
 )
-def test_searches_give_the_same_best_setting(name, source, settings, tmp_path):
-    folder = shutil.copytree(FOLDER / name, tmp_path / name)
+def test_searches_give_the_same_best_setting(search, source, settings, tmp_path):
+    folder = shutil.copytree(search, tmp_path / "search")
     (folder / "best/saved_model").mkdir()  # left out of the stored files for its size
     recipe = training.Recipe(**settings, epochs=1)
-    best = tuning.search(data.load(FOLDER / source), folder, recipe=recipe, max_trials=2)
-    before = json.loads((FOLDER / name / "best.json").read_text())
+    best = tuning.search(data.load(search.parent / source), folder, recipe=recipe, max_trials=2)
+    before = json.loads((search / "best.json").read_text())
     assert (best["trial"], best["hyperparameters"]) == (before["trial"], before["hyperparameters"])
-    assert rows(folder / "trials.csv") == rows(FOLDER / name / "trials.csv")
+    assert rows(folder / "trials.csv") == rows(search / "trials.csv")
     assert not (folder / "earlier-best").exists()
 
 
@@ -132,7 +140,28 @@ def test_a_stored_word_for_a_switch_keeps_the_meaning_that_it_had(tmp_path):
         tuning.search(data.load(FOLDER / "data.npz"), folder, recipe=recipe, max_trials=2)
 
 
-READINGS = json.loads((FOLDER / "readings.json").read_text())
+def test_a_study_opens_with_its_calibrated_models(tmp_path, cli, monkeypatch):
+    folder, before = shutil.copytree(SECOND / "study", tmp_path / "study"), SECOND / "study"
+    monkeypatch.chdir(SECOND)
+    assert "+0.000" in cli("compare", folder, folder, "--output", tmp_path / "compared.png")
+    model = kc.models.load_model(folder / "fold-1")
+    scored = rows(before / "fold-1/predictions.csv")
+    with np.load(SECOND / "wide.npz") as arrays:
+        images = arrays["x"][[int(row["sample"].split(":")[1]) - 1 for row in scored]]
+    wanted = [[float(value) for value in list(row.values())[-3:]] for row in scored]
+    assert_close(model.probabilities(images), np.array(wanted), 1e-4)
+
+
+READINGS, LATER_READINGS = (json.loads((f / "readings.json").read_text()) for f in RELEASES)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", sorted(dict(LATER_READINGS.items() - READINGS.items())))
+def test_runs_of_the_second_release_find_their_data(name, tmp_path):
+    found = _runs.reload(
+        {"source": str(layouts.WRITERS[name](tmp_path).source)}, LATER_READINGS[name]
+    )
+    assert _runs.fingerprint(found) == LATER_READINGS[name]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -11,7 +11,9 @@ import shutil
 import signal
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import keras
@@ -23,7 +25,7 @@ import layouts
 import stored
 from helpers import TINY, numpy, save_npz, separable, tiny_model
 
-from keras_capsules import data, training, tuning
+from keras_capsules import __version__, data, training, tuning
 
 
 def load(path: Path) -> data.ImageData:
@@ -47,12 +49,12 @@ def three_models(path: Path) -> None:
     np.savez_compressed(path, **arrays)
 
 
-def more_models(folder: Path) -> None:
+def more_models(folder: Path, release: Any = stored) -> None:
     """Each in both formats, with its scores, and its loss and scores after one more step."""
     folder.mkdir()
     arrays = {}
-    for name, make in stored.MODELS.items():
-        model, x = make(), stored.inputs(name)
+    for name, make in release.MODELS.items():
+        model, x = make(), release.inputs(name)
         model.fit(x, stored.Y, epochs=3, verbose=0)
         model.save(folder / f"{name}.keras")
         model.save_weights(folder / f"{name}.weights.h5")
@@ -72,10 +74,9 @@ def search(folder: Path, source: Path, recipe: training.Recipe) -> None:
     (folder / "trials.png").unlink()
 
 
-def stopped_run(folder: Path) -> None:
+def stopped_run(folder: Path, recipe: training.Recipe) -> None:
     """A run that is stopped within its second epoch, and the history that it then goes on to."""
     images = load(folder.with_name("wide.npz"))
-    recipe = training.Recipe(model="matrix", arguments=stored.MATRIX, epochs=2, batch_size=16)
     original = keras.callbacks.CallbackList.on_train_batch_end
 
     def stop(callbacks, batch, logs=None):
@@ -111,24 +112,50 @@ def misread_run(folder: Path) -> None:
     shutil.rmtree(folder / "saved_model")
 
 
-def main() -> None:
-    folder = Path(sys.argv[1])
-    folder.mkdir(parents=True, exist_ok=True)
+def finished_run(folder: Path, recipe: training.Recipe) -> None:
+    training.train(load(folder.with_name("wide.npz")), folder, recipe=recipe)
+    for export in list(folder.rglob("saved_model")):
+        shutil.rmtree(export)
+
+
+def parts_of_0_1(folder: Path) -> dict[str, Any]:
     small, wide = folder / "data.npz", folder / "wide.npz"
     matrix = training.Recipe(model="matrix", arguments=stored.MATRIX, epochs=1)
-    parts = {
+    return {
         "outputs.npz": three_models,
         "models": more_models,
         "data.npz": lambda path: save_npz(path, count=60, shape=(6, 6, 1)),
-        "wide.npz": lambda path: save_npz(path, count=60, shape=(8, 9, 1)),
         "search": lambda path: search(path, small, training.Recipe(arguments=TINY, epochs=1)),
         "matrix-search": lambda path: search(path, wide, matrix),
         "words-search": lambda path: search(
             path, small, training.Recipe(arguments=stored.WORDS, epochs=1)
         ),
-        "stopped-run": stopped_run,
+        "stopped-run": lambda path: stopped_run(path, replace(matrix, epochs=2, batch_size=16)),
         "readings.json": readings,
         "misread-run": misread_run,
+    }
+
+
+def parts_of_0_2(folder: Path) -> dict[str, Any]:
+    import stored_0_2 as release  # which release 0.1's code cannot import
+
+    return {
+        "models": lambda path: more_models(path, release),
+        "search": lambda path: search(path, folder / "wide.npz", release.recipe("search")),
+        "stopped-run": lambda path: stopped_run(path, release.recipe("stopped-run")),
+        "study": lambda path: finished_run(path, release.recipe("study")),
+        "readings.json": readings,
+    }
+
+
+def main() -> None:
+    folder, release = Path(sys.argv[1]), __version__.rpartition(".")[0]
+    if folder.name != release:
+        sys.exit(f"error: this is the code of release {release}. Name a folder of that name.")
+    folder.mkdir(parents=True, exist_ok=True)
+    parts = {
+        "wide.npz": lambda path: save_npz(path, count=60, shape=(8, 9, 1)),
+        **{"0.1": parts_of_0_1, "0.2": parts_of_0_2}[release](folder),
         "surface.json": lambda path: path.write_text(json.dumps(stored.public_surface()) + "\n"),
     }
     for name, write in parts.items():

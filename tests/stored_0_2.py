@@ -1,0 +1,59 @@
+"""The models and runs of release 0.2 whose files are kept in `released`. Only its names appear."""
+
+import keras
+from helpers import TINY
+from stored import SHAPE, X
+
+import keras_capsules as kc
+from keras_capsules import layers, routing, training
+
+SMALL = {"stem": "compact", "stem_filters": 2}
+SIGNAL, VOLUME = (19, 21), (19, 7, 3, 1)
+NO_DECODER = {**TINY, "reconstruction_weight": 0}
+
+
+def compiled(model):
+    model.compile(learning_rate=0.02)
+    return model
+
+
+def encoder():
+    return keras.Sequential(
+        [
+            layers.PrimaryCapsule(2, 4, 5, strides=4),
+            layers.CapsuleNormalization(),
+            layers.ConvCapsule(3, 4, 2, routing=routing.InvertedAttention()),
+            layers.SharedCapsule(3, 5, routing=routing.SelfAttention()),
+        ]
+    )
+
+
+MODELS = {
+    "efficient": lambda: compiled(kc.EfficientCapsNet(SHAPE, 3, **SMALL, reconstruction_weight=0)),
+    "inverted": lambda: compiled(
+        kc.models.InvertedCapsNet(SHAPE, 3, **SMALL, capsule_types=(2, 3, 2))
+    ),
+    "variational": lambda: compiled(
+        kc.models.VariationalCapsNet(SHAPE, 3, conv_filters=3, capsule_types=(2, 3, 2))
+    ),
+    "own-encoder": lambda: compiled(
+        kc.CapsuleClassifier(SHAPE, 3, encoder=encoder(), decoder_units=(4,))
+    ),
+    "sharp-signal": lambda: compiled(
+        kc.STMCapsNet(SIGNAL, 3, **{**NO_DECODER, "stem": "residual"}, sharpness=1)
+    ),
+    "volume": lambda: compiled(kc.CapsNet(VOLUME, 3, **NO_DECODER, stem="compact")),
+}
+
+
+def inputs(name):
+    return X.reshape(-1, *{"sharp-signal": SIGNAL, "volume": VOLUME}.get(name, SHAPE))
+
+
+def recipe(name):
+    settings = {
+        "stopped-run": {"arguments": NO_DECODER, "epochs": 2, "batch_size": 16},
+        "search": {"arguments": NO_DECODER, "monitor": "auc"},
+        "study": {"model": "cnn", "arguments": {"stem_filters": 2, "head_filters": 2}, "folds": 2},
+    }
+    return training.Recipe(**{"epochs": 1, **settings[name]})
