@@ -26,6 +26,7 @@ class CapsNet(CapsuleClassifier):
         class_names: Kept with the model and its exports.
         pixel_range: The lowest and highest pixel value of the input.
         standardize: Give each image zero mean and unit variance, inside the model.
+        flip_average: Also score the mirror image, as in `CapsuleClassifier`.
         stem_filters: The first convolution's width: 256 for the paper stem, 24 for the
             others, whose later layers grow with it.
         primary_types: Primary capsules at each position: 32 for the paper stem, otherwise 16.
@@ -62,6 +63,7 @@ class CapsNet(CapsuleClassifier):
         class_names: Sequence[str] | None = None,
         pixel_range: tuple[float, float] = (0, 255),
         standardize: bool = False,
+        flip_average: bool = False,
         dtype: Any = None,
         **kwargs: Any,
     ) -> None:

@@ -60,6 +60,9 @@ class CapsuleClassifier(ModelWithLoss):
             encoder gets each channel at zero mean and unit variance, as measured in training.
         pixel_scale: The encoder gets pixels from 0 to this. Many pretrained networks want 255.
         standardize: Give each image zero mean and unit variance, inside the model.
+        flip_average: Outside training, the scores are the mean of the sample's and its mirror
+            image's, at twice the cost. Train with the `flip` augmentation. Poses and couplings
+            stay the sample's own.
         dtype: A Keras dtype policy, by default the global one. Layers that already exist keep
             their own.
 
@@ -93,10 +96,12 @@ class CapsuleClassifier(ModelWithLoss):
         pixel_range: tuple[float, float] = (0, 255),
         pixel_scale: float = 1.0,
         standardize: bool = False,
+        flip_average: bool = False,
         dtype: Any = None,
         **kwargs: Any,
     ) -> None:
-        standardize = _arguments.given(CapsuleClassifier, locals())["standardize"]
+        given = _arguments.given(CapsuleClassifier, locals())
+        standardize = given["standardize"]
         task = checked_task(input_shape, num_classes, class_names, pixel_range, multi_label)
         reconstruction_weight = _checks.number("reconstruction_weight", reconstruction_weight)
         pixel_scale = _checks.positive("pixel_scale", pixel_scale)
@@ -127,6 +132,7 @@ class CapsuleClassifier(ModelWithLoss):
         self.multi_label = task.multi_label
         self.pixel_scale = pixel_scale
         self.standardize = standardize
+        self.flip_average = given["flip_average"]
         self.default_learning_rate = _checks.positive(
             "default_learning_rate", default_learning_rate
         )

@@ -26,6 +26,7 @@ class ModelWithLoss(ScheduledModel):
     """The part of `CapsuleClassifier` that computes and logs its loss."""
 
     image_shape: tuple[int, ...]
+    flip_average: bool
     _scaling: PixelScaling
     _poses: Tensor
 
@@ -143,6 +144,8 @@ class ModelWithLoss(ScheduledModel):
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
         whole = functools.partial(super().call, training=training, mask=mask)
+        if self.flip_average and not training:
+            whole = functools.partial(_objective.flip_averaged, whole, len(self.image_shape) - 1)
         return _replicas.even_if_empty(whole, inputs)
 
     def compute_loss(
@@ -202,4 +205,9 @@ class ModelWithLoss(ScheduledModel):
 
     def scores_and_poses(self) -> keras.Model:
         """A plain model of the same layers, without the decoder, that returns both in a dict."""
-        return keras.Model(self.input, {"scores": self.output, "poses": self._poses})
+        both = keras.Model(self.input, {"scores": self.output, "poses": self._poses})
+        if not self.flip_average:
+            return both
+        image = keras.Input(self.image_shape, dtype="float32", name="image")
+        mirrored, own = both(ops.flip(image, len(self.image_shape) - 1)), both(image)
+        return keras.Model(image, {**own, "scores": (own["scores"] + mirrored["scores"]) / 2})

@@ -1,6 +1,7 @@
 """The layers and the regulariser from which a classifier's loss is put together."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -29,6 +30,15 @@ def first_of(scores: Tensor, count: Tensor) -> Tensor:
     poses, scores = poses_behind(scores), scores[:count]
     _latest.pair = (scores, None if poses is None else poses[:count])
     return scores
+
+
+def flip_averaged(score: Callable[[Tensor], Tensor], axis: int, samples: Tensor) -> Tensor:
+    """The mean score of the samples and their mirror images, with the samples' poses behind it."""
+    mirrored = score(keras.tree.map_structure(lambda x: ops.flip(x, axis), samples))
+    own = score(samples)  # last, as whatever looks inside the model reads the latest call
+    mean = (own + mirrored) / 2
+    _latest.pair = (mean, poses_behind(own))
+    return mean
 
 
 @register

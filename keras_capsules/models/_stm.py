@@ -31,7 +31,8 @@ class STMCapsNet(CapsuleClassifier):
         per_type: Give each primary type its own matrix in each region. By default this is off
             for the paper stem and on for the others.
         stem_filters, primary_types, primary_dim, class_dim, leaky, learn_prior, sharpness, anneal,
-            algorithm, multi_label, class_names, pixel_range, standardize, dtype: As in `CapsNet`.
+            algorithm, multi_label, class_names, pixel_range, standardize, flip_average, dtype:
+            As in `CapsNet`.
 
     >>> STMCapsNet((32, 32, 3), 10, stem="compact").output_shape
     (None, 10)
@@ -63,6 +64,7 @@ class STMCapsNet(CapsuleClassifier):
         class_names: Sequence[str] | None = None,
         pixel_range: tuple[float, float] = (0, 255),
         standardize: bool = False,
+        flip_average: bool = False,
         dtype: Any = None,
         **kwargs: Any,
     ) -> None:

@@ -169,13 +169,9 @@ def check_settings(entry: NamedModel, names: Iterable[str]) -> None:
         )
 
 
-def _pooled_stm(**settings: Any) -> Recipe:
-    return Recipe(
-        arguments={"stem": "pooled", "stem_filters": 32, "primary_types": 8, "l2_weight": 2e-5},
-        batch_size=128,
-        muon=True,
-        **settings,
-    )
+def _wide_stm(stem: str, arguments: Mapping[str, Any], **settings: Any) -> Recipe:
+    shared = {"stem": stem, "stem_filters": 32, "primary_types": 8, "l2_weight": 2e-5}
+    return Recipe(arguments={**shared, **arguments}, muon=True, **settings)
 
 
 _PAPER_2017: dict[str, Any] = {
@@ -187,9 +183,23 @@ _PAPER_2017: dict[str, Any] = {
 
 PRESETS = {
     "svhn": Recipe(epochs=30, augment=("shift", "light", "cutout")),
-    "fashion-mnist": _pooled_stm(epochs=24, augment=("shift", "flip")),
-    "cifar10": _pooled_stm(epochs=15, augment=("shift", "flip")),
-    "mnist": _pooled_stm(epochs=14, augment=("warp", "shift")),
+    "fashion-mnist": _wide_stm(
+        "residual",
+        {"flip_average": True},
+        epochs=26,
+        batch_size=256,
+        augment=("shift", "flip", "cutout"),
+    ),
+    "cifar10": _wide_stm(
+        "residual",
+        {"flip_average": True, "l2_weight": 1e-5, "reconstruction_weight": 0},
+        epochs=24,
+        batch_size=256,
+        augment=("shift", "flip", "cutout"),
+    ),
+    "mnist": _wide_stm(
+        "pooled", {"sharpness": None}, epochs=14, batch_size=128, augment=("warp", "shift")
+    ),
     "matrix-mnist": Recipe(
         model="matrix", arguments={"conv_filters": 64, "capsule_types": (8, 8, 8)}, epochs=4
     ),
