@@ -183,6 +183,12 @@ _PAPER_2017: dict[str, Any] = {
 
 PRESETS = {
     "svhn": Recipe(epochs=30, augment=("shift", "light", "cutout")),
+    "svhn-residual": Recipe(
+        arguments={"stem": "residual"},
+        epochs=36,
+        muon=True,
+        augment=("warp", "shift", "light", "cutout"),
+    ),
     "fashion-mnist": _wide_stm(
         "residual",
         {"flip_average": True},
