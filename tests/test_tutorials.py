@@ -58,11 +58,12 @@ def test_photos(follow, tmp_path):
 
 @pytest.mark.slow
 @needs_tensorflow
-def test_study(follow, tmp_path):
+def test_study(follow, cli, tmp_path):
     follow("tutorials/study.md", **{"--epochs 20": "--epochs 1", "--folds 3": "--folds 2"})
     study = json.loads((tmp_path / "runs/cnn/results.json").read_text())
     assert (len(study["folds"]), study["data"]["group_column"]) == (2, "patient")
     assert (tmp_path / "runs/capsules/report.html").exists()
+    assert "other test samples" not in cli("compare", "runs/capsules", "runs/cnn")
 
 
 @pytest.mark.slow

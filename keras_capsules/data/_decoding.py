@@ -179,9 +179,12 @@ def decode(
     *,
     skip_unreadable: bool,
     stretch: bool,
+    as_read: str | None = None,
 ) -> dict[str, Split]:
+    """`as_read` is the source as the layout was given it, if that differs from `origin`."""
     problems: list[str] = []
-    home = os.path.join(origin if Path(origin).is_dir() else Path(origin).parent, "")
+    source = Path(as_read or origin)
+    home = os.path.join(source if source.is_dir() else source.parent, "")
 
     def rows(part: Part, indices: np.ndarray, kept: dict[int, str]) -> Iterator[np.ndarray]:
         for index, (name, file) in zip(indices, _files(part, indices), strict=True):

@@ -94,7 +94,7 @@ def load(
     }
     reader, contents = layouts.read(name, options_in(arguments))
     _warn_of_idle_options(contents, arguments)
-    data = assemble(contents, reader, arguments)
+    data = assemble(contents, reader, arguments, as_read=name)
     _dividing.warn_of_leaks(vars(data))
     return data
 
@@ -117,7 +117,12 @@ def options_in(arguments: dict[str, Any]) -> Options:
 
 
 def assemble(
-    contents: Contents, reader: str, arguments: dict[str, Any], *, eight_bits: bool = False
+    contents: Contents,
+    reader: str,
+    arguments: dict[str, Any],
+    *,
+    eight_bits: bool = False,
+    as_read: str | None = None,
 ) -> ImageData:
     """Check, divide and decode what a layout found."""
     origin, options = arguments["source"] or "The sample", options_in(arguments)
@@ -145,6 +150,7 @@ def assemble(
         origin,
         skip_unreadable=arguments["skip_unreadable"],
         stretch=size is not None,
+        as_read=as_read,
     )
     if limit is None:
         _classes.check_classes(names, splits["train"].labels)

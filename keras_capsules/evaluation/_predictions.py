@@ -1,6 +1,7 @@
 """A model's answers on named samples: what is scored, stored, compared and drawn."""
 
 import dataclasses
+import os
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -89,8 +90,12 @@ class Predictions:
         return float(ours - theirs), _bootstrap.interval(first - second)
 
     def _sorted(self) -> Self:
-        order = np.argsort(self.samples, kind="stable")
-        return dataclasses.replace(self, **{k: v[order] for k, v in self._rows().items()})
+        """By name, without the folders that all names begin with, as those depend on the run."""
+        shared = os.path.commonprefix(self.samples.tolist())  # noqa: RUF071 (cut at a folder)
+        start = max(shared.rfind("/"), shared.rfind("\\")) + 1
+        rows = {**self._rows(), "samples": np.array([name[start:] for name in self.samples])}
+        order = np.argsort(rows["samples"], kind="stable")
+        return dataclasses.replace(self, **{k: v[order] for k, v in rows.items()})
 
     def save(self, path: Path) -> None:
         with staged(path) as draft:

@@ -61,3 +61,21 @@ def test_copies_in_the_test_split_are_counted(tmp_path):
     pictures(tmp_path, lambda i: f"{'train' if i < 38 else 'test'}/{Y[rows[i]]}/{i}.png", X[rows])
     with pytest.warns(UserWarning, match="6 of the 10 test samples are also in the training"):
         data.load(tmp_path)
+
+
+@pytest.mark.parametrize("with_table", [False, True])
+def test_samples_have_the_same_names_however_the_source_is_spelled(
+    tmp_path, monkeypatch, with_table
+):
+    folder = tmp_path / "scans"
+    place = (lambda i: f"{i}.png") if with_table else (lambda i: f"{name(i)}/{i}.png")
+    pictures(folder, place)
+    if with_table:
+        table(folder / "t.csv", ("file", "label"), lambda i: (place(i), name(i)))
+    (tmp_path / "link").symlink_to(folder)
+    spellings = {tmp_path: (folder, "scans/", "./scans", "link"), folder: (".", "../scans")}
+    for here, sources in spellings.items():
+        monkeypatch.chdir(here)
+        for source in sources:
+            found = {found for split in splits(data.load(source)) for found in split.names}
+            assert found == {place(i) for i in range(len(Y))}, source

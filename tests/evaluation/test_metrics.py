@@ -186,3 +186,16 @@ def test_a_difference_is_paired_whatever_the_order():
     assert value == pytest.approx(0.02)
     assert 0.005 < low < value < high < 0.035  # unpaired, it would span about 0.11
     assert predictions(better, order[1:]).difference(first, "accuracy") is None
+
+
+def test_runs_that_stored_their_samples_with_a_folder_are_paired():
+    labels, p = answers(False, 40)
+
+    def predictions(pattern):
+        names = np.array([pattern.format(i) for i in range(40)])
+        return Predictions(np.array(list("abcd")), False, names, labels, p, p)
+
+    plain = predictions("x{}.png")
+    for pattern in ("scans/x{}.png", "..\\scans\\x{}.png"):
+        assert predictions(pattern).difference(plain, "accuracy") == (0, [0, 0])
+    assert predictions("scans/y{}.png").difference(plain, "accuracy") is None
