@@ -209,6 +209,20 @@ PRESETS = {
     "matrix-mnist": Recipe(
         model="matrix", arguments={"conv_filters": 64, "capsule_types": (8, 8, 8)}, epochs=4
     ),
+    "matrix-mnist-compact": Recipe(
+        model="matrix",
+        arguments={
+            "stem": "compact",
+            "conv_filters": 16,
+            "capsule_types": (8, 8, 8),
+            "temperature": 8,
+        },
+        epochs=5,
+        batch_size=64,
+        learning_rate=0.015,
+        muon=True,
+        augment=("warp", "shift"),
+    ),
     "paper-capsnet": Recipe(model="capsnet", **_PAPER_2017),
     "paper-stm": Recipe(**_PAPER_2017),
     "paper-matrix": Recipe(model="matrix", arguments={"stem": "paper"}, epochs=300),
