@@ -192,14 +192,14 @@ PRESETS = {
     "fashion-mnist": _wide_stm(
         "residual",
         {"flip_average": True},
-        epochs=26,
+        epochs=56,
         batch_size=256,
         augment=("shift", "flip", "cutout"),
     ),
     "cifar10": _wide_stm(
         "residual",
         {"flip_average": True, "l2_weight": 1e-5, "reconstruction_weight": 0},
-        epochs=24,
+        epochs=40,
         batch_size=256,
         augment=("shift", "flip", "cutout"),
     ),
