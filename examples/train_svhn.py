@@ -1,4 +1,4 @@
-"""Train a compact STM-CapsNet on Street View House Numbers, and write a run folder."""
+"""Train an STM-CapsNet on Street View House Numbers, and write a run folder."""
 
 import argparse
 import dataclasses
@@ -15,6 +15,7 @@ from keras_capsules import data, training
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", default="svhn_cropped", help="or a folder with SVHN's .mat files")
+parser.add_argument("--recipe", default="svhn-residual", help="or svhn, for the compact stem")
 parser.add_argument("--epochs", type=int)
 parser.add_argument("--limit", type=int, help="the most training images to use")
 parser.add_argument("--output-dir", default="runs/svhn")
@@ -22,7 +23,7 @@ parser.add_argument("--resume", action="store_true")
 args = parser.parse_args()
 
 try:
-    recipe = training.load_recipe("svhn")
+    recipe = training.load_recipe(args.recipe)
     if args.epochs is not None:
         recipe = dataclasses.replace(recipe, epochs=args.epochs)
     training.distribution_strategy()
