@@ -13,9 +13,10 @@ from keras_capsules.export._predictor import load_predictor
 FOLDER = ROOT / "exported_models"
 
 
-@pytest.mark.parametrize("name", ["fashion_mnist_stm", "mnist_matrix"])
+@pytest.mark.parametrize("name", ["fashion_mnist_stm", "cifar10_stm", "mnist_matrix"])
 def test_the_three_forms_agree(name):
-    images = data.load().test.images[:16]
+    colour = {"image_size": 32, "channels": 3} if name == "cifar10_stm" else {}
+    images = data.load(**colour).test.images[:16]
     forms = [
         load_predictor(FOLDER / name / form)
         for form in ("model.keras", "saved_model", "model.tflite")
