@@ -15,7 +15,7 @@ FOLDER = ROOT / "exported_models"
 
 @pytest.mark.parametrize("name", ["fashion_mnist_stm", "cifar10_stm", "mnist_matrix"])
 def test_the_three_forms_agree(name):
-    colour = {"image_size": 32, "channels": 3} if name == "cifar10_stm" else {}
+    colour = {"image_size": (32, 32), "channels": 3} if name == "cifar10_stm" else {}
     images = data.load(**colour).test.images[:16]
     forms = [
         load_predictor(FOLDER / name / form)
