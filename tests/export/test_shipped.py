@@ -15,12 +15,12 @@ FOLDER = ROOT / "exported_models"
 
 @pytest.mark.parametrize("name", ["fashion_mnist_stm", "cifar10_stm", "mnist_matrix"])
 def test_the_three_forms_agree(name):
-    colour = {"image_size": (32, 32), "channels": 3} if name == "cifar10_stm" else {}
-    images = data.load(**colour).test.images[:16]
     forms = [
         load_predictor(FOLDER / name / form)
         for form in ("model.keras", "saved_model", "model.tflite")
     ]
+    height, width, channels = forms[0].image_shape
+    images = data.load(image_size=(height, width), channels=channels).test.images[:16]
     for form in forms[1:]:
         assert form.class_names == forms[0].class_names
         np.testing.assert_allclose(form.scores(images), forms[0].scores(images), atol=1e-4)
