@@ -1,5 +1,6 @@
 import gc
 import os
+from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # The tests' tensors are tiny, and several test processes share the cores.
@@ -36,11 +37,28 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(f"A worker crashed in {name}, which was run again.", red=True)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    """Importing a script sets TensorFlow's variables, which must not reach the tests.
+
+    A new process would take other kernels than this one, which has loaded TensorFlow already.
+    """
+    with mock.patch.dict(os.environ):
+        return (yield)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def settled_heap():
     """Keras and searches collect garbage in full, which takes seconds once many graphs exist."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """Running a script sets those variables too."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(autouse=True)
