@@ -45,6 +45,12 @@ def dtype_policy(policy: Any) -> Iterator[None]:
         keras.config.set_dtype_policy(before)
 
 
+def fits(found: Shape, wanted: Shape) -> bool:
+    """Whether two shapes agree wherever both are known."""
+    known = [(a, b) for a, b in zip(found, wanted, strict=False) if isinstance(a, int)]
+    return len(found) == len(wanted) and all(a == b for a, b in known if isinstance(b, int))
+
+
 def tensorflow() -> Any:
     """The `tensorflow` module when it is Keras's backend, and otherwise None."""
     if keras.config.backend() != "tensorflow":
@@ -89,6 +95,13 @@ def dataset_options() -> Any:
     options.autotune.enabled = False
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
     return options
+
+
+def largest(x: Tensor, axis: int | tuple[int, ...]) -> Tensor:
+    """`ops.max` with the axes kept. In eager TensorFlow, Keras's own refuses an empty batch."""
+    if (tf := tensorflow()) and tf.is_tensor(x):
+        return tf.reduce_max(x, axis, keepdims=True)
+    return keras.ops.max(x, axis=axis, keepdims=True)
 
 
 def on_cpu() -> bool:

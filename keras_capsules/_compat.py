@@ -29,15 +29,18 @@ def source_of(tensor: Tensor) -> Any:
     return getattr(getattr(tensor, "_keras_history", None), "operation", None)
 
 
-def layers_behind(tensor: Tensor) -> list[Any] | None:
-    """Every layer that a symbolic tensor has passed through; None if it has no history."""
+def layers_behind(tensor: Tensor, since: tuple[type, ...] = ()) -> list[Any] | None:
+    """Every layer that a symbolic tensor has passed through; None if it has no history.
+
+    The search does not go on beyond a layer of a kind in `since`.
+    """
     if source_of(tensor) is None:
         return None
     nodes, waiting = {}, [tensor]
     while waiting:
         if (history := getattr(waiting.pop(), "_keras_history", None)) is not None:
             node = history.operation._inbound_nodes[history.node_index]
-            if id(node) not in nodes:
+            if id(node) not in nodes and not isinstance(node.operation, since):
                 nodes[id(node)] = node.operation
                 waiting.extend(node.input_tensors)
     found = (step for step in nodes.values() if isinstance(step, keras.layers.Layer))
@@ -61,6 +64,12 @@ def outermost_layer() -> Any:
     return getattr(global_state.get_global_attribute("current_call_ctx"), "entry_layer", None)
 
 
+def outermost_owner() -> Any:
+    """As `outermost_layer`, but also while Keras builds a subclassed model by a trial call."""
+    scopes = global_state.get_global_attribute("name_scope_stack") or []
+    return next((s.caller for s in scopes if isinstance(s.caller, keras.layers.Layer)), None)
+
+
 def is_saving_legacy_h5() -> bool:
     """`keras.saving.save_model` does not go through a model's `save`."""
     return bool(global_state.get_global_attribute("use_legacy_config"))
@@ -77,11 +86,29 @@ def set_direction(metric: Any, *, like: Any = None) -> None:
         metric._direction = getattr(like, "_direction", "up")
 
 
+def auto_jit(model: Any) -> bool:
+    """What `jit_compile="auto"` comes to on this backend and device."""
+    return bool(model._resolve_auto_jit_compile())
+
+
+def store_jit_as_auto(model: Any) -> None:
+    """Keras stores what "auto" came to, which can be very slow on another backend or device."""
+    if model.jit_compile == auto_jit(model):
+        model._compile_config.config["jit_compile"] = "auto"
+
+
 def in_xla() -> bool:
     """Whether TensorFlow is tracing for XLA, which cannot call back into Python."""
     import tensorflow as tf
 
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def uses_onednn() -> bool:
+    """TensorFlow decides it from the processor and the environment, and does not tell."""
+    from tensorflow.python.util import _pywrap_util_port
+
+    return bool(_pywrap_util_port.IsMklEnabled())
 
 
 def is_saving_model() -> bool:
@@ -118,6 +145,18 @@ def start_from_one_share(model: Any) -> None:
         type(model)._maybe_symbolic_build(model, data_batch=data_batch)
 
     model._maybe_symbolic_build = build
+
+
+class Model(keras.Model):
+    """A model that learns when `keras.models.clone_model` takes it, for which Keras has no hook."""
+
+    def _about_to_be_cloned(self) -> None:
+        raise NotImplementedError
+
+    def _run_through_graph(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.keys() == {"operation_fn", "call_fn"}:
+            self._about_to_be_cloned()
+        return super()._run_through_graph(*args, **kwargs)
 
 
 class Optimizer(keras.optimizers.Optimizer):

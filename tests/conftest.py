@@ -16,26 +16,6 @@ from keras_capsules.training import _results
 
 gc.set_threshold(50_000, 20, 20)  # tracing allocates so much that collections add up
 
-_crashed = []
-
-
-@pytest.hookimpl(optionalhook=True)
-def pytest_handlecrashitem(crashitem, report, sched):
-    """Run a test once more if its process died. A second death fails it.
-
-    TensorFlow 2.22 now and then segfaults within a training step, in no particular test. The
-    cause is not known.
-    """
-    if crashitem not in _crashed:
-        _crashed.append(crashitem)
-        sched.mark_test_pending(crashitem)
-        report.outcome = "rerun"
-
-
-def pytest_terminal_summary(terminalreporter):
-    for name in _crashed:
-        terminalreporter.write_line(f"A worker crashed in {name}, which was run again.", red=True)
-
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():

@@ -46,6 +46,26 @@ MODELS = {
 }
 
 
+def stack():
+    """Three routed layers with no normalisation, whose large matrices keep their capsules long."""
+    large = {"kernel_initializer": keras.initializers.RandomNormal(stddev=1.5)}
+    routed = [layers.DenseCapsule(count, 4, **large) for count in (5, 4, 3)]
+    start = [
+        keras.Input(SHAPE),
+        keras.layers.Rescaling(1 / 255),
+        layers.PrimaryCapsule(2, 4, 9, strides=6),
+    ]
+    return keras.Sequential([*start, *routed, layers.CapsuleLength()])
+
+
+UNTRAINED = {
+    "stack": stack,
+    "shortcut": lambda: kc.models.InvertedCapsNet(
+        SHAPE, 3, stem_filters=2, capsule_types=(2, 2, 2)
+    ),
+}
+
+
 def inputs(name):
     return X.reshape(-1, *{"sharp-signal": SIGNAL, "volume": VOLUME}.get(name, SHAPE))
 

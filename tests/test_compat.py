@@ -1,12 +1,14 @@
 """Each private name that the package relies on. A failure here follows an upgrade."""
 
 import http.server
+import sys
 import threading
 
 import keras
 import numpy as np
 import pytest
 import requests
+from helpers import run
 
 from keras_capsules import _compat
 from keras_capsules.metrics import CapsuleAccuracy
@@ -83,6 +85,53 @@ def test_an_optimiser_works_out_its_step_size_once():
     variables = [keras.Variable(np.ones(2, "float32")) for _ in range(3)]
     Counting().apply([keras.ops.ones(2)] * 3, variables)
     assert len(calls) == 1
+
+
+def test_the_owner_of_a_trial_call_and_a_clone_are_noticed():
+    seen = []
+
+    class Inner(keras.layers.Dense):
+        def __call__(self, x):
+            seen.append(_compat.outermost_owner())
+            return super().__call__(x)
+
+    class Outer(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.inner = Inner(2)
+
+        def call(self, x):
+            return self.inner(x)
+
+    class Watchful(_compat.Model):
+        def _about_to_be_cloned(self):
+            seen.append("cloned")
+
+    (outer := Outer())(np.ones((1, 3)))
+    assert seen[0] is outer
+    model = Watchful(x := keras.Input((3,)), keras.layers.ReLU()(x))
+    model(x), model(np.ones((1, 3)))
+    assert "cloned" not in seen
+    keras.models.clone_model(model)
+    assert seen[-1] == "cloned"
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_only_the_automatic_choice_of_xla_is_stored_as_auto(xla):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
+    model.compile("adam", "mse", jit_compile=xla)
+    _compat.store_jit_as_auto(model)
+    expected = "auto" if xla == _compat.auto_jit(model) else xla
+    assert model.get_compile_config()["jit_compile"] == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("switch", ["0", "1"])
+def test_onednn_is_known_to_be_on_or_off(switch):
+    code = "from keras_capsules import _compat; print(int(_compat.uses_onednn()))"
+    assert (
+        run(sys.executable, "-c", code, env={"TF_ENABLE_ONEDNN_OPTS": switch}).stdout[0] == switch
+    )
 
 
 def test_xla_and_the_gradient_registry():

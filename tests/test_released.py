@@ -74,6 +74,23 @@ def test_models_and_weights_files_give_the_same_answers(name):
     assert_close(compute(loaded, x), expected[f"{name}_next"], 2e-3)
 
 
+@pytest.mark.parametrize("name", stored_0_2.UNTRAINED)
+def test_networks_that_are_built_otherwise_today_compute_what_they_did(name, tmp_path):
+    folder = SECOND / "untrained-models"
+    expected, rebuilt = np.load(folder / "outputs.npz")[name], stored_0_2.UNTRAINED[name]()
+    rebuilt.predict(stored.X, verbose=0)  # its graph must follow the weights too
+    rebuilt.load_weights(folder / f"{name}.weights.h5")
+    rebuilt.save(tmp_path / "again.keras")
+    loaded, again = map(
+        keras.saving.load_model, (folder / f"{name}.keras", tmp_path / "again.keras")
+    )
+    copy = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(loaded))
+    copy.set_weights(loaded.get_weights())
+    assert np.ptp(expected) > 0.01
+    for model in (rebuilt, loaded, again, copy):
+        assert_close(model.predict(stored.X, verbose=0), expected, 1e-4)
+
+
 @needs_tensorflow
 @each_release
 def test_a_stopped_run_goes_on_as_it_would_have(release, tmp_path, no_export):

@@ -68,6 +68,17 @@ def more_models(folder: Path, release: Any = stored) -> None:
     np.savez_compressed(folder / "outputs.npz", **arrays)
 
 
+def untrained_models(folder: Path, release: Any) -> None:
+    """Each in both formats, with its scores."""
+    folder.mkdir()
+    models = {name: make() for name, make in release.UNTRAINED.items()}
+    for name, model in models.items():
+        model.save(folder / f"{name}.keras")
+        model.save_weights(folder / f"{name}.weights.h5")
+    arrays: dict[str, Any] = {name: numpy(model(stored.X)) for name, model in models.items()}
+    np.savez_compressed(folder / "outputs.npz", **arrays)
+
+
 def search(folder: Path, source: Path, recipe: training.Recipe) -> None:
     tuning.search(load(source), folder, recipe=recipe, max_trials=2)
     shutil.rmtree(folder / "best/saved_model")
@@ -141,6 +152,7 @@ def parts_of_0_2(folder: Path) -> dict[str, Any]:
 
     return {
         "models": lambda path: more_models(path, release),
+        "untrained-models": lambda path: untrained_models(path, release),
         "search": lambda path: search(path, folder / "wide.npz", release.recipe("search")),
         "stopped-run": lambda path: stopped_run(path, release.recipe("stopped-run")),
         "study": lambda path: finished_run(path, release.recipe("study")),

@@ -8,7 +8,6 @@ from keras_capsules import _checks
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._routed import fixed_shape
 from keras_capsules.layers._vector import VectorRoutedLayer
-from keras_capsules.ops._squash import bound_samples
 
 
 @register
@@ -31,11 +30,15 @@ class ConvCapsule(VectorRoutedLayer):
         algorithm: `"auto"` takes the routing's fast form, and `"direct"` its plain `call`.
         vote_scale: A constant factor on the kernel, whose initial values make up for it. Below 1
             it slows the kernel's learning, which keeps a sum of many children from saturating.
+        normalize: Scale the children as `CapsuleNormalization` does. By default a layer does so
+            if the routed layers before it would leave them too short to learn from.
         kernel_initializer, kernel_regularizer: As in Keras.
 
     >>> ConvCapsule(6, 12, 3, strides=2)(keras.ops.ones((1, 7, 9, 4, 8))).shape
     TensorShape([1, 3, 4, 6, 12])
     """
+
+    _starts_long = True
 
     def __init__(
         self,
@@ -72,5 +75,5 @@ class ConvCapsule(VectorRoutedLayer):
         return ops.cast(ops.reshape(self._route(inputs, None, training), shape), self.compute_dtype)
 
     def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Any]:
-        children = self._windows.padded(ops.cast(bound_samples(inputs), self.variable_dtype))
+        children = self._windows.padded(self._children(inputs, None))
         return {"children": children, "kernel": self._matrices()}

@@ -9,11 +9,10 @@ from keras import ops
 
 from keras_capsules import _checks, _compat
 from keras_capsules._backend import Shape, Tensor, register
-from keras_capsules.layers._routed import fixed_shape, masked, spread
+from keras_capsules.layers._routed import fixed_shape, spread
 from keras_capsules.layers._vector import VectorRoutedLayer
 from keras_capsules.ops._regions import split_grid
 from keras_capsules.ops._sharing import Sharing
-from keras_capsules.ops._squash import bound_samples
 
 _TYPICAL_LENGTH = 32  # stands in for an unknown axis when the initial scale is chosen
 
@@ -49,8 +48,7 @@ class _FullRouting(VectorRoutedLayer):
         return ops.cast(self._route(inputs, mask, training), self.compute_dtype)
 
     def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Any]:
-        """A masked child becomes zero, and so adds to no parent."""
-        children = ops.cast(bound_samples(masked(inputs, mask)), self.variable_dtype)
+        children = self._children(inputs, mask)
         shape = ops.shape(children)
         count = math.prod(shape[1:-1])
         return {
@@ -79,6 +77,8 @@ class DenseCapsule(_FullRouting):
             `"factored"` has `routing.Dynamic` do without votes whatever the shape and batch size.
         vote_scale: A constant factor on the kernel, whose initial values make up for it. Below 1
             it slows the kernel's learning, which keeps a sum of many children from saturating.
+        normalize: Scale the children as `CapsuleNormalization` does. By default a layer does so
+            if the routed layers before it would leave them too short to learn from.
         kernel_initializer, kernel_regularizer: As in Keras.
 
     >>> DenseCapsule(10, 16)(keras.ops.ones((1, 6, 6, 4, 8))).shape
@@ -131,6 +131,8 @@ class SharedCapsule(_FullRouting):
         algorithm: `"auto"` takes the routing's fast form, and `"direct"` its plain `call`.
         vote_scale: A constant factor on the kernel, whose initial values make up for it. Below 1
             it slows the kernel's learning, which keeps a sum of many children from saturating.
+        normalize: Scale the children as `CapsuleNormalization` does. By default a layer does so
+            if the routed layers before it would leave them too short to learn from.
         kernel_initializer, kernel_regularizer: As in Keras.
 
     >>> SharedCapsule(10, 16)(keras.ops.ones((1, 6, 6, 4, 8))).shape

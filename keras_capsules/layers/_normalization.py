@@ -20,8 +20,9 @@ class CapsuleNormalization(Layer):
         u_i / sqrt(mean over i of |u_i|²)
 
     A squash squares a short capsule's length, so after two routed layers the scores and their
-    gradients vanish. This layer, before each routed one, prevents that. It keeps the capsules'
-    directions and the ratios of their lengths, has no weights, and does not look at other samples.
+    gradients vanish. Routed layers in a stack prevent that by doing this to their own input. It
+    keeps the capsules' directions and the ratios of their lengths, has no weights, and does not
+    look at other samples.
 
     Input and output: `(batch, *grid, types, dim)` or `(batch, steps, dim)`. Masked capsules do
     not count, and become zero.
@@ -54,5 +55,9 @@ class CapsuleNormalization(Layer):
         self.compute_output_shape(input_shape)
 
     def call(self, inputs: Tensor, mask: Tensor = None) -> Tensor:
-        present = None if mask is None else ops.cast(spread(mask, inputs), "float32")
-        return ops.cast(normalize_samples(masked(inputs, mask), present), self.compute_dtype)
+        return ops.cast(normalized(inputs, mask), self.compute_dtype)
+
+
+def normalized(capsules: Tensor, mask: Tensor) -> Tensor:
+    present = None if mask is None else ops.cast(spread(mask, capsules), "float32")
+    return normalize_samples(masked(capsules, mask), present)

@@ -9,6 +9,8 @@ from keras_capsules import _checks
 from keras_capsules._backend import Shape, Tensor, is_exporting, on_cpu, register
 from keras_capsules.layers._base import KernelLayer
 from keras_capsules.ops._squash import ACTIVATIONS, activation_name, widen
+from keras_capsules.ops._windows import every_nth
+from keras_capsules.ops.fast import _lone
 from keras_capsules.ops.fast._convolution import break_even_batch, transform_conv
 from keras_capsules.ops.fast.fused._squash import squash
 
@@ -106,7 +108,11 @@ class PrimaryCapsule(KernelLayer):
             if self.compute_dtype == "float16":
                 features = ops.cast(widen(features), "float16")
             kernel = ops.cast(self.kernel, self.compute_dtype)
-            return widen(ops.conv(features, kernel, self._steps, self.padding, "channels_last"))
+            steps = self._steps
+            if max(self.kernel.shape[:-2]) == 1 < max(steps):
+                features, steps = every_nth(features, steps), (1,) * len(steps)
+            settings = (kernel, steps, self.padding, "channels_last")
+            return widen(_lone.in_company(lambda x: ops.conv(x, *settings), features, training))
 
         def transform() -> Tensor:  # in float32: half precision would not survive the transforms
             features = ops.cast(widen(x), self.variable_dtype)
@@ -128,4 +134,7 @@ class PrimaryCapsule(KernelLayer):
             return transform() if x.shape[0] >= least else direct()
         if training:  # Batches are seldom tiny, and a branch would slow the backward pass.
             return transform()
-        return ops.cond(ops.shape(x)[0] >= math.ceil(least), transform, direct)
+        pays = ops.shape(x)[0] >= math.ceil(least)
+        if _lone.is_slow(training):
+            pays = ops.logical_or(pays, ops.equal(ops.shape(x)[0], 1))
+        return ops.cond(pays, transform, direct)

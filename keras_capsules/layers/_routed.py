@@ -77,11 +77,15 @@ class RoutedLayer(KernelLayer):
         return [name for name in super()._stored_arguments() if name not in left_out]
 
     def load_own_variables(self, store: Any) -> None:
-        kernel, *others = [store[str(index)] for index in range(len(store.keys()))] or [None]
+        stored = [store[str(index)] for index in range(len(store.keys()))]
+        others = [value for value in stored[1:] if len(value.shape)]
         if others and len(others) == len(self.routing.weights):
             contract.load_from_layer(self.routing, others)
-            store = {"0": kernel}
-        super().load_own_variables(store)
+            stored = stored[:1]
+        super().load_own_variables({str(n): x for n, x in enumerate(self._own_values(stored))})
+
+    def _own_values(self, stored: list[Any]) -> list[Any]:
+        return stored
 
     # Building.
 
@@ -127,6 +131,7 @@ class RoutedLayer(KernelLayer):
         contract.connect(self.routing, sharing, windows)
         self._check_pairing()
         children, parents, dim = votes_shape
+        self._couplings = (children or 1) * parents * (1 if windows is None else windows.count)
         batch = None if windows is None else windows.count  # JAX cannot part an unknown one
         inputs = {}
         wanted: Any = (None, parents, dim)
@@ -209,6 +214,11 @@ class RoutedLayer(KernelLayer):
         windows = self._windows
         axes = ops.shape(inputs)[1:-1] if windows is None else (*windows.grid, windows.size)
         return ops.reshape(shares, (-1, *axes, self.kernel.shape[1]))
+
+
+def count_couplings(layer: RoutedLayer) -> int:
+    """Those of one sample, in a layer that is built."""
+    return int(layer._couplings)
 
 
 def spread(mask: Tensor, x: Tensor) -> Tensor:

@@ -28,7 +28,8 @@ class VanishingWatch:
 
     def check(self, lengths: Tensor) -> None:
         if self.applies and not (tensorflow() and _compat.in_xla()):
-            call_if(ops.max(ops.stop_gradient(lengths)) < 1.01 * SHORTEST, self._warn)
+            vanished = ops.stop_gradient(lengths) < 1.01 * SHORTEST
+            call_if(ops.logical_and(ops.any(vanished), ops.all(vanished)), self._warn)
 
     def _warn(self) -> None:
         if self._warned:
@@ -37,7 +38,7 @@ class VanishingWatch:
         names = f" after the routed layers {', '.join(self._stack)}" if self._stack else ""
         warnings.warn(
             f"The capsules' lengths have vanished{names}, so the model gets no gradient from this "
-            "batch. Each squash makes a short capsule far shorter. Put a "
-            "layers.CapsuleNormalization() before each routed layer.",
+            "batch. Each squash makes a short capsule far shorter. Give each routed layer "
+            "normalize=True, or put a layers.CapsuleNormalization() before it.",
             stacklevel=1,
         )

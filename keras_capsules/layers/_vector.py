@@ -1,24 +1,32 @@
 """The base of the layers that route vector capsules."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar, Self
 
+import keras
 from keras import ops
 
 from keras_capsules import _checks, _compat
 from keras_capsules._backend import Tensor
-from keras_capsules.layers._normalization import CapsuleNormalization
-from keras_capsules.layers._routed import RoutedLayer, of_routing
-from keras_capsules.routing import Dynamic
+from keras_capsules.layers._normalization import CapsuleNormalization, normalized
+from keras_capsules.layers._routed import RoutedLayer, masked, of_routing
+from keras_capsules.ops._squash import bound_samples
+from keras_capsules.routing import Dynamic, InvertedAttention, Routing
 
 # The usual initial scale has to keep short children from fading. Normalised ones do not need
 # that, and with matrices this much smaller a deep stack learns several points more in few epochs.
 _AFTER_NORMALIZATION = 0.3
+_NORMALIZATIONS = (
+    CapsuleNormalization,
+    keras.layers.BatchNormalization,
+    keras.layers.LayerNormalization,
+)
 
 
 class VectorRoutedLayer(RoutedLayer):
     _default_routing = Dynamic
     _has_activations = False
+    _starts_long: ClassVar[bool] = False  # whether one more routed layer can learn from its output
 
     activation = of_routing("activation")
     leaky = of_routing("leaky")
@@ -36,6 +44,7 @@ class VectorRoutedLayer(RoutedLayer):
         sharpness: float | None = None,
         anneal: bool = True,
         vote_scale: float = 1.0,
+        normalize: bool | None = None,
         **kwargs: Any,
     ) -> None:
         shorthand = {
@@ -47,12 +56,30 @@ class VectorRoutedLayer(RoutedLayer):
         }
         super().__init__(shorthand, **kwargs)
         self.vote_scale = _checks.positive("vote_scale", vote_scale)
-        self._initial_share = 1.0
+        self.normalize = None if normalize is None else _checks.flag("normalize", normalize)
+        self._after_normalization = False
 
     def __call__(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not self.built and isinstance(_compat.source_of(inputs), CapsuleNormalization):
-            self._initial_share = _AFTER_NORMALIZATION
+        if not self.built:
+            self._after_normalization = isinstance(_compat.source_of(inputs), CapsuleNormalization)
+            if self.normalize is None:
+                self.normalize = _have_faded(inputs)
         return super().__call__(inputs, *args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        return {k: v for k, v in config.items() if k != "normalize" or v is not False}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        layer = super().from_config(config)
+        if "normalize" not in config:
+            layer.normalize = False
+        return layer
+
+    def _own_values(self, stored: list[Any]) -> list[Any]:
+        """Weights that were trained without the normalisation switch it off."""
+        return [*stored, 0.0] if self.normalize and len(stored) == 1 else stored
 
     def _add_scaled_matrices(
         self, shape: tuple[int, ...], terms: float, rivals: float, length: float = 0.4
@@ -64,8 +91,44 @@ class VectorRoutedLayer(RoutedLayer):
         grows more slowly: votes large enough to make up for them would make routing run away.
         """
         gain = length * min(rivals, math.sqrt(10 * rivals)) / self.vote_scale
-        self._add_matrices(shape, self._initial_share * gain / math.sqrt(terms * shape[-1]))
+        self.normalize = bool(self.normalize)
+        if self.normalize or self._after_normalization:
+            gain *= _AFTER_NORMALIZATION
+        self._add_matrices(shape, gain / math.sqrt(terms * shape[-1]))
+        if self.normalize:
+            self.normalization_on = self.add_weight(
+                name="normalization_on",
+                shape=(),
+                initializer="ones",
+                trainable=False,
+                autocast=False,
+            )
+
+    def _children(self, inputs: Tensor, mask: Tensor) -> Tensor:
+        """A masked child becomes zero, and so adds to no parent."""
+        children = ops.cast(bound_samples(masked(inputs, mask)), self.variable_dtype)
+        if not self.normalize:
+            return children
+        on = ops.convert_to_tensor(self.normalization_on)
+        return on * normalized(children, mask) + (1 - on) * children
 
     def _matrices(self) -> Tensor:
         kernel = ops.convert_to_tensor(self.kernel)
         return kernel if self.vote_scale == 1 else kernel * self.vote_scale
+
+
+def _have_faded(inputs: Tensor) -> bool:
+    """Whether routed layers, with no normalisation since, have left these capsules too short."""
+    earlier = _compat.layers_behind(inputs, since=_NORMALIZATIONS)
+    if earlier is None:  # A subclassed model has no graph, but its layers are built as they run.
+        owner = _compat.outermost_owner()
+        earlier = [x for x in _compat.all_layers(owner) if x.built] if owner else []
+        if any(isinstance(layer, CapsuleNormalization) for layer in earlier):
+            return False
+    routed = [x for x in earlier if isinstance(x, VectorRoutedLayer) and _squashes(x.routing)]
+    return len(routed) > 1 or any(not layer._starts_long for layer in routed)
+
+
+def _squashes(routing: Routing) -> bool:
+    """A routing of the user's own is taken to, unless it has an `activation` of None."""
+    return bool(getattr(routing, "activation", True)) and not isinstance(routing, InvertedAttention)

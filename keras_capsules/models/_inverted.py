@@ -11,6 +11,7 @@ from keras_capsules._backend import Tensor, register
 from keras_capsules.losses import CrossEntropyLoss
 from keras_capsules.models import _arguments, _stems
 from keras_capsules.models._classifier import CapsuleClassifier
+from keras_capsules.ops._windows import every_nth
 
 _POSE = 16
 _PAPER_BLOCKS = ((64, 1),) * 3 + ((128, 2),) + ((128, 1),) * 3  # filters, strides
@@ -125,7 +126,10 @@ def _paper_stem(x: Tensor, width: int | None) -> Tensor:
     x = keras.layers.ReLU()(normalized(x, width, 3, 1, "0"))
     for index, (filters, strides) in enumerate(_PAPER_BLOCKS, start=1):
         filters = filters * width // 64
-        shortcut = x if strides == 1 else normalized(x, filters, 1, strides, f"{index}_shortcut")
+        shortcut = x
+        if strides > 1:
+            shortcut = every_nth(x, [strides] * (len(x.shape) - 2))
+            shortcut = normalized(shortcut, filters, 1, 1, f"{index}_shortcut")
         x = keras.layers.ReLU()(normalized(x, filters, 3, strides, f"{index}a"))
         x = keras.layers.ReLU()(normalized(x, filters, 3, 1, f"{index}b") + shortcut)
     return x

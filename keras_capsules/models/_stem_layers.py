@@ -4,6 +4,7 @@ import keras
 from keras import ops
 
 from keras_capsules._backend import Tensor, on_cpu, register, tensorflow
+from keras_capsules.ops.fast import _lone
 from keras_capsules.ops.fast._convolution import fused_pays, transform_conv
 
 
@@ -20,7 +21,7 @@ class Conv2D(keras.layers.Conv2D):
             arguments = (inputs, ops.convert_to_tensor(self.kernel), self.strides, self.padding)
             if fused_pays(*arguments):
                 return transform_conv(*arguments, training=True)
-        return super().call(inputs)
+        return _lone.in_company(super().call, inputs, training)
 
 
 @register

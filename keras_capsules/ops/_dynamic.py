@@ -8,7 +8,7 @@ from keras import ops
 from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
-from keras_capsules.ops._squash import ACTIVATIONS, activation_name, bound_samples
+from keras_capsules.ops._squash import ACTIVATIONS, activation_name, bound_votes
 from keras_capsules.ops._votes import agreement, checked_votes, weighted_sum
 
 
@@ -51,7 +51,7 @@ def dynamic_routing(
     Returns:
         The parents, `(batch, parents, dim)`, in at least float32.
     """
-    votes = checked_votes(bound_samples(votes))
+    votes = checked_votes(bound_votes(votes))
     squash = ACTIVATIONS[activation_name(activation)]
     leaky = _checks.flag("leaky", leaky)
     by_parent = ops.swapaxes(votes, 1, 2)

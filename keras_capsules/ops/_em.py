@@ -9,14 +9,15 @@ from keras import ops
 from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
-from keras_capsules.ops._squash import widen
+from keras_capsules.ops._squash import HEADROOM, widen
 from keras_capsules.ops._votes import checked_votes
 
 INVERSE_TEMPERATURE = 1.0
 TEMPERATURE = 16.0
 VARIANCE_FLOOR = 5e-4
 
-LARGEST_POSE = 1e4  # Far above any trained pose; clipping here keeps fourth powers finite.
+LARGEST_POSE = 1e4  # far above any trained pose
+LARGEST_VOTE = LARGEST_POSE * HEADROOM  # its fourth power is still finite
 LEAST_MASS = 1e-6
 RESOLUTION = 1e-5  # float32 cannot resolve a variance below this share of the squared mean
 
@@ -92,7 +93,7 @@ def em_routing(
     settings = Settings(
         iterations, inverse_temperature, temperature, variance_floor, normalize_cost
     )
-    votes = ops.clip(votes, -LARGEST_POSE, LARGEST_POSE)
+    votes = ops.clip(votes, -LARGEST_VOTE, LARGEST_VOTE)
     children_active = ops.expand_dims(ops.cast(activations, votes.dtype), 2)
     beta_u, beta_a = ops.cast(beta_u, votes.dtype), ops.cast(beta_a, votes.dtype)
     dim = votes.shape[3]

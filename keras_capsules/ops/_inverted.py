@@ -9,7 +9,7 @@ from keras import ops
 from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
-from keras_capsules.ops._squash import bound_samples
+from keras_capsules.ops._squash import bound_votes
 from keras_capsules.ops._votes import agreement, checked_votes, weighted_sum
 
 EPSILON = 1e-5
@@ -41,7 +41,7 @@ def inverted_attention_routing(
     Returns:
         The parents, `(batch, parents, dim)`, in at least float32.
     """
-    votes = checked_votes(bound_samples(votes))
+    votes = checked_votes(bound_votes(votes))
     by_parent = ops.swapaxes(votes, 1, 2)
     gain, offset = ops.cast(gain, votes.dtype), ops.cast(offset, votes.dtype)
     logits = ops.zeros_like(votes[:, :, :, 0])

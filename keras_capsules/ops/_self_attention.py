@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
-from keras_capsules.ops._squash import ACTIVATIONS, activation_name, bound_samples
+from keras_capsules.ops._squash import ACTIVATIONS, activation_name, bound_votes
 from keras_capsules.ops._votes import agreement, checked_votes, weighted_sum
 
 
@@ -37,7 +37,7 @@ def self_attention_routing(
     Returns:
         The parents, `(batch, parents, dim)`, in at least float32.
     """
-    votes = checked_votes(bound_samples(votes))
+    votes = checked_votes(bound_votes(votes))
     by_parent = ops.swapaxes(votes, 1, 2)
     couplings = softmax(agreement(by_parent, ops.sum(votes, axis=1) / math.sqrt(votes.shape[3])))
     weights = couplings if bias is None else couplings + ops.cast(bias, votes.dtype)

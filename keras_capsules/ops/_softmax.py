@@ -2,12 +2,12 @@
 
 from keras import ops
 
-from keras_capsules._backend import Tensor
+from keras_capsules._backend import Tensor, largest
 
 
 def exponentials(logits: Tensor, axis: int, leaky: bool) -> tuple[Tensor, Tensor]:
     """`exp(logits - peak)` and the peak along `axis`, which a leak's logit of 0 joins."""
-    peak = ops.max(ops.stop_gradient(logits), axis=axis, keepdims=True)
+    peak = largest(ops.stop_gradient(logits), axis)
     if leaky:
         peak = ops.maximum(peak, 0.0)
     return ops.exp(logits - peak), peak

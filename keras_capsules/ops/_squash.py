@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from keras_capsules import _checks
-from keras_capsules._backend import Tensor, register
+from keras_capsules._backend import Tensor, largest, register
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -15,6 +15,9 @@ Activation: TypeAlias = Callable[[Tensor], Tensor]
 # shortest length below also survive being stored as float16 in an export.
 SATURATED = 2.0**15
 SHORTEST = 1e-6  # a shorter capsule counts as this long, and its length has no gradient
+# A layer bounds its children, and the fast forms rely on that alone. The plain forms also bound the
+# votes, at this many times as much, so that the votes of a layer stay as they are.
+HEADROOM = 2.0**12
 
 
 def _tensor(x: Tensor) -> Tensor:
@@ -31,14 +34,19 @@ def widen(x: Tensor) -> Tensor:
 
 
 def _saturation_scale(x: Tensor, axis: int | tuple[int, ...]) -> Tensor:
-    largest = ops.max(ops.abs(ops.stop_gradient(x)), axis=axis, keepdims=True)
-    return SATURATED / ops.maximum(largest, SATURATED)
+    return SATURATED / ops.maximum(largest(ops.abs(ops.stop_gradient(x)), axis), SATURATED)
 
 
 def bound_samples(x: Tensor) -> Tensor:
     """Scale down any sample with enormous values, whose routing gradients could overflow."""
     x = widen(x)
     return x * _saturation_scale(x, tuple(range(1, len(x.shape))))
+
+
+def bound_votes(votes: Tensor) -> Tensor:
+    """`bound_samples` with `HEADROOM`, for votes that may come from anywhere."""
+    votes = widen(votes)
+    return votes * _saturation_scale(votes / HEADROOM, tuple(range(1, len(votes.shape))))
 
 
 def _shrink(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,7 +9,7 @@ from keras import ops
 from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
-from keras_capsules.ops._em import LARGEST_POSE
+from keras_capsules.ops._em import LARGEST_VOTE
 from keras_capsules.ops._squash import widen
 from keras_capsules.ops._votes import checked_votes
 
@@ -46,7 +46,7 @@ def variational_bayes_routing(
         at least float32. `routing.VariationalBayes` normalises them into poses and activations.
     """
     activations = widen(activations)
-    votes = ops.clip(checked_votes(widen(votes), activations), -LARGEST_POSE, LARGEST_POSE)
+    votes = ops.clip(checked_votes(widen(votes), activations), -LARGEST_VOTE, LARGEST_VOTE)
     children_active = ops.expand_dims(ops.cast(activations, votes.dtype), 2)
     parents, dim = votes.shape[2:]
     assignments = ops.ones_like(votes[:, :, :, 0]) / parents

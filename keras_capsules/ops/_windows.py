@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from keras import ops
 
-from keras_capsules._backend import Tensor
+from keras_capsules._backend import Tensor, largest
 from keras_capsules.ops._softmax import exponentials
 
 
@@ -18,6 +18,14 @@ def margins(size: int, kernel: int, stride: int, padding: str) -> tuple[int, int
     """The zeros that a Keras convolution puts before and after one axis."""
     total = max((output_size(size, kernel, stride, padding) - 1) * stride + kernel - size, 0)
     return total // 2, total - total // 2
+
+
+def every_nth(x: Tensor, strides: Sequence[int]) -> Tensor:
+    """The places that a strided 1 by 1 convolution reads, to convolve them without strides.
+
+    With few channels, oneDNN 3.14 overruns a buffer in the gradient of the strided form.
+    """
+    return x[(slice(None), *(slice(None, None, step) for step in strides))]
 
 
 class Windows:
@@ -87,7 +95,7 @@ class Windows:
         by_slot = (-1, len(self._cells), 1, self.types)
         peak = ops.reshape(peak, by_slot)
         peer_peaks = self._of_peers(peak)
-        top = ops.max(peer_peaks, axis=2, keepdims=True)
+        top = largest(peer_peaks, 2)
         peer_totals = self._of_peers(total) * ops.multiply(ops.exp(peer_peaks - top), self._is_peer)
         child_total = ops.sum(peer_totals, axis=2, keepdims=True)
         if leaky:

@@ -31,8 +31,9 @@ class Dynamic(StoredByName):
         iterations, activation, leaky, sharpness: As in `ops.dynamic_routing`.
         learn_prior: Learn the logits' start, one for each of the layer's matrices.
         anneal: Raise a `sharpness` from 0 in training, as sharp routing of untrained votes does
-            harm. A `CapsuleClassifier` spreads the rise over the first half of its first `fit`.
-            Elsewhere it takes 500 steps, or those given to `plan`. The progress is saved.
+            harm. A `CapsuleClassifier` spreads the rise over the first half of its first `fit`,
+            or over 10 epochs of a long one. Elsewhere it takes 500 steps, or those given to
+            `plan`. The progress is saved.
 
     >>> Dynamic(iterations=2)(keras.ops.ones((1, 7, 3, 5))).shape
     TensorShape([1, 3, 5])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_capsules._backend import Tensor
+from keras_capsules._backend import Tensor, fits
 from keras_capsules.ops._sharing import Sharing
 from keras_capsules.ops._votes import matrix_votes, vector_votes
 from keras_capsules.ops._windows import Windows
@@ -47,6 +47,30 @@ class Votes:
     windows: Windows | None = None
     # Poses and activations before the windows repeat them. `dataclasses.replace` drops them.
     _sources: tuple[Tensor, Tensor] | None = field(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        children, kernel = tuple(self.children.shape), tuple(self.kernel.shape)
+        if (len(children), len(kernel)) != (3, 4):
+            raise ValueError(
+                "`children` must be (batch, children, in) and `kernel` (matrices, parents, in, "
+                f"dim). Received: {children} and {kernel}"
+            )
+        batch, count, _ = children
+        matrices = count if self.sharing is None else self.sharing.num_matrices
+        rows = 1 if self.activations is None else kernel[2]
+        wanted = {
+            "children": (batch, self.windows.size if self.windows else count, rows * kernel[2]),
+            "kernel": (matrices, *kernel[1:]),
+            "activations": (batch, count),
+            "mask": (batch, count),
+            "offsets": (count, rows * kernel[3]),
+        }
+        for name, shape in wanted.items():
+            if (part := getattr(self, name)) is not None and not fits(tuple(part.shape), shape):
+                raise ValueError(
+                    f"With children {children} and a kernel {kernel}, `{name}` must have shape "
+                    f"{shape}. Received: {tuple(part.shape)}"
+                )
 
     def compute(self) -> Tensor:
         """The votes as `Routing.call` takes them, `(batch, children, parents, dim)`."""

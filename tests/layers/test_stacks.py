@@ -1,11 +1,11 @@
-"""Deep stacks: the normalisation that lets them learn, and the warning where it is missing."""
+"""Deep stacks: the normalisation that lets them learn, and the warning where it is off."""
 
 import warnings
 
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, compute, needs_tensorflow, normal, numpy, separable
+from helpers import assert_close, build, compute, needs_tensorflow, normal, numpy, separable
 
 import keras_capsules as kc
 from keras_capsules import layers, losses
@@ -56,11 +56,72 @@ def test_only_a_layer_after_a_normalisation_starts_with_smaller_matrices():
     assert numpy(after.kernel).std() == pytest.approx(0.3 * numpy(usual.kernel).std(), rel=0.02)
 
 
+PARTS = {
+    "d": lambda: layers.DenseCapsule(3, 4),
+    "s": lambda: layers.SharedCapsule(3, 4, num_shared_matrices=1),
+    "c": lambda: layers.ConvCapsule(3, 4, 2),
+    "i": lambda: layers.DenseCapsule(3, 4, routing=kc.routing.InvertedAttention()),
+    "n": layers.CapsuleNormalization,
+    "-": lambda: keras.layers.Dropout(0.1),
+}
+
+
+class Subclassed(keras.Model):
+    def __init__(self, parts):
+        super().__init__()
+        self.parts = parts
+
+    def call(self, x):
+        for part in self.parts:
+            x = part(x)
+        return x
+
+
+@pytest.mark.parametrize("kind", [keras.Sequential, Subclassed])
+@pytest.mark.parametrize(
+    ("letters", "expected"),
+    [
+        ("d", [False]),
+        ("d-sd", [False, True, True]),
+        ("cd", [False, False]),
+        ("idd", [False, False, True]),
+        ("ccd", [False, False, True]),
+        ("ndn-d", [False, False]),
+    ],
+)
+def test_a_layer_normalises_children_that_have_faded(kind, letters, expected):
+    parts = [PARTS[letter]() for letter in letters]
+    kind(parts)(normal(2, 5, 4, 3, 6))
+    assert [part.normalize for part in parts if hasattr(part, "routing")] == expected
+
+
+def test_it_does_so_as_the_layer_does_also_under_a_mask():
+    x, mask = normal(2, 5, 3, 4), np.array([[1, 1, 0, 0, 0], [1, 1, 1, 1, 0]], bool)
+    own, plain = layers.DenseCapsule(6, 7, normalize=True), layers.DenseCapsule(6, 7)
+    build(x, own, plain)
+    plain.kernel.assign(own.kernel)
+    expected = plain(layers.CapsuleNormalization()(x, mask=mask), mask=mask)
+    assert_close(own(x, mask=mask), numpy(expected))
+
+
+def test_a_stack_survives_saving(tmp_path):
+    model = sequential(stack(3, False))
+    model.fit(X, Y, verbose=0)
+    model.save(tmp_path / "m.keras")
+    model.save_weights(tmp_path / "m.weights.h5")
+    rebuilt = sequential(stack(3, False))
+    rebuilt.optimizer.build(rebuilt.trainable_variables)
+    rebuilt.load_weights(tmp_path / "m.weights.h5")
+    assert compute(model, X).mean() > 1e-3
+    for copy in (rebuilt, keras.saving.load_model(tmp_path / "m.keras")):
+        assert_close(compute(copy, X), compute(model, X))
+
+
 def test_a_vanished_stack_warns_once_and_a_normalised_one_does_not():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         for normalised in (True, False):
-            model = sequential(stack(4, normalised, routing_iterations=1))
+            model = sequential(stack(4, normalised, routing_iterations=1, normalize=False))
             model.fit(X, Y, batch_size=8, verbose=0)
             found = [str(w.message) for w in caught if "CapsuleNormalization" in str(w.message)]
             assert len(found) == (not normalised)
@@ -69,7 +130,7 @@ def test_a_vanished_stack_warns_once_and_a_normalised_one_does_not():
 
 @needs_tensorflow
 def test_a_classifier_warns_under_xla_too():
-    encoder = keras.Sequential(stack(4, False, routing_iterations=1))
+    encoder = keras.Sequential(stack(4, False, routing_iterations=1, normalize=False))
     model = kc.CapsuleClassifier(X.shape[1:], 3, encoder=encoder, reconstruction_weight=0)
     model.compile(jit_compile=True)
     with pytest.warns(UserWarning, match="vanished.*CapsuleNormalization"):
@@ -85,7 +146,7 @@ def test_six_routed_layers_learn_fashion_mnist():
         layers.PrimaryCapsule(6, 8, 5, strides=2),
     ]
     for size in [(16, 8)] * 5 + [(10, 12)]:
-        routed += [layers.CapsuleNormalization(), layers.DenseCapsule(*size)]
+        routed.append(layers.DenseCapsule(*size))
     model = sequential(routed, sample.image_shape)
     model.fit(sample.train.dataset(batch_size=32, shuffle=True), epochs=3, shuffle=False, verbose=0)
     assert model.evaluate(sample.validation.dataset(), verbose=0)[1] > 0.78

@@ -227,7 +227,7 @@ def test_importing_and_building_load_no_compiler():
     run(sys.executable, "-c", f"{build_only}; assert 'llvmlite' not in sys.modules")
 
 
-def test_an_empty_batch_gives_empty_results():
+def test_an_empty_batch_has_no_gradient():
     layer = layers.ConvMatrixCapsule(3, 3)
     y, d_x, d_kernel, *_ = value_and_gradients(layer, matrix_capsules(0, 4, 5, 2), training=True)
     assert (y.shape, d_x.shape, np.abs(d_kernel).max()) == ((0, 2, 3, 3, 17), (0, 4, 5, 2, 17), 0)

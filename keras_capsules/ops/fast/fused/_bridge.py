@@ -1,12 +1,12 @@
 """When the kernels may run, and how TensorFlow calls and differentiates them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_capsules import _compat
-from keras_capsules._backend import Tensor, is_exporting, on_cpu, tensorflow
+from keras_capsules._backend import Shape, Tensor, fits, is_exporting, on_cpu, tensorflow
 from keras_capsules.ops.fast.fused._running import Apart, Program, Stage
 
 Tensors = Sequence[Tensor]
@@ -30,10 +30,26 @@ def applies(training: bool, *tensors: Tensor) -> bool:
     return bool(training) or is_exporting() is False or _compat.in_keras_step()
 
 
+class Buffer(NamedTuple):
+    """A kernel's input, with the shape that the kernel relies on. None stands for the batch."""
+
+    name: str
+    tensor: Tensor
+    shape: Shape
+
+
+def _check(inputs: Sequence[Buffer], shapes: Sequence[Shape]) -> None:
+    """A kernel checks no index, so any other shape would take it outside its memory."""
+    for (name, _, wanted), found in zip(inputs, shapes, strict=False):
+        wanted = tuple(shapes[0][0] if size is None else size for size in wanted)
+        if not fits(found, wanted):
+            raise ValueError(f"The CPU kernel needs {name} of shape {wanted}. Received: {found}")
+
+
 def call(
     stages: Callable[..., Iterable[Stage | Apart]],
-    inputs: Tensors,
-    shapes: Sequence[Any],
+    inputs: Sequence[Buffer],
+    shapes: Sequence[Shape],
     zeros: int = 0,
 ) -> list[Tensor]:
     """New tensors of `shapes`, filled by the kernels of `stages(*inputs, *outputs)`.
@@ -43,18 +59,22 @@ def call(
     The first `zeros` outputs start at zero.
     """
     tf, count = tensorflow(), len(inputs)
-    programs: dict[tuple[Any, ...], Program] = {}
+    tensors = [buffer.tensor for buffer in inputs]
+    expected = [Buffer(name, None, shape) for name, _, shape in inputs]  # `run` outlives the trace
+    _check(expected, [tuple(tensor.shape) for tensor in tensors])
+    programs: dict[tuple[Shape, ...], Program] = {}
 
     def run(*tensors: Tensor) -> Tensors:
         views = [memoryview(tensor) for tensor in tensors]
         arrays = [np.frombuffer(view, np.float32).reshape(view.shape or ()) for view in views]
-        if (key := arrays[0].shape) not in programs:
+        if (key := tuple(array.shape for array in arrays)) not in programs:
+            _check(expected, key)
             programs[key] = Program(stages(*arrays), arrays)
         programs[key].run(arrays)
         return tensors[count:]
 
     with _compat.unrecorded():  # or the op would keep its last tensors for a gradient of its own
-        length = tf.shape(inputs[0])[0]
+        length = tf.shape(tensors[0])[0]
         outputs = [
             tf.raw_ops.Empty(
                 shape=[length if n is None else n for n in shape], dtype="float32", init=at < zeros
@@ -62,8 +82,8 @@ def call(
             for at, shape in enumerate(shapes)
         ]
         if tf.executing_eagerly():
-            return list(run(*inputs, *outputs))
-        outputs = tf.py_function(run, [*inputs, *outputs], [tf.float32] * len(shapes))
+            return list(run(*tensors, *outputs))
+        outputs = tf.py_function(run, [*tensors, *outputs], [tf.float32] * len(shapes))
     for output, shape in zip(outputs, shapes, strict=True):
         output.set_shape(shape)
     return list(outputs)

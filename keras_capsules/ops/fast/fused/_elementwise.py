@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_capsules._backend import Tensor, tensorflow
 from keras_capsules.ops.fast.fused import _bridge
+from keras_capsules.ops.fast.fused._bridge import Buffer
 from keras_capsules.ops.fast.fused._running import Stage, kernel, lanes
 
 if TYPE_CHECKING:
@@ -36,7 +37,8 @@ def gated(x: Tensor, by_channel: Tensor, weights: Tensor) -> Tensor:
 
     The shapes are `(batch, positions, channels)`, `(batch, channels)` and `(channels, 1)`.
     """
-    vectors, shape = x.shape[-1] // lanes(), (None, *x.shape[1:])
+    vectors = x.shape[-1] // lanes()
+    shape = (None, x.shape[1], vectors * lanes())
 
     def plain(x: Tensor, by_channel: Tensor, weights: Tensor) -> list[Tensor]:
         return [x * (1 + ops.sigmoid(by_channel[:, None] + ops.matmul(x, weights)))]
@@ -44,11 +46,18 @@ def gated(x: Tensor, by_channel: Tensor, weights: Tensor) -> Tensor:
     def stage(function: Any, *arrays: Any) -> list[Stage]:
         return [function(vectors, *arrays)]
 
-    def forward(*inputs: Tensor) -> Any:
+    def forward(x: Tensor, by_channel: Tensor, weights: Tensor) -> Any:
+        inputs = [
+            Buffer("features", x, shape),
+            Buffer("channel logits", by_channel, (None, shape[2])),
+            Buffer("spatial weights", weights, (shape[2], 1)),
+        ]
+
         def backward(upstream: Tensor) -> list[Tensor]:
             shapes = [(None, shape[2]), (None, shape[2]), shape]
             stages = functools.partial(stage, _gate_back)
-            d_channel, d_weights, d_x = _bridge.call(stages, [*inputs, upstream], shapes, zeros=2)
+            given = [*inputs, Buffer("gradients", upstream, shape)]
+            d_channel, d_weights, d_x = _bridge.call(stages, given, shapes, zeros=2)
             return [d_x, d_channel, ops.sum(d_weights, axis=0)[:, None]]
 
         return _bridge.call(functools.partial(stage, _gate), inputs, [shape]), backward

@@ -19,8 +19,9 @@ class Graph:
         numbers: The matrix of each slot.
         runs: For neighbouring slots with one matrix: its number, the first slot, and the end.
         blocks: `runs`, in pieces of `block` slots.
-        edges: Window and slot of every edge, in an order that keeps those of a softmax together.
+        edges: Window and slot of every edge, child by child, which keeps a softmax's together.
         groups: Where each softmax starts in `edges`, and where the last one ends.
+        groups_of_child: Where each child starts in `groups`, and where the last one ends.
         shares: The first pass's couplings, `(windows, slots)`.
     """
 
@@ -55,9 +56,11 @@ class Graph:
         )
 
         group = self.children.ravel() if across_windows else np.arange(self.children.size)
-        by_group = np.argsort(group, kind="stable")
+        by_group = np.argsort(self.children.ravel(), kind="stable")
         self.edges = np.stack(np.divmod(by_group, len(order)), 1, dtype="int64")
         self.groups = np.flatnonzero(np.diff(group[by_group], prepend=-1, append=-1)).astype("i8")
+        owners = self.children.ravel()[by_group][self.groups[:-1]]
+        self.groups_of_child = np.flatnonzero(np.diff(owners, prepend=-1, append=-1)).astype("i8")
         self.group_of = group.reshape(self.children.shape)
         rivals = np.bincount(group)[self.group_of] * parents + leaky
         self.shares = np.full(rivals.shape, first_share or 1 / rivals, "float32")

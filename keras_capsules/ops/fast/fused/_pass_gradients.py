@@ -33,22 +33,24 @@ def softmax(
 ) -> None:
     """Turn r's gradient into the logits' in place, unless they are `uniform` and need none.
 
-    `active` is empty, or the activations and their gradient, which this adds to.
+    `active` is empty, or the activations and their gradient, which this adds to. One thread takes
+    all softmaxes of a child, as they add to the same place.
     """
-    groups, edges, children = tables
-    for tile, group in code.tasks(d.shape[0], groups.shape[0] - 1):
-        span, first = (code, groups, edges, group, d.shape[2]), groups[group].index()
-        mean = code.variables([0.0])
-        for edge in rivals(*span):
-            mean[0] += shares[(tile, *edge)].vector() * d[(tile, *edge)].vector()
-        scale: Any = 1.0
-        if active:
-            child = children[edges[first, 0].index(), edges[first, 1].index()].index()
-            scale = active[0][tile, child].vector()
-            active[1][tile, child].add(mean[0])
-        for edge in () if uniform else rivals(*span):
-            place = d[(tile, *edge)]
-            place.store(shares[(tile, *edge)].vector() * scale * (place.vector() - mean[0]))
+    groups, edges, children, groups_of_child = tables
+    for tile, owner in code.tasks(d.shape[0], groups_of_child.shape[0] - 1):
+        for group in code.range(groups_of_child[owner].index(), groups_of_child[owner + 1].index()):
+            span, first = (code, groups, edges, group, d.shape[2]), groups[group].index()
+            mean = code.variables([0.0])
+            for edge in rivals(*span):
+                mean[0] += shares[(tile, *edge)].vector() * d[(tile, *edge)].vector()
+            scale: Any = 1.0
+            if active:
+                child = children[edges[first, 0].index(), edges[first, 1].index()].index()
+                scale = active[0][tile, child].vector()
+                active[1][tile, child].add(mean[0])
+            for edge in () if uniform else rivals(*span):
+                place = d[(tile, *edge)]
+                place.store(shares[(tile, *edge)].vector() * scale * (place.vector() - mean[0]))
 
 
 @kernel

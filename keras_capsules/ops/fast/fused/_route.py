@@ -18,11 +18,11 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_capsules._backend import Tensor, tensorflow
+from keras_capsules._backend import Shape, Tensor, tensorflow
 from keras_capsules.ops._sharing import Sharing
 from keras_capsules.ops._windows import Windows
 from keras_capsules.ops.fast.fused import _bridge, _pass_gradients, _passes, _unfused, _updates
-from keras_capsules.ops.fast.fused._bridge import Tensors
+from keras_capsules.ops.fast.fused._bridge import Buffer, Tensors
 from keras_capsules.ops.fast.fused._graph import Graph
 from keras_capsules.ops.fast.fused._running import Apart, Stage, lanes, thread_count
 
@@ -137,7 +137,25 @@ class _Passes:
             for step in range(self.count)
         ]
         self._parents, self._size = (None, windows, parents), size
+        self._inputs = self._input_shapes(count, children.kernel.shape[0], max(weights, 1))
         self._slots = slots | 1  # odd, so that a child's edges do not share one set of the cache
+
+    def _input_shapes(self, children: int, matrices: int, weights: int) -> dict[str, Shape]:
+        """What the graph's tables and the form reach into, however much the tensors hold."""
+        form, parents = self.form, self._parents[2]
+        children = max(children, int(self.graph.children.max()) + 1)
+        matrices = max(matrices, int(self.graph.numbers.max()) + 1)
+        if self.offsets is not None and self.offsets.shape != (children, form.vote):
+            raise ValueError(
+                f"The CPU kernel needs offsets of shape {(children, form.vote)}. "
+                f"Received: {self.offsets.shape}"
+            )
+        return {
+            "poses": (None, children, form.pose, lanes()),
+            "a kernel": (matrices, parents, form.inner, form.columns),
+            "routing weights": (parents, weights),
+            "activations": (None, children, lanes()),
+        }
 
     def _shape(self, *leading: int, each: int) -> tuple[Any, ...]:
         return (*leading, *self._parents, each, lanes())
@@ -146,15 +164,19 @@ class _Passes:
         for_parents = self._shape(2, self.count, each=self._size)
         shapes = [self._shape(each=self.form.vote + self.gaussian), for_parents]
         shapes.append(self._shape(self.count - 1, each=self._slots))
-        result, *saved = _bridge.call(self._forward, inputs, shapes)
+        named = zip(self._inputs.items(), inputs, strict=False)
+        given = [Buffer(name, tensor, shape) for (name, shape), tensor in named]
+        result, *saved = _bridge.call(self._forward, given, shapes)
+        given += map(Buffer, ("parents", "couplings"), saved, shapes[1:])
+        of_result = shapes[0]
 
         def backward(upstream: Tensor) -> Tensors:
             shapes = [(None, *inputs[0].shape[1:]), tuple(inputs[1].shape)]
             shapes += [self._shape(each=inputs[2].shape[1])]
             shapes += [(None, *x.shape[1:]) for x in inputs[3:]]
             scratch = [for_parents, self._shape(self.count - 1 + self.gaussian, each=self._slots)]
-            given = [*inputs, *saved, upstream]
-            d = _bridge.call(self._backward, given, shapes + scratch, zeros=len(shapes))
+            known = [*given, Buffer("gradients", upstream, of_result)]
+            d = _bridge.call(self._backward, known, shapes + scratch, zeros=len(shapes))
             return [*d[:2], ops.sum(d[2], axis=(0, 1, 4)), *d[3 : len(shapes)]]
 
         return [result], backward
@@ -193,7 +215,7 @@ class _Passes:
         layer, weights, ((found, given), shares, upstream, *rest) = self._unpack(arrays)
         d_poses, d_matrices, d_weights, *d_active, (slopes, d_given), d_edges = rest
         shares, graph, back = self._with_uniform(shares), self.graph, _pass_gradients
-        tables = [graph.groups, graph.edges, graph.children]
+        tables = [graph.groups, graph.edges, graph.children, graph.groups_of_child]
 
         def chain(own: slice) -> Iterator[Stage]:
             blocks = self._blocks(layer, own)

@@ -13,6 +13,12 @@ import numpy as np
 from keras_capsules._backend import tensorflow
 
 _compiling = threading.Lock()  # LLVM's context is shared, and replicas run at once
+if hasattr(os, "register_at_fork"):  # a child must inherit neither a held lock nor half a compile
+    os.register_at_fork(
+        before=_compiling.acquire,
+        after_in_parent=_compiling.release,
+        after_in_child=_compiling.release,
+    )
 
 
 class Target(NamedTuple):

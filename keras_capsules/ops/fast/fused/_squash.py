@@ -46,7 +46,9 @@ def squash(x: Tensor, activation: str | None, training: bool) -> Tensor:
 
     def forward(x: Tensor) -> Any:
         def run(*upstream: Tensor) -> list[Tensor]:
-            return _bridge.call(stages, [x, *upstream], [(None, *sample)])
+            shape = (None, *sample)
+            gradients = [_bridge.Buffer("gradients", d, shape) for d in upstream]
+            return _bridge.call(stages, [_bridge.Buffer("capsules", x, shape), *gradients], [shape])
 
         return run(), run
 

@@ -13,6 +13,7 @@ from keras import ops
 from keras_capsules._backend import Tensor
 from keras_capsules.ops.fast._bilinear import Axis
 from keras_capsules.ops.fast.fused import _bridge
+from keras_capsules.ops.fast.fused._bridge import Buffer
 from keras_capsules.ops.fast.fused._running import Apart, Stage, kernel, lanes, thread_count
 
 if TYPE_CHECKING:
@@ -98,16 +99,21 @@ def convolve(x: Tensor, weights: Tensor, axes: list[Axis], plain: Callable[..., 
         first = _transformed(taps, _as_grids(turned), w_at)
         return [first, *divided(chain, [xs, d_ys, d_xs], spaces)]
 
+    window, y_shape = [len(side.matrix[0]) for side in taps], (*(a.outputs for a in axes), filters)
+
     def forward(x: Tensor, weights: Tensor) -> Any:
+        features = Buffer("features", x, (None, *x.shape[1:3], channels))
+
         def backward(d_y: Tensor) -> list[Tensor]:
             shapes = [(None, *x.shape[1:]), (chains, *weights.shape)]
             shapes += [of_turned, (chains, *of_w), of_x, of_y]
-            given = [x, d_y, ops.swapaxes(weights, 2, 3)]
+            turned = Buffer("a kernel", ops.swapaxes(weights, 2, 3), (*window, filters, channels))
+            given = [features, Buffer("gradients", d_y, (None, *y_shape)), turned]
             d_x, d_weights = _bridge.call(stages_back, given, shapes, zeros=2)[:2]
             return [d_x, ops.sum(d_weights, axis=0)]
 
-        shapes = [(None, *(a.outputs for a in axes), filters), of_w, of_x, of_y]
-        return _bridge.call(stages, [x, weights], shapes)[:1], backward
+        given = [features, Buffer("a kernel", weights, (*window, channels, filters))]
+        return _bridge.call(stages, given, [(None, *y_shape), of_w, of_x, of_y])[:1], backward
 
     return _bridge.differentiable(forward, lambda *both: [plain(*both)], [x, weights])[0]
 
