@@ -1,5 +1,6 @@
 """The three kinds of sample, told apart by their axes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,11 @@ def kind_of(shape: Sequence[Any]) -> str:
 
 def rank_of(kind: str) -> int:
     return RANKS[list(AXES).index(kind)]
+
+
+def few_dozen(shape: Sequence[int]) -> int:
+    """How many samples of this shape are kept to check an export on: 48, or fewer large ones."""
+    return min(max(2**23 // math.prod(shape), 8), 48)
 
 
 def spelled(shape: Sequence[int]) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from keras import ops
 
@@ -36,22 +36,38 @@ class ScheduledAdam(_compat.Optimizer):
     def __init__(self, *, learning_rate: Any = 1e-3, **kwargs: Any) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
         self.run = self.add_variable((2,), name="run", aggregation="only_first_replica")
+        self.pace: int | None = None
 
-    def plan(self, done: int, total: int | None) -> None:
-        """Place the schedule within a run.
+    def plan(self, done: int, total: int | None, *, pace: int | None = None) -> None:
+        """Place the schedule within a run. A step is a batch, also if gradients are accumulated.
 
         Args:
             done: The steps that lie behind.
             total: The steps of the whole run. With None there is no decay.
+            pace: Warm up as in a run of this many steps, as `total` is only a ceiling. A training
+                step that is traced already does not see a new value.
         """
-        start = int(ops.convert_to_numpy(self.iterations)) - done if total else 0
-        self.run.assign([float(start), float(total or 0)])
+        each = self.gradient_accumulation_steps or 1
+        start = int(ops.convert_to_numpy(self.iterations)) - done // each if total else 0
+        self.run.assign([float(start), float(max(total // each, 1) if total else 0)])
+        self.pace = max(pace // each, 1) if pace and total and pace < total else None
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **({"pace": self.pace} if self.pace else {})}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        arguments = {name: value for name, value in config.items() if name != "pace"}
+        optimizer = super().from_config(arguments, custom_objects)
+        optimizer.pace = config.get("pace")
+        return optimizer
 
     def rate_factor(self) -> Tensor:
         """The next step's share of the peak learning rate."""
         start, total = ops.unstack(ops.convert_to_tensor(self.run))
         step = ops.cast(self.iterations, "float32") - start
-        warm_up = ops.where(total > 0, ops.ceil(_WARM_UP_SHARE * total), _WARM_UP_WITHOUT_END)
+        paced = total if self.pace is None else ops.minimum(total, float(self.pace))
+        warm_up = ops.where(total > 0, ops.ceil(_WARM_UP_SHARE * paced), _WARM_UP_WITHOUT_END)
         progress = ops.clip((step - warm_up) / ops.maximum(total - warm_up, 1.0), 0.0, 1.0)
         decay = _FINAL_SHARE + (1 - _FINAL_SHARE) * (1 + ops.cos(math.pi * progress)) / 2
         return ops.minimum((step + 1) / warm_up, 1.0) * ops.where(total > 0, decay, 1.0)

@@ -18,8 +18,9 @@ from keras_capsules.models._loss import (
     RECONSTRUCTION_SIZE,
     ModelWithLoss,
 )
+from keras_capsules.models._planning import Plan
 from keras_capsules.models._scaling import scaling_for
-from keras_capsules.models._task import checked_task
+from keras_capsules.models._task import MEASURED, checked_task
 from keras_capsules.routing import Dynamic
 
 _NO_H5 = (
@@ -52,7 +53,7 @@ class CapsuleClassifier(ModelWithLoss):
             regulariser of its own keeps that instead.
         pretrained: Layers or models within the encoder that L2 and Muon leave alone.
         margin_start, margin_end: With activations, a `SpreadLoss`'s margin rises between these
-            over the run.
+            in training. Validation and `evaluate` use `margin_end`.
         default_learning_rate: The peak rate of `compile(optimizer="auto")`.
         multi_label: Whether an image may belong to several classes.
         class_names: Kept with the model and its exports.
@@ -165,20 +166,20 @@ class CapsuleClassifier(ModelWithLoss):
         left_out = {id(layer) for part in outside for layer in part}
         return [layer for layer in found if id(layer) not in left_out]
 
-    def _plan_run(self, done: int, total: int | None) -> None:
-        super()._plan_run(done, total)
+    def _plan_run(self, plan: Plan) -> None:
+        super()._plan_run(plan)
         for layer in _compat.all_layers(self):
-            if isinstance(layer, Dynamic) and total:
-                layer.plan(-(-total // 2))
+            if isinstance(layer, Dynamic) and plan.pace:
+                layer.plan(-(-plan.pace // 2))
         if self._stack_head is not None and self.jit_compile and tensorflow():
             # XLA silences the layer's own check.
             self._stack_head(self.poses(_inside.random_images(self, 4)), training=True)
 
     def probabilities(self, images: Any, *, batch_size: int = 32) -> np.ndarray:
-        """Calibrated probabilities `(batch, classes)`, in the same order as the scores.
+        """Calibrated probabilities `(batch, classes)`. They allow for how common each class is.
 
         Each row sums to 1, unless the model is multi-label. A run fits the calibration, and so does
-        `evaluation.calibrate`; `fit` drops it.
+        `evaluation.calibrate`. Training or loading other weights drops it.
 
         Args:
             images: An array, or a dataset of batches.
@@ -248,14 +249,16 @@ class CapsuleClassifier(ModelWithLoss):
             raise ValueError(_NO_H5)
         frozen = _arguments.frozen_places(self._parts())
         config = {**_arguments.config_of(self, self._constructed_as), "frozen_layers": frozen}
-        return {**config, "calibration": list(self.calibration)} if self.calibration else config
+        return config | {name: list(value) for name in MEASURED if (value := getattr(self, name))}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         config = dict(config)
-        frozen, calibration = config.pop("frozen_layers", []), config.pop("calibration", None)
+        frozen = config.pop("frozen_layers", [])
+        measured = {name: tuple(config.pop(name)) for name in MEASURED if name in config}
         model = _arguments.rebuild(cls, config, custom_objects)
-        model.calibration = calibration and tuple(calibration)
+        for name, value in measured.items():
+            setattr(model, name, value)
         _arguments.freeze(model._parts(), frozen)
         return model
 

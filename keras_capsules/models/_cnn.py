@@ -8,7 +8,6 @@ import keras
 
 from keras_capsules import _checks
 from keras_capsules._backend import Tensor
-from keras_capsules._samples import kind_of
 from keras_capsules.models import _stems
 from keras_capsules.models._scaling import scaling_for
 from keras_capsules.models._task import checked_task
@@ -26,6 +25,7 @@ def plain_cnn(
     stem: Any = "compact",
     stem_filters: int | None = None,
     head_filters: int | None = None,
+    average_over_time: bool = True,
     dropout: float = 0.0,
     l2_weight: float = 1e-4,
     multi_label: bool = False,
@@ -35,14 +35,14 @@ def plain_cnn(
     """STM-CapsNet's stem, with a strided convolution and a dense layer in place of capsules.
 
     It is a plain, uncompiled Keras model from pixels to probabilities: a softmax, or
-    with `multi_label` a sigmoid for each class. A signal's features are averaged over time, as in
-    the one region that STM-CapsNet has for signals.
+    with `multi_label` a sigmoid for each class.
 
     Args:
         input_shape, num_classes, stem, stem_filters, multi_label, pixel_range, standardize: As in
             `CapsNet`.
         head_filters: The last convolution's width. By default, that which gives about as many
             parameters as `STMCapsNet` has without its decoder.
+        average_over_time: Average a signal's features, as STM-CapsNet's one region does.
         dropout: The share of features that training drops before the dense layer.
         l2_weight: The weight of the summed squares of the kernels, except a backbone's.
 
@@ -73,10 +73,9 @@ def plain_cnn(
         name="head_conv",
     )
     x = keras.layers.ReLU()(_stems.FusedBatchNormalization(momentum=0.9, name="head_norm")(x))
-    signal = kind_of(task.image_shape) == "signal"
-    x = (keras.layers.GlobalAveragePooling1D if signal else keras.layers.Flatten)("channels_last")(
-        x
-    )
+    averaged = _checks.flag("average_over_time", average_over_time) and len(task.image_shape) == 2
+    gather = keras.layers.GlobalAveragePooling1D if averaged else keras.layers.Flatten
+    x = gather("channels_last")(x)
     x = keras.layers.Dropout(_checks.number("dropout", dropout, high=0.95))(x)
     scores = keras.layers.Dense(
         task.num_classes,

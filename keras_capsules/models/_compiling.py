@@ -21,11 +21,6 @@ def unwrapped(optimizer: Any) -> Any:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
-def plan_run(optimizer: Any, done: int, total: int | None) -> None:
-    if isinstance(inner := unwrapped(optimizer), ScheduledAdam):
-        inner.plan(done, total)
-
-
 def own_kernels(layer: Any) -> list[Any]:
     """A layer's kernels, without those of the layers within it."""
     inner = {id(weight) for part in _compat.all_layers(layer)[1:] for weight in part.weights}

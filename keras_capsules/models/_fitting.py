@@ -1,17 +1,31 @@
 """`compile`, `fit`, `evaluate` and `predict`, with defaults, checks and schedules."""
 
+import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_capsules import _checks, _compat
 from keras_capsules.metrics import CapsuleAccuracy
-from keras_capsules.models import _batches, _compiling, _finite, _inputs, _replicas
+from keras_capsules.models import _batches, _compiling, _finite, _inputs, _planning, _replicas
 from keras_capsules.models._label_forms import for_any_labels
-from keras_capsules.models._task import describe
+from keras_capsules.models._planning import Plan
+from keras_capsules.models._task import describe, forget_measurements
+
+_NO_CLONE = (
+    "`keras.models.clone_model` would give a plain model, without this classifier's decoder, L2 "
+    "term and schedules. For a copy, use `type(model).from_config(model.get_config())`. To the "
+    "scikit-learn wrappers, which clone a model, pass a function that builds and compiles it."
+)
+_NO_CLASS_WEIGHT = (
+    "Keras applies `class_weight` to a sample's first label alone, so it does not suit a "
+    "multi-label model. Pass `sample_weight`, such as the mean of the weights of each sample's "
+    "labels."
+)
 
 
 def _arguments(method: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
@@ -35,13 +49,16 @@ def _batched(given: dict[str, Any]) -> dict[str, Any]:
     return {**given, **dict.fromkeys(names), "x": batches, **shuffled}
 
 
-class ScheduledModel(keras.Model):
+class ScheduledModel(_compat.Model):
     """The part of `CapsuleClassifier` that surrounds Keras's own training step."""
 
     default_learning_rate: float
     multi_label: bool
     schedule_steps: int | None = None
+    schedule_pace: int | None = None  # the `Plan.pace` that goes with `schedule_steps`
     calibration: tuple[float, ...] | None = None
+    value_scale: Sequence[float] | None = None
+    check_samples: np.ndarray | None = None  # real ones, for lossy exports. They are never saved
 
     def _own_layers(self) -> list[Any]:
         """The encoder's layers that L2 and Muon apply to."""
@@ -69,7 +86,8 @@ class ScheduledModel(keras.Model):
             metrics: `"auto"` is `accuracy`. Keras's metrics take integer and one-hot labels alike.
             learning_rate: The peak rate of the `"auto"` optimiser.
             schedule_steps: The length of the schedules in batches, counted over all calls to
-                `fit`. By default each `fit` works out its own length.
+                `fit`. By default each `fit` works out its own length. It takes more than 20 epochs
+                for a ceiling: only the decay of the learning rate is then spread over them all.
             muon: Have the `"auto"` optimiser train the inner convolutions with Muon.
         """
         muon = _checks.flag("muon", muon)
@@ -95,16 +113,18 @@ class ScheduledModel(keras.Model):
         )
         _replicas.prepare(self)
         self._requested_jit = kwargs.get("jit_compile", "auto")
-        self.schedule_steps = schedule_steps
+        self.schedule_steps, self.schedule_pace = schedule_steps, None
         if schedule_steps:
-            self._plan_run(0, schedule_steps)
+            self._plan_run(Plan(0, schedule_steps, schedule_steps))
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """`keras.Model.fit`, after checking the data and fitting the schedules to the run."""
         given = _arguments(super().fit, args, kwargs)
         task, steps = describe(self), _inputs.steps_per_epoch(given)
-        given["x"] = _inputs.checked(task, given["x"], given["y"], given["sample_weight"])
-        _finite.required((None, given["class_weight"]))
+        unmeasured = dataclasses.replace(task, value_scale=None)  # training may change the scale
+        given["x"] = _inputs.checked(unmeasured, given["x"], given["y"], given["sample_weight"])
+        self._check_class_weight(given["class_weight"])
+        task = dataclasses.replace(task, value_scale=_inputs.scale_after(task, given["x"]))
         if isinstance(given["validation_data"], tuple | list):
             _inputs.checked(task, *given["validation_data"][:3])
             size = given["validation_batch_size"] or given["batch_size"]
@@ -112,19 +132,59 @@ class ScheduledModel(keras.Model):
                 given["validation_data"] = batches
         else:
             given["validation_data"] = _inputs.checked(task, given["validation_data"])
-        self.calibration = None  # it belongs to the present weights
         if self.compiled:
-            if self.schedule_steps:
-                done = int(ops.convert_to_numpy(self.optimizer.iterations))
-                self._plan_run(done, self.schedule_steps)
-            elif steps:
-                self._plan_run(given["initial_epoch"] * steps, given["epochs"] * steps)
-            else:
-                self._plan_run(0, None)
-        return super().fit(**(given if given["validation_split"] else _batched(given)))
+            given["callbacks"] = self._with_planning(given, steps)
+        self.calibration, self.value_scale = None, task.value_scale
+        self.check_samples = _inputs.few_of(task, given["x"])
+        try:
+            return super().fit(**(given if given["validation_split"] else _batched(given)))
+        finally:
+            self.value_scale = task.value_scale  # a callback may have restored an earlier epoch
 
-    def _plan_run(self, done: int, total: int | None) -> None:
-        _compiling.plan_run(self.optimizer, done, total)
+    def _check_class_weight(self, weights: Any) -> None:
+        _finite.required((None, weights))
+        if weights is not None and self.multi_label:
+            raise ValueError(_NO_CLASS_WEIGHT)
+
+    def _with_planning(self, given: dict[str, Any], steps: int | None) -> Any:
+        """Plan the call to `fit` with these arguments, and give the callbacks that it needs."""
+
+        def plan_from(epoch: int) -> None:
+            self._plan_run(self._plan_of_fit(epoch, given["epochs"], steps))
+
+        plan_from(given["initial_epoch"])
+        callbacks = given["callbacks"]
+        if not callbacks or isinstance(callbacks, keras.callbacks.CallbackList):
+            return callbacks
+        return [_planning.Replanning(plan_from), *keras.tree.flatten(callbacks)]
+
+    def _plan_of_fit(self, epoch: int, epochs: int, steps: int | None) -> Plan:
+        if total := self.schedule_steps:
+            each = _compiling.unwrapped(self.optimizer).gradient_accumulation_steps or 1
+            done = each * int(ops.convert_to_numpy(self.optimizer.iterations))
+            return Plan(done, total, self.schedule_pace or total)
+        if not steps:
+            return Plan()
+        total = epochs * steps
+        return Plan(epoch * steps, total, _planning.pace_under_ceiling(total, steps))
+
+    def _plan_run(self, plan: Plan) -> None:
+        _planning.plan_optimizer(self, plan)
+
+    def set_weights(self, weights: Any) -> None:
+        super().set_weights(weights)
+        forget_measurements(self)
+
+    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+        super().load_weights(*args, **kwargs)
+        forget_measurements(self)
+
+    def set_state_tree(self, state_tree: Any) -> None:
+        super().set_state_tree(state_tree)
+        forget_measurements(self)
+
+    def _about_to_be_cloned(self) -> None:
+        raise ValueError(_NO_CLONE)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         if _compat.is_validating(kwargs):  # `fit` has checked its validation data
@@ -139,7 +199,12 @@ class ScheduledModel(keras.Model):
         return super().predict(**_batched(given))
 
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        return self._on_batch(super().train_on_batch, args, kwargs)
+        self._check_class_weight(_arguments(super().train_on_batch, args, kwargs)["class_weight"])
+        if self.compiled and not self.schedule_steps and _planning.has_ended(self.optimizer):
+            _planning.plan_optimizer(self, Plan())  # or it would go on at the last fit's final rate
+        logs = self._on_batch(super().train_on_batch, args, kwargs)
+        forget_measurements(self)
+        return logs
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         return self._on_batch(super().test_on_batch, args, kwargs)
@@ -149,7 +214,7 @@ class ScheduledModel(keras.Model):
 
     def _on_batch(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         given = _arguments(method, args, kwargs)
-        _finite.required([given.get(name) for name in ("x", "y", "sample_weight", "class_weight")])
+        _finite.required([given.get(name) for name in ("x", "y", "sample_weight")])
         return method(**given)
 
     def get_compile_config(self) -> dict[str, Any]:

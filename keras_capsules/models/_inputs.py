@@ -1,5 +1,6 @@
 """Checks on what users pass to `fit`, `evaluate` and `predict`."""
 
+import functools
 import itertools
 import warnings
 from collections.abc import Generator, Sized
@@ -10,8 +11,8 @@ import numpy as np
 
 from keras_capsules._backend import tensorflow
 from keras_capsules._labels import is_sparse, label_rule
-from keras_capsules._samples import kind_of
-from keras_capsules.models import _finite
+from keras_capsules._samples import few_dozen, kind_of
+from keras_capsules.models import _finite, _value_scale
 from keras_capsules.models._finite import as_numpy
 from keras_capsules.models._task import Task
 
@@ -64,8 +65,34 @@ def _check_images(task: Task, x: Any) -> None:
     low, high = float(images.min()), float(images.max())
     if not np.isfinite([low, high]).all():
         raise ValueError(_finite.complaint(0))
-    if _has_pixels(task) and _looks_unscaled(task.pixel_range, low, high):
+    if task.value_scale:
+        if not (images.dtype == np.uint8 and _value_scale.is_eight_bit(task.value_scale)):
+            _check_scale(task, _value_scale.extremes([images]))
+    elif _has_pixels(task) and _looks_unscaled(task.pixel_range, low, high):
         _warn_of_range(task.pixel_range, low, high)
+
+
+def _check_scale(task: Task, extremes: np.ndarray) -> bool:
+    if task.value_scale and (words := _value_scale.mismatch(task.value_scale, extremes)):
+        raise ValueError(
+            f"The samples' {words} If they are meant to differ, set `model.value_scale = None`."
+        )
+    return True
+
+
+def scale_after(task: Task, x: Any) -> tuple[float, ...] | None:
+    """The model's `value_scale` once it has been trained on `x`. Only arrays show theirs."""
+    if not _is_array(x):
+        return None
+    return _value_scale.measured(_value_scale.extremes([as_numpy(x)]), task.value_scale)
+
+
+def few_of(task: Task, x: Any) -> np.ndarray | None:
+    """A few dozen samples from all over an array."""
+    if not _is_array(x):
+        return None
+    rows = np.unique(np.linspace(0, len(x) - 1, few_dozen(task.image_shape), dtype=int))
+    return as_numpy(x)[rows].reshape(-1, *task.image_shape)
 
 
 def _check_batch(task: Task, batch: Any) -> None:
@@ -130,10 +157,9 @@ def _check_labels(task: Task, labels: np.ndarray) -> None:
     else:
         found = ""
         if not task.multi_label and labels.sum(axis=1).max() >= 2:
-            warnings.warn(
+            raise ValueError(
                 "Some images have several labels. Build the model with multi_label=True, "
-                "so that `accuracy` scores the whole set.",
-                stacklevel=4,
+                "so that `accuracy` scores the whole set."
             )
     if found:
         raise ValueError(f"Received {found}. {label_rule(classes)}")
@@ -143,11 +169,14 @@ def _checked_dataset(task: Task, dataset: Any) -> Any:
     spec = keras.tree.flatten(dataset.element_spec)[0]
     if spec.shape.rank is not None:
         _check_shape(task.image_shape, tuple(spec.shape))
-    if not any(part.dtype.is_floating for part in keras.tree.flatten(dataset.element_spec)):
+    scale = task.value_scale
+    may_differ = scale and not (spec.dtype.name == "uint8" and _value_scale.is_eight_bit(scale))
+    floats = any(part.dtype.is_floating for part in keras.tree.flatten(dataset.element_spec))
+    if not (floats or may_differ):
         return dataset
     import tensorflow as tf
 
-    if tensorflow() is None and spec.dtype.is_floating:
+    if tensorflow() is None and (spec.dtype.is_floating or may_differ):
         for batch in dataset.take(1):
             _check_batch(task, batch)
     pixel_range = task.pixel_range
@@ -172,7 +201,13 @@ def _checked_dataset(task: Task, dataset: Any) -> Any:
             for place, part in enumerate(parts)
             if part.dtype.is_floating
         ]
-        if tensorflow() and spec.dtype.is_floating and _has_pixels(task):
+        if tensorflow() and may_differ and spec.shape.rank:
+            axes = list(range(1, spec.shape.rank))
+            values = tf.cast(parts[0], "float64")
+            found = tf.stack([tf.reduce_min(values, axes), tf.reduce_max(values, axes)])
+            refuse = functools.partial(_check_scale, task)
+            checks.append(tf.numpy_function(refuse, [found], tf.bool))
+        elif tensorflow() and spec.dtype.is_floating and _has_pixels(task):
             checks.append(range_check(parts[0]))
         with tf.control_dependencies(checks):
             return tf.nest.map_structure(tf.identity, batch if len(batch) > 1 else batch[0])
@@ -182,13 +217,18 @@ def _checked_dataset(task: Task, dataset: Any) -> Any:
 
 def steps_per_epoch(arguments: dict[str, Any]) -> int | None:
     """The batches in one epoch of a call to `fit` with these arguments, if that can be known."""
+    stated, available = arguments["steps_per_epoch"], _batches_in(arguments)
+    return int(min(stated, available) if stated and available else stated or available or 0) or None
+
+
+def _batches_in(arguments: dict[str, Any]) -> int | None:
     x = arguments["x"]
-    if arguments["steps_per_epoch"]:
-        return int(arguments["steps_per_epoch"])
+    if isinstance(x, list | tuple | dict) and len(parts := keras.tree.flatten(x)) == 1:
+        x = parts[0]
     if _is_dataset(x):
         count = int(x.cardinality())
         return count if count > 0 else None
-    if _is_array(x):
+    if hasattr(x, "shape"):  # also a data frame, or an array in an HDF5 file
         count = x.shape[0]
         if arguments["validation_data"] is None:
             count = int(count * (1.0 - arguments["validation_split"]))

@@ -37,15 +37,20 @@ def float_array(x: Tensor) -> np.ndarray:
 
 def random_images(model: Any, count: int) -> np.ndarray:
     task = describe(model)
-    size = (count, *task.image_shape)
-    return np.random.default_rng(0).uniform(*task.pixel_range, size).astype("float32")
+    low, high = (task.value_scale or task.pixel_range)[:2]
+    return np.random.default_rng(0).uniform(low, high, (count, *task.image_shape)).astype("float32")
 
 
 def last_call(model: Any, kind: type, images: Any = None) -> Call | None:
     """The last call of a layer of this kind as the model scores `images`, or a random one."""
+    images = random_images(model, 1) if images is None else images
     with recorded_calls() as calls:
-        model(random_images(model, 1) if images is None else images)
-    return next((call for call in reversed(calls) if isinstance(call.layer, kind)), None)
+        model(images)
+    call = next((call for call in reversed(calls) if isinstance(call.layer, kind)), None)
+    if call is None or len(images) > 1:
+        return call
+    # A classifier may have scored a lone sample beside its copy.
+    return Call(call.layer, call.inputs[:1], None if call.mask is None else call.mask[:1])
 
 
 def couplings(model: Any, images: Any, batch_size: int) -> np.ndarray:

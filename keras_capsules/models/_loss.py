@@ -16,7 +16,9 @@ from keras_capsules.layers._heads import mask_capsules
 from keras_capsules.losses import MarginLoss, SpreadLoss
 from keras_capsules.models import _objective, _replicas
 from keras_capsules.models._fitting import ScheduledModel
+from keras_capsules.models._planning import Plan
 from keras_capsules.models._scaling import PixelScaling
+from keras_capsules.ops.fast import _lone
 
 MARGIN_START, MARGIN_END = 0.2, 0.9
 DECODER_UNITS, RECONSTRUCTION_SIZE = (128, 128), 32
@@ -127,11 +129,11 @@ class ModelWithLoss(ScheduledModel):
         found = (x for x in keras.tree.flatten(self.loss) if isinstance(x, SpreadLoss))
         return None if self.margin_schedule is None else next(found, None)
 
-    def _plan_run(self, done: int, total: int | None) -> None:
-        super()._plan_run(done, total)
+    def _plan_run(self, plan: Plan) -> None:
+        super()._plan_run(plan)
         if self.margin_schedule is None:
             return
-        self.margin_schedule.plan(None if total is None else total - done)
+        self.margin_schedule.plan(plan.pace and plan.pace - plan.done)
         loss = self._scheduled_loss()
         if loss is None and (self.margin_start, self.margin_end) != (MARGIN_START, MARGIN_END):
             _checks.doubt("`margin_start` and `margin_end` have no effect without a SpreadLoss.")
@@ -146,7 +148,18 @@ class ModelWithLoss(ScheduledModel):
         whole = functools.partial(super().call, training=training, mask=mask)
         if self.flip_average and not training:
             whole = functools.partial(_objective.flip_averaged, whole, len(self.image_shape) - 1)
-        return _replicas.even_if_empty(whole, inputs)
+        # A replica's share may be empty, and a last batch may hold one sample.
+        least = 2 if _lone.is_slow(bool(training)) else 1
+        if not hasattr(inputs, "shape"):
+            may_be_short = False
+        elif isinstance(inputs.shape[0], int):
+            may_be_short = inputs.shape[0] < least
+        else:
+            may_be_short = least > 1 or _replicas.among_several() is not None
+        if not may_be_short:
+            return whole(inputs)
+        inputs = ops.convert_to_tensor(inputs)
+        return _objective.first_of(whole(_lone.filled_up(inputs, least)), ops.shape(inputs)[0])
 
     def compute_loss(
         self,
@@ -156,7 +169,10 @@ class ModelWithLoss(ScheduledModel):
         sample_weight: Tensor = None,
         training: bool = True,
     ) -> Tensor:
-        """The compiled loss, at the current margin, plus reconstruction and L2, logged apart."""
+        """The compiled loss plus reconstruction and L2, which are logged apart.
+
+        Outside training the margin is `margin_end`, so that the losses of all epochs compare.
+        """
         loss = self._whole_loss(x, y, y_pred, sample_weight, training)
         return _replicas.weighted_by_share(loss, ops.shape(y_pred)[0]) if training else loss
 
@@ -168,7 +184,8 @@ class ModelWithLoss(ScheduledModel):
             # Lowering the present classes' scores is the same as widening the margin. That keeps
             # state out of the loss, where it would be neither saved nor updated on JAX.
             present = ops.cast(to_targets(keras.tree.flatten(y)[0], y_pred.shape) > 0.5, "float32")
-            scores = ops.cast(y_pred, "float32") - (self._margin() - spread.margin) * present
+            margin = self._margin() if training else self.margin_end
+            scores = ops.cast(y_pred, "float32") - (margin - spread.margin) * present
         if training and self.margin_schedule is not None:
             self.margin_schedule.advance()
         compiled = super().compute_loss(x, y, scores, sample_weight, training)  # L2 is in it

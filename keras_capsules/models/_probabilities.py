@@ -22,9 +22,17 @@ def features(scores: Any, multi_label: bool, xp: Any = np) -> list[Any]:
     The first suits lengths, which a margin loss pushes no further than 0.1 and 0.9, and logits.
     """
     unit = xp.clip(scores, 0.0, 1.0)
-    if multi_label:  # both are 0 at a score of 0.5, so the chosen classes stay the same
+    if multi_label:  # both are 0 at a score of 0.5
         return [scores - 0.5, xp.log(unit + _NEAR_ONE) - xp.log(1 - unit + _NEAR_ONE)]
     return [scores, xp.log(unit + _TINY)]
+
+
+def _logits(scores: Any, calibration: Sequence[float], multi_label: bool, xp: Any = np) -> Any:
+    """A calibration is the weights of the two `features`, and perhaps an offset for each class."""
+    linear, logarithmic, *offsets = calibration
+    first, second = features(scores, multi_label, xp)
+    logits = linear * first + logarithmic * second
+    return logits + np.array(offsets, "float32") if offsets else logits
 
 
 def are_logits(scores: np.ndarray) -> bool:
@@ -36,16 +44,13 @@ def from_scores(
 ) -> np.ndarray:
     """In float64, so that close scores keep their order. Without a calibration, only normalised."""
     scores = np.asarray(scores, "float64")
-    linear, logarithmic = calibration or ((1, 0) if are_logits(scores) else (0, 1))
-    first, second = features(scores, multi_label)
-    logits = linear * first + logarithmic * second
+    logits = _logits(scores, calibration or ((1, 0) if are_logits(scores) else (0, 1)), multi_label)
     return np.asarray(special.expit(logits) if multi_label else special.softmax(logits, axis=-1))
 
 
 def in_graph(scores: Tensor, calibration: Sequence[float], multi_label: bool) -> Tensor:
     """`from_scores` for an export."""
-    first, second = features(scores, multi_label, ops)
-    logits = calibration[0] * first + calibration[1] * second
+    logits = _logits(scores, calibration, multi_label, ops)
     return ops.sigmoid(logits) if multi_label else ops.softmax(logits)
 
 

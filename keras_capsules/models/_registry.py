@@ -24,7 +24,7 @@ _RECIPE_KEYS = ("arguments", "augment", "batch_size", "epochs", "learning_rate",
 DEFAULTS = 2
 """The present edition of the built-in models' default arguments and spaces. 0.1 had the first."""
 _SINCE = {"sharpness": 2}
-_KINDS = ("signal", "volume", "backbone")
+_KINDS = ("signal", "timed", "volume", "backbone")
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,13 @@ class NamedModel:
 
         return replace(self, recipe=pruned(self.recipe), space=space)
 
-    def for_shape(self, shape: Sequence[int], *, backbone: bool = False) -> "NamedModel":
+    def for_shape(
+        self, shape: Sequence[int], *, backbone: bool = False, timed: bool | None = False
+    ) -> "NamedModel":
         """With the defaults for this kind of sample, or for a backbone, over the general ones."""
-        own = self.recipe.get(kind_of(shape)) or (backbone and self.recipe.get("backbone")) or {}
+        kind = kind_of(shape)
+        kinds = ["timed"] * bool(timed and kind == "signal") + [kind] + ["backbone"] * backbone
+        own: Mapping[str, Any] = next(filter(None, map(self.recipe.get, kinds)), {})
         arguments = {**self.recipe.get("arguments", {}), **own.get("arguments", {})}
         general = {key: value for key, value in self.recipe.items() if key not in _KINDS}
         return replace(self, recipe={**general, **own, "arguments": arguments})
@@ -80,7 +84,8 @@ def register_model(
             `stem`, if it names them.
         recipe: Its defaults for any of a `Recipe`'s `arguments`, `augment`, `batch_size`,
             `epochs`, `learning_rate` and `patience`. Under `"signal"` and `"volume"`, a dict of
-            those that differ for such samples; under `"backbone"`, for images with a backbone.
+            those that differ for such samples; under `"backbone"`, for images with a backbone;
+            under `"timed"`, for signals whose timing tells their class.
         space: What a search varies besides the learning rate, as `tuning.search` takes it. Or a
             function that returns that, given a function that builds the model from arguments.
     """
@@ -159,10 +164,16 @@ _COMPACT = {
 }
 # An event counts wherever it comes.
 _ONE_REGION = {"arguments": {"num_shared_matrices": 1, "sharpness": None}}
+_NO_REGIONS = {"arguments": {"num_shared_matrices": None, "sharpness": None}}
 _FEW_TYPES = {"arguments": {"capsule_types": (8, 8, 8)}, "batch_size": 16, "learning_rate": 1e-2}
 
 register_model("capsnet", CapsNet, recipe=_COMPACT, space=_VECTOR_SPACE)
-register_model("stm", STMCapsNet, recipe={**_COMPACT, "signal": _ONE_REGION}, space=_stm_space)
+register_model(
+    "stm",
+    STMCapsNet,
+    recipe={**_COMPACT, "signal": _ONE_REGION, "timed": _NO_REGIONS},
+    space=_stm_space,
+)
 register_model(
     "matrix",
     MatrixCapsNet,
@@ -172,7 +183,7 @@ register_model(
 register_model(
     "cnn",
     plain_cnn,
-    recipe={"learning_rate": 1e-2},
+    recipe={"learning_rate": 1e-2, "timed": {"arguments": {"average_over_time": False}}},
     space={"dropout": (0.0, 0.5), "l2_weight": (1e-6, 3e-3)},
 )
 register_model(

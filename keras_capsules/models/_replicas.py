@@ -5,7 +5,6 @@ float16 overflow on one replica alone.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -13,29 +12,18 @@ from keras import ops
 
 from keras_capsules import _compat
 from keras_capsules._backend import Tensor, tensorflow
-from keras_capsules.models import _objective
 
 
-def _among_several() -> Any:
+def among_several() -> Any:
     """The replica context, if this call is one of several replicas'."""
     tf = tensorflow()
     context = tf and tf.distribute.get_replica_context()
     return context if context and context.num_replicas_in_sync > 1 else None
 
 
-def even_if_empty(score: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-    """`score(images)`. An empty share scores one blank image, which is then left out."""
-    if _among_several() is None or not ops.is_tensor(images) or images.shape[0]:
-        return score(images)
-    count = ops.shape(images)[0]
-    blank = [(0, ops.maximum(1 - count, 0)), *[(0, 0)] * (len(images.shape) - 1)]
-    scores = score(tensorflow().pad(images, blank))
-    return _objective.first_of(scores, count)
-
-
 def weighted_by_share(loss: Tensor, count: Tensor) -> Tensor:
     """The loss of `count` images, whose gradient counts as much as they do in the whole batch."""
-    if (context := _among_several()) is None:
+    if (context := among_several()) is None:
         return loss
     count = ops.cast(count, loss.dtype)
     weight = count * context.num_replicas_in_sync / context.all_reduce("sum", count)
@@ -47,7 +35,7 @@ class _SharedLossScale(keras.optimizers.LossScaleOptimizer):
     """Skips a step on all replicas if it overflows on any."""
 
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
-        if (context := _among_several()) is not None:
+        if (context := among_several()) is not None:
             alarm = context.all_reduce("sum", ops.where(self.check_finite(grads), 0.0, math.nan))
             grads = list(grads)
             last = max(place for place, gradient in enumerate(grads) if gradient is not None)

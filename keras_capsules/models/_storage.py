@@ -7,7 +7,7 @@ import json
 import re
 import tempfile
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,20 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_capsules import _compat
 from keras_capsules._files import PathLike
 from keras_capsules.models import _probabilities
 from keras_capsules.models._classifier import CapsuleClassifier
 from keras_capsules.models._inside import random_images
-from keras_capsules.models._task import Task, describe
+from keras_capsules.models._task import MEASURED, Task, describe, forget_measurements
 
 _TASK_MEMBER = "task.json"  # inside a plain classifier's file, where Keras ignores it
+CHECK_SAMPLES = "check_samples.npz"  # beside a run's model, which itself holds none of the data
 _TOLERANCE = 1e-3
 # What differs between two copies of one network, in a config.
 _INCIDENTAL = {
     *("name", "keras_history", "input_layers", "output_layers", "pretrained"),
-    *("module", "shared_object_id", "build_config", "compile_config", "calibration"),
+    *("module", "shared_object_id", "build_config", "compile_config", *MEASURED),
 }
 
 
@@ -38,13 +40,33 @@ def label(model: Any, task: Task) -> None:
 
 
 def set_calibration(model: Any, calibration: Sequence[float] | None) -> None:
-    """A plain classifier also gets the method that uses it."""
+    """A plain classifier also gets the method that uses it, and drops it with its weights."""
     model.calibration = calibration and tuple(calibration)
     if not hasattr(model, "probabilities"):
         model.probabilities = functools.partial(_probabilities.of_model, model)
+        for name in ("fit", "train_on_batch", "set_weights", "load_weights"):
+            setattr(model, name, _forgetting(model, getattr(model, name)))
+
+
+def _forgetting(model: Any, method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def changing_weights(*args: Any, **kwargs: Any) -> Any:
+        forget_measurements(model)
+        return method(*args, **kwargs)
+
+    return changing_weights
+
+
+def plain_graph(model: Any) -> Any:
+    """A model's layers in a form that `keras.models.clone_model` takes."""
+    if isinstance(model, CapsuleClassifier):
+        return keras.Model(model.input, model.output, name=model.name)
+    return model
 
 
 def save_model(model: Any, file: Path) -> None:
+    if model.compiled and not isinstance(model, CapsuleClassifier):
+        _compat.store_jit_as_auto(model)
     model.save(file)
     if not isinstance(model, CapsuleClassifier):  # ours keep this in their config
         with zipfile.ZipFile(file, "a") as archive:
@@ -71,13 +93,26 @@ def load_keras(path: PathLike) -> Any:
         )
     if file.suffix != ".keras" or not file.exists():
         raise ValueError(f"{path} is neither a .keras file nor a run folder with a finished epoch.")
-    if not zipfile.is_zipfile(file):
-        raise ValueError(f"{file} is truncated or damaged. Copy it again.")
-    return load_model(file, compile=False)
+    model = load_model(file, compile=False)
+    model.check_samples = _samples_beside(file)
+    return model
+
+
+def _samples_beside(file: Path) -> np.ndarray | None:
+    kept = file.with_name(CHECK_SAMPLES)
+    if file.name not in ("model.keras", "checkpoint.keras"):
+        return None
+    try:
+        with np.load(kept) as stored:
+            return np.asarray(stored["samples"])
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        return None  # only a lossy export needs them, and it then asks for data
 
 
 def load_model(file: Path, *, compile: bool) -> Any:
     """Keras's safe mode stays on, and no module is imported on the file's word."""
+    if not _is_whole(file):
+        raise ValueError(f"{file} is truncated or damaged. Copy it again.")
     try:
         return _load(file, compile)
     except (TypeError, KeyError, zipfile.BadZipFile) as error:
@@ -89,11 +124,23 @@ def load_model(file: Path, *, compile: bool) -> Any:
         raise ValueError(f"{file} cannot be loaded: {str(error)[:500]}") from None
 
 
+def _is_whole(file: Path) -> bool:
+    """Keras reads the weights without their checksum, and would take damaged ones for good."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, EOFError, NotImplementedError):
+        return False
+
+
 def _load(file: Path, compile: bool) -> Any:
     model = keras.saving.load_model(file, compile=compile)
     with zipfile.ZipFile(file) as archive:
         if _TASK_MEMBER in archive.namelist():
-            label(model, Task(**json.loads(archive.read(_TASK_MEMBER))))
+            task = json.loads(archive.read(_TASK_MEMBER))
+            label(model, Task(**task))
+            if model.compiled and model.jit_compile and "value_scale" not in task:
+                model.jit_compile = _compat.auto_jit(model)  # release 0.2 stored its own backend's
     return model
 
 

@@ -13,6 +13,9 @@ from keras_capsules._samples import EIGHT_BITS, RANKS, SHAPES
 
 _MOST_CHANNELS = 4
 
+MEASURED = ("calibration", "value_scale")
+"""A model's attributes that hold for its present weights alone."""
+
 
 @dataclass(frozen=True)
 class Task:
@@ -22,6 +25,7 @@ class Task:
     multi_label: bool
     raw_values: bool = False  # trained on values as they were stored, and not on 8-bit pixels
     calibration: Sequence[float] | None = None
+    value_scale: Sequence[float] | None = None  # of its training samples: see `_value_scale`
 
     @property
     def num_classes(self) -> int:
@@ -73,10 +77,13 @@ def describe(model: Any) -> Task:
     names = getattr(model, "class_names", None) or numbered(count_classes(model, shape))
     low, high = getattr(model, "pixel_range", EIGHT_BITS)
     multi_label, raw = (getattr(model, name, False) for name in ("multi_label", "raw_values"))
-    calibration = getattr(model, "calibration", None)
-    return Task(
-        tuple(shape), list(names), (low, high), multi_label, raw, calibration and tuple(calibration)
-    )
+    measured = {name: tuple(getattr(model, name, None) or ()) or None for name in MEASURED}
+    return Task(tuple(shape), list(names), (low, high), multi_label, raw, **measured)
+
+
+def forget_measurements(model: Any) -> None:
+    for name in MEASURED:
+        setattr(model, name, None)
 
 
 def _input_shape(model: keras.Model) -> tuple[int, ...]:

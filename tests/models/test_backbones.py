@@ -140,3 +140,11 @@ def test_what_cannot_be_loaded_says_why(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "keras_hub", None)
     with pytest.raises(RuntimeError, match="hub extra"):
         load_backbone("hf://timm/resnet18.a1_in1k", (9, 9, 3))
+
+
+def test_a_hub_that_cannot_be_reached_is_not_taken_for_a_bad_preset(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(OSError, match="Hugging Face cannot be reached") as error:
+        load_backbone("hf://timm/resnet18.a1_in1k", (9, 9, 3))
+    assert "config.json" not in str(error.value)

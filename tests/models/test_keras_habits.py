@@ -81,9 +81,13 @@ def test_a_wrapped_model_keeps_l2_and_warns_of_the_rest_in_training(wrap):
         assert quiet(X, training=True).shape == (12, 4)
 
 
-def test_clone_model_gives_the_encoder_and_the_config_gives_a_copy():
+def test_clone_model_is_refused_and_the_config_gives_a_copy():
     model = small()
-    assert len(keras.models.clone_model(model).weights) < len(model.weights)
+    with pytest.raises(ValueError, match="from_config"):
+        keras.models.clone_model(model)
+    model.compile()
+    with pytest.raises(ValueError, match="pass a function"):
+        keras.wrappers.SKLearnClassifier(model).fit(X.reshape(12, -1), Y)
     copy = type(model).from_config(model.get_config())
     copy.set_weights(model.get_weights())
     assert_close(copy.reconstruct(X), model.reconstruct(X))
@@ -94,7 +98,7 @@ def test_a_spread_loss_in_a_list_or_dict_follows_the_schedule(pack):
     model = small("matrix", margin_start=0.6)
     model.compile(loss=pack(losses.SpreadLoss()))
     expected = losses.SpreadLoss(margin=0.6)(Y, compute(model, X))
-    assert model.evaluate(X, Y, verbose=0)[0] == pytest.approx(float(expected), rel=1e-5)
+    assert float(model.compute_loss(X, Y, model(X))) == pytest.approx(float(expected), rel=1e-5)
 
 
 def test_h5_is_refused_for_a_classifier_and_works_for_layers(tmp_path):

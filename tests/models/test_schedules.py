@@ -4,6 +4,7 @@ import pytest
 from helpers import (
     assert_close,
     compute,
+    needs_tensorflow,
     normal,
     numpy,
     separable,
@@ -82,7 +83,7 @@ def test_schedules_follow_the_run_through_saving(tmp_path):
     model.save(tmp_path / "model.keras")
     model = keras.saving.load_model(tmp_path / "model.keras")
     assert model.margin == pytest.approx(0.2 + 0.7 / 4)
-    expected = kc.losses.SpreadLoss(margin=model.margin)(Y, compute(model, X))
+    expected = kc.losses.SpreadLoss(margin=0.9)(Y, compute(model, X))  # whatever the epoch
     assert model.evaluate(X, Y, verbose=0)[0] == pytest.approx(float(expected), rel=1e-5)
 
     model.fit(X, Y, initial_epoch=1, callbacks=[Stop()], **run)
@@ -132,3 +133,106 @@ def test_the_sharpness_rises_over_half_of_the_first_fit_and_is_saved(algorithm, 
         assert_close(compute(fixed, x), seen[epoch])
     model.fit(x, y, batch_size=8, epochs=20, verbose=0)
     assert numpy(model.get_layer("class_capsules").routing.steps).tolist() == [48, 4]
+
+
+class Record(keras.callbacks.Callback):
+    """The rate's share and the margin before each step."""
+
+    def __init__(self, stop_after=None, crash_at=None):
+        super().__init__()
+        self.stop_after, self.crash_at, self.shares, self.margins = stop_after, crash_at, [], []
+
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch == self.crash_at:
+            raise InterruptedError
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.shares.append(float(self.model.optimizer.rate_factor()))
+        self.margins.append(getattr(self.model, "margin", None))
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.model.stop_training = epoch + 1 == self.stop_after
+
+
+def small(kind, **options):
+    return tiny_model(kind, (8, 7, 1), stem="compact", routing_iterations=1, **options)
+
+
+SMALL = separable(20, (8, 7, 1), 4)
+
+
+@needs_tensorflow
+def test_a_ceiling_of_epochs_does_not_slow_what_rises(tmp_path):
+    matrix, sharp, record = small("matrix"), small("stm", sharpness=1), Record(stop_after=3)
+    for model in (sharp, matrix):
+        model.compile()
+        model.fit(*SMALL, batch_size=2, epochs=6000, callbacks=[record], verbose=0)
+    assert record.shares[:20] == pytest.approx(np.arange(1, 21) / 20)  # two epochs
+    assert matrix.margin == pytest.approx(0.2 + 0.7 * 3 / 20)
+    assert numpy(sharp.get_layer("class_capsules").routing.steps).tolist() == [30, 100]
+    matrix.save(tmp_path / "model.keras")
+    assert float(keras.saving.load_model(tmp_path / "model.keras").optimizer.rate_factor()) > 0.99
+
+
+def test_a_traced_step_learns_of_a_new_pace():
+    weights = []
+    for traced in (False, True):
+        keras.utils.set_random_seed(0)
+        model = small("matrix")
+        model.compile(learning_rate=1e-20)
+        if traced:
+            model.fit(*SMALL, verbose=0)
+        model.optimizer.learning_rate = 0.01
+        before = numpy(model.trainable_weights[0])
+        model.fit(*SMALL, epochs=60_000, callbacks=[Stop()], verbose=0)
+        weights.append(np.abs(numpy(model.trainable_weights[0]) - before).max())
+    assert weights == pytest.approx([0.01 / 20] * 2, rel=0.1)
+
+
+@needs_tensorflow
+@pytest.mark.parametrize("stated", [None, 40])
+def test_accumulated_gradients_keep_the_schedule_in_batches(stated):
+    model, record = small("matrix"), Record()
+    model.compile(ScheduledAdam(gradient_accumulation_steps=4), schedule_steps=stated)
+    for epochs in [2, 2] if stated else [4]:
+        model.fit(*SMALL, batch_size=2, epochs=epochs, callbacks=[record], verbose=0)
+    assert record.shares[::4] == pytest.approx(
+        [1, *(0.01 + 0.99 * (1 + np.cos(np.arange(9) * np.pi / 9)) / 2)]
+    )
+    assert model.margin == pytest.approx(0.9)
+
+
+@needs_tensorflow
+@pytest.mark.parametrize("epochs", [4, 6])
+def test_a_restored_backup_goes_on_to_the_end_that_is_asked_for_now(epochs, tmp_path):
+    def fit(epochs, record):
+        model = small("matrix")
+        model.compile()
+        backup = keras.callbacks.BackupAndRestore(tmp_path / "backup")
+        model.fit(*SMALL, batch_size=4, epochs=epochs, callbacks=[backup, record], verbose=0)
+        return model
+
+    with pytest.raises(InterruptedError):
+        fit(4, Record(crash_at=2))
+    model = fit(epochs, record := Record())
+    assert len(record.shares) == 5 * (epochs - 2)
+    assert record.margins[0] == pytest.approx(0.55)
+    assert record.margins[-1] < model.margin == pytest.approx(0.9)
+    assert record.shares[0] > 0.5 > record.shares[-2] > record.shares[-1] > 0.011
+
+
+def test_single_batches_after_a_fit_do_not_stay_at_its_final_rate():
+    model = small("matrix")
+    model.compile()
+    model.fit(*SMALL, batch_size=1, epochs=3, verbose=0)
+    assert float(model.optimizer.rate_factor()) == pytest.approx(0.01)
+    model.train_on_batch(*SMALL)
+    assert float(model.optimizer.rate_factor()) == 1
+
+
+def test_the_validation_loss_of_unchanged_weights_stays_the_same():
+    model = tiny_model("matrix", routing_iterations=1)
+    model.compile(keras.optimizers.SGD(0.0))
+    logs = model.fit(X, Y, epochs=3, validation_data=(X, Y), verbose=0).history
+    assert logs["loss"][0] < logs["loss"][2] / 2
+    assert logs["val_loss"] == pytest.approx([logs["val_loss"][0]] * 3)

@@ -118,8 +118,22 @@ def _preset(name: str) -> Source:
 
 
 def _failed(name: str, error: Exception) -> OSError:
-    return OSError(
-        f"The backbone {name} could not be fetched or read. Check its name and the network. Or "
-        "fetch it on another machine, and name the preset's folder or a .keras file of it here. "
-        f"({type(error).__name__}: {str(error)[:300]})"
+    elsewhere = (
+        "Or fetch it on another machine, and name the preset's folder or a .keras file of it here."
     )
+    if name.startswith("hf://") and "has no config.json" in str(error) and _never_answered(name):
+        return OSError(
+            f"The backbone {name} is not in the cache, and Hugging Face cannot be reached. Check "
+            f"the network, and that HF_HUB_OFFLINE is not set. {elsewhere}"
+        )
+    return OSError(
+        f"The backbone {name} could not be fetched or read. Check its name and the network. "
+        f"{elsewhere} ({type(error).__name__}: {str(error)[:300]})"
+    )
+
+
+def _never_answered(name: str) -> bool:
+    """KerasHub takes a silent hub for a missing file, but the cache records missing files."""
+    import huggingface_hub
+
+    return huggingface_hub.try_to_load_from_cache(name.removeprefix("hf://"), "config.json") is None

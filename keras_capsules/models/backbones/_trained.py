@@ -8,6 +8,7 @@ from keras_capsules import _compat
 from keras_capsules._backend import Tensor
 from keras_capsules.layers._base import Layer
 from keras_capsules.models._scaling import PixelScaling
+from keras_capsules.models._storage import plain_graph
 from keras_capsules.models._task import describe
 
 
@@ -39,7 +40,8 @@ def _last_map(model: Any, x: Tensor) -> Tensor:
         for layer in model.layers:
             result = record(layer, result)
     else:
-        keras.models.clone_model(model, x, clone_function=lambda step: step, call_function=record)
+        graph = plain_graph(model)
+        keras.models.clone_model(graph, x, clone_function=lambda step: step, call_function=record)
     for step, args, result in calls:
         is_map = len(getattr(result, "shape", ())) == len(x.shape)
         if isinstance(step, keras.Model) and (_has_capsules(step) or not is_map):
