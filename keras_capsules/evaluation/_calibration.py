@@ -5,16 +5,19 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special
 
-from keras_capsules.evaluation._labels import as_rows
+from keras_capsules.evaluation._labels import as_rows, is_unbalanced
 from keras_capsules.models import _probabilities, _storage
 from keras_capsules.models._task import describe
 
 _BINS = 15
-_LEAST_SLOPE = 0.01  # a rising map keeps the best class
+_LEAST_SLOPE = 0.01  # so that a higher score is always a higher probability
+_USUAL_OFFSET = 2.0  # the deviation of the offsets' normal prior
 
 
 def calibrate(model: Any, images: Any, labels: Any) -> None:
     """Fit `model.probabilities` on data that the model was not trained on. A run does this itself.
+
+    The probabilities hold for data with the class shares of these `labels`.
 
     Args:
         model: A `CapsuleClassifier` or a plain Keras classifier. It gets the attribute
@@ -26,32 +29,42 @@ def calibrate(model: Any, images: Any, labels: Any) -> None:
     _storage.set_calibration(model, fit(scores, labels, describe(model).multi_label))
 
 
-def fit(scores: np.ndarray, labels: Any, multi_label: bool) -> tuple[float, float]:
-    """The two weights with the least cross-entropy."""
+def fit(scores: np.ndarray, labels: Any, multi_label: bool) -> tuple[float, ...]:
+    """The two weights with the least cross-entropy, and perhaps an offset for each class.
+
+    Offsets are fitted if the classes are unbalanced, or if they pass the Bayesian information
+    criterion. Otherwise they would only add noise.
+    """
     scores = np.asarray(scores, "float64")
     truth = as_rows(labels, scores)
+    (count, classes), logits = truth.shape, _probabilities.are_logits(scores)
     # After Platt: n right answers prove a rate of (n + 1) / (n + 2), and not certainty.
-    doubt = 1 / (len(truth) + 2)
+    doubt = 1 / (count + 2)
     if multi_label:
         targets = np.where(truth, 1 - doubt, doubt)
     else:
-        targets = np.where(truth, 1 - doubt, doubt / (truth.shape[1] - 1))
+        targets = np.where(truth, 1 - doubt, doubt / (classes - 1))
         targets /= targets.sum(axis=1, keepdims=True)
     features = np.stack(_probabilities.features(scores, multi_label), axis=-1)
 
     def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        logits = features @ weights
+        offsets = weights[2:]
+        logits = features @ weights[:2] + (offsets if len(offsets) else 0)
         if multi_label:
             total, predicted = np.logaddexp(0, logits).sum(), special.expit(logits)
         else:
             total, predicted = special.logsumexp(logits, 1).sum(), special.softmax(logits, 1)
-        slope = np.einsum("nk,nkf->f", predicted - targets, features)
-        return (total - (targets * logits).sum()) / len(truth), slope / len(truth)
+        total += np.square(offsets / _USUAL_OFFSET).sum() / 2 - (targets * logits).sum()
+        errors = predicted - targets
+        of_offsets = errors.sum(axis=0)[: len(offsets)] + offsets / _USUAL_OFFSET**2
+        return total / count, np.r_[np.einsum("nk,nkf->f", errors, features), of_offsets] / count
 
-    second = (0, 0) if _probabilities.are_logits(scores) else (_LEAST_SLOPE, 1e3)
-    bounds = [(_LEAST_SLOPE, 1e3), second]
-    found = optimize.minimize(loss, [1.0, second[0]], jac=True, bounds=bounds).x
-    return round(float(found[0]), 6), round(float(found[1]), 6)
+    bounds = [(_LEAST_SLOPE, 1e3), (0, 0) if logits else (_LEAST_SLOPE, 1e3)]
+    shared = optimize.minimize(loss, [1.0, bounds[1][0]], jac=True, bounds=bounds)
+    start, free = np.r_[shared.x, np.zeros(classes)], [(None, None)] * classes
+    each = optimize.minimize(loss, start, jac=True, bounds=bounds + free)
+    pays = count * (shared.fun - each.fun) > classes * np.log(count) / 2
+    return tuple(round(float(x), 6) for x in (each if pays or is_unbalanced(truth) else shared).x)
 
 
 def claims(values: np.ndarray, truth: np.ndarray, multi_label: bool) -> tuple[Any, Any]:

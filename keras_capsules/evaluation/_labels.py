@@ -28,3 +28,10 @@ def chosen(values: np.ndarray, multi_label: bool) -> np.ndarray:
     if multi_label:
         return values > 0.5
     return np.asarray(values.argmax(axis=1)[:, None] == np.arange(values.shape[1]))
+
+
+def is_unbalanced(truth: np.ndarray) -> bool:
+    """Whether a class is half as common again as another. Having no label counts as a class."""
+    counts = truth.sum(axis=0)
+    commonest = max(counts.max(), (~truth.any(axis=1)).sum())
+    return bool(commonest > 1.5 * counts.min(initial=commonest, where=counts > 0) + 1)

@@ -1,15 +1,15 @@
 """The metrics, from scikit-learn. One that the labels leave undefined is NaN."""
 
 import warnings
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from keras_capsules.evaluation._labels import chosen
-
 Table: TypeAlias = dict[str, np.ndarray]
 
-OF_A_CLASS = ("precision", "recall", "specificity", "f1", "auc", "average_precision")
+RANKING = ("auc", "average_precision")
+OF_A_CLASS = ("precision", "recall", "specificity", "f1", *RANKING)
 OVERALL = (
     "accuracy",
     "balanced_accuracy",
@@ -22,11 +22,33 @@ OVERALL = (
 )
 
 
-def measure(truth: np.ndarray, probabilities: np.ndarray, multi_label: bool) -> tuple[Table, Table]:
+class Answers(NamedTuple):
+    """A model's answers. The first three are `(samples, classes)`."""
+
+    truth: np.ndarray
+    said: np.ndarray
+    probabilities: np.ndarray
+    multi_label: bool
+    folds: np.ndarray | None = None
+
+    def mean_over_folds(self, function: Callable[[Any], np.ndarray]) -> np.ndarray:
+        """Of `function(rows)`, where it is defined.
+
+        Each fold has a model of its own, so ranking one fold's samples against another's would
+        measure how the models' scales differ.
+        """
+        if self.folds is None:
+            return function(slice(None))
+        each = [function(self.folds == fold) for fold in np.unique(self.folds)]
+        with warnings.catch_warnings(action="ignore"):  # of a mean of nothing
+            return np.asarray(np.nanmean(each, axis=0))
+
+
+def measure(answers: Answers) -> tuple[Table, Table]:
     """The overall metrics, and each class's."""
     from sklearn import metrics
 
-    said = chosen(probabilities, multi_label)
+    truth, said, multi_label = answers.truth, answers.said, answers.multi_label
     precision, recall, f1, _ = metrics.precision_recall_fscore_support(truth, said, zero_division=0)
     each = {
         "precision": precision,
@@ -34,10 +56,17 @@ def measure(truth: np.ndarray, probabilities: np.ndarray, multi_label: bool) -> 
         "specificity": metrics.recall_score(~truth, ~said, average=None, zero_division=np.nan),
         "f1": f1,
     }
-    ranking = {"auc": metrics.roc_auc_score, "average_precision": metrics.average_precision_score}
-    for name, score in ranking.items():
-        columns = zip(truth.T, probabilities.T, strict=True)
-        each[name] = np.array([score(t, p) if 0 < t.mean() < 1 else np.nan for t, p in columns])
+
+    def ranked(rows: Any) -> np.ndarray:
+        columns = list(zip(truth[rows].T, answers.probabilities[rows].T, strict=True))
+        return np.array(
+            [
+                [score(t, p) if 0 < t.mean() < 1 else np.nan for t, p in columns]
+                for score in (metrics.roc_auc_score, metrics.average_precision_score)
+            ]
+        )
+
+    each |= zip(RANKING, answers.mean_over_folds(ranked), strict=True)
     accuracy = np.asarray(metrics.accuracy_score(truth, said))
     return averaged(each, accuracy, truth.any(axis=0), said.any(axis=0), multi_label), each
 
@@ -57,5 +86,5 @@ def averaged(
         "accuracy": accuracy,
         "balanced_accuracy": mean(balanced, occurs),
         **{f"macro_{name}": mean(each[name]) for name in OF_A_CLASS[:4]},
-        **{name: mean(each[name]) for name in OF_A_CLASS[4:]},
+        **{name: mean(each[name]) for name in RANKING},
     }

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from keras_capsules._files import staged, write_csv
-from keras_capsules.evaluation import _bootstrap, _calibration, _metrics
+from keras_capsules.evaluation import _calibration, _difference, _metrics
 from keras_capsules.evaluation._labels import as_rows, chosen
 from keras_capsules.evaluation._summary import summarize
 from keras_capsules.models import _probabilities
@@ -58,6 +58,11 @@ class Predictions:
         return as_rows(self.labels, self.scores)
 
     @property
+    def answers(self) -> _metrics.Answers:
+        said = chosen(self.scores, self.multi_label)
+        return _metrics.Answers(self.truth, said, self.probabilities, self.multi_label, self.folds)
+
+    @property
     def uncalibrated(self) -> np.ndarray:
         """The scores as someone would read them who took them for probabilities."""
         if _probabilities.are_logits(self.scores):
@@ -68,7 +73,9 @@ class Predictions:
         found = summarize(
             self.labels,
             self.probabilities,
+            scores=self.scores,
             groups=self.groups,
+            folds=self.folds,
             class_names=self.class_names.tolist(),
             multi_label=self.multi_label,
             seed=seed,
@@ -77,17 +84,14 @@ class Predictions:
         found["metrics"]["calibration_error_before"] = before
         return found
 
-    def difference(self, other: Self, metric: str) -> tuple[float, list[float] | None] | None:
+    def difference(self, other: Self, metric: str) -> tuple[float, list[float]] | None:
         """This less `other`, with a paired interval. None unless the samples are the same."""
         pair = [x._sorted() for x in (self, other)]
         same = ("class_names", "samples", "labels")
         if not all(np.array_equal(*(getattr(x, name) for x in pair)) for name in same):
             return None
         groups = pair[1].groups if pair[0].groups is None else pair[0].groups
-        inputs = [(x.truth, x.probabilities, x.multi_label) for x in pair]
-        ours, theirs = (_metrics.measure(*x)[0][metric] for x in inputs)
-        first, second = (_bootstrap.resampled(*x, groups, 0)[0][metric] for x in inputs)
-        return float(ours - theirs), _bootstrap.interval(first - second)
+        return _difference.paired(pair[0].answers, pair[1].answers, groups, metric)
 
     def _sorted(self) -> Self:
         """By name, without the folders that all names begin with, as those depend on the run."""
@@ -122,7 +126,7 @@ class Predictions:
             "sample": self.samples.tolist(),
             **{name: values.tolist() for name, values in optional.items() if values is not None},
             "label": names(self.truth),
-            "predicted": names(chosen(self.probabilities, self.multi_label)),
+            "predicted": names(self.answers.said),
             **{f"probability_{name}": values for name, values in each},
         }
         rows = zip(*columns.values(), strict=True)

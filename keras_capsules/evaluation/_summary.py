@@ -1,13 +1,14 @@
 """All that is reported of one set of predictions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_capsules import _checks
 from keras_capsules.evaluation import _bootstrap, _calibration, _metrics
-from keras_capsules.evaluation._labels import as_rows
+from keras_capsules.evaluation._labels import as_rows, chosen
+from keras_capsules.evaluation._metrics import Table
 from keras_capsules.models._task import numbered
 
 
@@ -15,17 +16,23 @@ def summarize(
     labels: Any,
     probabilities: Any,
     *,
+    scores: Any = None,
     groups: Any = None,
+    folds: Any = None,
     class_names: Sequence[str] | None = None,
     multi_label: bool = False,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """Metrics with 95% bootstrap intervals, overall and for each class.
+    """Metrics with 95% intervals, overall and for each class.
 
     Args:
         labels: Class numbers, or one-hot or multi-hot rows.
         probabilities: `(samples, classes)`, as from `model.probabilities`.
-        groups: Each sample's patient or the like. The bootstrap then draws whole groups.
+        scores: As from `model.predict`, which decide the predicted classes. By default the
+            probabilities do.
+        groups: Each sample's patient or the like. The intervals then count groups and not samples.
+        folds: Each sample's fold, if several models gave the answers. The AUC and the average
+            precision are then the means of the folds'.
         class_names: By default the classes' numbers.
         multi_label: Whether the answer is every class above 0.5, and not the best one.
         seed: For the 1,000 resamples.
@@ -41,31 +48,44 @@ def summarize(
     )
     truth = as_rows(labels, values)
     names = numbered(truth.shape[1]) if class_names is None else list(class_names)
-    _check(truth, values, groups, names, multi_label)
-    overall, each = _metrics.measure(truth, values, multi_label)
-    drawn, each_drawn = _bootstrap.resampled(truth, values, multi_label, groups, seed)
-    summary = _with_intervals(overall, drawn)
+    scores = values if scores is None else np.asarray(scores)
+    _check(truth, values, names, multi_label)
+    if scores.shape != values.shape:
+        raise ValueError(f"`scores` must have the probabilities' shape, {values.shape}.")
+    for name, given in (("group", groups), ("fold", folds)):
+        if given is not None and np.shape(given) != (len(truth),):
+            raise ValueError(
+                f"`{name}s` must name one {name} for each of the {len(truth)} samples."
+            )
+    folds = None if folds is None else np.asarray(folds)
+    answers = _metrics.Answers(truth, chosen(scores, multi_label), values, multi_label, folds)
+    overall, each = _metrics.measure(answers)
+    drawn, each_drawn = _bootstrap.resampled(answers, groups, seed)
+    units, each_units = _bootstrap.units(answers, groups)
+    summary = _with_intervals(overall, drawn, units)
     summary["metrics"]["calibration_error"] = _calibration.error(values, truth, multi_label)
     summary["classes"] = []
     for k, (name, count) in enumerate(zip(names, truth.sum(axis=0).tolist(), strict=True)):
-        own = {metric: each[metric][k] for metric in each if count or metric == "specificity"}
-        rest = _with_intervals(own, {metric: each_drawn[metric][k] for metric in own})
+        defined = _metrics.OF_A_CLASS if count else ["specificity"]
+        tables = ({x: table[x][k] for x in defined} for table in (each, each_drawn, each_units))
+        rest = _with_intervals(*tables)
         summary["classes"].append({"name": name, "count": count, **rest})
     return summary
 
 
-def _check(truth: Any, values: Any, groups: Any, names: list[str], multi_label: bool) -> None:
+def _check(truth: Any, values: Any, names: list[str], multi_label: bool) -> None:
     if values.min() < 0 or values.max() > 1:
         raise ValueError("`probabilities` must lie from 0 to 1. Use `model.probabilities`.")
     if not multi_label and (truth.sum(axis=1) != 1).any():
         raise ValueError("Some samples have no label or several. Pass multi_label=True.")
-    if groups is not None and np.shape(groups) != (len(truth),):
-        raise ValueError(f"`groups` must name one group for each of the {len(truth)} samples.")
     if len(names) != truth.shape[1]:
         raise ValueError(f"`class_names` must hold {truth.shape[1]} names, one for each column.")
 
 
-def _with_intervals(found: Mapping[str, Any], drawn: Mapping[str, Any]) -> dict[str, Any]:
+def _with_intervals(found: Table, drawn: Table, units: Table) -> dict[str, Any]:
     metrics = {name: float(value) for name, value in found.items() if np.isfinite(value)}
-    intervals = {name: _bootstrap.interval(drawn[name]) for name in metrics}
-    return {"metrics": metrics, "intervals": {k: v for k, v in intervals.items() if v}}
+    intervals = {
+        name: _bootstrap.interval(value, drawn[name], float(units[name]))
+        for name, value in metrics.items()
+    }
+    return {"metrics": metrics, "intervals": intervals}

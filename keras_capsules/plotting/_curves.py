@@ -22,12 +22,17 @@ def roc_curves(found: Predictions) -> Figure:
     panel.plot((0, 1), (0, 1), **_DIAGONAL)
     few, lines, names = len(found.class_names) <= _MOST_NAMED_CLASSES, [], []
     style: Any = {} if few else {"color": "tab:blue", "alpha": 0.3, "linewidth": 0.7}
+    folds = np.ones(len(found.labels)) if found.folds is None else found.folds
     columns = zip(found.class_names, found.truth.T, found.probabilities.T, strict=True)
-    for name, truth, values in columns:
-        if 0 < truth.mean() < 1:
-            wrong, right, _ = metrics.roc_curve(truth, values)
-            lines += panel.plot(wrong, right, **style)
-            names.append(f"AUC {metrics.auc(wrong, right):.3f}: {caption(name)}")
+    for number, (name, truth, values) in enumerate(columns):
+        own = (folds == fold for fold in np.unique(folds))
+        curves = [
+            metrics.roc_curve(truth[x], values[x])[:2] for x in own if 0 < truth[x].mean() < 1
+        ]
+        drawn = [panel.plot(*curve, **{"color": f"C{number}", **style})[0] for curve in curves]
+        if curves:
+            lines.append(drawn[0])
+            names.append(f"AUC {np.mean([metrics.auc(*x) for x in curves]):.3f}: {caption(name)}")
     if few and lines:
         figure.legend(lines, names, loc="outside right upper")
     return figure

@@ -23,12 +23,18 @@ class Section(NamedTuple):
     content: Figure | list[list[str]]
 
 
-def of_metrics(found: Predictions, summary: Mapping[str, Any], what: str) -> Iterator[Section]:
+def of_metrics(
+    found: Predictions, summary: Mapping[str, Any], what: str, table: list[list[str]] | None = None
+) -> Iterator[Section]:
+    """`table` takes the place of the overall metrics'."""
     drawn = "samples" if found.groups is None else "whole groups"
     note = f"On the {len(found.labels):,} {what}. The 95% intervals come from resampling {drawn}."
-    yield Section("Metrics", note, _tables.overall(summary))
+    if found.folds is not None:
+        note += " The AUC and the average precision are taken within each fold, and then averaged."
+    yield Section("Metrics", note, table or _tables.overall(summary))
     yield Section(None, "", _tables.by_class(summary, intervals=True))
-    yield Section("ROC curves", "Each class against the rest.", _curves.roc_curves(found))
+    curves = "." if found.folds is None else ", with a curve for each fold."
+    yield Section("ROC curves", f"Each class against the rest{curves}", _curves.roc_curves(found))
     yield Section(
         "Reliability",
         "On the diagonal, a confidence of 0.8 is right 80% of the time. Small dots hold few "

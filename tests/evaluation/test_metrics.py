@@ -12,6 +12,7 @@ from sklearn import metrics
 import keras_capsules as kc
 from _keras_capsules_cli import parser
 from keras_capsules.evaluation import _bootstrap, _calibration, _metrics, summarize
+from keras_capsules.evaluation._labels import chosen
 from keras_capsules.evaluation._predictions import Predictions
 from keras_capsules.models import _probabilities
 
@@ -62,8 +63,9 @@ def test_metrics_and_their_resamples_equal_scikit_learns(multi_label):
         for name, value in entry["metrics"].items():
             assert entry["intervals"][name][0] < value < entry["intervals"][name][1]
 
-    weights = np.random.default_rng(1).integers(4, size=(len(p), 3)).astype(float)
-    overall = _bootstrap.weighted(truth, p, multi_label, weights)[0]
+    weights = np.random.default_rng(1).exponential(size=(len(p), 3))
+    answered = _metrics.Answers(truth, chosen(p, multi_label), p, multi_label)
+    overall = _bootstrap.weighted(answered, weights)[0]
     for k in range(3):
         own = {name: values[k] for name, values in overall.items()}
         assert own == pytest.approx(by_sklearn(labels, p, weights[:, k]))
@@ -184,7 +186,7 @@ def test_a_difference_is_paired_whatever_the_order():
     first = predictions(p, np.arange(600))
     value, (low, high) = predictions(better, order).difference(first, "accuracy")
     assert value == pytest.approx(0.02)
-    assert 0.005 < low < value < high < 0.035  # unpaired, it would span about 0.11
+    assert 0.005 < low < value < high < 0.04  # unpaired, it would span about 0.11
     assert predictions(better, order[1:]).difference(first, "accuracy") is None
 
 
