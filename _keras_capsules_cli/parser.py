@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ _DATA = (
     "UCR, IDX or smallNORB files; or a tensorflow-datasets name"
 )
 _MODEL = "a run folder, a .keras file, a SavedModel, or a .tflite or .onnx file"
+_ANY_SCALE = "score samples whose values are far from those that the model was trained on"
 _METRICS = (
     "accuracy",
     "balanced_accuracy",
@@ -47,6 +49,26 @@ def _augmentations(text: str) -> list[str]:
 
 def _sides(text: str) -> list[int]:
     return [int(side) for side in text.replace("x", ",").split(",")]
+
+
+def _class_map(text: str) -> dict[str, str]:
+    """A comma parts two entries only where another `=` follows, so names may hold commas."""
+    entries = [entry.partition("=") for entry in re.split(r",(?=[^,=]*=)", text)]
+    pairs = {old.strip(): new.strip() for old, _, new in entries}
+    if len(pairs) < len(entries) or not all(map(all, pairs.items())):
+        raise argparse.ArgumentTypeError(
+            f"expected each label once, as in 0=Cat,1=Dog, not {text!r}"
+        )
+    return pairs
+
+
+def _add_class_map(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--class-map",
+        type=_class_map,
+        metavar="MAP",
+        help="the model's class for each of DATA's labels, as in 0=Normal,1=Bleed",
+    )
 
 
 def _add_reading(parser: Any) -> None:
@@ -116,8 +138,14 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
         "--augment",
         type=_augmentations,
         metavar="LIST",
-        help="none, or any of shift,flip,mirror,warp,light,cutout (default: shift; signals: "
-        "shift,warp,light; photos with a backbone: flip,warp,shift; a known set: its own)",
+        help="none, or any of shift,flip,mirror,warp,light,cutout (default: shift; standardised "
+        "signals: shift,light; photos with a backbone: flip,warp,shift; each only if it keeps the "
+        "classes apart)",
+    )
+    add(
+        "--timed",
+        action=argparse.BooleanOptionalAction,
+        help="whether it matters when something happens in a signal (default: from the data)",
     )
     add("--class-weights", action="store_true", default=None, help="weigh all classes equally")
     add("--precision", choices=("float32", "mixed_float16", "mixed_bfloat16"))
@@ -126,7 +154,8 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
         "--monitor",
         choices=_METRICS,
         metavar="METRIC",
-        help=f"picks the best epoch or trial: {', '.join(_METRICS)} (default: accuracy)",
+        help=f"picks the best epoch or trial: {', '.join(_METRICS)} (default: accuracy, "
+        "and balanced_accuracy if the classes are unbalanced)",
     )
 
     add = parser.add_argument_group("a pretrained backbone").add_argument
@@ -201,6 +230,8 @@ def make_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("model", type=Path, metavar="MODEL", help=_MODEL)
     evaluate.add_argument("source", nargs="?", metavar="DATA", help=f"{_DATA} (default: the run's)")
     evaluate.add_argument("--split", choices=("train", "validation", "test"), help="default: test")
+    evaluate.add_argument("--any-scale", action="store_true", help=_ANY_SCALE)
+    _add_class_map(evaluate)
     _add_reading(evaluate)
 
     add = command("predict", "classify samples, and write CSV to standard output").add_argument
@@ -209,6 +240,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--scores", action="store_true", help="add a column for each class")
     add("--probabilities", action="store_true", help="add each class's calibrated probability")
     add("--skip-unreadable", action="store_true", help="succeed even if some images are bad")
+    add("--any-scale", action="store_true", help=_ANY_SCALE)
 
     export = command("export", "write a TFLite file, an ONNX file or a SavedModel")
     add = export.add_argument
@@ -218,6 +250,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--data", dest="source", metavar="DATA", help="to calibrate int8, and to check accuracy")
     add("--max-accuracy-loss", type=float, metavar="POINTS", help="default: 0.5; int8: 1")
     add("--overwrite", action="store_true", help="replace OUTPUT")
+    _add_class_map(export)
     _add_reading(export)
 
     add = command("report", "draw a run's results and capsules on one HTML page").add_argument

@@ -22,7 +22,10 @@ images = data.load(args.data)
 def run(iterations: int, rate: float, seed: int) -> dict[str, Any]:
     folder = args.output_dir / f"{iterations}-{rate}-{seed}"
     recipe = training.Recipe(
-        arguments={"routing_iterations": iterations}, learning_rate=rate, seed=seed
+        monitor="accuracy",
+        arguments={"routing_iterations": iterations},
+        learning_rate=rate,
+        seed=seed,
     )
     return training.train(images, folder, recipe=recipe, resume=True, verbose=False)
 

@@ -22,6 +22,10 @@ os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
 if platform.machine() in ("x86_64", "AMD64"):
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
+import quiet_start  # noqa: F401
+
+# isort: split
+
 import keras
 import numpy as np
 from experiment import Results, load
@@ -128,7 +132,8 @@ def build(name: str, shape: tuple[int, ...], classes: int, several: bool, steps:
 def task_data(task: str, args: argparse.Namespace, seed: int) -> tuple[Any, ...]:
     """Training images and labels for every step, test images and labels, and the classes."""
     rng, fixed = np.random.default_rng(seed), np.random.default_rng(0)
-    data, count = load(args.svhn if task in TASKS[:2] else args.mnist), args.steps * BATCH
+    data = load(args.svhn, "--svhn") if task in TASKS[:2] else load(args.mnist, "--mnist")
+    count = args.steps * BATCH
     classes, shown = len(data.class_names), slice(args.test_images)
     if task == "overlap":
         sets = overlap(data.train, count, rng), overlap(data.test, args.test_images, fixed)

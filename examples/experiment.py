@@ -1,4 +1,4 @@
-"""What the experiment scripts share: a resumable results file, and the plain CNN to compare."""
+"""What the scripts share: loading, a resumable results file, and the plain CNN to compare."""
 
 import argparse
 import json
@@ -46,11 +46,11 @@ class Results:
         return rows[key]
 
 
-def load(source: str, **options: Any) -> kc.data.ImageData:
+def load(source: str, flag: str = "--data", **options: Any) -> kc.data.ImageData:
     try:
         return kc.data.load(source, **options)
     except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {error}\nName the data with {flag}.")
 
 
 def adam(steps: int) -> keras.optimizers.Optimizer:

@@ -16,6 +16,10 @@ os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
 if platform.machine() in ("x86_64", "AMD64"):
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
+import quiet_start  # noqa: F401
+
+# isort: split
+
 import keras
 import numpy as np
 from experiment import Results, adam, load

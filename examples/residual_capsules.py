@@ -14,7 +14,12 @@ os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
 if platform.machine() in ("x86_64", "AMD64"):
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
+import quiet_start  # noqa: F401
+
+# isort: split
+
 import keras
+from experiment import load
 
 import keras_capsules as kc
 from keras_capsules import layers, training
@@ -50,7 +55,7 @@ def main() -> None:
     args = parser.parse_args()
     try:
         recipe = training.Recipe(arguments={"blocks": args.blocks}, epochs=args.epochs)
-        training.train(kc.data.load(args.data), args.output_dir, model=build, recipe=recipe)
+        training.train(load(args.data), args.output_dir, model=build, recipe=recipe)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
 

@@ -15,6 +15,10 @@ os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
 if platform.machine() in ("x86_64", "AMD64"):
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
+import quiet_start  # noqa: F401
+
+# isort: split
+
 import numpy as np
 import scipy.ndimage
 import tensorflow as tf

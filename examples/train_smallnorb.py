@@ -10,7 +10,13 @@ os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
 if platform.machine() in ("x86_64", "AMD64"):
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
-from keras_capsules import data, training
+import quiet_start  # noqa: F401
+
+# isort: split
+
+from experiment import load
+
+from keras_capsules import training
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", default="smallnorb", help="or a folder with the six official files")
@@ -28,7 +34,7 @@ size = {} if args.full else {"conv_filters": 64, "capsule_types": (8, 16, 16)}
 try:
     recipe = training.Recipe(model="matrix", arguments=size, epochs=args.epochs)
     training.distribution_strategy()
-    pairs = data.load(args.data, viewpoints=args.viewpoints, limit=args.limit)
+    pairs = load(args.data, viewpoints=args.viewpoints, limit=args.limit)
     training.train(pairs, args.output_dir, recipe=recipe, resume=args.resume)
 except (ValueError, OSError) as error:
     sys.exit(f"error: {error}")

@@ -11,7 +11,13 @@ os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
 if platform.machine() in ("x86_64", "AMD64"):
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
-from keras_capsules import data, training
+import quiet_start  # noqa: F401
+
+# isort: split
+
+from experiment import load
+
+from keras_capsules import training
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", default="svhn_cropped", help="or a folder with SVHN's .mat files")
@@ -27,7 +33,7 @@ try:
     if args.epochs is not None:
         recipe = dataclasses.replace(recipe, epochs=args.epochs)
     training.distribution_strategy()
-    images = data.load(args.data, limit=args.limit)
+    images = load(args.data, limit=args.limit)
     training.train(images, args.output_dir, recipe=recipe, resume=args.resume)
 except (ValueError, OSError) as error:
     sys.exit(f"error: {error}")

@@ -29,9 +29,16 @@ def handled(numbers: tuple[int, ...], action: Callable[[], None]) -> Iterator[No
 def interruptible() -> Iterator[None]:
     """Have Ctrl-C end the block, even where its exception is dropped or turned into another.
 
-    Python drops it in a finaliser, and TensorFlow runs thousands of those in an export.
+    Python drops it in a finaliser, and TensorFlow runs thousands of those in an export. SIGTERM
+    ends the process as it would have, but only after the block's temporary files are removed.
     """
-    usual, raised = signal.getsignal(signal.SIGINT), []
+    usual = signal.getsignal(signal.SIGINT)
+    fatal = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    raised: list[BaseException] = []
+
+    def terminate() -> None:
+        raised.append(SystemExit(128 + signal.SIGTERM))
+        raise raised[-1]
 
     def note() -> None:
         try:
@@ -41,7 +48,10 @@ def interruptible() -> Iterator[None]:
             raise
 
     try:
-        with handled((signal.SIGINT,) if callable(usual) else (), note):
+        with (
+            handled((signal.SIGINT,) if callable(usual) else (), note),
+            handled((signal.SIGTERM,) if fatal else (), terminate),
+        ):
             yield
     finally:
         if raised:

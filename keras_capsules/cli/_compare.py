@@ -44,8 +44,8 @@ def compare(args: Namespace) -> None:
     _pictures.write(comparison(names, columns), output)
 
 
-def _signed(difference: tuple[float, list[float] | None] | None) -> str:
+def _signed(difference: tuple[float, list[float]] | None) -> str:
     if difference is None:
         return "other test samples"
-    value, bounds = difference
-    return f"{value:+.3f}" + (" ({:+.3f} to {:+.3f})".format(*bounds) if bounds else "")
+    value, (low, high) = difference
+    return f"{value:+.3f} ({low:+.3f} to {high:+.3f})"

@@ -15,9 +15,9 @@ from keras_capsules._locking import FolderInUseError, locked
 from keras_capsules.cli._importing import builder_in
 from keras_capsules.data._runs import reload
 from keras_capsules.models.backbones import _loading, _sources
-from keras_capsules.training import _defaults, _devices
+from keras_capsules.training import _defaults, _devices, _memory
 from keras_capsules.training._choosing import choose
-from keras_capsules.training._recipes import Recipe, check_settings, stated_settings
+from keras_capsules.training._recipes import Recipe, check_settings, is_built_in, stated_settings
 from keras_capsules.training._run_folder import RunFolder
 
 
@@ -60,6 +60,8 @@ def _settings(args: Namespace, plan: Path | None = None) -> tuple[Recipe, Any, d
     entry = choose(recipe, build)[1]
     check_settings(entry, arguments)  # before a long load
     _defaults.check_backbone(recipe, entry)
+    if args.image_size and len(args.image_size) <= 3 and is_built_in(entry):
+        _memory.check_size(args.image_size, recipe.batch_size)
     if recipe.folds:  # a fold's settings can start a new cross-validation
         loading.pop("fold", None)
     if recipe.backbone and plan is None and "large_image_size" not in loading:

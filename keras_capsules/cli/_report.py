@@ -43,9 +43,8 @@ def _of_run(folder: RunFolder, options: dict[str, Any]) -> tuple[dict[str, str],
 
     model = _storage.load_keras(folder.path)
     loaded = _stored.unchanged_data(folder, options, "Name the unchanged data with --data.")
-    rows = list(csv.DictReader(folder.history.read_text("utf-8-sig").splitlines()))
-    history = {name: [float(row[name] or "nan") for row in rows] for name in rows[0]}
     settings = stored_settings(read_json(folder.plan)["settings"])
+    history = _history(folder, settings["monitor"])
     watched = history[f"val_{settings['monitor']}"]
     best = max(reversed(range(len(watched))), key=watched.__getitem__)
 
@@ -74,6 +73,21 @@ def _of_run(folder: RunFolder, options: dict[str, Any]) -> tuple[dict[str, str],
     ]
 
 
+def _history(folder: RunFolder, monitor: str) -> dict[str, list[float]]:
+    import pandas as pd
+
+    try:
+        table = pd.read_csv(folder.history, sep=None, engine="python", encoding="utf-8-sig")
+        table = table.rename(columns=lambda name: name.strip().lower()).dropna(how="all")
+        table = table.select_dtypes("number").dropna(axis=1, how="all")
+        if lacking := {"val_accuracy", f"val_{monitor}"} - set(table):
+            raise ValueError(f"it has no column {min(lacking)} of numbers")
+    except (ValueError, csv.Error) as error:
+        damage = f"{folder.history} is empty or damaged ({error}). Resuming writes it again."
+        raise ValueError(folder.how_to_resume(damage)) from None
+    return dict(table.to_dict("list"))
+
+
 def _of_folds(folder: RunFolder) -> tuple[dict[str, str], list[Any]]:
     from keras_capsules.plotting import _sections
 
@@ -85,10 +99,10 @@ def _of_folds(folder: RunFolder) -> tuple[dict[str, str], list[Any]]:
         "Settings": _settings(stored_settings(results["settings"]), folder.fold(1), model),
         "Test accuracy": f"{results['test_accuracy']:.2%}, the mean of the folds",
     }
-    note = "Each fold's own folder can be reported too, with its curves and its mistakes."
+    facts["Folds"] = "Each fold's own folder can be reported too, with its curves and its mistakes."
+    summary = found.summary(results["seed"])
     return facts, [
-        _sections.Section("Folds", note, _folds.rows(results)),
-        *_sections.of_metrics(found, results["out_of_fold"], "out-of-fold samples"),
+        *_sections.of_metrics(found, summary, "out-of-fold samples", _folds.rows(results, summary)),
         *_sections.of_confusion(found, "out-of-fold samples"),
     ]
 
@@ -96,10 +110,14 @@ def _of_folds(folder: RunFolder) -> tuple[dict[str, str], list[Any]]:
 def _settings(stored: dict[str, Any], folder: RunFolder, model: Any) -> str:
     """With the stem and the learning rate, also where the run left them to the model."""
     settings = {k: v for k, v in stored.items() if k not in ("model", "defaults") and v is not None}
+    if not settings.get("timed"):
+        settings.pop("timed", None)
     usual: Any = {}
     if entry := named_model(stored["model"]):
         entry = entry.as_of(stored["defaults"])
-        usual = entry.for_shape(model.input_shape[1:], backbone="backbone" in settings).recipe
+        usual = entry.for_shape(
+            model.input_shape[1:], backbone="backbone" in settings, timed=stored["timed"]
+        ).recipe
     settings |= {**usual.get("arguments", {}), **settings.pop("arguments")}
     if "backbone" in settings:
         settings["stem"] = settings.pop("backbone")

@@ -13,6 +13,7 @@ import numpy as np
 from keras_capsules import data, export_onnx, export_saved_model, export_tflite
 from keras_capsules._files import csv_line, read_json
 from keras_capsules._samples import kind_of
+from keras_capsules.cli import _stored
 from keras_capsules.cli._fitting import given
 from keras_capsules.data import _unlabelled
 from keras_capsules.data._classes import renumber
@@ -20,19 +21,31 @@ from keras_capsules.data._decoding import Form
 from keras_capsules.data._images import UnreadableImageError
 from keras_capsules.data._load import load_for_scoring
 from keras_capsules.data._runs import fingerprint, reload
+from keras_capsules.data._store import blocks
 from keras_capsules.evaluation import _tables
 from keras_capsules.evaluation._predictions import Predictions
 from keras_capsules.export import _predictor, _serving
-from keras_capsules.models import _probabilities, _storage
-from keras_capsules.models._task import describe, rescale
+from keras_capsules.models import _probabilities, _storage, _value_scale
+from keras_capsules.models._task import describe, numbered, rescale
 from keras_capsules.training import _folds
 from keras_capsules.training._run_folder import RunFolder
 
 _UNCALIBRATED = "This model has no calibration, so its probabilities are its normalised scores."
+_CHECKED_TOGETHER = 256
 
 
 def _form(model: _predictor.Predictor) -> Form:
     return Form(model.image_shape, model.raw_values or kind_of(model.image_shape) == "signal")
+
+
+def _check_scale(args: Namespace, model: _predictor.Predictor, samples: Any, source: Any) -> None:
+    unknown = kind_of(model.image_shape) == "signal" and not (model.value_scale or model.raw_values)
+    if args.any_scale or unknown:  # a signal model that was trained by hand has no range
+        return
+    scale = model.value_scale or _value_scale.assumed(model.pixel_range)
+    values = (rescale(block, model.pixel_range) for block in blocks(samples))
+    if words := _value_scale.mismatch(scale, _value_scale.extremes(values)):
+        raise ValueError(f"In {source}, the {words} If they are meant to differ, pass --any-scale.")
 
 
 def predict(args: Namespace) -> None:
@@ -43,8 +56,11 @@ def predict(args: Namespace) -> None:
     def images() -> Iterator[tuple[str, np.ndarray]]:
         for file in files:
             try:
-                for name, sample in _unlabelled.samples_in(file, _form(model), model.pixel_range):
-                    yield name, rescale(sample, model.pixel_range).astype("float32")
+                found = _unlabelled.samples_in(file, _form(model), model.pixel_range)
+                while some := list(itertools.islice(found, _CHECKED_TOGETHER)):
+                    if some[0][1].dtype != np.uint8:  # one dark photo among others is no mistake
+                        _check_scale(args, model, np.stack([x for _, x in some]), file)
+                    yield from some
             except UnreadableImageError as error:
                 unreadable.append(f"  {error}")
 
@@ -54,10 +70,13 @@ def predict(args: Namespace) -> None:
             warnings.warn(_UNCALIBRATED, stacklevel=1)
         extra += [f"probability_{name}" for name in model.class_names]
     sys.stdout.write(csv_line(["file", "class_name", "score", *extra]))
-    remaining = images()
+    remaining, is_first = images(), True
     while batch := list(itertools.islice(remaining, _serving.BATCH)):
-        names, pixels = zip(*batch, strict=True)
-        found = model.scores(np.stack(pixels))
+        names, samples = zip(*batch, strict=True)
+        values = np.stack([rescale(x, model.pixel_range).astype("float32") for x in samples])
+        if is_first or len(batch) == _serving.BATCH:  # a few last photos may all be dark
+            _check_scale(args, model, values, names[0] + " and what follows" * (len(names) > 1))
+        found, is_first = model.scores(values), False
         calibrated = _probabilities.from_scores(found, model.calibration, model.multi_label)
         for file, scores, probabilities in zip(names, found, calibrated, strict=True):
             chosen = np.flatnonzero(scores > 0.5) if model.multi_label else [scores.argmax()]
@@ -81,31 +100,42 @@ def _own_data(args: Namespace) -> data.ImageData | None:
         return None
     loaded = reload({**plan["data"], **given(args, data.load)}, plan["fingerprint"])
     if fingerprint(loaded) != plan["fingerprint"]:
-        warnings.warn(
-            "The data has changed since this run, so its splits may differ, and images that the "
-            "model trained on may be scored.",
-            stacklevel=1,
+        raise ValueError(
+            f"{plan['data']['source']} has changed since this run, or is read with other options, "
+            "so the samples that the model trained on can no longer be told from the rest. Put the "
+            "data back as it was, or name a folder or file that holds only new samples."
         )
     return loaded
+
+
+def _labels_for(
+    split: data.Split, loaded: data.ImageData, wanted: list[str], class_map: Any, own: bool
+) -> np.ndarray:
+    """A run on numbered classes may have been handed a model with names for those numbers."""
+    if own and not class_map and loaded.class_names == numbered(len(wanted)):
+        return split.labels
+    return renumber(split.labels, loaded.class_names, wanted, class_map)
 
 
 def evaluate(args: Namespace) -> None:
     stored, name = RunFolder(args.model), args.split or "test"
     as_it_ran = name == "test" and not given(args, data.load) and stored.results.is_file()
-    if as_it_ran and "folds" in (results := read_json(stored.results)):
-        print(_folds.overview(results))
+    if as_it_ran and "folds" in read_json(stored.results):
+        results, found = _stored.finished(stored)
+        print(_tables.aligned(_folds.rows(results, found.summary(results["seed"]))))
         return
     model = _predictor.load_predictor(args.model)
     samples = f"{kind_of(model.image_shape)}s"
     if (loaded := _own_data(args)) is not None:
         split, what = getattr(loaded, name), f"{name} {samples}"
-        split.labels = renumber(split.labels, loaded.class_names, model.class_names)
+        split.labels = _labels_for(split, loaded, model.class_names, args.class_map, own=True)
     elif args.source is None:
         raise ValueError(f"{args.model} is not in a run folder, so name the DATA to score.")
     else:
         split, is_test = load_for_scoring(
-            given(args, data.load), _form(model), model.class_names, args.split
+            given(args, data.load), _form(model), model.class_names, args.split, args.class_map
         )
+        _check_scale(args, model, split.images, args.source)
         what = (
             f"{name} {samples}"
             if is_test
@@ -125,18 +155,33 @@ def evaluate(args: Namespace) -> None:
         print(f"\n{_UNCALIBRATED}")
 
 
+def _own_data_to_check_on(args: Namespace, has_samples: bool) -> data.ImageData | None:
+    """The samples that a run kept spare the load, but int8 is calibrated on more if it can be."""
+    if args.source:
+        return _own_data(args)
+    if not args.quantization or (has_samples and args.quantization != "int8"):
+        return None
+    try:
+        return _own_data(args)
+    except (OSError, ValueError) as error:
+        if has_samples:
+            return None
+        raise ValueError(f"{error} Name data to check the export on with --data.") from error
+
+
 def export(args: Namespace) -> None:
     model = _storage.load_keras(args.model)
-    if args.output.suffix != ".tflite":
+    if (suffix := args.output.suffix.lower()) != ".tflite":
         if args.quantization or args.source:
             raise ValueError("--quantization and --data apply to an OUTPUT that ends in .tflite.")
-        write = export_onnx if args.output.suffix == ".onnx" else export_saved_model
+        write = export_onnx if suffix == ".onnx" else export_saved_model
         write(model, args.output, overwrite=args.overwrite)
         return
 
     task = describe(model)
     samples: dict[str, Any] = {}
-    loaded = _own_data(args) if args.source or args.quantization == "int8" else None
+    loaded = _own_data_to_check_on(args, has_samples=model.check_samples is not None)
+    own = loaded is not None
     if loaded is None and args.source:
         *size, channels = task.image_shape
         shape: dict[str, Any] = {"image_size": size, "channels": channels}
@@ -148,7 +193,7 @@ def export(args: Namespace) -> None:
             "representative_images": rescale(typical, task.pixel_range),
             "validation_data": (
                 rescale(loaded.validation.images, task.pixel_range),
-                renumber(loaded.validation.labels, loaded.class_names, task.class_names),
+                _labels_for(loaded.validation, loaded, task.class_names, args.class_map, own),
             ),
         }
     export_tflite(

@@ -84,6 +84,10 @@ def _flip(samples: Tensor, *mirrored: Tensor) -> Tensor:
     return samples
 
 
+def _flip_first_side(samples: Tensor, mirrored: Tensor) -> Tensor:
+    return ops.where(mirrored[..., None] > 0, ops.flip(samples, axis=1), samples)
+
+
 def _draw_warp(rng: Rng, count: int, size: Sequence[int]) -> list[np.ndarray]:
     if len(size) == 1:
         return [1 / rng.uniform(0.9, 1.1, count)]
@@ -160,25 +164,32 @@ AUGMENTATIONS = {
     "light": Augmentation(_draw_light, _light),
     "cutout": Augmentation(_draw_cutout, _cutout),
 }
-USUAL = {"signal": ("shift", "warp", "light"), "image": ("shift",), "volume": ("shift",)}
+# The others change an amplitude, a rate, a size or a handedness, any of which may be the class.
+USUAL = ("shift",)
 
 
 @functools.cache
-def _chain(names: tuple[str, ...]) -> Callable[..., Tensor]:
+def _chain(changes: tuple[Callable[..., Tensor], ...]) -> Callable[..., Tensor]:
     def apply(samples: Tensor, *drawn: Tensor) -> Tensor:
         dtype, each = samples.dtype, (-1, *[1] * len(_sides(samples)))
-        for name, numbers in zip(names, drawn, strict=True):
+        for change, numbers in zip(changes, drawn, strict=True):
             columns = (ops.reshape(column, each) for column in ops.unstack(numbers, axis=1))
-            samples = ops.cast(AUGMENTATIONS[name].apply(samples, *columns), dtype)
+            samples = ops.cast(change(samples, *columns), dtype)
         return samples
 
     return compiled(apply)
 
 
-def augmented(samples: np.ndarray, names: Sequence[str], rng: Rng) -> Any:
-    """The samples after each change in turn, as a tensor of the backend's if there is a change."""
+def augmented(samples: np.ndarray, names: Sequence[str], rng: Rng, sideways: bool = False) -> Any:
+    """The samples after each change in turn, as a tensor of the backend's if there is a change.
+
+    With `sideways`, the first side and not the last runs from left to right.
+    """
     if not names:
         return samples
     drawn = (AUGMENTATIONS[name].draw(rng, len(samples), samples.shape[1:-1]) for name in names)
     numbers = [np.stack(columns, axis=1).astype("float32") for columns in drawn]
-    return _chain(tuple(names))(samples, *numbers)
+    own = {"flip": _flip_first_side} if sideways else {}
+    return _chain(tuple(own.get(name, AUGMENTATIONS[name].apply) for name in names))(
+        samples, *numbers
+    )

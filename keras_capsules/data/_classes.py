@@ -116,22 +116,39 @@ def check_classes(names: Sequence[str], labels: np.ndarray) -> None:
         )
 
 
-def renumber(labels: np.ndarray, names: Sequence[str], wanted: Sequence[str]) -> np.ndarray:
-    """Labels of the classes `names`, as numbers of the classes `wanted`."""
-    numbers = [str(n) for n in range(len(wanted))]
-    if set(names) <= set(wanted):
-        places = [list(wanted).index(name) for name in names]
-    elif set(names) <= set(numbers) and not any(name.isdigit() for name in wanted):
-        places = [int(name) for name in names]
-    elif list(wanted) == numbers and len(names) == len(wanted) and not any(map(str.isdigit, names)):
-        places = list(range(len(names)))
-    else:
-        unknown = [name for name in names if name not in wanted]
+def renumber(
+    labels: np.ndarray,
+    names: Sequence[str],
+    wanted: Sequence[str],
+    class_map: Mapping[str, str] | None = None,
+) -> np.ndarray:
+    """Labels of the classes `names`, as numbers of the classes `wanted`. Only names can match."""
+    renamed = {}
+    for old, new in (class_map or {}).items():
+        for name, known, owner in ((old, names, "data"), (new, wanted, "model")):
+            if _place(name, known) is None:
+                raise ValueError(
+                    f"--class-map names {name!r}, but the {owner}'s classes are {listing(known)}."
+                )
+        renamed[_place(old, names)] = new
+    places = [_place(renamed.get(number, name), wanted) for number, name in enumerate(names)]
+    if unknown := [name for name, place in zip(names, places, strict=True) if place is None]:
         raise ValueError(
-            f"The model does not know the classes {listing(unknown)}. It knows {listing(wanted)}."
+            f"The model does not know the classes {listing(unknown)}. It knows {listing(wanted)}. "
+            "Say which is which with --class-map, as in "
+            f"--class-map {','.join(f'{name}=NAME' for name in unknown[:2])}."
         )
     if labels.ndim == 1:
         return np.array(places, "int32")[labels]
     rows = np.zeros((len(labels), len(wanted)), labels.dtype)
-    rows[:, places] = labels
+    for column, place in zip(labels.T, places, strict=True):
+        rows[:, place] |= column
     return rows
+
+
+def _place(name: str, names: Sequence[str]) -> int | None:
+    """Letter case does not matter, unless it tells two of the `names` apart."""
+    if name in names:
+        return list(names).index(name)
+    alike = [place for place, other in enumerate(names) if other.casefold() == name.casefold()]
+    return alike[0] if len(alike) == 1 and len(name) > 1 else None

@@ -1,8 +1,9 @@
 """Loading a source and dividing it into training, validation and test data."""
 
+import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from keras_capsules import _checks
 from keras_capsules._files import PathLike
-from keras_capsules._samples import AXES, kind_of
+from keras_capsules._samples import AXES, kind_of, spelled
 from keras_capsules.data import _classes, _decoding, _dividing, layouts
 from keras_capsules.data._contract import Contents, Options
 from keras_capsules.data._decoding import Form
@@ -19,6 +20,7 @@ from keras_capsules.data._split import ImageData, Split
 from keras_capsules.data.layouts._smallnorb import VIEWPOINTS
 
 _USUAL_FRACTION = 0.1
+_MOST_PLACES = 2**24  # 4,096 by 4,096, or 256 cubed
 
 
 def load(
@@ -92,6 +94,12 @@ def load(
         "viewpoints": viewpoints,
         **{key: value for key, value in stated.items() if value is not None},
     }
+    for size in (image_size, large_image_size):
+        if size and math.prod(size) > _MOST_PLACES:
+            raise ValueError(
+                f"Samples of {spelled(size)} would take too much memory. The sides of "
+                f"{option('image_size')} may multiply to at most {_MOST_PLACES:,}."
+            )
     reader, contents = layouts.read(name, options_in(arguments))
     _warn_of_idle_options(contents, arguments)
     data = assemble(contents, reader, arguments, as_read=name)
@@ -171,7 +179,11 @@ def _warn_of_idle_options(contents: Contents, arguments: dict[str, Any]) -> None
 
 
 def load_for_scoring(
-    arguments: dict[str, Any], form: Form, class_names: Sequence[str], wanted: str | None = None
+    arguments: dict[str, Any],
+    form: Form,
+    class_names: Sequence[str],
+    wanted: str | None = None,
+    class_map: Mapping[str, str] | None = None,
 ) -> tuple[Split, bool]:
     """A split of a source, numbered as a model's classes, and whether the source has that split.
 
@@ -188,11 +200,10 @@ def load_for_scoring(
         )
     key = wanted or next(key for key in ("test", "train", "validation") if key in contents.parts)
     part, skip = contents.parts[key], bool(arguments.get("skip_unreadable"))
+    part.labels = _classes.renumber(part.labels, contents.class_names or (), class_names, class_map)
     selection = {"test": (part, np.arange(len(part.labels)))}
     splits = _decoding.decode(contents, selection, form, name, skip_unreadable=skip, stretch=False)
-    split = splits["test"]
-    split.labels = _classes.renumber(split.labels, contents.class_names or (), class_names)
-    return split, key == (wanted or "test")
+    return splits["test"], key == (wanted or "test")
 
 
 def _fraction(name: str, value: float) -> float:

@@ -5,30 +5,43 @@ import copy
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from keras_capsules.data import _release_0_1, _sample_files
+import numpy as np
+
+from keras_capsules._samples import few_dozen
+from keras_capsules.data import _erasing, _release_0_1, _sample_files
 from keras_capsules.data._augment import USUAL
 from keras_capsules.data._folds import fold_of
 from keras_capsules.data._load import assemble, load
-from keras_capsules.data._split import ImageData, Split
-from keras_capsules.data._store import store
+from keras_capsules.data._split import ImageData, Split, is_sideways
+from keras_capsules.data._store import blocks, store
 
 _SMALLEST_PHOTO = 96
 _AT_ONCE = 32
 
 
-class Preparation(NamedTuple):
-    """What suits the source, where a recipe does not say."""
+def usual_augment(data: ImageData, candidates: Sequence[str] | None = None) -> tuple[str, ...]:
+    """The source's own, or those of the `candidates` that leave its classes apart."""
+    if data._source.augment is not None:
+        return data._source.augment
+    if candidates is None:
+        level = data.sample_kind == "signal" and _erasing.are_standardized(data.train)
+        return (*_erasing.harmless(data.train, USUAL), *["light"] * level)
+    return _erasing.harmless(data.train, candidates)
 
-    augment: tuple[str, ...]
-    standardize: bool
+
+def has_harmless_shifts(data: ImageData) -> bool:
+    return bool(_erasing.harmless(data.train, ["shift"]))
 
 
-def preparation(data: ImageData) -> Preparation:
-    own = data._source.augment
-    return Preparation(USUAL[data.sample_kind] if own is None else own, data._source.standardize)
+def has_upright_last_side(data: ImageData) -> bool:
+    return is_sideways(data.train)
+
+
+def wants_standardizing(data: ImageData) -> bool:
+    return data._source.standardize
 
 
 def looks_like_photos(data: ImageData) -> bool:
@@ -51,6 +64,23 @@ def transformed(
         samples = store(rows, len(split), shape, "float32")
         setattr(result, name, Split(samples, split.labels, data._source))
     return result
+
+
+def training_blocks(data: ImageData) -> Iterator[np.ndarray]:
+    return blocks(data.train.images)
+
+
+def typical_samples(data: ImageData) -> np.ndarray:
+    """A few dozen, of each class in turn. Validation samples come first, as they are unseen."""
+    wanted, found = few_dozen(data.image_shape), []
+    for split in (data.validation, data.train):
+        if split.images.shape[1:] == data.image_shape and wanted:
+            kinds = np.unique(split.labels, axis=0, return_inverse=True)[1].ravel()
+            by_kind = np.argsort(kinds, kind="stable")
+            turns = np.arange(len(kinds)) - np.searchsorted(kinds[by_kind], kinds[by_kind])
+            found.append(split.images[np.sort(by_kind[np.argsort(turns, kind="stable")[:wanted]])])
+            wanted -= len(found[-1])
+    return np.concatenate(found)
 
 
 def load_arguments(data: ImageData) -> dict[str, Any]:

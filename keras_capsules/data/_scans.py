@@ -16,7 +16,8 @@ from keras_capsules.data import _kinds
 from keras_capsules.data._images import Encoded, UnreadableImageError
 from keras_capsules.data._values import span_of
 
-MAX_VALUES = 2**29
+MAX_BYTES = 3 * 2**30  # to decode one file
+_WORKING_BYTES = 12  # for each value: three copies in float32, as it is converted and resized
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
@@ -25,6 +26,11 @@ class Scan(NamedTuple):
     shape: tuple[int, ...]  # with the channel axis
     deep: bool
     values: Callable[[], np.ndarray]
+    value_bytes: int  # as they are decoded
+
+    @property
+    def most_values(self) -> int:
+        return MAX_BYTES // (self.value_bytes + _WORKING_BYTES)
 
 
 class UnclearKindError(ValueError):
@@ -50,8 +56,11 @@ def opened(file: Encoded, kind: str | None) -> Iterator[Scan | None]:
                 scan = _npy(name, kind)
             elif name.lower().endswith((".dcm", ".dicom")):
                 raise ValueError("not a DICOM file")
-            if scan and math.prod(scan.shape) > MAX_VALUES:
-                raise ValueError(f"more than {MAX_VALUES:,} values; scale it down")
+            if scan and math.prod(scan.shape) > scan.most_values:
+                raise ValueError(
+                    f"more than {scan.most_values:,} values, which would take over "
+                    f"{MAX_BYTES / 2**30:g} GiB to decode; scale it down"
+                )
             yield scan
     except (UnreadableImageError, UnclearKindError, MemoryError):
         raise
@@ -122,7 +131,7 @@ def _tiff(stream: Any, kind: str | None, name: str) -> Scan | None:
         return x[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1]
 
     upright = (shape[1], shape[0], shape[2]) if turn > 4 else shape
-    return Scan(upright, series.dtype != np.uint8, values)
+    return Scan(upright, series.dtype != np.uint8, values, series.dtype.itemsize)
 
 
 def _dicom(stream: Any) -> Scan:
@@ -147,7 +156,7 @@ def _dicom(stream: Any) -> Scan:
         return (pydicom.pixels.apply_modality_lut(x, tags) if mapped else x).reshape(shape)
 
     deep = tags.BitsAllocated > 8 or mapped or bool(tags.PixelRepresentation)
-    return Scan(shape, deep and not palette, values)
+    return Scan(shape, deep and not palette, values, 8 if mapped else -(-tags.BitsAllocated // 8))
 
 
 def _nifti(name: str) -> Scan:
@@ -166,16 +175,22 @@ def _nifti(name: str) -> Scan:
     def values() -> np.ndarray:
         return nibabel.apply_orientation(np.asarray(data).reshape(stored), turns).reshape(shape)
 
-    return Scan(shape, data.dtype != np.uint8 or (data.slope, data.inter) != (1, 0), values)
+    scaled = (data.slope, data.inter) != (1, 0)
+    return Scan(
+        shape, data.dtype != np.uint8 or scaled, values, 8 if scaled else data.dtype.itemsize
+    )
 
 
 def _npy(name: str, kind: str | None) -> Scan:
     array = np.lib.format.open_memmap(name, "r")
-    if array.size > MAX_VALUES:
-        return Scan(array.shape, True, array.copy)
+    whole = Scan(array.shape, True, array.copy, array.itemsize)
+    if array.size > whole.most_values:
+        return whole
     if kind is None:
         span = span_of(array, "it")
         with _asking():
             kind = "signal" if array.ndim == 1 else _kinds.kind_of_array(array.shape, span, name)
     shape = _kinds.with_channels(array.shape, kind, "it")
-    return Scan(shape, array.dtype != np.uint8, lambda: np.array(array).reshape(shape))
+    return Scan(
+        shape, array.dtype != np.uint8, lambda: np.array(array).reshape(shape), array.itemsize
+    )

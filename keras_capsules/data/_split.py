@@ -140,7 +140,14 @@ class Split:
         images = self.images[indices]
         if images.shape[1:-1] != self._size:
             images = crop(images, self._size, rng)
-        return augmented(images, augment, rng), self.labels[indices].astype("int32")
+        return augmented(images, augment, rng, is_sideways(self)), self.labels[indices].astype(
+            "int32"
+        )
+
+
+def is_sideways(split: Split) -> bool:
+    """Whether its samples' first side runs from left to right, as NIfTI files are read."""
+    return str(split.names[0]).lower().endswith((".nii", ".nii.gz"))
 
 
 class ImageData:

@@ -1,6 +1,7 @@
 """Where samples lie: in memory, in a temporary file, or in the user's own `.npy` file."""
 
 import math
+import shutil
 import tempfile
 import threading
 import weakref
@@ -123,7 +124,12 @@ def in_memory(samples: Any) -> np.ndarray:
 def store(
     rows: Iterable[np.ndarray], at_most: int, shape: tuple[int, ...], dtype: str
 ) -> np.ndarray | DiskImages:
-    if at_most * math.prod(shape) * np.dtype(dtype).itemsize > MEMORY_LIMIT:
+    if (size := at_most * math.prod(shape) * np.dtype(dtype).itemsize) > MEMORY_LIMIT:
+        if size > (free := shutil.disk_usage(tempfile.gettempdir()).free):
+            raise OSError(
+                f"The decoded samples need {size / 1e9:.1f} GB, and {tempfile.gettempdir()} has "
+                f"{free / 1e9:.1f} GB free. Set TMPDIR to a larger disk, or use a smaller size."
+            )
         return DiskImages(rows, shape, dtype)
     images = np.empty((at_most, *shape), dtype)
     count = 0

@@ -90,7 +90,7 @@ def converted(values: np.ndarray, white: int | None) -> np.ndarray:
 
 def resized(sample: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """Stretch each axis linearly, averaging where it shrinks, and change grey to RGB or back."""
-    x, channels = sample.astype("float32"), sample.shape[-1]
+    x, channels = sample.astype("float32", copy=False), sample.shape[-1]
     if channels != shape[-1]:
         if len(shape) == 2 or {channels, shape[-1]} != {1, 3}:
             raise ValueError(f"{channels} channel(s) cannot be converted to {shape[-1]}")

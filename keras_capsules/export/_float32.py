@@ -7,6 +7,7 @@ import keras
 
 from keras_capsules import _compat
 from keras_capsules._backend import dtype_policy
+from keras_capsules.models._storage import plain_graph
 
 _MIXED = ("mixed_float16", "mixed_bfloat16")
 
@@ -40,7 +41,9 @@ def _twin(step: Any) -> Any:
     if isinstance(step, keras.Model) and getattr(step, "inputs", None):
         given = step.inputs[0] if isinstance(step, keras.Sequential) else step.input
         inputs = keras.tree.map_structure(_input_like, given)
-        return keras.models.clone_model(step, input_tensors=inputs, clone_function=_twin)
+        return keras.models.clone_model(
+            plain_graph(step), input_tensors=inputs, clone_function=_twin
+        )
     if isinstance(step, keras.layers.Lambda):  # its config would lose the function's globals
         shape = step.output.shape[1:]
         return keras.layers.Lambda(step.function, shape, arguments=step.arguments, name=step.name)

@@ -27,9 +27,11 @@ def _extra(name: str) -> Any:
         ) from None
 
 
-def open_onnx(path: Path) -> tuple[Callable[[Any], Any], tuple[int, ...], dict[str, Any]]:
-    """The file as a function, the shape of a sample, and its description."""
-    runtime, content = _extra("onnxruntime"), path.read_bytes()
+def open_onnx(
+    path: Path, content: bytes | None = None
+) -> tuple[Callable[[Any], Any], tuple[int, ...], dict[str, Any]]:
+    """The file, or its future `content`, as a function; a sample's shape; and its description."""
+    runtime, content = _extra("onnxruntime"), content or path.read_bytes()
     try:
         session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no base class
@@ -67,14 +69,16 @@ def export_onnx(
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path}/model.onnx.")
     served, images = _serving.Served(model, for_export=True), random_images(model, 3)
-    with staged(path) as draft, interruptible():
+    with interruptible():
         converted = _convert(served)
         converted.metadata_props.add(key=_DESCRIPTION, value=json.dumps(_serving.description(task)))
-        draft.write_bytes(converted.SerializeToString())
-        exported = _serving.in_batches(open_onnx(draft)[0], images)
+        content = converted.SerializeToString()
+        exported = _serving.in_batches(open_onnx(path, content)[0], images)
         with _serving.true_float32():
             expected = _serving.in_batches(served.traced(), images)
         difference = _serving.compare(exported, expected, task, exact=True)
+    with interruptible(), staged(path) as draft:
+        draft.write_bytes(content)
     size = path.stat().st_size
     if verbose:
         print(

@@ -22,6 +22,7 @@ class Predictor:
     multi_label: bool
     raw_values: bool = False
     calibration: list[float] | None = None
+    value_scale: list[float] | None = None
 
     def scores(self, images: Any) -> np.ndarray:
         """Class scores for raw values, or for 8-bit pixels whatever range the model takes."""
@@ -37,16 +38,17 @@ def from_keras(model: Any, task: Task | None = None) -> Predictor:
 
 def load_predictor(path: Path) -> Predictor:
     """For a run folder, a `.keras` file, a SavedModel, or a `.tflite` or `.onnx` file."""
-    if path.suffix == ".onnx" and path.is_file():
+    if path.suffix.lower() == ".onnx" and path.is_file():
         return _with(*_onnx.open_onnx(path))
-    if path.suffix == ".tflite" and path.is_file():
+    if path.suffix.lower() == ".tflite" and path.is_file():
         try:
-            runner = _tflite.open_tflite(path)
+            runner = _tflite.open_tflite(path.read_bytes())
         except ValueError as error:
             raise ValueError(f"{path} is truncated or not a TFLite file ({error}).") from None
         shape = tuple(runner.get_input_details()["image"]["shape"][1:].tolist())
         return _described(lambda x: runner(image=x), shape, _tflite.description_path(path))
-    if (path / "saved_model.pb").is_file():
+    is_run = any((path / name).exists() for name in ("run.json", "model.keras"))
+    if (path / "saved_model.pb").is_file() and not is_run:
         loaded = _saved_model.open_saved_model(path)
         shape = tuple(loaded.signatures["serving_default"].inputs[0].shape[1:])
         return _described(lambda x: loaded.serve(x), shape, path / _saved_model.DESCRIPTION)
@@ -63,5 +65,5 @@ def _described(run: Any, shape: tuple[int, ...], file: Path) -> Predictor:
 
 def _with(run: Any, shape: tuple[int, ...], content: dict[str, Any]) -> Predictor:
     fields = {key: content[key] for key in ("class_names", "pixel_range", "multi_label")}
-    optional = {key: content[key] for key in ("raw_values", "calibration") if key in content}
-    return Predictor(run, shape, **fields, **optional)
+    optional = content.keys() & {"raw_values", "calibration", "value_scale"}
+    return Predictor(run, shape, **fields, **{key: content[key] for key in optional})

@@ -15,6 +15,10 @@ from keras_capsules.export import _serving
 from keras_capsules.models._inside import random_images
 
 DESCRIPTION = Path("assets.extra", "classes.json")
+_PARTS = {
+    *("saved_model.pb", "fingerprint.pb", "keras_metadata.pb"),
+    *("variables", "assets", "assets.extra"),
+}
 
 
 def open_saved_model(path: Path) -> Any:
@@ -25,6 +29,11 @@ def open_saved_model(path: Path) -> Any:
             return tf.saved_model.load(str(copy))
         except Exception as error:  # protobuf, checkpoint and TensorFlow errors alike
             raise ValueError(f"{path} is a damaged SavedModel ({error}). Copy it again.") from None
+
+
+def _is_only_a_saved_model(path: Path) -> bool:
+    names = {entry.name for entry in path.glob("[!.]*")}
+    return "saved_model.pb" in names and names <= _PARTS
 
 
 def export_saved_model(
@@ -47,8 +56,10 @@ def export_saved_model(
         A dict with `bytes` and `max_difference` (in scores, from Keras).
     """
     path = Path(path)
-    if is_occupied(path) and not (path / "saved_model.pb").exists():
-        raise FileExistsError(f"{path} exists and is not a SavedModel. Choose another name.")
+    if is_occupied(path) and not _is_only_a_saved_model(path):
+        raise FileExistsError(
+            f"{path} exists and is not a SavedModel, or holds other files too. Choose another name."
+        )
     task = _serving.check_request(model, [path], overwrite)
     tf, served = tensorflow(), _serving.Served(model, for_export=True)
     names = task.class_names
@@ -57,19 +68,18 @@ def export_saved_model(
         best = tf.argmax(outputs["scores"], axis=-1)
         return {**outputs, "class_id": best, "class_name": tf.gather(tf.constant(names), best)}
 
-    with staged(path) as draft, interruptible(), tempfile.TemporaryDirectory() as scratch:
+    with interruptible(), tempfile.TemporaryDirectory() as scratch:
         folder, images = Path(scratch, "model"), random_images(model, 3)
-        _serving.save_signature(served, folder, with_classes)
-        write_json(folder / DESCRIPTION, _serving.description(task))
-        with _serving.true_float32():
-            loaded = tf.saved_model.load(str(folder))  # its variables last only as long as it does
-            difference = _serving.compare(
-                _serving.in_batches(loaded.serve, images),
-                _serving.in_batches(served, images),
-                task,
-                exact=True,
-            )
-        shutil.move(folder, draft)
+        with interruptible():  # so that an interruption has ended the export before it is kept
+            _serving.save_signature(served, folder, with_classes)
+            write_json(folder / DESCRIPTION, _serving.description(task))
+            with _serving.true_float32():
+                loaded = tf.saved_model.load(str(folder))  # its variables last only as it does
+                exported = _serving.in_batches(loaded.serve, images)
+                expected = _serving.in_batches(served, images)
+        difference = _serving.compare(exported, expected, task, exact=True)
+        with staged(path) as draft:
+            shutil.move(folder, draft)
     size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
     if verbose:
         print(

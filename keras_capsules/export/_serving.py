@@ -29,6 +29,8 @@ def check_request(model: Any, paths: list[Path], overwrite: bool) -> Task:
             "`keras-capsules export`."
         )
     for path in paths:
+        if path.suffix.lower() in (".keras", ".h5"):
+            raise ValueError(f"{path} is the name of a Keras model. Give the export another name.")
         if is_occupied(path) and not overwrite:
             raise FileExistsError(
                 f"{path} exists. Choose another name, or pass --overwrite "
@@ -107,6 +109,7 @@ def description(task: Task) -> dict[str, Any]:
         "pixel_range": list(task.pixel_range),
         "multi_label": task.multi_label,
         **({"raw_values": True} if task.raw_values else {}),
+        **({"value_scale": list(task.value_scale)} if task.value_scale else {}),
         **({"calibration": list(task.calibration)} if task.calibration else {}),
     }
 
@@ -115,12 +118,14 @@ def in_batches(
     run: Callable[[np.ndarray], Any], images: Any, prepare: Callable[[Any], Any] = np.asarray
 ) -> Outputs:
     """Call `run` on prepared float32 batches, and join its numeric outputs."""
-    results = [
-        run(np.asarray(prepare(images[start : start + BATCH]), "float32"))
+    batches = (
+        np.asarray(prepare(images[start : start + BATCH]), "float32")
         for start in range(0, len(images), BATCH)
-    ]
+    )
+    # A lone sample goes with its copy: see `ops.fast._lone`.
+    results = [run(batch if len(batch) > 1 else batch.repeat(2, axis=0)) for batch in batches]
     return {
-        name: np.concatenate([np.asarray(result[name], "float32") for result in results])
+        name: np.concatenate([np.asarray(x[name], "float32") for x in results])[: len(images)]
         for name in ("scores", "poses", "probabilities")
         if name in results[0]
     }

@@ -24,6 +24,7 @@ from keras_capsules.models._task import Task
 ALLOWED_LOSS = {None: 0.5, "float16": 0.5, "dynamic": 0.5, "int8": 1.0}
 
 _CALIBRATION_IMAGES = 256
+_NEAR = 0.05  # two scores that differ by no more
 _INTEGER_OPS = {"CONV_2D", "DEPTHWISE_CONV_2D"}
 
 
@@ -31,11 +32,11 @@ def description_path(path: Path) -> Path:
     return path.with_suffix(".classes.json")
 
 
-def open_tflite(path: Path) -> Any:
-    """The file's signature, as a function."""
+def open_tflite(content: bytes) -> Any:
+    """A file's signature, as a function."""
     from ai_edge_litert.interpreter import Interpreter
 
-    return Interpreter(model_content=path.read_bytes()).get_signature_runner()
+    return Interpreter(model_content=content).get_signature_runner()
 
 
 def export_tflite(
@@ -60,9 +61,12 @@ def export_tflite(
         path: The file to write.
         quantization: None (float32), `"float16"`, `"dynamic"` (int8 weights) or `"int8"` (int8
             convolutions, calibrated; attention, squash and routing stay float).
-        representative_images: Typical inputs, which `"int8"` needs. Up to 256 are used.
+        representative_images: Typical inputs, of which up to 256 are used. They calibrate `"int8"`,
+            and without `validation_data` a quantised file must give Keras's answers on them. By
+            default, the few dozen that the model kept from its run or its last `fit` on arrays.
         validation_data: `(images, labels)`. An export that loses too much on them is refused.
-        max_accuracy_loss: In percentage points. By default 0.5, and 1 for `"int8"`.
+        max_accuracy_loss: In percentage points. By default 0.5, and 1 for `"int8"`. Without labels,
+            each answer that changes counts as lost, unless Keras's was nearly a tie.
         overwrite: Replace existing files.
         verbose: Print the size and the agreement.
 
@@ -77,11 +81,13 @@ def export_tflite(
     task = _serving.check_request(model, [path, description_path(path)], overwrite)
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path}/model.tflite.")
-    if quantization == "int8" and representative_images is None:
-        raise ValueError(
-            "int8 is calibrated on typical images. Pass --data "
-            "(in Python, `representative_images`)."
-        )
+    if representative_images is None and quantization is not None:
+        representative_images = getattr(model, "check_samples", None)
+        if representative_images is None and (validation_data is None or quantization == "int8"):
+            raise ValueError(
+                f"A {quantization} file must be checked on typical samples, and this model comes "
+                "with none. Pass --data (in Python, `representative_images`)."
+            )
     images, calibration = random_images(model, 3), None
     if representative_images is not None:
         images = _sliceable(task, "representative_images", representative_images)
@@ -93,16 +99,16 @@ def export_tflite(
         images = _sliceable(task, "validation_data", *validation_data)
 
     served = _serving.Served(model, for_export=True)
-    with staged(path) as draft, interruptible():
+    with interruptible():
         with _naming_unsupported_ops():
-            draft.write_bytes(_convert(served, quantization, calibration))
-        runner = open_tflite(draft)
+            content = _convert(served, quantization, calibration)
+        runner = open_tflite(content)
         with _serving.true_float32():
             expected = _serving.in_batches(served.traced(), images)
         exported = _serving.in_batches(lambda batch: runner(image=batch), images)
         same = exported["scores"].argmax(axis=1) == expected["scores"].argmax(axis=1)
         report = {
-            "bytes": draft.stat().st_size,
+            "bytes": len(content),
             "max_difference": _serving.compare(
                 exported, expected, task, exact=quantization is None
             ),
@@ -122,6 +128,14 @@ def export_tflite(
                     f"allowed.{accuracies} Use a milder quantization, or raise "
                     "--max-accuracy-loss (in Python, `max_accuracy_loss`)."
                 )
+        if quantization is not None:
+            scores = exported["scores"], expected["scores"]
+            if max_accuracy_loss is None:
+                _check_scores(*scores)
+            if validation_data is None:
+                _check_answers(*scores, task.multi_label, allowed)
+    with interruptible(), staged(path) as draft:
+        draft.write_bytes(content)
         write_json(description_path(path), _serving.description(task))
     if verbose:
         given = validation_data is not None or calibration is not None
@@ -131,6 +145,33 @@ def export_tflite(
             f"of Keras's and {report['agreement']:.1%} of the classes agree.{accuracies}"
         )
     return report
+
+
+def _check_scores(exported: np.ndarray, expected: np.ndarray) -> None:
+    """Equal answers do not prove equal probabilities, nor does accuracy show a rare class."""
+    typical = np.median(np.abs(exported - expected).max(axis=1))
+    if typical > _NEAR * max(np.abs(expected).max(), 1):
+        raise ValueError(
+            f"The export was not kept: its scores typically differ from Keras's by {typical:.2g}. "
+            "Use a milder quantization, or state --max-accuracy-loss to judge it by its answers "
+            "alone (in Python, `max_accuracy_loss`)."
+        )
+
+
+def _check_answers(
+    exported: np.ndarray, expected: np.ndarray, several: bool, allowed: float
+) -> None:
+    if several:
+        gaps = (np.abs(expected - 0.5) * ((exported > 0.5) != (expected > 0.5))).max(axis=1)
+    else:
+        gaps = expected.max(axis=1) - expected[np.arange(len(expected)), exported.argmax(axis=1)]
+    changed = gaps > _NEAR * max(np.abs(expected).max(), 1)
+    if 100 * changed.mean() > allowed:
+        raise ValueError(
+            f"The export was not kept: it changes {changed.sum()} of Keras's {len(changed)} "
+            "answers. Use a milder quantization, measure its accuracy with --data, or raise "
+            "--max-accuracy-loss (in Python, `validation_data` and `max_accuracy_loss`)."
+        )
 
 
 def _sliceable(task: Task, name: str, images: Any, labels: Any = None) -> Any:

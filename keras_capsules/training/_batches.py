@@ -13,6 +13,7 @@ from keras_capsules.data import ImageData, _feeding, _runs
 from keras_capsules.models import CapsuleClassifier
 from keras_capsules.models._label_forms import label_form
 from keras_capsules.models._task import Task, describe, rescale
+from keras_capsules.training import _memory
 
 Batch = tuple[Any, ...]
 
@@ -24,6 +25,7 @@ def task_of(data: ImageData) -> Task:
 
 def check(recipe: Any, data: ImageData) -> None:
     """Refuse a `completed` recipe or data that would fail later, before anything is written."""
+    _memory.check_classes(len(data.class_names), len(data.validation))
     _training_batches(recipe, data, recipe.augment)
     for name in data.class_names:
         if name != name.encode(errors="replace").decode():
@@ -51,6 +53,11 @@ def for_fit(
 ) -> dict[str, Any]:
     """The arguments of `model.fit` that hold the data."""
     at_step = _training_batches(recipe, data, recipe.augment if augment is None else augment)
+    if getattr(model, "flip_average", False) and _runs.has_upright_last_side(data):
+        raise ValueError(
+            "`flip_average` mirrors a sample's last side, which in NIfTI files does not run from "
+            "left to right. Leave it out."
+        )
     adapt, size = _adapter(model), recipe.batch_size
     share = -(-size // replicas)
     # A classifier weighs TensorFlow's unequal shares itself. For an empty one, filler is better.
@@ -62,13 +69,17 @@ def for_fit(
     def training(index: int) -> Batch:
         return _filled_up(adapt(*at_step(first_step + index)), filled)
 
+    # A lone last sample joins the batch before it: see `ops.fast._lone`.
+    step = max(share * replicas, 2)
+    bounds = [*range(0, max(len(held_out) - 1, 1), step), len(held_out)]
+
     def validation(index: int) -> Batch:
-        rows = slice(index * share * replicas, (index + 1) * share * replicas)
+        rows = slice(bounds[index], bounds[index + 1])
         return adapt(held_out.images[rows], held_out.labels[rows].astype("int32"))
 
     return {
         "x": _for_backend(training, None),
-        "validation_data": _for_backend(validation, -(-len(held_out) // (share * replicas))),
+        "validation_data": _for_backend(validation, len(bounds) - 1),
         "shuffle": False,
     }
 

@@ -26,7 +26,7 @@ def build_model(recipe: Recipe, entry: NamedModel, task: Task, stem: Any = None)
     """The compiled model, with the task's classes. `stem` stands in for the recipe's backbone."""
     named = _config.named_parameters(entry.build)
     entry = entry.as_of(recipe.defaults).for_shape(
-        task.image_shape, backbone=recipe.backbone is not None
+        task.image_shape, backbone=recipe.backbone is not None, timed=recipe.timed
     )
     arguments = {**entry.recipe.get("arguments", {}), **recipe.arguments}
     margins = {k: arguments.pop(k) for k in LOSS_ARGUMENTS if k in arguments and k not in named}

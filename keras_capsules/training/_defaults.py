@@ -7,8 +7,10 @@ from typing import Any
 from keras_capsules import _checks, _config
 from keras_capsules._samples import kind_of
 from keras_capsules.data import ImageData, _runs
+from keras_capsules.evaluation._labels import is_unbalanced
 from keras_capsules.models._registry import DEFAULTS, NamedModel
-from keras_capsules.training._recipes import Recipe, check_settings, steps_per_epoch
+from keras_capsules.training._monitor import truth_of
+from keras_capsules.training._recipes import Recipe, check_settings, is_open, steps_per_epoch
 
 _EPOCHS = (10, 100)
 _WANTED_STEPS = {"signal": 1500, "image": 1000, "volume": 1000}
@@ -28,8 +30,12 @@ def completed(recipe: Recipe, entry: NamedModel, data: ImageData) -> Recipe:
     """
     check_settings(entry, recipe.arguments)
     check_backbone(recipe, entry)
-    entry = entry.for_shape(data.image_shape, backbone=recipe.backbone is not None)
     kind = kind_of(data.image_shape)
+    if recipe.timed is None:  # a shift erases the class where its place in time tells it
+        timed = kind == "signal" and not _runs.has_harmless_shifts(data)
+        recipe = dataclasses.replace(recipe, timed=timed)
+    backbone = recipe.backbone is not None
+    entry = entry.for_shape(data.image_shape, backbone=backbone, timed=recipe.timed)
 
     def setting(name: str, default: Any) -> Any:
         return entry.recipe.get(name, default) if (own := getattr(recipe, name)) is None else own
@@ -42,6 +48,7 @@ def completed(recipe: Recipe, entry: NamedModel, data: ImageData) -> Recipe:
         epochs=setting("epochs", None),
         augment=setting("augment", None),
         patience=setting("patience", None),
+        monitor=_monitor(data) if is_open(recipe.monitor) else recipe.monitor,
         defaults=recipe.defaults or DEFAULTS,
     )
     if kind == "signal" and recipe.passes is None:
@@ -49,11 +56,17 @@ def completed(recipe: Recipe, entry: NamedModel, data: ImageData) -> Recipe:
         recipe = dataclasses.replace(recipe, passes=passes)
     if recipe.backbone:
         recipe = _with_stages(recipe, data)
-    return dataclasses.replace(
-        recipe,
-        epochs=recipe.epochs or _enough(_WANTED_STEPS[kind], _EPOCHS, recipe, data),
-        augment=_runs.preparation(data).augment if recipe.augment is None else recipe.augment,
-    )
+    augment = recipe.augment
+    if augment is None:
+        spared = ["shift"] if recipe.timed and kind == "signal" else []
+        augment = tuple(name for name in _runs.usual_augment(data) if name not in spared)
+    epochs = recipe.epochs or _enough(_WANTED_STEPS[kind], _EPOCHS, recipe, data)
+    return dataclasses.replace(recipe, epochs=epochs, augment=augment)
+
+
+def _monitor(data: ImageData) -> str:
+    """Where a class is rare, the most accurate epoch may be one that ignores it."""
+    return "balanced_accuracy" if is_unbalanced(truth_of(data.train, data)) else "accuracy"
 
 
 def _enough(steps: int, limits: tuple[int, int], recipe: Recipe, data: ImageData) -> int:
@@ -65,7 +78,7 @@ def _arguments(recipe: Recipe, entry: NamedModel, data: ImageData) -> dict[str, 
     if "standardize" in parameters:
         usual = entry.recipe.get("arguments", {})
         own = usual.get("standardize", parameters["standardize"].default) is True
-        wanted = (own or _runs.preparation(data).standardize) and not recipe.backbone
+        wanted = (own or _runs.wants_standardizing(data)) and not recipe.backbone
         arguments = {"standardize": wanted, **arguments}
     if recipe.backbone and "reconstruction_weight" in parameters:
         arguments.setdefault("reconstruction_weight", 0.0)  # a decoder makes only blobs of photos
@@ -99,7 +112,7 @@ def _with_stages(recipe: Any, data: ImageData) -> Recipe:
             _checks.doubt("`augment` has no effect, as only fine-tuning epochs are augmented.")
         augment = augment or ()
     elif augment is None and _runs.looks_like_photos(data):
-        augment = _PHOTO_AUGMENTATIONS
+        augment = _runs.usual_augment(data, _PHOTO_AUGMENTATIONS)
     path = Path(recipe.backbone)
     return dataclasses.replace(
         recipe,

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from keras_capsules.data import ImageData
-from keras_capsules.models import CapsuleClassifier, _compiling
+from keras_capsules.models import CapsuleClassifier, _planning
 from keras_capsules.models._registry import NamedModel
 from keras_capsules.models.backbones._layer import backbone_in
 from keras_capsules.training import _batches, _building, _devices, _recipes
@@ -32,6 +32,7 @@ class Epochs:
         self._features = {} if features is None else features
         self._steps = _recipes.steps_per_epoch(data, recipe)
         self._head: Head | None = None
+        self._may_stop = False
 
     def whole(self, fitted: Any) -> Any:
         """The model to save, given the one that a callback sees."""
@@ -43,9 +44,10 @@ class Epochs:
         """Go on from `progress`, which the `own` callbacks advance. The user's are `given`."""
         recipe, callbacks = self._recipe, [*given, *own]
         frozen = recipe.frozen_epochs or 0
+        only_logs = all(isinstance(callback, keras.callbacks.TensorBoard) for callback in given)
+        self._may_stop = recipe.patience is not None or not only_logs
         if progress.step < frozen * self._steps:
-            # A user's callback must see the whole model.
-            if all(isinstance(callback, keras.callbacks.TensorBoard) for callback in given):
+            if only_logs:  # a user's callback must see the whole model
                 self._head = Head.of(model, recipe, self._entry, self._data, self._scope)
             if not self._frozen(model, progress, callbacks):
                 return
@@ -87,9 +89,11 @@ class Epochs:
         """Finish a broken-off epoch, then run the remaining ones. False if it was stopped."""
         recipe, replicas = self._recipe, _devices.replicas(self._strategy)
         first, last = (self._steps * epoch for epoch in epochs)
+        total = last - first
+        pace = _planning.pace_under_ceiling(total, self._steps) if self._may_stop else total
         if isinstance(model, CapsuleClassifier):
-            model.schedule_steps = last - first
-        _compiling.plan_run(model.optimizer, progress.step - first, last - first)
+            model.schedule_steps, model.schedule_pace = total, pace
+        _planning.plan_optimizer(model, _planning.Plan(progress.step - first, total, pace))
         if recipe.monitor != "accuracy":
             callbacks = [Monitor(recipe.monitor, data.validation), *callbacks]
         while progress.step < last:

@@ -56,7 +56,7 @@ def cross_validate(
         folder.write_predictions(pooled)
         write_json(folder.results, results)
     if run.verbose:
-        print(printable(f"\n{overview(results)}"))
+        print(printable(f"\n{_tables.aligned(rows(results, results['out_of_fold']))}"))
     return dict(results)
 
 
@@ -83,14 +83,11 @@ def _summed_up(folds: list[dict[str, Any]], out_of_fold: dict[str, Any]) -> dict
     }
 
 
-def rows(results: dict[str, Any]) -> list[list[str]]:
-    pooled, means, spread = results["out_of_fold"], results["test_metrics"], results["test_spread"]
-    table = [["metric", f"mean of {len(results['folds'])} folds", "SD", "pooled (95% interval)"]]
-    for name in pooled["metrics"]:
+def rows(results: dict[str, Any], summary: dict[str, Any]) -> list[list[str]]:
+    """`summary` is that of all out-of-fold predictions."""
+    count, means, spread = len(results["folds"]), results["test_metrics"], results["test_spread"]
+    table = [["metric", "value (95% interval)", f"mean of {count} folds", "SD"]]
+    for name in summary["metrics"]:
         over_folds = [f"{x[name]:.3f}" if name in x else "-" for x in (means, spread)]
-        table.append([_tables.label(name), *over_folds, _tables.cell(pooled, name)])
+        table.append([_tables.label(name), _tables.cell(summary, name), *over_folds])
     return table
-
-
-def overview(results: dict[str, Any]) -> str:
-    return _tables.aligned(rows(results))

@@ -25,14 +25,15 @@ _COUNTS = {
     "frozen_epochs": 0,
 }
 # As they were before they were stored.
-_LATER = {"monitor": "accuracy", "folds": None, "backbone": None, "defaults": 1}
+_LATER = {"monitor": "accuracy", "folds": None, "backbone": None, "defaults": 1, "timed": False}
 
 
 class _Default(str):
-    """A name that was not chosen. `model=` may yet replace it, so arguments are checked later."""
+    """A name that was not chosen, and that a run may yet replace."""
 
 
-DEFAULT_MODEL = _Default("stm")
+DEFAULT_MODEL = _Default("stm")  # `model=` may replace it, so its arguments are checked later
+_DEFAULT_MONITOR = _Default("accuracy")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,17 +51,21 @@ class Recipe:
             signals. Matrix capsules take 32 images, or 16 of the others.
         learning_rate: The peak rate.
         muon: As in `compile`.
-        augment: As in `Split.dataset`. By default `("shift",)`; for smallNORB, `("light",)`.
+        augment: As in `Split.dataset`. By default `("shift",)`, unless that makes the classes
+            look alike. Standardised signals also get `"light"`, and smallNORB gets only that.
+        timed: Whether it matters when something happens in a signal. If not, the default models
+            count an event wherever it comes. By default true if shifts make the classes look alike.
         class_weights: Give each class the same total weight.
         patience: Stop after this many epochs without a better validation score.
         precision: `"float32"`, `"mixed_float16"` or `"mixed_bfloat16"`.
         seed: For the weights, the order of the images and their augmentation.
         monitor: The validation metric that picks the best epoch and drives a search: `"accuracy"`,
             `"balanced_accuracy"`, `"macro_f1"`, `"macro_precision"`, `"macro_recall"`,
-            `"macro_specificity"`, `"auc"` or `"average_precision"`.
+            `"macro_specificity"`, `"auc"` or `"average_precision"`. If it is left out and the
+            classes are unbalanced, a run takes balanced accuracy.
         folds: Cross-validate over all the samples, with this many folds.
         backbone: A pretrained network in place of the stem, as `models.load_backbone` names it.
-            The defaults are then batches of 32, no decoder, and for photos flips, warps and shifts.
+            The defaults are then batches of 32, no decoder, and for photos also flips and warps.
         backbone_size: As `size` in `models.load_backbone`.
         frozen_epochs: How many of the `epochs` train only the head, without augmentation. By
             default enough for 400 steps, from 2 to 20, and at most half of any stated `epochs`.
@@ -79,11 +84,12 @@ class Recipe:
     learning_rate: float | None = None
     muon: bool = False
     augment: Sequence[str] | None = None
+    timed: bool | None = None
     class_weights: bool = False
     patience: int | None = None
     precision: str = "float32"
     seed: int = 0
-    monitor: str = "accuracy"
+    monitor: str = _DEFAULT_MONITOR
     folds: int | None = None
     backbone: str | None = None
     backbone_size: int | None = None
@@ -101,6 +107,8 @@ class Recipe:
             )
         for name in ("muon", "class_weights"):
             object.__setattr__(self, name, _checks.flag(name, getattr(self, name)))
+        if self.timed is not None:
+            object.__setattr__(self, "timed", _checks.flag("timed", self.timed))
         _checks.choice("precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))
         _checks.whole("seed", self.seed, minimum=0)
         _checks.choice("monitor", self.monitor, OVERALL)
@@ -143,6 +151,10 @@ class Recipe:
             )
 
 
+def is_open(name: str) -> bool:
+    return isinstance(name, _Default)
+
+
 def is_label(name: str) -> bool:
     """Whether `name` records a model that was handed over, and is in no registry."""
     return name == UNNAMED or ":" in name
@@ -182,12 +194,13 @@ _PAPER_2017: dict[str, Any] = {
 }
 
 PRESETS = {
-    "svhn": Recipe(epochs=30, augment=("shift", "light", "cutout")),
+    "svhn": Recipe(epochs=30, augment=("shift", "light", "cutout"), monitor="accuracy"),
     "svhn-residual": Recipe(
         arguments={"stem": "residual"},
         epochs=36,
         muon=True,
         augment=("warp", "shift", "light", "cutout"),
+        monitor="accuracy",
     ),
     "fashion-mnist": _wide_stm(
         "residual",
@@ -249,7 +262,8 @@ def stated_settings(name: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
     """As `read_recipe`, but only the settings that the recipe does not leave open."""
     if isinstance(name, str) and name in PRESETS:
         preset, usual = dataclasses.asdict(PRESETS[name]), dataclasses.asdict(Recipe())
-        return {key: value for key, value in preset.items() if value != usual[key]}, {}
+        stated = {key: value for key, value in preset.items() if value != usual[key]}
+        return stated | ({} if is_open(preset["monitor"]) else {"monitor": preset["monitor"]}), {}
     if not Path(name).is_file():
         raise FileNotFoundError(
             f"{name} is neither a JSON file nor a named recipe ({', '.join(PRESETS)})."
@@ -274,10 +288,12 @@ def stored_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def going_on_from(recipe: Recipe, file: Path) -> Recipe:
     """With the defaults that a stored run or search had, unless the recipe names others."""
-    if recipe.defaults is not None or not file.is_file():
+    if not file.is_file():
         return recipe
     stored = stored_settings(read_json(file)["settings"])
-    return dataclasses.replace(recipe, defaults=stored["defaults"])
+    left_open = [name for name in ("defaults", "augment", "timed") if getattr(recipe, name) is None]
+    left_open += ["monitor"] * is_open(recipe.monitor)
+    return dataclasses.replace(recipe, **{name: stored[name] for name in left_open})
 
 
 def as_json(recipe: Recipe) -> dict[str, Any]:

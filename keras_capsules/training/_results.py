@@ -1,33 +1,35 @@
-"""The end of a run: its score, its export, and a word if it has not learnt."""
+"""The end of a run: its calibration, its score and its export."""
 
-import collections
 import importlib
-import math
 import platform
-import warnings
 from typing import Any
 
 import keras
-import numpy as np
 
 import keras_capsules
 from keras_capsules._backend import tensorflow
 from keras_capsules._files import shell_word
-from keras_capsules.data import ImageData
+from keras_capsules.data import ImageData, _runs
 from keras_capsules.evaluation import _calibration
 from keras_capsules.evaluation._predictions import Predictions
 from keras_capsules.export import _predictor, _serving, export_saved_model
-from keras_capsules.models import _storage
+from keras_capsules.models import CapsuleClassifier, _storage, _value_scale
 from keras_capsules.models._effect import routing_effect
+from keras_capsules.models._task import rescale
 from keras_capsules.training._run_folder import Progress, RunFolder
 
 
 def calibrated(folder: RunFolder, data: ImageData) -> Any:
-    """The best model, with a calibration from the validation data, which its file gains too."""
+    """The best model, with a calibration and its data's scale, which its file gains too."""
     best, held_out = _storage.load_model(folder.model, compile=True), data.validation
     scores = _predictor.from_keras(best).scores(held_out.images)
     _storage.set_calibration(best, _calibration.fit(scores, held_out.labels, data.multi_label))
+    samples = (rescale(block, best.pixel_range) for block in _runs.training_blocks(data))
+    best.value_scale = _value_scale.measured(_value_scale.extremes(samples))
+    if isinstance(best, CapsuleClassifier):
+        best.schedule_steps = None  # a later `fit` is a run of its own
     folder.save(best, folder.progress(folder.model), folder.model)
+    folder.keep_samples(rescale(_runs.typical_samples(data), best.pixel_range))
     return best
 
 
@@ -76,25 +78,3 @@ def export(folder: RunFolder, verbose: bool) -> None:
             "Exports need TensorFlow. Where it is installed, run: keras-capsules export "
             f"{shell_word(folder.model)} {shell_word(folder.saved_model)}"
         )
-
-
-def warn_of_collapse(history: list[dict[str, float]], labels: np.ndarray) -> None:
-    """Compare validation accuracy with that of always giving the most common answer."""
-    answers = collections.Counter(row.tobytes() for row in labels)
-    chance = max(answers.values()) / len(labels)
-    luck = min(2 * math.sqrt(chance * (1 - chance) / len(labels)), (1 - chance) / 4)
-    best, last = max(row["val_accuracy"] for row in history), history[-1]["val_accuracy"]
-    if len(answers) == 1 or last > chance + luck:
-        return
-    constant = f"always giving the most common answer scores {chance:.2%}"
-    if best > chance + luck:
-        found = (
-            f"Training collapsed: validation accuracy fell from {best:.2%} to {last:.2%}, and "
-            f"{constant}. The best epoch was kept. Try a lower learning rate."
-        )
-    else:
-        found = (
-            f"The model is at chance: its best validation accuracy is {best:.2%}, and {constant}. "
-            "Try a lower learning rate or more epochs, and check the labels."
-        )
-    warnings.warn(found, RuntimeWarning, stacklevel=4)

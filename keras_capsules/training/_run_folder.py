@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_capsules._files import (
     STAGING_PREFIX,
@@ -62,6 +63,7 @@ class RunFolder:
         self.report = path / "report.html"
         self.predictions = path / "predictions.npz"
         self.table = path / "predictions.csv"
+        self.samples = path / _storage.CHECK_SAMPLES
 
     def fold(self, number: int) -> "RunFolder":
         return RunFolder(self.path / f"fold-{number}")
@@ -79,6 +81,12 @@ class RunFolder:
                 f"{self.path} exists and is not a run folder. Choose a new or empty folder."
             )
         if overwrite:
+            backbone = plan.get("settings", {}).get("backbone")
+            if backbone and Path(backbone).resolve().is_relative_to(self.path.resolve()):
+                raise ValueError(
+                    f"Overwriting {self.path} would destroy the backbone that this run starts "
+                    "from. Choose another folder."
+                )
             return
         if not resume:
             raise FileExistsError(
@@ -86,6 +94,12 @@ class RunFolder:
                 "--overwrite to replace it (in Python, resume=True or overwrite=True)."
             )
         stored = read_json(self.plan)
+        finished = self.saved_model.exists() or self.results.exists()
+        if finished and not (stored["settings"].get("folds") or self.latest()):
+            raise ValueError(
+                f"{self.path} has lost {self.checkpoint.name} and {self.model.name}, so it cannot "
+                "go on, and was left as it is. Put one of them back, or start a new run."
+            )
         if stored["fingerprint"] != plan["fingerprint"]:
             raise ValueError(
                 f"{self.path} was trained on other data or other splits ({stored['data']}). "
@@ -125,7 +139,7 @@ class RunFolder:
         outdated = [self.results, self.predictions, *self.path.glob(f"{STAGING_PREFIX}*")]
         # Those that may be open in another program go first, so that a refusal costs nothing.
         viewed = [self.history, self.table, self.report]
-        rest = [self.checkpoint, self.model, self.saved_model, self.tensorboard]
+        rest = [self.checkpoint, self.model, self.samples, self.saved_model, self.tensorboard]
         for path in viewed + outdated + rest if wholly else outdated:
             if path.is_dir():
                 shutil.rmtree(path)
@@ -143,10 +157,17 @@ class RunFolder:
 
         Doing this again on resuming completes what a crash cut short.
         """
-        if progress.best() is progress.history[-1]:
+        if not self.checkpoint.exists():  # the run goes on from its best epoch
+            with staged(self.checkpoint) as draft:
+                shutil.copyfile(self.model, draft)
+        elif progress.best() is progress.history[-1]:
             with staged(self.model) as draft:
                 shutil.copyfile(self.checkpoint, draft)
         self.write_history(progress)
+
+    def keep_samples(self, samples: np.ndarray) -> None:
+        with staged(self.samples) as draft:
+            np.savez_compressed(draft, samples=samples)
 
     def write_history(self, progress: Progress) -> None:
         with unless_held(self.history, "The next epoch, or --resume, writes it whole."):
@@ -157,16 +178,17 @@ class RunFolder:
         with unless_held(self.table, f"{self.predictions.name} holds the same."):
             predictions.write_table(self.table)
 
+    def latest(self) -> Path | None:
+        """The file to go on from. The best epoch's holds all that a checkpoint does."""
+        return next((path for path in (self.checkpoint, self.model) if path.exists()), None)
+
     def progress(self, path: Path | None = None) -> Progress:
+        path = path or self.checkpoint
         try:
-            with zipfile.ZipFile(path or self.checkpoint) as archive:
+            with zipfile.ZipFile(path) as archive:
                 return Progress(**json.loads(archive.read(_PROGRESS_MEMBER)))
         except (zipfile.BadZipFile, KeyError) as error:
-            raise ValueError(
-                f"{self.checkpoint} is damaged ({error}). To go on from the best epoch, "
-                f"copy {self.model.name} over it."
-            ) from None
-
-    def restore(self) -> tuple[Any, Progress]:
-        progress = self.progress()
-        return _storage.load_model(self.checkpoint, compile=True), progress
+            remedy = "To go on from the best epoch, remove it."
+            if path == self.model:
+                remedy = "Put back the file that the run wrote, or start a new run."
+            raise ValueError(f"{path} is damaged ({error}). {remedy}") from None

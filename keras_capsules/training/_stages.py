@@ -13,7 +13,15 @@ from keras_capsules.data import ImageData, _runs
 from keras_capsules.evaluation import _tables
 from keras_capsules.models import CapsuleClassifier, _storage
 from keras_capsules.models._registry import NamedModel
-from keras_capsules.training import _advice, _batches, _devices, _recipes, _results
+from keras_capsules.training import (
+    _advice,
+    _batches,
+    _devices,
+    _memory,
+    _monitor,
+    _recipes,
+    _results,
+)
 from keras_capsules.training._display import Display
 from keras_capsules.training._epochs import Epochs
 from keras_capsules.training._guardian import Guardian
@@ -31,6 +39,7 @@ def plan_of(recipe: Any, data: ImageData) -> dict[str, Any]:
 
 class Run:
     verbose = False
+    batch_is_stated = True
 
     def __init__(
         self,
@@ -57,6 +66,7 @@ class Run:
     def rehearse(self, recipe: Any, data: ImageData) -> None:
         """Refuse a model that could not be trained afresh for each fold, or not be saved."""
         model, _ = start(recipe, self.entry, None, data, None, self.strategy)
+        _memory.check_step(model, recipe.batch_size, self.batch_is_stated)
         _batches.for_fit(model, recipe, data)
         if not _recipes.is_built_in(self.entry):
             check_fresh_layers(
@@ -71,8 +81,14 @@ class Run:
         if not recipe.backbone and _recipes.is_built_in(self.entry):
             advice.append(_advice.few_photos(self.data))
         self._say(self.data, f"Device: {device}, with {keras.config.backend()}", *advice)
+        self._say(
+            f"Augmentation: {','.join(recipe.augment) or 'none'} (--augment). "
+            f"Best epoch: by validation {_tables.label(recipe.monitor)} (--monitor).",
+            recipe.timed and "The timing of events counts (--no-timed).",
+        )
         keras.utils.set_random_seed(recipe.seed)
         model, progress = self._start(folder if resume else None)
+        _memory.check_step(model, recipe.batch_size, self.batch_is_stated)
         _batches.for_fit(model, recipe, self.data)  # refuses a loss that does not suit the labels
         since = f"from step {progress.step}" if progress.step else "from the start"
         self._say(f"{_storage.title(model)}, {since}, in {folder.path}")
@@ -121,7 +137,7 @@ class Run:
             f"{self.data.sample_kind}s "
             f"(epoch {results['best_epoch']}, validation {results['validation_accuracy']:.2%})",
         )
-        _results.warn_of_collapse(progress.history, self.data.validation.labels)
+        _monitor.warn_of_collapse(progress, self.data)
         return results
 
     def revisit(self, results: dict[str, Any]) -> dict[str, Any]:
@@ -140,6 +156,7 @@ class Run:
             best = _storage.load_keras(self.folder.model)
             self.given.set_weights(best.get_weights())
             _storage.set_calibration(self.given, best.calibration)
+            self.given.value_scale, self.given.check_samples = best.value_scale, best.check_samples
             if isinstance(self.given, CapsuleClassifier):
                 self.given.schedule_steps = None  # a later `fit` is a run of its own
         if self.chief:

@@ -31,8 +31,9 @@ def start(
         original.optimizer.build(original.trainable_variables)  # outside the scope, as they are
         entry = NamedModel(entry.name, lambda input_shape, num_classes: _storage.reloaded(original))
     with strategy.scope():
-        if resumed is not None and resumed.checkpoint.exists():
-            stored, progress = resumed.restore()
+        if resumed is not None and (latest := resumed.latest()):
+            progress = resumed.progress(latest)
+            stored = _storage.load_model(latest, compile=True)
             if given is None:
                 return stored, progress
         model = build_model(recipe, entry, task)
@@ -48,7 +49,7 @@ def start(
             )
         with strategy.scope():
             model.compile_from_config(stored.get_compile_config())
-            model.load_weights(resumed.checkpoint)
+            model.load_weights(latest)
     return model, progress
 
 

@@ -12,7 +12,15 @@ from keras_capsules._backend import import_tensorflow
 from keras_capsules._files import PathLike, printable, read_json
 from keras_capsules._locking import locked
 from keras_capsules.data import ImageData, _runs
-from keras_capsules.training import _batches, _defaults, _devices, _folds, _monitor, _recipes
+from keras_capsules.training import (
+    _batches,
+    _defaults,
+    _devices,
+    _folds,
+    _memory,
+    _monitor,
+    _recipes,
+)
 from keras_capsules.training._choosing import choose
 from keras_capsules.training._recipes import Recipe
 from keras_capsules.training._run_folder import RunFolder
@@ -87,7 +95,9 @@ def train(
         if chief or resume:
             folder.check(run.plan, resume, overwrite)
         _batches.check(run.recipe, data)
-        run.verbose = verbose and chief
+        _memory.check_classes(len(data.class_names), len(data.test))
+        run.verbose, run.batch_is_stated = verbose and chief, recipe.batch_size is not None
+        run.batch_is_stated |= resume and folder.plan.exists()
         if recipe.folds:
 
             def train_fold(data: ImageData, path: Path, recipe: Recipe) -> dict[str, Any]:
@@ -106,7 +116,7 @@ def train(
 
             return _folds.cross_validate(run, train_fold, resume, overwrite)
 
-        _monitor.check(recipe.monitor, data.validation)
+        _monitor.check(run.recipe.monitor, data.validation)
         results = read_json(folder.results) if resume and folder.results.exists() else None
         if results and results["settings"]["epochs"] == run.recipe.epochs:
             return run.revisit(results)

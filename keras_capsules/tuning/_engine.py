@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import itertools
 import logging
 import math
 import time
@@ -13,6 +14,7 @@ from typing import Any
 
 import keras
 import keras_tuner
+import numpy as np
 from keras_tuner.engine.base_tuner import BaseTuner
 from keras_tuner.engine.trial import Trial
 
@@ -27,6 +29,7 @@ from keras_capsules.training._run_folder import Progress
 
 ALGORITHMS = ("bayesian", "hyperband", "random")
 FINISHED = ("COMPLETED", "FAILED")
+_DRAWS = 5000
 _NO_MEMORY = "STOPPED"  # of a trial's fields, a worker can send the chief its status alone
 
 
@@ -37,6 +40,19 @@ def objective(recipe: Any) -> str:
 def lacked_memory(trial: Trial) -> bool:
     """Such a trial says nothing of its setting: the card may be freer next time."""
     return trial.status == "FAILED" and _memory.is_exhausted(trial.message or "")
+
+
+def _untried(proposed: Any, space: list[Any], tried: list[Any], seed: int) -> Any:
+    """The proposed setting if it is new, or else a random new one. None if none is left."""
+
+    def essence(values: Any) -> tuple[Any, ...]:
+        own = (values[hp.name] for hp in space)
+        return tuple(f"{x:.4g}" if isinstance(x, float) else x for x in own)
+
+    known, rng = set(map(essence, tried)), np.random.default_rng([seed, len(tried)])
+    drawn = ({hp.name: hp.prob_to_value(rng.random()) for hp in space} for _ in range(_DRAWS))
+    candidates = itertools.chain([proposed] if proposed else [], drawn)
+    return next((values for values in candidates if essence(values) not in known), None)
 
 
 def make_oracle(algorithm: str, state_file: Path, max_trials: int | None, recipe: Any) -> Any:
@@ -51,12 +67,17 @@ def make_oracle(algorithm: str, state_file: Path, max_trials: int | None, recipe
         """Keeps its whole state in one atomic file; KerasTuner's own files can be cut short."""
 
         def populate_space(self, trial_id: str) -> Any:
-            if self.trials:
-                with warnings.catch_warnings():  # advice that users cannot act on
-                    warnings.filterwarnings("ignore", module="sklearn")
-                    return super().populate_space(trial_id)
-            defaults = {hp.name: hp.default for hp in self.hyperparameters.space}
-            return {"status": "RUNNING", "values": defaults}
+            space = self.hyperparameters.space
+            if not self.trials:
+                return {"status": "RUNNING", "values": {hp.name: hp.default for hp in space}}
+            with warnings.catch_warnings():  # advice that users cannot act on
+                warnings.filterwarnings("ignore", module="sklearn")
+                proposal = super().populate_space(trial_id)
+            if algorithm == "hyperband":  # which repeats a setting on purpose, for more epochs
+                return proposal
+            tried = [trial.hyperparameters.values for trial in self.trials.values()]
+            values = _untried(proposal["values"], space, tried, recipe.seed)
+            return {"status": "RUNNING" if values else "STOPPED", "values": values}
 
         def end_trial(self, trial: Trial) -> None:
             if trial.status == _NO_MEMORY:

@@ -53,7 +53,7 @@ class CapsuleHyperModel(keras_tuner.HyperModel):
         self._recipe, self._entry = choose(recipe, as_builder(model, input_shape))
         shape = _checks.wholes("input_shape", input_shape)
         self._entry = self._entry.as_of(recipe.defaults).for_shape(
-            shape, backbone=recipe.backbone is not None
+            shape, backbone=recipe.backbone is not None, timed=recipe.timed
         )
         check_backbone(self._recipe, self._entry)
         if self._model not in (None, self._recipe.model):

@@ -16,7 +16,7 @@ from keras_capsules._files import (
 from keras_capsules.data import ImageData, _runs
 from keras_capsules.evaluation._tables import label
 from keras_capsules.models import _storage
-from keras_capsules.training import Recipe, _batches, _defaults, _monitor, _recipes, train
+from keras_capsules.training import Recipe, _batches, _defaults, _memory, _monitor, _recipes, train
 from keras_capsules.training._choosing import choose
 from keras_capsules.training._starting import as_builder, check_fresh_layers
 from keras_capsules.tuning import _engine, _folder, _report
@@ -78,6 +78,7 @@ def search(
             "A search has no `folds`. Search first, then train its best.json in folds."
         )
     recipe = _recipes.going_on_from(recipe, Path(output_dir, _folder.IDENTITY))
+    batch_is_stated = recipe.batch_size is not None
     epochs = recipe.epochs or max(_DEFAULT_EPOCHS, (recipe.frozen_epochs or 0) + 1)
     recipe = _defaults.completed(dataclasses.replace(recipe, epochs=epochs), entry, data)
     _batches.check(recipe, data)
@@ -92,6 +93,10 @@ def search(
         multi_label=data.multi_label,
         pixel_range=data.pixel_range if _batches.task_of(data).raw_values else None,
     )
+
+    default = hypermodel._default_model(_batches.task_of(data))
+    _memory.check_step(default, recipe.batch_size or 1, batch_is_stated)
+    del default
 
     folder, say = Path(output_dir), print if verbose else lambda *lines, **kwargs: None
     with _folder.held(folder):

@@ -181,3 +181,11 @@ def test_the_smallnorb_example(tmp_path, monkeypatch, cli):
         "Worst mistakes",
         "Routing couplings",
     ]
+
+
+@pytest.mark.slow
+def test_an_example_without_its_data_names_the_option_and_nothing_else(tmp_path):
+    script = ROOT / "examples/train_svhn.py"
+    done = run(sys.executable, script, "--data", tmp_path, check=False)
+    assert done.stderr.startswith("error: ")
+    assert done.stderr.endswith("Name the data with --data.\n")

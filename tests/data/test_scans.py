@@ -123,7 +123,7 @@ def test_damaged_and_oversized_scans_are_listed(tmp_path):
         file.write(struct.pack("<3h", 9000, 9000, 9000))
     with pytest.raises(ValueError, match="4 image") as error:
         data.load(tmp_path)
-    for words in ("nan.tif: it holds NaN", "cut.tif: ", "not a DICOM", "more than 536,870,912"):
+    for words in ("nan.tif: it holds NaN", "cut.tif: ", "not a DICOM", "more than 230,087,533"):
         assert words in str(error.value)
 
 

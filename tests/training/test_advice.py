@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 import pytest
 
-from keras_capsules.training import _advice, _display, _results
+from keras_capsules.training import _advice, _display, _monitor
 from keras_capsules.training._run_folder import Progress
 
 
@@ -77,10 +77,31 @@ def test_emulated_half_precision_gets_advice(precision, flags, slow, tmp_path, m
     ],
 )
 def test_a_run_that_ends_at_chance_says_so(accuracies, counts, words):
-    history = [{"val_accuracy": accuracy} for accuracy in accuracies]
+    assert_warns_of("accuracy", accuracies, counts, words)
+
+
+@pytest.mark.parametrize(
+    ("monitor", "scores", "words"),
+    [
+        ("auc", [0.7, 0.85], None),  # its accuracy is below that of a constant answer
+        ("balanced_accuracy", [0.7, 0.8], None),
+        ("auc", [0.5, 0.52], "at chance.*ROC AUC is 52.00%.*scores 50.00%.*--class-weights"),
+        ("balanced_accuracy", [0.8, 0.5], "collapsed: validation balanced accuracy"),
+        ("macro_f1", [0.49, 0.51], "at chance"),
+        ("average_precision", [0.5, 0.5], "at chance"),
+    ],
+)
+def test_chance_is_that_of_the_monitored_metric(monitor, scores, words):
+    assert_warns_of(monitor, scores, [900, 100], words)
+
+
+def assert_warns_of(monitor, scores, counts, words):
+    history = [{"val_accuracy": 0.7, f"val_{monitor}": score} for score in scores]
+    validation = types.SimpleNamespace(labels=np.repeat(np.arange(len(counts)), counts))
+    data = types.SimpleNamespace(validation=validation, class_names=counts, multi_label=False)
     expected = pytest.warns(RuntimeWarning, match=words)
     with expected if words else warnings.catch_warnings(action="error"):
-        _results.warn_of_collapse(history, np.repeat(np.arange(len(counts)), counts))
+        _monitor.warn_of_collapse(Progress(history=history, monitor=monitor), data)
 
 
 def test_an_epoch_is_one_short_line_with_the_time_left(monkeypatch, capsys):

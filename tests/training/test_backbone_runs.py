@@ -11,7 +11,6 @@ from helpers import save_npz, separable
 
 import keras_capsules as kc
 from keras_capsules import training, tuning
-from keras_capsules.data import _runs
 from keras_capsules.models._registry import named_model
 from keras_capsules.models.backbones._layer import backbone_in
 from keras_capsules.training import Recipe, _advice, _defaults, _guardian, _head
@@ -121,7 +120,7 @@ def test_the_defaults_follow_the_data(data, tmp_path):
         return found.frozen_epochs, found.epochs, found.augment
 
     assert completed(photos) == (20, 30, ("flip", "warp", "shift"))
-    assert completed(data, epochs=5) == (3, 5, _runs.preparation(data).augment)
+    assert completed(data, epochs=5) == (3, 5, ("shift",))
     assert completed(photos, epochs=4, frozen_epochs=4) == (4, 4, ())
     with pytest.warns(UserWarning, match="only fine-tuning epochs are augmented"):
         completed(photos, epochs=1, augment=["flip"])

@@ -81,7 +81,9 @@ def test_a_cross_validation_resumes_and_sums_up(tmp_path, monkeypatch, cli):
         labels = rows["label"].map({"ant": 0, "bee": 1, "'=cow": 2})
         p = rows.filter(like="probability_").to_numpy()
         f1 = metrics.f1_score(rows["label"], rows["predicted"], average="macro")
-        assert found["auc"] == pytest.approx(metrics.roc_auc_score(labels, p, multi_class="ovr"))
+        folds = (rows["fold"] == fold for fold in rows["fold"].unique())
+        each = [metrics.roc_auc_score(labels[own], p[own], multi_class="ovr") for own in folds]
+        assert found["auc"] == pytest.approx(np.mean(each))
         assert found["macro_f1"] == pytest.approx(f1)
         assert 0.4 < f1 < 1
 
@@ -98,7 +100,9 @@ def test_a_cross_validation_resumes_and_sums_up(tmp_path, monkeypatch, cli):
     assert f"{results['folds'][1]['test_accuracy']:.2%}" in cli("evaluate", run / "fold-2")
     assert "fold-1" in cli("export", run, tmp_path / "m.tflite", status=1)
     cli("report", run)
-    assert "resampling whole groups" in (run / "report.html").read_text()
+    page = (run / "report.html").read_text()
+    assert "resampling whole groups" in page
+    assert page.count(">balanced accuracy<") == 1
     shown = cli("compare", run, run, run / "fold-1", "--output", tmp_path / "c.png").splitlines()
     assert "+0.000 (+0.000 to +0.000)" in shown[2]
     assert "other test samples" in shown[3]

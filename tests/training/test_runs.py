@@ -97,7 +97,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(images, unbroken, tmp_path
         at_step(patch, 10, lambda guardian: patch.setattr(type(guardian.model), "save", fail))
         with pytest.raises(OSError, match=r"No space left.*last one is whole"):
             training.train(images, tmp_path, recipe=RECIPE, checkpoint_minutes=0)
-    assert RunFolder(tmp_path).restore()[1].step == 9
+    assert RunFolder(tmp_path).progress().step == 9
+    assert keras.saving.load_model(tmp_path / "checkpoint.keras").optimizer.iterations == 9
     training.train(images, tmp_path, resume=True)
     assert_same_run(tmp_path, unbroken)
 

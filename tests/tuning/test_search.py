@@ -277,3 +277,23 @@ def test_a_trial_that_ran_out_of_memory_is_tried_again(tmp_path, monkeypatch, ca
     assert [(row["status"], row["learning_rate"]) for row in trials(folder)] == [
         ("completed", row["learning_rate"]) for row in before
     ]
+
+
+@pytest.mark.parametrize("algorithm", ["bayesian", "random"])
+def test_no_setting_is_tried_twice_and_a_small_space_runs_out(algorithm, tmp_path, monkeypatch):
+    def scored(tuner, trial, recipe, *rest):
+        score = recipe.arguments["routing_iterations"] / 10 + recipe.learning_rate
+        return [{"val_accuracy": score, "loss": 0, "val_loss": 0}]
+
+    monkeypatch.setattr(_engine.Tuner, "_fit", scored)
+    monkeypatch.setattr(_search, "train", lambda *args, **kwargs: None)
+    names = tuning.STMHyperModel((12, 10, 1), 3, recipe=RECIPE)._space
+    fixed = {name: rule[0] for name, rule in names.items()}
+    space = {**fixed, "routing_iterations": [1, 2, 3, 4, 5], "learning_rate": [0.001, 0.01]}
+    images = data.load(save_npz(tmp_path / "data.npz"))
+    options = {"recipe": RECIPE, "space": space, "algorithm": algorithm, "verbose": False}
+    tuning.search(images, tmp_path / "search", max_trials=12, **options)
+    found = [
+        (row["routing_iterations"], row["learning_rate"]) for row in trials(tmp_path / "search")
+    ]
+    assert len(found) == len(set(found)) == 10
