@@ -65,31 +65,16 @@ def _import_backend(backend: str) -> None:
 
 
 def _run(args: Namespace) -> None:
-    from keras_capsules import _memory
-    from keras_capsules.cli import _compare, _fitting, _importing, _inspect, _report, _using
+    from keras_capsules.cli import run_command
 
     if not args.debug:
         warnings.showwarning = _show_warning
         for name in ("tensorflow", "absl"):
             logging.getLogger(name).setLevel(logging.ERROR)
-    modules = {
-        "train": _fitting,
-        "tune": _fitting,
-        "report": _report,
-        "inspect": _inspect,
-        "compare": _compare,
-    }
-    try:
-        for file in args.imports:
-            _importing.import_file(file)
-        getattr(modules.get(args.command, _using), args.command)(args)
-    except Exception as error:
-        if (words := _memory.exhaustion_behind(error)) is None:
-            raise
-        raise MemoryError(f"Out of memory or disk space. {_memory.ADVICE} ({words})") from error
+    run_command(args)
 
 
-def _show_warning(message: Any, *details: Any, **more: Any) -> None:
+def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
     print(f"keras-capsules: warning: {message}", file=sys.stderr)
 
 

@@ -4,8 +4,8 @@ import argparse
 import importlib.metadata
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 _DATA = (
     "a folder of class folders; a CSV, .npz, .npy or .mat file; a folder of such files, or of "
@@ -25,7 +25,7 @@ _METRICS = (
 )
 
 
-def _value(text: str) -> Any:
+def _value(text: str) -> object:
     """JSON, with bare words as strings, `none` as null, and `1,2` as a list."""
     if "," in text and not text.startswith("["):
         return [_value(item) for item in text.split(",")]
@@ -35,7 +35,7 @@ def _value(text: str) -> Any:
         return text
 
 
-def _setting(text: str) -> tuple[str, Any]:
+def _setting(text: str) -> tuple[str, object]:
     name, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
@@ -71,8 +71,7 @@ def _add_class_map(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_reading(parser: Any) -> None:
-    add = parser.add_argument
+def _add_reading(add: Callable[..., object]) -> None:
     add("--skip-unreadable", action="store_true", default=None, help="go on without bad images")
     add("--label-column", metavar="NAME", help="a table's labels: a heading, A,B,C, first or last")
     add("--file-column", metavar="NAME", help="a table's column of file names")
@@ -102,7 +101,7 @@ def _add_loading(parser: argparse.ArgumentParser) -> None:
     add("--channels", type=int, choices=(1, 3), help="default: from the data")
     add("--validation-fraction", type=float, metavar="F", help="if DATA has none (default: 0.1)")
     add("--test-fraction", type=float, metavar="F", help="if DATA has none (default: 0.1)")
-    _add_reading(group)
+    _add_reading(add)
 
 
 def _add_fitting(parser: argparse.ArgumentParser) -> None:
@@ -232,7 +231,7 @@ def make_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--split", choices=("train", "validation", "test"), help="default: test")
     evaluate.add_argument("--any-scale", action="store_true", help=_ANY_SCALE)
     _add_class_map(evaluate)
-    _add_reading(evaluate)
+    _add_reading(evaluate.add_argument)
 
     add = command("predict", "classify samples, and write CSV to standard output").add_argument
     add("model", type=Path, metavar="MODEL", help=_MODEL)
@@ -251,7 +250,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--max-accuracy-loss", type=float, metavar="POINTS", help="default: 0.5; int8: 1")
     add("--overwrite", action="store_true", help="replace OUTPUT")
     _add_class_map(export)
-    _add_reading(export)
+    _add_reading(add)
 
     add = command("report", "draw a run's results and capsules on one HTML page").add_argument
     add("run", type=Path, metavar="RUN", help="a run folder")

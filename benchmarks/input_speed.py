@@ -21,7 +21,7 @@ import numpy as np
 
 import keras_capsules as kc
 from keras_capsules.data._augment import AUGMENTATIONS
-from keras_capsules.training import _batches, _devices
+from keras_capsules.training import _devices
 
 BATCH = 64
 
@@ -40,7 +40,8 @@ def random_data() -> kc.data.ImageData:
 
 def batches(model: Any, data: kc.data.ImageData, augment: list[str]) -> Iterator[Any]:
     recipe = kc.training.Recipe(batch_size=BATCH, augment=augment)
-    source = _batches.for_fit(model, recipe, data)["x"]
+    settings = kc.training.complete(*kc.training.choose(recipe), data)
+    source = kc.training.fit_arguments(model, settings, data)["x"]
     if isinstance(source, keras.utils.PyDataset):
         return map(source.__getitem__, itertools.count())
     return iter(source)

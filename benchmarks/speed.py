@@ -1,10 +1,10 @@
 """Time the library beside the textbook baseline, on whatever device TensorFlow finds.
 
-    python benchmarks/speed.py [GROUP ...] [--rounds N]
+    python benchmarks/speed.py [GROUP ...] [--rounds N] [--against COMMIT]
 
 Each contender lives in its own process, so that its peak memory is its own. They inherit the
 same environment, and take turns while the others sleep. Times are medians over the rounds.
-The contenders named 0.1 run that release's code, which they take from this checkout's history.
+With --against, each of the library's contenders meets its own code from that commit instead.
 """
 
 import argparse
@@ -25,7 +25,6 @@ from hardware import peak_bytes
 
 Work = tuple[Callable[[], Any], int]  # something to time, and the images it handles
 RNG = np.random.default_rng(0)
-RELEASE_0_1 = "22fb859"
 
 
 def model(name: str) -> Any:
@@ -79,29 +78,25 @@ def predict(name: str, batch: int, steps: int) -> Work:
     return partial(model(name).predict, batches(x, batch), verbose=0), len(x)
 
 
-def released(make: Callable[..., Work], *arguments: Any) -> Work:
-    """`make(*arguments)` on release 0.1, in a process that has not yet imported the library."""
+def at_commit(commit: str, make: Callable[..., Work]) -> Work:
+    """`make()` on that commit's library, in a process that has not yet imported the library."""
     with tempfile.TemporaryDirectory() as folder:
-        archive = str(Path(folder, "released.zip"))
-        command = ["git", "archive", "--output", archive, RELEASE_0_1, "keras_capsules"]
+        archive = str(Path(folder, "library.zip"))
+        command = ["git", "archive", "--output", archive, commit, "keras_capsules"]
         subprocess.run(command, cwd=Path(__file__).parent.parent, check=True)
         sys.path.insert(0, archive)
-        work = make(*arguments)
+        work = make()
         if not sys.modules["keras_capsules"].__file__.startswith(archive):
-            raise RuntimeError("The present library was imported in place of release 0.1.")
+            raise RuntimeError(f"The present library was imported in place of {commit}'s.")
         return work
 
 
 def without_kernels(make: Callable[..., Work], *arguments: Any) -> Work:
     """With the ordinary ops that run under XLA and on other backends."""
-    from keras_capsules.ops.fast.fused import _bridge
+    from keras_capsules.kernels import _permission
 
-    _bridge.applies = lambda *_: False
+    _permission.on_cpu = lambda: False
     return make(*arguments)
-
-
-def beside_0_1(make: Callable[..., Work], *arguments: Any) -> dict[str, Callable[[], Work]]:
-    return {"0.1": partial(released, make, *arguments), "now": partial(make, *arguments)}
 
 
 def routing(kind: str, types: int = 32, classes: int = 10, passes: int = 10) -> Work:
@@ -155,16 +150,20 @@ GROUPS: dict[str, dict[str, Callable[[], Work]]] = {
     "latency": {n: partial(predict, n, 1, 60) for n in ("textbook", "capsnet", "stm")},
     "shared": {n: partial(routing, n) for n in ("textbook shared", "shared")},
     "dense": {n: partial(routing, n) for n in ("textbook dense", "dense")},
-    "conv": beside_0_1(routing, "conv", 8, 8),
-    "compact": beside_0_1(fit, "compact", 64, 30),
-    "compact-predict": beside_0_1(predict, "compact", 64, 30),
-    "compact-latency": beside_0_1(predict, "compact", 1, 100),
-    "matrix": beside_0_1(fit, "matrix", 32, 12)
-    | {"textbook": partial(fit, "textbook matrix", 32, 2)},
-    "matrix-predict": beside_0_1(predict, "matrix", 32, 8),
-    "matrix-latency": beside_0_1(predict, "matrix", 1, 60),
-    "full-matrix": beside_0_1(fit, "full matrix", 64, 2)
-    | {"ordinary ops": partial(without_kernels, fit, "full matrix", 64, 1)},
+    "conv": {"ours": partial(routing, "conv", 8, 8)},
+    "compact": {"ours": partial(fit, "compact", 64, 30)},
+    "compact-predict": {"ours": partial(predict, "compact", 64, 30)},
+    "compact-latency": {"ours": partial(predict, "compact", 1, 100)},
+    "matrix": {
+        "textbook": partial(fit, "textbook matrix", 32, 2),
+        "ours": partial(fit, "matrix", 32, 12),
+    },
+    "matrix-predict": {"ours": partial(predict, "matrix", 32, 8)},
+    "matrix-latency": {"ours": partial(predict, "matrix", 1, 60)},
+    "full-matrix": {
+        "ours": partial(fit, "full matrix", 64, 2),
+        "ordinary ops": partial(without_kernels, fit, "full matrix", 64, 1),
+    },
     "shared-scaling": scaling("shared"),
     "dense-scaling": scaling("dense"),
     "em-scaling": scaling("em"),
@@ -181,10 +180,10 @@ def contender(make: Callable[[], Work], pipe: Any) -> None:
         pipe.send((count / (time.perf_counter() - start), peak_bytes()))
 
 
-def run_group(group: str, rounds: int) -> None:
+def run_group(group: str, contenders: dict[str, Callable[[], Work]], rounds: int) -> None:
     context = multiprocessing.get_context("spawn")
     pipes, processes = {}, []
-    for name, make in GROUPS[group].items():
+    for name, make in contenders.items():
         pipes[name], theirs = context.Pipe()
         processes.append(context.Process(target=contender, args=(make, theirs), daemon=True))
         processes[-1].start()
@@ -212,6 +211,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--against", metavar="COMMIT", help="of this checkout's history")
     args = parser.parse_args()
     if unknown := set(args.groups) - set(GROUPS):
         parser.error(f"unknown group: {', '.join(unknown)}")
@@ -219,7 +219,13 @@ def main() -> None:
     print("| Group | Contender | Images a second | Ratio (range) | Peak GB |")
     print("| --- | --- | --- | --- | --- |")
     for group in args.groups or GROUPS:
-        run_group(group, args.rounds)
+        if args.against is None:
+            run_group(group, GROUPS[group], args.rounds)
+            continue
+        for name, make in GROUPS[group].items():
+            if not name.startswith(("textbook", "ordinary ops", "GFLOP")):
+                pair = {args.against: partial(at_commit, args.against, make), name: make}
+                run_group(group, pair, args.rounds)
 
 
 if __name__ == "__main__":

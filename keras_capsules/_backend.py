@@ -1,15 +1,22 @@
 """What `keras.ops` cannot express: device queries, run-time checks and TensorFlow's kernels."""
 
+from __future__ import annotations
+
 import contextlib
 import contextvars
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import keras
 
+if TYPE_CHECKING:
+    import tensorflow as tf
+
 Tensor: TypeAlias = Any
 Shape: TypeAlias = tuple[Any, ...]
+WeightStore: TypeAlias = Mapping[str, Tensor]  # a layer's part of a weights file, by position
 
 register = keras.saving.register_keras_serializable(package="keras_capsules")
 
@@ -35,7 +42,7 @@ def is_exporting() -> bool | None:
 
 
 @contextlib.contextmanager
-def dtype_policy(policy: Any) -> Iterator[None]:
+def dtype_policy(policy: keras.DTypePolicy | str | None) -> Iterator[None]:
     """Build layers under `policy`, or under the global one if it is None."""
     before = keras.config.dtype_policy()
     keras.config.set_dtype_policy(before if policy is None else keras.dtype_policies.get(policy))
@@ -60,7 +67,7 @@ def tensorflow() -> Any:
     return tf
 
 
-def import_tensorflow(purpose: str, remedy: str) -> Any:
+def import_tensorflow(purpose: str, remedy: str) -> ModuleType:
     """The `tensorflow` module, for something that needs it on any backend."""
     try:
         import tensorflow as tf
@@ -83,7 +90,7 @@ def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *arrays: function(*map(keras.ops.convert_to_tensor, arrays))
 
 
-def dataset_options() -> Any:
+def dataset_options() -> tf.data.Options:
     """For our `tf.data` datasets, on any backend.
 
     They have nothing to tune. And in TensorFlow 2.22, closing an autotuned iterator can miss the
@@ -122,7 +129,7 @@ def call_if(condition: Tensor, function: Callable[[], None]) -> None:
     if keras.config.backend() == "jax":
         import jax
 
-        def checked(holds: Any) -> None:  # under `vmap`, both branches run
+        def checked(holds: Tensor) -> None:  # under `vmap`, both branches run
             if holds:
                 function()
 
@@ -133,11 +140,14 @@ def call_if(condition: Tensor, function: Callable[[], None]) -> None:
         function()
 
 
-def custom_gradient(forward: Any, backward: Any) -> Any:
+def custom_gradient(
+    forward: Callable[..., Tensor],
+    backward: Callable[..., Sequence[Tensor]],
+) -> Callable[..., Tensor]:
     """Join `forward(*inputs)` and `backward(inputs, upstream)`; all three are tuples."""
 
-    def function(*inputs: Tensor) -> Any:
-        def gradient(*args: Any, upstream: Any = None) -> Any:
+    def function(*inputs: Tensor) -> tuple[Tensor, Callable[..., Sequence[Tensor]]]:
+        def gradient(*args: Tensor, upstream: Tensor = None) -> Sequence[Tensor]:
             # PyTorch repeats the inputs in `args`, and JAX packs the upstream values in a tuple.
             return backward(inputs, keras.tree.flatten(args if upstream is None else upstream))
 

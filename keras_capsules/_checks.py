@@ -4,14 +4,9 @@ import math
 import warnings
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
-
-_WORDS = {
-    **dict.fromkeys(("true", "yes", "on", "y", "t", "1"), True),
-    **dict.fromkeys(("false", "no", "off", "n", "f", "0", "none", ""), False),
-}
 
 
 class ArgumentWarning(UserWarning):
@@ -22,16 +17,14 @@ def doubt(message: str) -> None:
     warnings.warn(message, ArgumentWarning, stacklevel=4)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     """A switch. Python would take the word "no" for True."""
-    if not isinstance(value, str):
-        return bool(value)
-    if value.strip().lower() not in _WORDS:
-        raise ValueError(f"`{name}` must be true or false (or yes or no). Received: {value!r}")
-    return _WORDS[value.strip().lower()]
+    if isinstance(value, str):
+        raise ValueError(f"`{name}` must be true or false. Received: {value!r}")
+    return bool(value)
 
 
-def whole(name: str, value: Any, *, minimum: int = 1) -> int:
+def whole(name: str, value: object, *, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(
             f"`{name}` must be a whole number of at least {minimum}. Received: {value!r}"
@@ -39,16 +32,16 @@ def whole(name: str, value: Any, *, minimum: int = 1) -> int:
     return int(value)
 
 
-def wholes(name: str, value: Any, *, length: int | None = None) -> tuple[int, ...]:
-    listed = isinstance(value, Sequence) and not isinstance(value, str) and len(value) > 0
-    if not listed or length not in (None, len(value)):
+def wholes(name: str, value: object, *, length: int | None = None) -> tuple[int, ...]:
+    items = value if isinstance(value, Sequence) and not isinstance(value, str) else ()
+    if len(items) == 0 or length not in (None, len(items)):
         raise ValueError(
             f"`{name}` must hold {length or 'one or more'} whole numbers. Received: {value!r}"
         )
-    return tuple(whole(f"{name}[{i}]", item) for i, item in enumerate(value))
+    return tuple(whole(f"{name}[{i}]", item) for i, item in enumerate(items))
 
 
-def extent(name: str, value: Any) -> int | tuple[int, ...]:
+def extent(name: str, value: object) -> int | tuple[int, ...]:
     """A kernel size or stride: one number for all axes, or a number for each."""
     return wholes(name, value) if isinstance(value, Sequence) else whole(name, value)
 
@@ -57,21 +50,21 @@ def per_axis(name: str, value: int | Sequence[int], rank: int) -> tuple[int, ...
     return (value,) * rank if isinstance(value, int) else wholes(name, value, length=rank)
 
 
-def number(name: str, value: Any, *, low: float = 0.0, high: float = math.inf) -> float:
-    real = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-    if not real or not low <= value <= high:
+def number(name: str, value: object, *, low: float = 0.0, high: float = math.inf) -> float:
+    found = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not math.isfinite(found) or not low <= found <= high:
         rule = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         raise ValueError(f"`{name}` must be a finite number {rule}. Received: {value!r}")
-    return float(value)
+    return found
 
 
-def positive(name: str, value: Any) -> float:
-    if number(name, value) == 0:
+def positive(name: str, value: object) -> float:
+    if (found := number(name, value)) == 0:
         raise ValueError(f"`{name}` must be above 0. Received: {value!r}")
-    return float(value)
+    return found
 
 
-def choice(name: str, value: T, options: Collection[Any]) -> T:
+def choice(name: str, value: T, options: Collection[object]) -> T:
     if value not in list(options):
         listed = ", ".join(map(repr, options))
         raise ValueError(f"`{name}` must be one of {listed}. Received: {value!r}")

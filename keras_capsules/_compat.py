@@ -4,32 +4,33 @@ After an upgrade of one of them, `tests/test_compat.py` shows which no longer ho
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
-from keras.src.backend.common import global_state
+from keras.src.backend.common import global_state, tensor_attributes
 
 from keras_capsules._backend import Tensor
 
 
-def all_layers(layer: keras.layers.Layer) -> list[Any]:
+def all_layers(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
     """A layer and every layer within it. Only models list theirs in public, one level deep."""
     return [layer, *(found for child in _children(layer) for found in all_layers(child))]
 
 
-def _children(layer: Any) -> list[Any]:
+def _children(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
     if isinstance(layer, keras.Sequential):  # it also holds a Functional twin of itself
         return layer.layers
     return layer._flatten_layers(include_self=False, recursive=False)
 
 
-def source_of(tensor: Tensor) -> Any:
+def source_of(tensor: Tensor) -> keras.Operation | None:
     """The layer or operation that made a symbolic tensor, which Keras does not tell."""
     return getattr(getattr(tensor, "_keras_history", None), "operation", None)
 
 
-def layers_behind(tensor: Tensor, since: tuple[type, ...] = ()) -> list[Any] | None:
+def layers_behind(tensor: Tensor, since: tuple[type, ...] = ()) -> list[keras.layers.Layer] | None:
     """Every layer that a symbolic tensor has passed through; None if it has no history.
 
     The search does not go on beyond a layer of a kind in `since`.
@@ -54,17 +55,26 @@ def keep_recurrent_mask(tensor: Tensor) -> None:
         source.supports_masking = True
 
 
-def check_input(layer: Any, inputs: Tensor) -> None:
+def attach(tensor: Tensor, name: str, value: Tensor) -> None:
+    """Have a value travel with a tensor, as Keras does a mask. JAX's tracers take no attribute."""
+    tensor_attributes.set_tensor_attr(tensor, name, value)
+
+
+def attached(tensor: Tensor, name: str) -> Tensor:
+    return tensor_attributes.get_tensor_attr(tensor, name)
+
+
+def check_input(layer: keras.layers.Layer, inputs: Tensor) -> None:
     """Hold `inputs` against the layer's `input_spec`, which Keras does only in a call."""
     layer._assert_input_compatibility(inputs)
 
 
-def outermost_layer() -> Any:
+def outermost_layer() -> keras.layers.Layer | None:
     """The layer or model whose call is the outermost one in progress. Keras has no hook for it."""
     return getattr(global_state.get_global_attribute("current_call_ctx"), "entry_layer", None)
 
 
-def outermost_owner() -> Any:
+def outermost_owner() -> keras.layers.Layer | None:
     """As `outermost_layer`, but also while Keras builds a subclassed model by a trial call."""
     scopes = global_state.get_global_attribute("name_scope_stack") or []
     return next((s.caller for s in scopes if isinstance(s.caller, keras.layers.Layer)), None)
@@ -75,26 +85,41 @@ def is_saving_legacy_h5() -> bool:
     return bool(global_state.get_global_attribute("use_legacy_config"))
 
 
-def is_validating(evaluate_arguments: Mapping[str, Any]) -> bool:
+def is_validating(evaluate_arguments: Mapping[str, object]) -> bool:
     """Whether `fit` made this call to `evaluate`, which then ignores the data that it is given."""
     return bool(evaluate_arguments.get("_use_cached_eval_dataset"))
 
 
-def set_direction(metric: Any, *, like: Any = None) -> None:
+def set_direction(metric: keras.Metric, *, like: keras.Metric | None = None) -> None:
     """Tell callbacks in mode="auto" that higher is better, or that it is as for `like`."""
     if like is None or hasattr(like, "_direction"):
         metric._direction = getattr(like, "_direction", "up")
 
 
-def auto_jit(model: Any) -> bool:
+def auto_jit(model: keras.Model) -> bool:
     """What `jit_compile="auto"` comes to on this backend and device."""
     return bool(model._resolve_auto_jit_compile())
 
 
-def store_jit_as_auto(model: Any) -> None:
+def store_jit_as_auto(model: keras.Model) -> None:
     """Keras stores what "auto" came to, which can be very slow on another backend or device."""
     if model.jit_compile == auto_jit(model):
         model._compile_config.config["jit_compile"] = "auto"
+
+
+def before_weights_change(model: keras.Model, action: Callable[[], None]) -> None:
+    """Keras has no hook for this, so the methods of this one object are wrapped."""
+
+    def wrapped(method: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(method)
+        def changing_weights(*args: object, **kwargs: object) -> object:
+            action()
+            return method(*args, **kwargs)
+
+        return changing_weights
+
+    for name in ("fit", "train_on_batch", "set_weights", "load_weights"):
+        setattr(model, name, wrapped(getattr(model, name)))
 
 
 def in_xla() -> bool:
@@ -118,24 +143,25 @@ def is_saving_model() -> bool:
     return bool(save_context.in_save_context())
 
 
-def in_keras_step() -> bool:
-    """Whether the graph being traced is that of `fit`, `evaluate` or `predict`, or within it."""
+def in_replica_step() -> bool:
+    """Whether this call is within `Strategy.run`, through which Keras takes each of its steps.
+
+    Outside it, TensorFlow hands out a stand-in for the context, which only its class gives away.
+    """
     import tensorflow as tf
+    from tensorflow.python.distribute.distribute_lib import _DefaultReplicaContext
 
-    graph = tf.compat.v1.get_default_graph()
-    while graph is not None and "_step_on_data" not in getattr(graph, "name", ""):
-        graph = getattr(graph, "outer_graph", None)
-    return graph is not None
+    return not isinstance(tf.distribute.get_replica_context(), _DefaultReplicaContext | None)
 
 
-def unrecorded() -> Any:
+def unrecorded() -> contextlib.AbstractContextManager[None]:
     """A context that no gradient tape sees. In public, one can pause only a tape of one's own."""
     from tensorflow.python.eager import record
 
     return record.stop_recording()
 
 
-def start_from_one_share(model: Any) -> None:
+def start_from_one_share(model: keras.Model) -> None:
     """Keras learns a batch's shapes from the mean of the replicas' shares, which may be unequal."""
 
     def build(iterator: Any = None, data_batch: Any = None) -> None:
@@ -166,10 +192,12 @@ class Optimizer(keras.optimizers.Optimizer):
         """What `update_step` gets as its rate. It is worked out once for all variables."""
         raise NotImplementedError
 
-    def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Tensor) -> None:
+    def _backend_update_step(
+        self, grads: list[Tensor], variables: list[keras.Variable], learning_rate: Tensor
+    ) -> None:
         super()._backend_update_step(grads, variables, self._step_size(learning_rate))
 
-    def _position(self, variable: Any) -> int:
+    def _position(self, variable: keras.Variable) -> int:
         return int(self._get_variable_index(variable))
 
 

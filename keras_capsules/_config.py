@@ -12,7 +12,7 @@ _LAYER_KEYWORDS = ("activity_regularizer", "autocast", "dtype", "name", "trainab
 _OLD_LAYER_KEYWORDS = ("input_dim", "input_shape")  # Keras warns of these itself
 
 
-def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def named_parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
     return {
         name: parameter
         for name, parameter in inspect.signature(function).parameters.items()
@@ -21,7 +21,7 @@ def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Paramete
     }
 
 
-def takes_any_keyword(function: Callable[..., Any]) -> bool:
+def takes_any_keyword(function: Callable[..., object]) -> bool:
     return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
 
 
@@ -29,7 +29,7 @@ def is_flag(parameter: inspect.Parameter) -> bool:
     return isinstance(parameter.default, bool) or parameter.annotation in (bool, bool | None)
 
 
-def is_ours(thing: Any) -> bool:
+def is_ours(thing: object) -> bool:
     return str(getattr(thing, "__module__", "")).startswith("keras_capsules.")
 
 
@@ -56,13 +56,13 @@ def refuse_unknown(cls: type, given: Iterable[str], known: Iterable[str]) -> Non
         raise ValueError(f"{cls.__name__} has no argument `{unknown[0]}`.{hint}")
 
 
-def check_layer_keywords(cls: type, kwargs: Mapping[str, Any]) -> None:
+def check_layer_keywords(cls: type, kwargs: Mapping[str, object]) -> None:
     """Refuse what is left over for `keras.layers.Layer`, and unknown to it."""
     unknown = set(kwargs) - set(_OLD_LAYER_KEYWORDS)
     refuse_unknown(cls, unknown, [*constructor_arguments(cls, ours_only=False), *_LAYER_KEYWORDS])
 
 
-def stored(value: Any) -> Any:
+def stored(value: object) -> Any:
     """`value` in a form that JSON takes. Keras's objects become their configs."""
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
@@ -72,7 +72,7 @@ def stored(value: Any) -> Any:
     return keras.saving.serialize_keras_object(value)
 
 
-def restored(value: Any, custom_objects: Any = None) -> Any:
+def restored(value: object, custom_objects: Mapping[str, object] | None = None) -> Any:
     """The object that `stored` made a config of, or `value` itself."""
     if isinstance(value, dict | list | tuple):
         return keras.saving.deserialize_keras_object(value, custom_objects)

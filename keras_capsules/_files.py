@@ -12,7 +12,7 @@ import shutil
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -59,7 +59,7 @@ def unless_held(path: Path, remedy: str) -> Iterator[None]:
         )
 
 
-def printable(text: Any) -> str:
+def printable(text: object) -> str:
     """With escapes for the bytes of a file name that is not UTF-8."""
     return str(text).encode(errors="backslashreplace").decode()
 
@@ -77,7 +77,7 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(printable(text), encoding="utf-8", newline="")
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: Mapping[str, object]) -> None:
     write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
 
 
@@ -94,7 +94,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def csv_line(cells: Iterable[Any]) -> str:
+def csv_line(cells: Iterable[object]) -> str:
     """One CSV row. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     line = io.StringIO()
     csv.writer(line).writerow(
@@ -104,9 +104,12 @@ def csv_line(cells: Iterable[Any]) -> str:
     return line.getvalue().removesuffix("\r\n") + "\n"
 
 
-def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    lines: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in rows)]
+    lines: list[Sequence[object]] = [
+        columns,
+        *([row.get(name) for name in columns] for row in rows),
+    ]
     write_text(path, "".join(map(csv_line, lines)))
 
 

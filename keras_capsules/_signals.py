@@ -4,7 +4,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import FrameType
 
 STOPPING = (signal.SIGINT, signal.SIGTERM)
 
@@ -13,7 +13,7 @@ STOPPING = (signal.SIGINT, signal.SIGTERM)
 def handled(numbers: tuple[int, ...], action: Callable[[], None]) -> Iterator[None]:
     """Call `action` on these signals. Only the main thread gets any."""
 
-    def handler(number: int, frame: Any) -> None:
+    def handler(number: int, frame: FrameType | None) -> None:
         action()
 
     with contextlib.ExitStack() as undo:

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_capsules import _checks, _labels
+from keras_capsules import _checks
 from keras_capsules._backend import Tensor, register
+from keras_capsules.task import is_sparse, to_targets
 
 __all__ = ["CrossEntropyLoss", "MarginLoss", "SpreadLoss"]
 
@@ -46,7 +47,7 @@ class MarginLoss(keras.losses.Loss):
         self.absent_weight = _checks.number("absent_weight", absent_weight)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        targets = _labels.to_targets(y_true, y_pred.shape, self.dtype)
+        targets = to_targets(y_true, y_pred.shape, self.dtype)
         present = ops.square(ops.relu(self.positive_margin - y_pred))
         absent = ops.square(ops.relu(y_pred - self.negative_margin))
         return ops.sum(targets * present + self.absent_weight * (1 - targets) * absent, axis=-1)
@@ -77,8 +78,8 @@ class SpreadLoss(keras.losses.Loss):
         self.margin = _checks.number("margin", margin, high=1)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        targets = _labels.to_targets(y_true, y_pred.shape, self.dtype)
-        if _labels.is_sparse(y_true, y_pred.shape):  # one present class: no need for all pairs
+        targets = to_targets(y_true, y_pred.shape, self.dtype)
+        if is_sparse(y_true, y_pred.shape):  # one present class: no need for all pairs
             gaps = ops.sum(targets * y_pred, axis=-1, keepdims=True) - y_pred
             return ops.sum((1 - targets) * ops.square(ops.relu(self.margin - gaps)), axis=-1)
         gaps = ops.expand_dims(y_pred, -1) - ops.expand_dims(y_pred, -2)
@@ -114,7 +115,7 @@ class CrossEntropyLoss(keras.losses.Loss):
         self.from_logits = _checks.flag("from_logits", from_logits)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        targets = _labels.to_targets(y_true, y_pred.shape, self.dtype)
+        targets = to_targets(y_true, y_pred.shape, self.dtype)
         # Keras's own functions would look behind scores that come from a sigmoid.
         if self.from_logits and self.multi_label:
             return ops.sum(ops.softplus(y_pred) - targets * y_pred, axis=-1)

@@ -5,8 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_capsules import _checks, _compat, _labels
+from keras_capsules import _checks, _compat
 from keras_capsules._backend import Tensor, register
+from keras_capsules.task import to_targets
 
 __all__ = ["CapsuleAccuracy"]
 
@@ -28,7 +29,7 @@ class CapsuleAccuracy(keras.metrics.Mean):
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
         y_pred = ops.convert_to_tensor(y_pred)
-        targets = _labels.to_targets(y_true, y_pred.shape)
+        targets = to_targets(y_true, y_pred.shape)
         if self.multi_label:
             right = ops.all(ops.equal(y_pred > 0.5, targets > 0.5), axis=-1)
         else:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+import keras
 from keras import ops
 
 from keras_capsules import _compat
@@ -33,7 +34,12 @@ class ScheduledAdam(_compat.Optimizer):
         learning_rate: The peak rate.
     """
 
-    def __init__(self, *, learning_rate: Any = 1e-3, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        learning_rate: float | keras.optimizers.schedules.LearningRateSchedule = 1e-3,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
         self.run = self.add_variable((2,), name="run", aggregation="only_first_replica")
         self.pace: int | None = None
@@ -56,7 +62,9 @@ class ScheduledAdam(_compat.Optimizer):
         return {**super().get_config(), **({"pace": self.pace} if self.pace else {})}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, object] | None = None
+    ) -> Self:
         arguments = {name: value for name, value in config.items() if name != "pace"}
         optimizer = super().from_config(arguments, custom_objects)
         optimizer.pace = config.get("pace")
@@ -72,7 +80,7 @@ class ScheduledAdam(_compat.Optimizer):
         decay = _FINAL_SHARE + (1 - _FINAL_SHARE) * (1 + ops.cos(math.pi * progress)) / 2
         return ops.minimum((step + 1) / warm_up, 1.0) * ops.where(total > 0, decay, 1.0)
 
-    def build(self, variables: list[Any]) -> None:
+    def build(self, variables: list[keras.Variable]) -> None:
         if not self.built:
             super().build(variables)
             self._momentums, self._velocities = self.add_optimizer_variables(
@@ -86,7 +94,9 @@ class ScheduledAdam(_compat.Optimizer):
         step = ops.cast(self.iterations + 1, "float32")
         return ops.sqrt(1 - ops.power(_BETA_2, step)) / (1 - ops.power(_BETA_1, step))
 
-    def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
+    def update_step(
+        self, gradient: Tensor, variable: keras.Variable, learning_rate: Tensor
+    ) -> None:
         index = self._position(variable)
         momentum, velocity = self._momentums[index], self._velocities[index]
         rate = ops.cast(learning_rate, variable.dtype)
@@ -130,7 +140,7 @@ class ScheduledMuon(ScheduledAdam):
     def has_selection(self) -> bool:
         return self.selected is not None or self._chosen is not None
 
-    def select(self, kernels: Iterable[Any]) -> None:
+    def select(self, kernels: Iterable[keras.Variable]) -> None:
         """Before the first step, name the kernels that Muon trains.
 
         Args:
@@ -138,7 +148,7 @@ class ScheduledMuon(ScheduledAdam):
         """
         self._chosen = frozenset(map(id, kernels))
 
-    def build(self, variables: list[Any]) -> None:
+    def build(self, variables: list[keras.Variable]) -> None:
         if self.built:
             return
         if self._chosen is not None:
@@ -150,7 +160,9 @@ class ScheduledMuon(ScheduledAdam):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "selected": self.selected}
 
-    def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
+    def update_step(
+        self, gradient: Tensor, variable: keras.Variable, learning_rate: Tensor
+    ) -> None:
         index = self._position(variable)
         if index not in (self.selected or ()):
             super().update_step(gradient, variable, learning_rate)

@@ -5,6 +5,7 @@ rewrites one.
 """
 
 import contextlib
+import importlib
 import json
 import os
 import shutil
@@ -123,6 +124,19 @@ def misread_run(folder: Path) -> None:
     shutil.rmtree(folder / "saved_model")
 
 
+def model_defaults(path: Path) -> None:
+    """Each named model's default arguments and rate, which release 0.2 did not store in a run."""
+    registry = importlib.import_module("keras_capsules.models._registry")
+    found: dict[str, dict[str, Any]] = {name: {} for name in registry.model_names()}
+    for name, cases in found.items():
+        for kind, shape in {"signal": (9, 1), "image": (9, 9, 1), "volume": (9, 9, 9, 1)}.items():
+            for backbone in (False, True):
+                usual = registry.named_model(name).for_shape(shape, backbone=backbone).recipe
+                rate = {key: usual[key] for key in usual.keys() & {"learning_rate"}}
+                cases[kind + " with a backbone" * backbone] = {**usual["arguments"], **rate}
+    path.write_text(json.dumps(found) + "\n")
+
+
 def finished_run(folder: Path, recipe: training.Recipe) -> None:
     training.train(load(folder.with_name("wide.npz")), folder, recipe=recipe)
     for export in list(folder.rglob("saved_model")):
@@ -156,6 +170,7 @@ def parts_of_0_2(folder: Path) -> dict[str, Any]:
         "search": lambda path: search(path, folder / "wide.npz", release.recipe("search")),
         "stopped-run": lambda path: stopped_run(path, release.recipe("stopped-run")),
         "study": lambda path: finished_run(path, release.recipe("study")),
+        "defaults.json": model_defaults,
         "readings.json": readings,
     }
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from keras_capsules.models import Build
+
 
 def import_file(file: Path) -> ModuleType:
     """Run a Python file once, as `import` would from its folder."""
@@ -30,7 +32,7 @@ def import_file(file: Path) -> ModuleType:
     return module
 
 
-def builder_in(file: Path, name: str) -> Any:
+def builder_in(file: Path, name: str) -> Build:
     module = import_file(file)
     if not callable(build := getattr(module, name, None)):
         own = [

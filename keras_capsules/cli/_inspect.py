@@ -6,11 +6,11 @@ from argparse import Namespace
 from keras_capsules import data
 from keras_capsules._files import printable
 from keras_capsules.cli import _pictures
-from keras_capsules.cli._fitting import given
+from keras_capsules.cli._options import given
 
 
 def inspect(args: Namespace) -> None:
-    from keras_capsules.plotting._sheet import contact_sheet
+    from keras_capsules.plotting import contact_sheet
 
     output = _pictures.target(args, "contact-sheet")
 

@@ -3,9 +3,12 @@
 import warnings
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from keras_capsules._files import printable, staged, unused_paths
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def target(args: Namespace, usual: str) -> Path:
@@ -20,7 +23,7 @@ def target(args: Namespace, usual: str) -> Path:
     return output
 
 
-def write(figure: Any, output: Path) -> None:
+def write(figure: "Figure", output: Path) -> None:
     with staged(output) as draft, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(draft, format="png", dpi=110)

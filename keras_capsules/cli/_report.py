@@ -2,24 +2,36 @@
 
 import csv
 from argparse import Namespace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import keras
 
 from keras_capsules import data
 from keras_capsules._files import read_json, write_text
-from keras_capsules.cli import _stored
-from keras_capsules.cli._fitting import given
-from keras_capsules.evaluation._predictions import Predictions
-from keras_capsules.export import _predictor
-from keras_capsules.models import _compiling, _storage
-from keras_capsules.models._effect import routing_effect
-from keras_capsules.models._registry import named_model
-from keras_capsules.training import _folds, _results
-from keras_capsules.training._recipes import stored_settings
-from keras_capsules.training._run_folder import RunFolder
+from keras_capsules.cli._options import given
+from keras_capsules.evaluation import Predictions
+from keras_capsules.export import predictor_of
+from keras_capsules.models import load_model, model_title, read_model, routing_effect, unwrapped
+from keras_capsules.task import describe, kind_of
+from keras_capsules.training import (
+    OtherReadingError,
+    RunFolder,
+    Settings,
+    finished_run,
+    predictions_of,
+    study_table,
+    unchanged_data,
+)
+
+if TYPE_CHECKING:
+    from keras_capsules.plotting import Section
+
+Page: TypeAlias = tuple[dict[str, str], list["Section"]]
+"""The facts at its top, and its sections."""
 
 
 def report(args: Namespace) -> None:
-    from keras_capsules.plotting._page import page
+    from keras_capsules.plotting import report_page
 
     folder = RunFolder(args.run)
     in_folds = folder.fold(1).plan.is_file()
@@ -34,43 +46,62 @@ def report(args: Namespace) -> None:
     if output.exists() and not args.overwrite:
         raise FileExistsError(f"{output} exists. Choose another --output, or pass --overwrite.")
     facts, sections = _of_folds(folder) if in_folds else _of_run(folder, given(args, data.load))
-    write_text(output, page(args.run.resolve().name, facts, sections))
+    write_text(output, report_page(args.run.resolve().name, facts, sections))
     print(f"Wrote {output}")
 
 
-def _of_run(folder: RunFolder, options: dict[str, Any]) -> tuple[dict[str, str], list[Any]]:
-    from keras_capsules.plotting import _sections
+def _of_run(folder: RunFolder, options: dict[str, Any]) -> Page:
+    from keras_capsules import plotting
 
-    model = _storage.load_keras(folder.path)
-    loaded = _stored.unchanged_data(folder, options, "Name the unchanged data with --data.")
-    settings = stored_settings(read_json(folder.plan)["settings"])
-    history = _history(folder, settings["monitor"])
-    watched = history[f"val_{settings['monitor']}"]
+    model = load_model(folder.path)
+    kind = kind_of(describe(model).image_shape)
+    settings, samples = Settings.stored_in(read_json(folder.plan), kind), f"{kind}s"
+    results = read_json(folder.results) if folder.results.is_file() else None
+    history = _history(folder, settings.monitor)
+    watched = history[f"val_{settings.monitor}"]
     best = max(reversed(range(len(watched))), key=watched.__getitem__)
-
-    samples = f"{loaded.sample_kind}s"
-    scored = validation = Predictions.of(_predictor.from_keras(model), loaded.validation)
-    test, what = "not scored, as the run is unfinished", f"validation {samples}"
-    effect = None
-    if folder.results.is_file():
-        effect = read_json(folder.results).get("routing")
-        test = f"{read_json(folder.results)['test_accuracy']:.2%} on {len(loaded.test):,} {samples}"
-        scored, what = _results.test_predictions(folder, loaded), f"test {samples}"
-    effect = effect or routing_effect(model, loaded.validation.images, loaded.validation.labels)
     facts = {
-        "Model": _storage.title(model),
-        "Data": f"{len(loaded.train):,} training {str(loaded).splitlines()[0]}",
+        "Model": model_title(model),
+        "Data": "",
         "Settings": _settings(settings, folder, model),
-        "Validation accuracy": (
-            f"{history['val_accuracy'][best]:.2%} on {len(loaded.validation):,} {samples}"
-        ),
-        "Test accuracy": test,
+        "Validation accuracy": f"{history['val_accuracy'][best]:.2%}",
+        "Test accuracy": f"{results['test_accuracy']:.2%}"
+        if results
+        else "not scored, as the run is unfinished",
     }
+    try:
+        loaded = unchanged_data(folder, options, "Name the unchanged data with --data.")
+    except OtherReadingError as error:
+        facts["Data"] = f"No samples are shown. {error}"
+        curves = plotting.Section("Learning curves", "", plotting.learning_curves(history))
+        return facts, [*_stored_metrics(folder, settings), curves]
+
+    facts["Data"] = f"{len(loaded.train):,} training {str(loaded).splitlines()[0]}"
+    facts["Validation accuracy"] += f" on {len(loaded.validation):,} {samples}"
+    scored = validation = Predictions.of(predictor_of(model), loaded.validation)
+    what, effect = f"validation {samples}", None
+    if results:
+        facts["Test accuracy"] += f" on {len(loaded.test):,} {samples}"
+        scored, what, effect = (
+            predictions_of(folder, loaded),
+            f"test {samples}",
+            results.get("routing"),
+        )
+    effect = effect or routing_effect(model, loaded.validation.images, loaded.validation.labels)
     return facts, [
-        *_sections.of_metrics(scored, scored.summary(settings["seed"]), what),
-        *_sections.of_routing(effect),
-        *_sections.of_model(model, history, loaded.validation.images, validation),
+        *plotting.metrics_sections(scored, scored.summary(settings.seed), what),
+        *plotting.routing_sections(effect),
+        *plotting.model_sections(model, history, loaded.validation.images, validation),
     ]
+
+
+def _stored_metrics(folder: RunFolder, settings: Settings) -> list["Section"]:
+    from keras_capsules import plotting
+
+    if not folder.predictions.is_file():
+        return []
+    found = Predictions.load(folder.predictions)
+    return [*plotting.metrics_sections(found, found.summary(settings.seed), "test samples")]
 
 
 def _history(folder: RunFolder, monitor: str) -> dict[str, list[float]]:
@@ -88,51 +119,45 @@ def _history(folder: RunFolder, monitor: str) -> dict[str, list[float]]:
     return dict(table.to_dict("list"))
 
 
-def _of_folds(folder: RunFolder) -> tuple[dict[str, str], list[Any]]:
-    from keras_capsules.plotting import _sections
+def _of_folds(folder: RunFolder) -> Page:
+    from keras_capsules.plotting import (
+        confusion_sections,
+        metrics_sections,
+    )
 
-    results, found = _stored.finished(folder)
-    model, count = _storage.load_keras(folder.fold(1).path), len(results["folds"])
+    results, found = finished_run(folder)
+    model, count = load_model(folder.fold(1).path), len(results["folds"])
+    settings = Settings.stored_in(results, kind_of(describe(model).image_shape))
     facts = {
-        "Model": _storage.title(model),
+        "Model": model_title(model),
         "Data": f"{len(found.labels):,} samples in {count} folds",
-        "Settings": _settings(stored_settings(results["settings"]), folder.fold(1), model),
+        "Settings": _settings(settings, folder.fold(1), model),
         "Test accuracy": f"{results['test_accuracy']:.2%}, the mean of the folds",
     }
     facts["Folds"] = "Each fold's own folder can be reported too, with its curves and its mistakes."
     summary = found.summary(results["seed"])
     return facts, [
-        *_sections.of_metrics(found, summary, "out-of-fold samples", _folds.rows(results, summary)),
-        *_sections.of_confusion(found, "out-of-fold samples"),
+        *metrics_sections(found, summary, "out-of-fold samples", study_table(results, summary)),
+        *confusion_sections(found, "out-of-fold samples"),
     ]
 
 
-def _settings(stored: dict[str, Any], folder: RunFolder, model: Any) -> str:
+def _settings(settings: Settings, folder: RunFolder, model: keras.Model) -> str:
     """With the stem and the learning rate, also where the run left them to the model."""
-    settings = {k: v for k, v in stored.items() if k not in ("model", "defaults") and v is not None}
-    if not settings.get("timed"):
-        settings.pop("timed", None)
-    usual: Any = {}
-    if entry := named_model(stored["model"]):
-        entry = entry.as_of(stored["defaults"])
-        usual = entry.for_shape(
-            model.input_shape[1:], backbone="backbone" in settings, timed=stored["timed"]
-        ).recipe
-    settings |= {**usual.get("arguments", {}), **settings.pop("arguments")}
-    if "backbone" in settings:
-        settings["stem"] = settings.pop("backbone")
-    elif isinstance(stem := getattr(model, "stem", None), str):
-        settings["stem"] = stem
-    if "learning_rate" not in settings:
-        settings["learning_rate"] = _first_rate(stored, usual, folder, model)
-    return ", ".join(f"{k}={v}" for k, v in settings.items())
+    hidden = ("model", "arguments", "model_defaults", "sample_kind", "backbone")
+    shown = {k: v for k, v in settings.as_json().items() if k not in hidden and v is not None}
+    if not settings.timed:
+        del shown["timed"]
+    shown |= settings.model_arguments
+    if isinstance(stem := settings.backbone or getattr(model, "stem", None), str):
+        shown["stem"] = stem
+    shown["learning_rate"] = settings.peak_rate or _own_rate(settings, folder, model)
+    return ", ".join(f"{k}={v}" for k, v in shown.items())
 
 
-def _first_rate(stored: dict[str, Any], usual: Any, folder: RunFolder, model: Any) -> str:
+def _own_rate(settings: Settings, folder: RunFolder, model: keras.Model) -> str:
     """Fine-tuning has replaced the first optimiser, whose rate was then the model's default."""
-    if stored["backbone"]:
-        rate = usual.get("learning_rate") or getattr(model, "default_learning_rate", "default")
-        return str(rate)
-    optimizer = _compiling.unwrapped(_storage.load_model(folder.model, compile=True).optimizer)
-    rate = optimizer.get_config()["learning_rate"]
+    if settings.backbone:
+        return str(getattr(model, "default_learning_rate", "default"))
+    rate = unwrapped(read_model(folder.model, compile=True).optimizer).get_config()["learning_rate"]
     return rate["class_name"] if isinstance(rate, dict) else f"{rate:.6g}"

@@ -8,7 +8,7 @@ one.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -180,7 +180,9 @@ def _chain(changes: tuple[Callable[..., Tensor], ...]) -> Callable[..., Tensor]:
     return compiled(apply)
 
 
-def augmented(samples: np.ndarray, names: Sequence[str], rng: Rng, sideways: bool = False) -> Any:
+def augmented(
+    samples: np.ndarray, names: Sequence[str], rng: Rng, sideways: bool = False
+) -> Tensor:
     """The samples after each change in turn, as a tensor of the backend's if there is a change.
 
     With `sideways`, the first side and not the last runs from left to right.

@@ -3,10 +3,10 @@
 import collections
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from keras_capsules.data._contract import Contents
 from keras_capsules.data._names import class_name, listing, sorted_names
@@ -36,7 +36,7 @@ def numbered(contents: Contents, origin: str) -> Contents:
     return dataclasses.replace(contents, parts=parts, class_names=names)
 
 
-def _checked(labels: Any, where: str) -> np.ndarray:
+def _checked(labels: ArrayLike, where: str) -> np.ndarray:
     y = np.asarray(labels)
     y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
     if y.ndim > 2 or (y.ndim == 2 and not np.isin(y, (0, 1)).all()):
@@ -49,7 +49,7 @@ def _checked(labels: Any, where: str) -> np.ndarray:
     return y
 
 
-def _from_lists(labels: Mapping[str, Sequence[Sequence[Any]]]) -> Numbered:
+def _from_lists(labels: Mapping[str, Sequence[Sequence[Hashable]]]) -> Numbered:
     rows = [row for part in labels.values() for row in part]
     spelled = {label: class_name(label) for label in {label for row in rows for label in row}}
     names = sorted_names(spelled.values())

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_capsules._samples import kind_of, spelled
 from keras_capsules.data import _images, _kinds, _sample_files, _store, _values
 from keras_capsules.data._contract import Contents, Part
 from keras_capsules.data._dividing import Selection
 from keras_capsules.data._images import Encoded, UnreadableImageError
 from keras_capsules.data._names import option
 from keras_capsules.data._split import Split
+from keras_capsules.task import Samples, kind_of, spelled
 
 _LARGEST_INFERRED_SIDE = {"signal": math.inf, "image": 128, "volume": 64}
 _MOST_LISTED = 200
@@ -143,7 +143,9 @@ def _needs_raw(deep: list[tuple[Encoded, _sample_files.Header]], shallow: int) -
     return True
 
 
-def fitted_rows(array: Any, indices: np.ndarray, form: Form, origin: str, stretch: bool) -> Any:
+def fitted_rows(
+    array: Samples, indices: np.ndarray, form: Form, origin: str, stretch: bool
+) -> Samples:
     """Rows of an array in this form. `stretch` lets signals change their length."""
     kind, stored = kind_of(form.shape), array.shape[1:]
     span = _values.span_of(array, origin)

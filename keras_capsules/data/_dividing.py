@@ -3,13 +3,15 @@
 import hashlib
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from keras_capsules.data._contract import Part
 from keras_capsules.data._names import option
+from keras_capsules.data._split import Split
 from keras_capsules.data._store import blocks
+from keras_capsules.task import Samples
 
 Selection: TypeAlias = Mapping[str, tuple[Part, np.ndarray]]
 """For each split, the part it comes from and its ascending indices there."""
@@ -45,7 +47,9 @@ def select(
     return selection
 
 
-def folds(labels: np.ndarray, groups: Any, count: int, seed: int) -> list[tuple[Any, Any]]:
+def folds(
+    labels: np.ndarray, groups: np.ndarray | None, count: int, seed: int
+) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each fold, the other rows and its own. They are stratified, and keep groups whole."""
     from sklearn import model_selection
 
@@ -112,7 +116,7 @@ def _whole_groups(
     return {name: taken[group_of] for name, taken in chosen.items()}
 
 
-def warn_of_leaks(splits: Mapping[str, Any]) -> None:
+def warn_of_leaks(splits: Mapping[str, Split]) -> None:
     train, validation, test = splits["train"], splits["validation"], splits["test"]
     seen = {*_digests(train.images), *_digests(validation.images)}
     if count := sum(digest in seen for digest in _digests(test.images)):
@@ -123,7 +127,9 @@ def warn_of_leaks(splits: Mapping[str, Any]) -> None:
         )
     if train.groups is None:
         return
-    a, b, c = (set(split.groups.tolist()) for split in (train, validation, test))
+    a, b, c = (
+        set(() if x.groups is None else x.groups.tolist()) for x in (train, validation, test)
+    )
     if shared := (a & b) | (a & c) | (b & c):
         warnings.warn(
             f"The data's own splits put {len(shared)} group(s), such as {min(shared)!r}, in more "
@@ -133,5 +139,5 @@ def warn_of_leaks(splits: Mapping[str, Any]) -> None:
         )
 
 
-def _digests(samples: Any) -> Iterator[bytes]:
+def _digests(samples: Samples) -> Iterator[bytes]:
     return (hashlib.sha1(row.tobytes()).digest() for block in blocks(samples) for row in block)

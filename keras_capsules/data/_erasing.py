@@ -12,11 +12,11 @@ from collections.abc import Sequence
 import numpy as np
 from keras import ops
 
-from keras_capsules._samples import kind_of
 from keras_capsules.data._augment import augmented
 from keras_capsules.data._split import Split
 from keras_capsules.data._store import blocks
 from keras_capsules.data._values import resized
+from keras_capsules.task import kind_of
 
 _SAMPLES, _DRAWS = 400, 24
 _LARGEST_SIDE = {"signal": 512, "image": 32, "volume": 16}

@@ -1,14 +1,21 @@
 """Batches from Python, as a `tf.data` dataset."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from __future__ import annotations
 
-from keras_capsules._backend import dataset_options
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from keras_capsules._backend import Shape, Tensor, dataset_options
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 
 def as_dataset(
-    batches: Callable[[], Iterator[Any]], parts: Sequence[tuple[Any, str]], count: int | None
-) -> Any:
+    batches: Callable[[], Iterator[Sequence[Tensor]]],
+    parts: Sequence[tuple[Shape, str]],
+    count: int | None,
+) -> tf.data.Dataset:
     """`parts` gives the shape and the type of each part of a batch. None counts without end."""
     import tensorflow as tf
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 from keras_capsules._files import PathLike
 from keras_capsules.data import _values
@@ -17,16 +17,6 @@ from keras_capsules.data import _values
 MAX_PIXELS = 80_000_000
 
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "JPEG2000", "AVIF")
-_ORIENTATION = 0x0112
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, struct.error)
 
 Encoded: TypeAlias = PathLike | bytes
@@ -60,13 +50,12 @@ def _opened(file: Encoded) -> Iterator[Image.Image]:
         raise UnreadableImageError(file, getattr(error, "strerror", None) or str(error)) from None
 
 
-def _orientation(image: Image.Image) -> int:
+def _lies_on_its_side(image: Image.Image) -> bool:
     """A damaged EXIF block says nothing."""
     try:
-        value = image.getexif().get(_ORIENTATION)
+        return image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     except _DAMAGE:
-        return 1
-    return value if isinstance(value, int) else 1
+        return False
 
 
 def _is_deep(image: Image.Image) -> bool:
@@ -78,7 +67,7 @@ def header(file: Encoded) -> tuple[tuple[int, int, int], bool]:
     with _opened(file) as image:
         width, height = image.size
         # Pillow turns TIFF sizes itself, and would decode a PNG to look for more metadata.
-        if image.format != "TIFF" and "exif" in image.info and _orientation(image) in (5, 6, 7, 8):
+        if image.format != "TIFF" and "exif" in image.info and _lies_on_its_side(image):
             width, height = height, width
         grey = Image.getmodebase(image.mode) == "L"
         if image.mode == "P":
@@ -92,10 +81,11 @@ def decode(file: Encoded, shape: Sequence[int], raw: bool) -> np.ndarray:
         raise UnreadableImageError(
             file, f"an image of 1 or 3 channels, but samples of {tuple(shape)} are needed"
         )
-    with _opened(file) as opened:
-        opened.load()  # this turns a TIFF, and removes its tag
-        turn = _UPRIGHT.get(_orientation(opened))
-        image = opened if turn is None else opened.transpose(turn)
+    with _opened(file) as image:
+        image.load()  # damaged pixels must raise here, where they are not taken for damaged EXIF
+        # Pillow turns the image first, and may then fail to write a damaged EXIF block anew.
+        with contextlib.suppress(*_DAMAGE, AttributeError):
+            ImageOps.exif_transpose(image, in_place=True)
         if raw and _is_deep(image):
             values = np.asarray(image, "float32")[..., None]
             _values.span_of(values, "it")

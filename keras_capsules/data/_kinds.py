@@ -4,9 +4,9 @@ import math
 import warnings
 from collections.abc import Sequence
 
-from keras_capsules._samples import AXES, rank_of, spelled
 from keras_capsules.data._names import option
 from keras_capsules.data._values import Span
+from keras_capsules.task import AXES, rank_of, spelled
 
 _COLOURS = 4
 _MOST_BANDS = 16

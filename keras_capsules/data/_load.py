@@ -11,13 +11,13 @@ import numpy as np
 
 from keras_capsules import _checks
 from keras_capsules._files import PathLike
-from keras_capsules._samples import AXES, kind_of, spelled
 from keras_capsules.data import _classes, _decoding, _dividing, layouts
 from keras_capsules.data._contract import Contents, Options
 from keras_capsules.data._decoding import Form
 from keras_capsules.data._names import listing, option
 from keras_capsules.data._split import ImageData, Split
 from keras_capsules.data.layouts._smallnorb import VIEWPOINTS
+from keras_capsules.task import AXES, kind_of, spelled
 
 _USUAL_FRACTION = 0.1
 _MOST_PLACES = 2**24  # 4,096 by 4,096, or 256 cubed
@@ -100,14 +100,14 @@ def load(
                 f"Samples of {spelled(size)} would take too much memory. The sides of "
                 f"{option('image_size')} may multiply to at most {_MOST_PLACES:,}."
             )
-    reader, contents = layouts.read(name, options_in(arguments))
+    reader, contents = layouts.read(name, _options_in(arguments))
     _warn_of_idle_options(contents, arguments)
-    data = assemble(contents, reader, arguments, as_read=name)
+    data = _assemble(contents, reader, arguments, name)
     _dividing.warn_of_leaks(vars(data))
     return data
 
 
-def options_in(arguments: dict[str, Any]) -> Options:
+def _options_in(arguments: dict[str, Any]) -> Options:
     """Those arguments of `load` that concern a layout, checked."""
     given = {name: arguments.get(name) for name in Options.__dataclass_fields__}
     for name in ("file_column", "label_column", "split_column", "group_column", "label_separator"):
@@ -124,16 +124,11 @@ def options_in(arguments: dict[str, Any]) -> Options:
     return Options(**given)
 
 
-def assemble(
-    contents: Contents,
-    reader: str,
-    arguments: dict[str, Any],
-    *,
-    eight_bits: bool = False,
-    as_read: str | None = None,
+def _assemble(
+    contents: Contents, reader: str, arguments: dict[str, Any], as_read: str | None
 ) -> ImageData:
     """Check, divide and decode what a layout found."""
-    origin, options = arguments["source"] or "The sample", options_in(arguments)
+    origin, options = arguments["source"] or "The sample", _options_in(arguments)
     size, channels, limit = options.image_size, arguments["channels"], arguments["limit"]
     if contents.crop and (size or channels):
         raise ValueError(
@@ -154,7 +149,7 @@ def assemble(
     splits = _decoding.decode(
         contents,
         selection,
-        Form(form.shape, form.raw and not eight_bits),
+        form,
         origin,
         skip_unreadable=arguments["skip_unreadable"],
         stretch=size is not None,
@@ -191,7 +186,7 @@ def load_for_scoring(
     """
     name = arguments["source"]
     hints = {"image_size": form.shape[:-1], "sample_kind": kind_of(form.shape)}
-    contents = layouts.read(name, options_in({**arguments, **hints}))[1]
+    contents = layouts.read(name, _options_in({**arguments, **hints}))[1]
     contents = _classes.numbered(contents, name)
     if wanted not in (None, *contents.parts):
         raise ValueError(

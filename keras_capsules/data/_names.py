@@ -3,9 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-SPLITS = ("train", "validation", "test")
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
@@ -42,7 +40,7 @@ def is_storage(name: str) -> bool:
     return bool(kinds) and kinds[-1] and (all(kinds) or found[-1].isdigit())
 
 
-def class_name(label: Any) -> str:
+def class_name(label: object) -> str:
     """One spelling for each class: 3, 3.0 and "3" are the same, and so are Unicode's forms."""
     text = label.decode() if isinstance(label, bytes) else str(label)
     text = unicodedata.normalize("NFC", text).strip()
@@ -56,7 +54,7 @@ def sorted_names(names: Iterable[str]) -> list[str]:
     return sorted(unique, key=int) if all(re.fullmatch(r"-?\d+", n) for n in unique) else unique
 
 
-def listing(items: Sequence[Any], limit: int = 8) -> str:
+def listing(items: Sequence[object], limit: int = 8) -> str:
     shown = ", ".join(map(repr, items[:limit]))
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
 

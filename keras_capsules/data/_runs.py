@@ -1,22 +1,19 @@
 """What runs and searches need of loaded data, beyond its public attributes."""
 
-import contextlib
 import copy
-import inspect
-import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_capsules._samples import few_dozen
-from keras_capsules.data import _erasing, _release_0_1, _sample_files
+from keras_capsules._backend import Tensor
+from keras_capsules.data import _erasing
 from keras_capsules.data._augment import USUAL
 from keras_capsules.data._folds import fold_of
-from keras_capsules.data._load import assemble, load
+from keras_capsules.data._load import load
 from keras_capsules.data._split import ImageData, Split, is_sideways
 from keras_capsules.data._store import blocks, store
+from keras_capsules.task import few_dozen
 
 _SMALLEST_PHOTO = 96
 _AT_ONCE = 32
@@ -53,7 +50,7 @@ def looks_like_photos(data: ImageData) -> bool:
 
 
 def transformed(
-    data: ImageData, function: Callable[[Any], Any], shape: tuple[int, ...]
+    data: ImageData, function: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...]
 ) -> ImageData:
     """With `function` of the training and validation samples, as float32, in their place."""
     result = copy.copy(data)
@@ -92,51 +89,13 @@ def fingerprint(data: ImageData) -> str:
     return data._fingerprint
 
 
-def reload(arguments: dict[str, Any], stored: str | None) -> ImageData:
-    """`load`, for a run or a search that has `stored` a fingerprint."""
-    if "fold" in arguments:
-        whole = {name: value for name, value in arguments.items() if name != "fold"}
-        return fold_of(load(**whole), *arguments["fold"])
-    try:
-        data = load(**arguments)
-    except ValueError:
-        if stored and (earlier := _as_release_0_1_read(arguments, stored)):
-            return earlier
-        raise
-    return as_stored(data, stored)
-
-
-def as_stored(data: ImageData, stored: str | None) -> ImageData:
-    """`data`, or the same source as release 0.1 read it if that has the `stored` fingerprint."""
-    if stored is None or fingerprint(data) == stored:
-        return data
-    return _as_release_0_1_read(load_arguments(data), stored) or data
-
-
-def _as_release_0_1_read(given: dict[str, Any], stored: str) -> ImageData | None:
-    defaults = {name: p.default for name, p in inspect.signature(load).parameters.items()}
-    arguments = {name: given.get(name, defaults[name]) for name in _release_0_1.ARGUMENTS}
-    if given.keys() - arguments.keys() or arguments["source"] is None:
-        return None
-    for order in (str, str.lower) if sys.platform == "win32" else (str,):
-        token, data = _sample_files.name_order.set(order), None
-        # Those readers check nothing, and fail in any way on what they did not read before.
-        with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
-            data = assemble(_release_0_1.read(arguments), "0.1", arguments, eight_bits=True)
-        _sample_files.name_order.reset(token)
-        if data and fingerprint(data) == stored:
-            warnings.warn(
-                f"{arguments['source']} is read as release 0.1 read it for this run, which differs "
-                "from today's reading. Check that with `keras-capsules inspect`, and start a new "
-                "run to use it.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-            return data
-    return None
+def reload(arguments: dict[str, Any]) -> ImageData:
+    """`load`, for arguments that may also name a fold."""
+    whole = load(**{name: value for name, value in arguments.items() if name != "fold"})
+    return fold_of(whole, *arguments["fold"]) if "fold" in arguments else whole
 
 
 def batches_by_step(
     data: ImageData, size: int, augment: Sequence[str], seed: int, balance: bool
-) -> Callable[[int], tuple[Any, ...]]:
+) -> Callable[[int], tuple[Tensor, ...]]:
     return data.train._by_step(size, augment, seed, balance)

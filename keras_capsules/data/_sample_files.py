@@ -1,16 +1,15 @@
 """Files that hold one sample each: finding them, and the one way in which they are read."""
 
-import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from keras_capsules._files import PathLike
-from keras_capsules._samples import kind_of
 from keras_capsules.data import _images, _scans, _values
 from keras_capsules.data._images import Encoded
+from keras_capsules.task import kind_of
 
 PICTURES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"),
@@ -18,9 +17,6 @@ PICTURES = (
     *(".dcm", ".dicom", ".nii", ".nii.gz"),
 )
 SUFFIXES = (*PICTURES, ".npy")
-
-# What a file's name sorts by. Only a run that release 0.1 stored on Windows needs another.
-name_order = contextvars.ContextVar[Callable[[str], str]]("name_order", default=str)
 
 
 def is_stray(name: str) -> bool:
@@ -31,7 +27,7 @@ def is_stray(name: str) -> bool:
 def in_order(folder: Path) -> list[Path]:
     """A folder's entries by code point. Paths themselves sort without case on Windows."""
     entries = (path for path in folder.iterdir() if not is_stray(path.name))
-    return sorted(entries, key=lambda path: name_order.get()(path.name))
+    return sorted(entries, key=lambda path: path.name)
 
 
 def subfolders(folder: Path) -> list[Path]:

@@ -8,7 +8,8 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,8 @@ MAX_BYTES = 3 * 2**30  # to decode one file
 _WORKING_BYTES = 12  # for each value: three copies in float32, as it is converted and resized
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+T = TypeVar("T")
 
 
 class Scan(NamedTuple):
@@ -69,7 +72,7 @@ def opened(file: Encoded, kind: str | None) -> Iterator[Scan | None]:
 
 
 @contextlib.contextmanager
-def _quietly(source: Any) -> Iterator[Any]:
+def _quietly(source: T) -> Iterator[T]:
     """Without the libraries' remarks on odd metadata."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
@@ -89,7 +92,7 @@ def _asking() -> Iterator[None]:
         raise UnclearKindError(str(error)) from None
 
 
-def _medical(module: str) -> Any:
+def _medical(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -99,7 +102,7 @@ def _medical(module: str) -> Any:
         ) from None
 
 
-def _tiff(stream: Any, kind: str | None, name: str) -> Scan | None:
+def _tiff(stream: BinaryIO, kind: str | None, name: str) -> Scan | None:
     import tifffile
 
     series: Any = tifffile.TiffFile(stream).series[0]
@@ -134,7 +137,7 @@ def _tiff(stream: Any, kind: str | None, name: str) -> Scan | None:
     return Scan(upright, series.dtype != np.uint8, values, series.dtype.itemsize)
 
 
-def _dicom(stream: Any) -> Scan:
+def _dicom(stream: BinaryIO) -> Scan:
     pydicom = _medical("pydicom")
     tags = pydicom.dcmread(stream, stop_before_pixels=True)
     if "Rows" not in tags:

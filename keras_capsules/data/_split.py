@@ -1,24 +1,31 @@
 """Loaded data, and its batches."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from keras import ops
+from numpy.typing import ArrayLike
 
 from keras_capsules import _checks
-from keras_capsules._backend import import_tensorflow, tensorflow
-from keras_capsules._samples import EIGHT_BITS, kind_of, spelled
+from keras_capsules._backend import Tensor, import_tensorflow, tensorflow
 from keras_capsules.data._augment import AUGMENTATIONS, augmented, crop
 from keras_capsules.data._classes import class_counts
 from keras_capsules.data._contract import Contents
 from keras_capsules.data._feeding import as_dataset
 from keras_capsules.data._store import blocks
 from keras_capsules.data._values import span_of
+from keras_capsules.evaluation import aligned_table
+from keras_capsules.task import EIGHT_BITS, Samples, kind_of, spelled
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 
 class Split:
@@ -35,12 +42,12 @@ class Split:
 
     def __init__(
         self,
-        images: Any,
+        images: Samples,
         labels: np.ndarray,
         source: Contents,
-        groups: Any = None,
+        groups: np.ndarray | None = None,
         *,
-        names: Any = None,
+        names: ArrayLike | None = None,
     ) -> None:
         self.images = images
         self.labels = labels
@@ -62,7 +69,7 @@ class Split:
         shuffle: bool = False,
         augment: Sequence[str] = (),
         seed: int = 0,
-    ) -> Any:
+    ) -> tf.data.Dataset:
         """A `tf.data.Dataset` of `(images, labels)` batches, of known length.
 
         Args:
@@ -92,7 +99,7 @@ class Split:
 
     def _by_step(
         self, batch_size: int, augment: Sequence[str], seed: int, balance: bool
-    ) -> Callable[[int], tuple[Any, ...]]:
+    ) -> Callable[[int], tuple[Tensor, ...]]:
         """Full training batches that depend only on the seed and the step, so a run can resume.
 
         An epoch's last batch is filled up from its first images. `balance` adds sample weights
@@ -107,7 +114,7 @@ class Split:
             shuffled = np.random.default_rng([seed, epoch]).permutation(len(self))
             return np.resize(shuffled, (steps, batch_size))
 
-        def at_step(step: int) -> tuple[Any, ...]:
+        def at_step(step: int) -> tuple[Tensor, ...]:
             epoch, place = divmod(step, steps)
             rows, rng = order(epoch)[place], np.random.default_rng([seed, epoch, place + 1])
             batch = self._batch(rows, augment, rng)
@@ -136,7 +143,7 @@ class Split:
 
     def _batch(
         self, indices: np.ndarray, augment: Sequence[str], rng: np.random.Generator
-    ) -> tuple[Any, np.ndarray]:
+    ) -> tuple[Tensor, np.ndarray]:
         images = self.images[indices]
         if images.shape[1:-1] != self._size:
             images = crop(images, self._size, rng)
@@ -201,13 +208,12 @@ class ImageData:
     def __str__(self) -> str:
         splits = (self.train, self.validation, self.test)
         counts = np.stack([class_counts(s.labels, len(self.class_names)) for s in splits], axis=1)
-        rows: list[tuple[Any, ...]] = [
+        rows = [
             ("class", "train", "validation", "test"),
             *((name, *row) for name, row in zip(self.class_names, counts.tolist(), strict=True)),
             (f"{self.sample_kind}s", *map(len, splits)),
         ]
-        width = max(len(row[0]) for row in rows)
         kind = "classes, several for each image" if self.multi_label else "classes"
         title = f"{spelled(self.image_shape)} {self.sample_kind}s, {len(self.class_names)} {kind}"
-        lines = [f"  {name:<{width}} {a:>8} {b:>10} {c:>8}" for name, a, b, c in rows]
-        return "\n".join([title, *lines, *self.notes])
+        table = aligned_table([(f"  {name}", f"{a:>7} {b:>10} {c:>8}") for name, a, b, c in rows])
+        return "\n".join([title, table, *self.notes])

@@ -3,20 +3,23 @@
 import math
 import shutil
 import tempfile
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import numpy as np
+
+from keras_capsules.task import Samples
 
 MEMORY_LIMIT = 2**29  # bytes for one split
 MAPPING_FROM = 2**24  # values: a smaller `.npy` file is simply read
 _BLOCK = 2**21  # values
 
+_Index = int | slice | np.ndarray
 
-def blocks(samples: Any) -> Iterator[np.ndarray]:
+
+def blocks(samples: Samples) -> Iterator[np.ndarray]:
     """All rows, a few at a time."""
     step = max(_BLOCK // math.prod(samples.shape[1:]), 1)
     return (samples[start : start + step] for start in range(0, len(samples), step))
@@ -26,12 +29,12 @@ class _OnDisk:
     """Samples that are read by index, like an array's rows."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: Any) -> np.ndarray:
+    def __getitem__(self, index: _Index | tuple[_Index, ...]) -> np.ndarray:
         index, *within = index if isinstance(index, tuple) else (index,)
         rows = np.asarray(range(len(self))[index] if isinstance(index, slice) else index)
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(int)
@@ -45,31 +48,25 @@ class _OnDisk:
 
 
 class DiskImages(_OnDisk):
-    """In a nameless temporary file."""
+    """In a nameless temporary file, which is read as a `MappedArray` is."""
 
     def __init__(self, rows: Iterable[np.ndarray], shape: tuple[int, ...], dtype: str) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as this object)
         weakref.finalize(self, self._file.close)
-        self._lock = threading.Lock()
         self.dtype = np.dtype(dtype)
-        self._row_bytes = math.prod(shape) * self.dtype.itemsize
         for row in rows:
             try:
                 self._file.write(row.tobytes())
+                self._file.flush()
             except OSError as error:
                 raise OSError(
                     f"The decoded images do not fit in {tempfile.gettempdir()} ({error}). "
                     "Set TMPDIR to a larger disk, or use a smaller image size."
                 ) from None
-        self.shape = (self._file.tell() // self._row_bytes, *shape)
+        self.shape = (self._file.tell() // (math.prod(shape) * self.dtype.itemsize), *shape)
 
     def _read(self, rows: np.ndarray) -> np.ndarray:
-        result = np.empty((len(rows), self._row_bytes), "uint8")
-        with self._lock:
-            for target, row in zip(result, rows.tolist(), strict=True):
-                self._file.seek(row * self._row_bytes)
-                self._file.readinto(target.data)
-        return result.view(self.dtype)
+        return np.asarray(np.memmap(self._file, self.dtype, "r", shape=self.shape)[rows])
 
 
 class MappedArray(_OnDisk):
@@ -78,18 +75,20 @@ class MappedArray(_OnDisk):
     def __init__(self, path: Path) -> None:
         mapped = np.lib.format.open_memmap(path, "r")
         self.shape, self.dtype = mapped.shape, mapped.dtype
-        self._place = path.resolve(), mapped.offset, "F" if np.isfortran(mapped) else "C"
+        self._path, self._offset = path.resolve(), mapped.offset
+        self._order: Literal["C", "F"] = "F" if np.isfortran(mapped) else "C"
 
     def _read(self, rows: np.ndarray) -> np.ndarray:
-        path, offset, order = self._place
-        mapped = np.memmap(path, self.dtype, "r", offset, self.shape, order)  # type: ignore[call-overload]
+        mapped = np.memmap(self._path, self.dtype, "r", self._offset, self.shape, self._order)
         return np.asarray(mapped[rows])
 
 
 class Rows(_OnDisk):
     """Some rows of an array, converted as they are read."""
 
-    def __init__(self, array: Any, rows: np.ndarray, convert: Callable[[Any], np.ndarray]) -> None:
+    def __init__(
+        self, array: Samples, rows: np.ndarray, convert: Callable[[np.ndarray], np.ndarray]
+    ) -> None:
         self._array, self._rows, self._convert = array, rows, convert
         first = convert(array[:1])
         self.shape, self.dtype = (len(rows), *first.shape[1:]), first.dtype
@@ -101,7 +100,7 @@ class Rows(_OnDisk):
 class Joined(_OnDisk):
     """Several arrays, end to end."""
 
-    def __init__(self, arrays: Sequence[Any]) -> None:
+    def __init__(self, arrays: Sequence[Samples]) -> None:
         self._arrays, self._starts = arrays, np.cumsum([0, *map(len, arrays)])
         self.shape, self.dtype = (int(self._starts[-1]), *arrays[0].shape[1:]), arrays[0].dtype
 
@@ -113,7 +112,7 @@ class Joined(_OnDisk):
         return result
 
 
-def in_memory(samples: Any) -> np.ndarray:
+def in_memory(samples: Samples) -> np.ndarray:
     result, start = np.empty(samples.shape, samples.dtype), 0
     for block in blocks(samples):
         result[start : start + len(block)] = block

@@ -1,9 +1,8 @@
 """The samples to classify at a path: files, the rows of a table, or the rows of an array."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from keras_capsules.data._decoding import Form
 from keras_capsules.data._names import listing
 from keras_capsules.data.layouts import _arrays, _value_table
 from keras_capsules.data.layouts.tables import _choosing, _value_rows
+from keras_capsules.task import Samples
 
 
 def files_at(path: Path) -> list[Path]:
@@ -25,7 +25,9 @@ def files_at(path: Path) -> list[Path]:
     raise ValueError(f"{path} holds no {', '.join(_sample_files.SUFFIXES)} file.")
 
 
-def samples_in(file: Path, form: Form, pixel_range: Any) -> Iterator[tuple[str, np.ndarray]]:
+def samples_in(
+    file: Path, form: Form, pixel_range: Sequence[float]
+) -> Iterator[tuple[str, np.ndarray]]:
     """Each sample's name, which for a row ends in its number, and its values."""
     if arrays := _arrays_in(file, form.shape):
         for name, array in arrays.items():
@@ -43,12 +45,12 @@ def samples_in(file: Path, form: Form, pixel_range: Any) -> Iterator[tuple[str, 
     yield str(file), _sample_files.read_image(file, own.shape, raw_values=own.raw)
 
 
-def _form_for(form: Form, pixel_range: Any, deep: bool) -> Form:
+def _form_for(form: Form, pixel_range: Sequence[float], deep: bool) -> Form:
     """A model that was built by hand with a range beyond 8 bits takes deep values as they are."""
     return Form(form.shape, form.raw or (deep and pixel_range[1] > 255))
 
 
-def _arrays_in(file: Path, shape: tuple[int, ...]) -> dict[str, Any]:
+def _arrays_in(file: Path, shape: tuple[int, ...]) -> dict[str, Samples]:
     if file.suffix.lower() == ".npy":
         array = _arrays.npy_array(file)
         bare = len(array.shape) == len(shape) and shape[-1] == 1 and array.shape[-1] > 4

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from keras_capsules.data._store import blocks
+from keras_capsules.task import Samples
 
 _LARGEST = 1e18  # whose square float32 still holds
 _GREY = np.array([[0.299], [0.587], [0.114]], "float32")
@@ -16,7 +16,7 @@ _GREY = np.array([[0.299], [0.587], [0.114]], "float32")
 
 @dataclass(frozen=True)
 class Span:
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     low: float
     high: float
     whole: bool
@@ -45,7 +45,7 @@ class Span:
         return self.is_eight_bit or self.top in (1, 65535)
 
 
-def span_of(samples: Any, name: str) -> Span:
+def span_of(samples: Samples, name: str) -> Span:
     if samples.dtype.kind not in "biuf":
         raise ValueError(f"{name} holds {samples.dtype} values, not numbers. Save it as numbers.")
     low, high, whole = math.inf, -math.inf, True

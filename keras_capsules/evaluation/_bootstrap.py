@@ -12,9 +12,9 @@ samples, that is exactly the interval of Clopper and Pearson.
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from keras_capsules.evaluation import _metrics
@@ -25,9 +25,11 @@ _VALUES_AT_ONCE = 2**22
 _EVEN_STEPS = (np.arange(RESAMPLES) + 0.5) / RESAMPLES
 
 
-def resampled(answers: Answers, groups: Any, seed: int) -> tuple[Table, Table]:
+def resampled(answers: Answers, groups: ArrayLike | None, seed: int) -> tuple[Table, Table]:
     """As `measure`, with a last axis of resamples. Equal seeds and groups draw the same ones."""
-    parts = [weighted(answers, weights) for weights in _weights(len(answers.truth), groups, seed)]
+    parts = [
+        weighted_metrics(answers, weights) for weights in _weights(len(answers.truth), groups, seed)
+    ]
     overall, each = (
         {name: np.concatenate([table[name] for table in tables], axis=-1) for name in tables[0]}
         for tables in zip(*parts, strict=True)
@@ -44,7 +46,7 @@ def interval(value: float, drawn: np.ndarray, units: float, worst: float = 0.0) 
     return [round(float(min(low, value)), 6), round(float(max(high, value)), 6)]
 
 
-def units(answers: Answers, groups: Any) -> tuple[Table, Table]:
+def effective_units(answers: Answers, groups: ArrayLike | None) -> tuple[Table, Table]:
     """How many independent samples or groups each metric of `measure` rests on.
 
     A mean over classes is as easily moved as if each class were as rare as the rarest.
@@ -76,16 +78,16 @@ def units(answers: Answers, groups: Any) -> tuple[Table, Table]:
         "accuracy": everything,
         "balanced_accuracy": of_mean(each["auc"] if answers.multi_label else present, 1),
         **{f"macro_{name}": of_mean(each[name], 1) for name in _metrics.OF_A_CLASS[:4]},
-        **{name: of_mean(each[name], 2) for name in _metrics.RANKING},
+        **{name: of_mean(each[name], 2) for name in _metrics.RANKING_METRICS},
     }
     return overall, each
 
 
-def _unit_of_each(count: int, groups: Any) -> np.ndarray:
+def _unit_of_each(count: int, groups: ArrayLike | None) -> np.ndarray:
     return np.arange(count) if groups is None else np.unique(groups, return_inverse=True)[1]
 
 
-def _weights(count: int, groups: Any, seed: int) -> Iterator[np.ndarray]:
+def _weights(count: int, groups: ArrayLike | None, seed: int) -> Iterator[np.ndarray]:
     """`(samples, resamples)`. The samples of a group share their weight."""
     unit, rng = _unit_of_each(count, groups), np.random.default_rng(seed)
     step = max(_VALUES_AT_ONCE // count, 1)
@@ -93,13 +95,13 @@ def _weights(count: int, groups: Any, seed: int) -> Iterator[np.ndarray]:
         yield rng.exponential(size=(min(step, RESAMPLES - start), unit.max() + 1)).T[unit]
 
 
-def weighted(answers: Answers, weights: np.ndarray) -> tuple[Table, Table]:
+def weighted_metrics(answers: Answers, weights: np.ndarray) -> tuple[Table, Table]:
     truth, said, total = answers.truth, answers.said, weights.sum(axis=0)
     hits, present, claimed = (
         sparse.csr_array(rows.T) @ weights for rows in (truth & said, truth, said)
     )
 
-    def ranked(rows: Any) -> np.ndarray:
+    def ranked(rows: np.ndarray | slice) -> np.ndarray:
         columns, own = zip(truth[rows].T, answers.probabilities[rows].T, strict=True), weights[rows]
         return np.stack([_ranking(t, p, own) for t, p in columns], axis=1)
 
@@ -111,13 +113,15 @@ def weighted(answers: Answers, weights: np.ndarray) -> tuple[Table, Table]:
                 truth.all(axis=0, keepdims=True).T, np.nan, 1 - (claimed - hits) / (total - present)
             ),
             "f1": np.nan_to_num(2 * hits / (present + claimed)),
-            **dict(zip(_metrics.RANKING, answers.mean_over_folds(ranked), strict=True)),
+            **dict(zip(_metrics.RANKING_METRICS, answers.mean_over_folds(ranked), strict=True)),
         }
     accuracy = (truth == said).all(axis=1) @ weights / total
     return _metrics.averaged(each, accuracy, present > 0, claimed > 0, answers.multi_label), each
 
 
-def _ranking(truth: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> tuple[Any, Any]:
+def _ranking(
+    truth: np.ndarray, scores: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """One class's AUC and average precision. Both need only the counts at its members' scores."""
     levels = np.unique(-scores[truth])
     # From the top: even places lie between two levels, and odd ones on a level.

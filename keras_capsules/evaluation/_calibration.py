@@ -1,20 +1,27 @@
 """Fitting the map from scores to probabilities, and measuring how well it holds."""
 
-from typing import Any
+from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
+import keras
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import optimize, special
 
 from keras_capsules.evaluation._labels import as_rows, is_unbalanced
-from keras_capsules.models import _probabilities, _storage
-from keras_capsules.models._task import describe
+from keras_capsules.models import are_logits, score_features, set_calibration
+from keras_capsules.task import describe
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 _BINS = 15
 _LEAST_SLOPE = 0.01  # so that a higher score is always a higher probability
 _USUAL_OFFSET = 2.0  # the deviation of the offsets' normal prior
 
 
-def calibrate(model: Any, images: Any, labels: Any) -> None:
+def calibrate(model: keras.Model, images: ArrayLike | tf.data.Dataset, labels: ArrayLike) -> None:
     """Fit `model.probabilities` on data that the model was not trained on. A run does this itself.
 
     The probabilities hold for data with the class shares of these `labels`.
@@ -26,10 +33,10 @@ def calibrate(model: Any, images: Any, labels: Any) -> None:
         labels: Class numbers, or one-hot or multi-hot rows.
     """
     scores = model.predict(images, verbose=0)
-    _storage.set_calibration(model, fit(scores, labels, describe(model).multi_label))
+    set_calibration(model, fit_calibration(scores, labels, describe(model).multi_label))
 
 
-def fit(scores: np.ndarray, labels: Any, multi_label: bool) -> tuple[float, ...]:
+def fit_calibration(scores: np.ndarray, labels: ArrayLike, multi_label: bool) -> tuple[float, ...]:
     """The two weights with the least cross-entropy, and perhaps an offset for each class.
 
     Offsets are fitted if the classes are unbalanced, or if they pass the Bayesian information
@@ -37,7 +44,7 @@ def fit(scores: np.ndarray, labels: Any, multi_label: bool) -> tuple[float, ...]
     """
     scores = np.asarray(scores, "float64")
     truth = as_rows(labels, scores)
-    (count, classes), logits = truth.shape, _probabilities.are_logits(scores)
+    (count, classes), logits = truth.shape, are_logits(scores)
     # After Platt: n right answers prove a rate of (n + 1) / (n + 2), and not certainty.
     doubt = 1 / (count + 2)
     if multi_label:
@@ -45,7 +52,7 @@ def fit(scores: np.ndarray, labels: Any, multi_label: bool) -> tuple[float, ...]
     else:
         targets = np.where(truth, 1 - doubt, doubt / (classes - 1))
         targets /= targets.sum(axis=1, keepdims=True)
-    features = np.stack(_probabilities.features(scores, multi_label), axis=-1)
+    features = np.stack(score_features(scores, multi_label), axis=-1)
 
     def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
         offsets = weights[2:]
@@ -67,7 +74,9 @@ def fit(scores: np.ndarray, labels: Any, multi_label: bool) -> tuple[float, ...]
     return tuple(round(float(x), 6) for x in (each if pays or is_unbalanced(truth) else shared).x)
 
 
-def claims(values: np.ndarray, truth: np.ndarray, multi_label: bool) -> tuple[Any, Any]:
+def claims(
+    values: np.ndarray, truth: np.ndarray, multi_label: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """How sure each answer was, and whether it was right. Multi-label: a claim for each class."""
     if multi_label:
         return values, truth
@@ -79,7 +88,7 @@ def bin_of(confidence: np.ndarray) -> np.ndarray:
     return np.clip((confidence * _BINS).astype(int), 0, _BINS - 1)
 
 
-def reliability(confidence: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, ...]:
+def reliability_bins(confidence: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, ...]:
     """The count, mean confidence and share of right answers in each bin that is not empty."""
     bins = bin_of(confidence).ravel()
     counts = np.bincount(bins)
@@ -87,7 +96,7 @@ def reliability(confidence: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, 
     return counts[counts > 0], *(total / counts[counts > 0] for total in sums)
 
 
-def error(values: np.ndarray, truth: np.ndarray, multi_label: bool) -> float:
+def calibration_error(values: np.ndarray, truth: np.ndarray, multi_label: bool) -> float:
     """The expected calibration error."""
-    counts, confidence, accuracy = reliability(*claims(values, truth, multi_label))
+    counts, confidence, accuracy = reliability_bins(*claims(values, truth, multi_label))
     return float(np.average(np.abs(confidence - accuracy), weights=counts))

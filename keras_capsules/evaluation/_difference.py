@@ -1,7 +1,5 @@
 """How far two models differ on the same samples."""
 
-from typing import Any
-
 import numpy as np
 from scipy import stats
 
@@ -11,7 +9,9 @@ from keras_capsules.evaluation._metrics import Answers, measure
 _LEAST_FOLDS = 3  # that say anything of a spread
 
 
-def paired(first: Answers, second: Answers, groups: Any, metric: str) -> tuple[float, list[float]]:
+def paired(
+    first: Answers, second: Answers, groups: np.ndarray | None, metric: str
+) -> tuple[float, list[float]]:
     """The first's metric less the second's, with its 95% interval.
 
     Both get the same resamples. Shared folds also show the luck of training, and widen the interval
@@ -24,7 +24,7 @@ def paired(first: Answers, second: Answers, groups: Any, metric: str) -> tuple[f
         return 0.0, [0.0, 0.0]
     value = float(measure(first)[0][metric] - measure(second)[0][metric])
     ours, theirs = (_bootstrap.resampled(x, groups, 0)[0][metric] for x in pair)
-    units = min(float(_bootstrap.units(x, groups)[0][metric]) for x in pair)
+    units = min(float(_bootstrap.effective_units(x, groups)[0][metric]) for x in pair)
     low, high = _bootstrap.interval(value, ours - theirs, units, worst=-1.0)
     if first.folds is not None and second.folds is not None and (first.folds == second.folds).all():
         rows = [first.folds == fold for fold in np.unique(first.folds)]

@@ -1,13 +1,12 @@
 """Labels and answers as rows of True and False."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
-from keras_capsules._labels import label_rule
+from keras_capsules.task import label_rule
 
 
-def as_rows(labels: Any, scores: np.ndarray) -> np.ndarray:
+def as_rows(labels: ArrayLike, scores: np.ndarray) -> np.ndarray:
     """From class numbers, or from one-hot or multi-hot rows."""
     if scores.ndim != 2 or not len(scores) or scores.shape[1] < 2 or not np.isfinite(scores).all():
         raise ValueError(

@@ -2,15 +2,15 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 Table: TypeAlias = dict[str, np.ndarray]
 
-RANKING = ("auc", "average_precision")
-OF_A_CLASS = ("precision", "recall", "specificity", "f1", *RANKING)
-OVERALL = (
+RANKING_METRICS = ("auc", "average_precision")
+OF_A_CLASS = ("precision", "recall", "specificity", "f1", *RANKING_METRICS)
+OVERALL_METRICS = (
     "accuracy",
     "balanced_accuracy",
     "macro_precision",
@@ -31,7 +31,7 @@ class Answers(NamedTuple):
     multi_label: bool
     folds: np.ndarray | None = None
 
-    def mean_over_folds(self, function: Callable[[Any], np.ndarray]) -> np.ndarray:
+    def mean_over_folds(self, function: Callable[[np.ndarray | slice], np.ndarray]) -> np.ndarray:
         """Of `function(rows)`, where it is defined.
 
         Each fold has a model of its own, so ranking one fold's samples against another's would
@@ -57,7 +57,7 @@ def measure(answers: Answers) -> tuple[Table, Table]:
         "f1": f1,
     }
 
-    def ranked(rows: Any) -> np.ndarray:
+    def ranked(rows: np.ndarray | slice) -> np.ndarray:
         columns = list(zip(truth[rows].T, answers.probabilities[rows].T, strict=True))
         return np.array(
             [
@@ -66,13 +66,14 @@ def measure(answers: Answers) -> tuple[Table, Table]:
             ]
         )
 
-    each |= zip(RANKING, answers.mean_over_folds(ranked), strict=True)
+    each |= zip(RANKING_METRICS, answers.mean_over_folds(ranked), strict=True)
     accuracy = np.asarray(metrics.accuracy_score(truth, said))
-    return averaged(each, accuracy, truth.any(axis=0), said.any(axis=0), multi_label), each
+    occurs, is_said = (rows.sum(axis=0) > 0 for rows in (truth, said))
+    return averaged(each, accuracy, occurs, is_said, multi_label), each
 
 
 def averaged(
-    each: Table, accuracy: np.ndarray, occurs: Any, is_said: Any, multi_label: bool
+    each: Table, accuracy: np.ndarray, occurs: np.ndarray, is_said: np.ndarray, multi_label: bool
 ) -> Table:
     """Means over the classes, on the first axis, that scikit-learn counts by default."""
     counted = occurs | is_said | multi_label
@@ -86,5 +87,5 @@ def averaged(
         "accuracy": accuracy,
         "balanced_accuracy": mean(balanced, occurs),
         **{f"macro_{name}": mean(each[name]) for name in OF_A_CLASS[:4]},
-        **{name: mean(each[name]) for name in RANKING},
+        **{name: mean(each[name]) for name in RANKING_METRICS},
     }

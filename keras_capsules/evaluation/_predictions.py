@@ -5,15 +5,35 @@ import os
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from keras_capsules._files import staged, write_csv
 from keras_capsules.evaluation import _calibration, _difference, _metrics
 from keras_capsules.evaluation._labels import as_rows, chosen
-from keras_capsules.evaluation._summary import summarize
-from keras_capsules.models import _probabilities
+from keras_capsules.evaluation._summary import Summary, summarize
+from keras_capsules.models import are_logits, to_probabilities
+from keras_capsules.task import Samples
+
+
+class Scorer(Protocol):
+    """What is needed of an `export.Predictor`, whose package lies above this one."""
+
+    class_names: list[str]
+    multi_label: bool
+    calibration: list[float] | None
+
+    def scores(self, images: Samples) -> np.ndarray: ...
+
+
+class Labelled(Protocol):
+    """What is needed of a `data.Split`, likewise."""
+
+    images: Samples
+    labels: np.ndarray
+    names: np.ndarray
+    groups: np.ndarray | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +50,7 @@ class Predictions:
     folds: np.ndarray | None = None
 
     @classmethod
-    def of(cls, model: Any, split: Any) -> Self:
+    def of(cls, model: Scorer, split: Labelled) -> Self:
         """Run a predictor on a split of the data."""
         scores = model.scores(split.images)
         return cls(
@@ -39,14 +59,16 @@ class Predictions:
             np.array(split.names, str),
             split.labels,
             scores,
-            _probabilities.from_scores(scores, model.calibration, model.multi_label),
+            to_probabilities(scores, model.calibration, model.multi_label),
             None if split.groups is None else split.groups.astype(str),
         )
 
     @classmethod
     def out_of_fold(cls, folds: Sequence[Self]) -> Self:
         parts = [fold._rows() for fold in folds]
-        rows: Any = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        rows: dict[str, Any] = {
+            name: np.concatenate([part[name] for part in parts]) for name in parts[0]
+        }
         numbers = np.repeat(np.arange(len(folds)) + 1, [len(x.labels) for x in folds])
         return dataclasses.replace(folds[0], **rows, folds=numbers)
 
@@ -65,11 +87,11 @@ class Predictions:
     @property
     def uncalibrated(self) -> np.ndarray:
         """The scores as someone would read them who took them for probabilities."""
-        if _probabilities.are_logits(self.scores):
-            return _probabilities.from_scores(self.scores, None, self.multi_label)
+        if are_logits(self.scores):
+            return to_probabilities(self.scores, None, self.multi_label)
         return self.scores.astype("float64")
 
-    def summary(self, seed: int = 0) -> dict[str, Any]:
+    def summary(self, seed: int = 0) -> Summary:
         found = summarize(
             self.labels,
             self.probabilities,
@@ -80,7 +102,7 @@ class Predictions:
             multi_label=self.multi_label,
             seed=seed,
         )
-        before = _calibration.error(self.uncalibrated, self.truth, self.multi_label)
+        before = _calibration.calibration_error(self.uncalibrated, self.truth, self.multi_label)
         found["metrics"]["calibration_error_before"] = before
         return found
 

@@ -1,28 +1,43 @@
 """All that is reported of one set of predictions."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from keras_capsules import _checks
 from keras_capsules.evaluation import _bootstrap, _calibration, _metrics
 from keras_capsules.evaluation._labels import as_rows, chosen
 from keras_capsules.evaluation._metrics import Table
-from keras_capsules.models._task import numbered
+from keras_capsules.task import numbered
+
+
+class Measured(TypedDict):
+    metrics: dict[str, float]
+    intervals: dict[str, list[float]]
+
+
+class ClassSummary(Measured):
+    name: str
+    count: int
+
+
+class Summary(Measured):
+    classes: list[ClassSummary]
 
 
 def summarize(
-    labels: Any,
-    probabilities: Any,
+    labels: ArrayLike,
+    probabilities: ArrayLike,
     *,
-    scores: Any = None,
-    groups: Any = None,
-    folds: Any = None,
+    scores: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    folds: ArrayLike | None = None,
     class_names: Sequence[str] | None = None,
     multi_label: bool = False,
     seed: int = 0,
-) -> dict[str, Any]:
+) -> Summary:
     """Metrics with 95% intervals, overall and for each class.
 
     Args:
@@ -61,10 +76,11 @@ def summarize(
     answers = _metrics.Answers(truth, chosen(scores, multi_label), values, multi_label, folds)
     overall, each = _metrics.measure(answers)
     drawn, each_drawn = _bootstrap.resampled(answers, groups, seed)
-    units, each_units = _bootstrap.units(answers, groups)
-    summary = _with_intervals(overall, drawn, units)
-    summary["metrics"]["calibration_error"] = _calibration.error(values, truth, multi_label)
-    summary["classes"] = []
+    units, each_units = _bootstrap.effective_units(answers, groups)
+    summary: Summary = {**_with_intervals(overall, drawn, units), "classes": []}
+    summary["metrics"]["calibration_error"] = _calibration.calibration_error(
+        values, truth, multi_label
+    )
     for k, (name, count) in enumerate(zip(names, truth.sum(axis=0).tolist(), strict=True)):
         defined = _metrics.OF_A_CLASS if count else ["specificity"]
         tables = ({x: table[x][k] for x in defined} for table in (each, each_drawn, each_units))
@@ -73,7 +89,7 @@ def summarize(
     return summary
 
 
-def _check(truth: Any, values: Any, names: list[str], multi_label: bool) -> None:
+def _check(truth: np.ndarray, values: np.ndarray, names: list[str], multi_label: bool) -> None:
     if values.min() < 0 or values.max() > 1:
         raise ValueError("`probabilities` must lie from 0 to 1. Use `model.probabilities`.")
     if not multi_label and (truth.sum(axis=1) != 1).any():
@@ -82,7 +98,7 @@ def _check(truth: Any, values: Any, names: list[str], multi_label: bool) -> None
         raise ValueError(f"`class_names` must hold {truth.shape[1]} names, one for each column.")
 
 
-def _with_intervals(found: Table, drawn: Table, units: Table) -> dict[str, Any]:
+def _with_intervals(found: Table, drawn: Table, units: Table) -> Measured:
     metrics = {name: float(value) for name, value in found.items() if np.isfinite(value)}
     intervals = {
         name: _bootstrap.interval(value, drawn[name], float(units[name]))

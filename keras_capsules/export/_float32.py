@@ -1,18 +1,17 @@
 """A float32 twin of a mixed-precision model."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 
 from keras_capsules import _compat
 from keras_capsules._backend import dtype_policy
-from keras_capsules.models._storage import plain_graph
+from keras_capsules.models import plain_graph
 
 _MIXED = ("mixed_float16", "mixed_bfloat16")
 
 
-def in_float32(model: Any, image_shape: Sequence[int]) -> Any:
+def in_float32(model: keras.Model, image_shape: Sequence[int]) -> keras.Model:
     """The model itself if it has no mixed-precision layer, and otherwise a copy."""
     if not _is_mixed(model):
         return model
@@ -31,11 +30,11 @@ def in_float32(model: Any, image_shape: Sequence[int]) -> Any:
     return twin
 
 
-def _is_mixed(layer: Any) -> bool:
+def _is_mixed(layer: keras.layers.Layer) -> bool:
     return any("mixed" in part.dtype_policy.name for part in _compat.all_layers(layer))
 
 
-def _twin(step: Any) -> Any:
+def _twin(step: keras.Operation) -> keras.Operation:
     if not isinstance(step, keras.layers.Layer) or not _is_mixed(step):
         return step
     if isinstance(step, keras.Model) and getattr(step, "inputs", None):
@@ -50,12 +49,12 @@ def _twin(step: Any) -> Any:
     return type(step).from_config(_without_mixed(step.get_config()))
 
 
-def _input_like(tensor: Any) -> Any:
+def _input_like(tensor: keras.KerasTensor) -> keras.KerasTensor:
     dtype = "float32" if "float" in tensor.dtype else tensor.dtype
     return keras.Input(batch_shape=tensor.shape, dtype=dtype, name=tensor.name)
 
 
-def _without_mixed(config: Any) -> Any:
+def _without_mixed(config: object) -> object:
     if isinstance(config, dict):
         return {key: _without_mixed(value) for key, value in config.items()}
     if isinstance(config, list):

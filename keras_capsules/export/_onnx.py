@@ -1,23 +1,30 @@
 """The ONNX export."""
 
+from __future__ import annotations
+
 import importlib
 import json
 import logging
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import keras
 
 from keras_capsules._backend import tensorflow
 from keras_capsules._files import PathLike, printable, staged
 from keras_capsules._signals import interruptible
 from keras_capsules.export import _serving
-from keras_capsules.models._inside import random_images
+from keras_capsules.models import random_images
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 _OPSET = 18
 _DESCRIPTION = "keras_capsules"  # the key in the file's metadata
 
 
-def _extra(name: str) -> Any:
+def _extra(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -29,7 +36,7 @@ def _extra(name: str) -> Any:
 
 def open_onnx(
     path: Path, content: bytes | None = None
-) -> tuple[Callable[[Any], Any], tuple[int, ...], dict[str, Any]]:
+) -> tuple[_serving.Runner, tuple[int, ...], dict[str, Any]]:
     """The file, or its future `content`, as a function; a sample's shape; and its description."""
     runtime, content = _extra("onnxruntime"), content or path.read_bytes()
     try:
@@ -48,8 +55,8 @@ def open_onnx(
 
 
 def export_onnx(
-    model: Any, path: PathLike, *, overwrite: bool = False, verbose: bool = True
-) -> dict[str, Any]:
+    model: keras.Model, path: PathLike, *, overwrite: bool = False, verbose: bool = True
+) -> dict[str, float]:
     """Write an ONNX file, which ONNX Runtime must show to agree with Keras. Needs the onnx extra.
 
     It takes `image` (float32, any batch size) and returns `scores`, `poses` and, from a calibrated
@@ -88,7 +95,7 @@ def export_onnx(
     return {"bytes": size, "max_difference": difference}
 
 
-def _convert(served: _serving.Served) -> Any:
+def _convert(served: _serving.Served) -> ModelProto:
     tf, converter, onnx = tensorflow(), _extra("tf2onnx"), _extra("onnx")
     signature = [tf.TensorSpec((None, *served.image_shape), tf.float32, name="image")]
     function = tf.function(served.__call__, input_signature=signature, autograph=False)

@@ -1,21 +1,21 @@
 """One way to score images with a model in any of its stored forms."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_capsules._files import read_json
 from keras_capsules.export import _onnx, _saved_model, _serving, _tflite
-from keras_capsules.models import _storage
-from keras_capsules.models._task import Task, describe, rescale
+from keras_capsules.models import load_model
+from keras_capsules.task import Samples, Task, describe, rescale
 
 
 @dataclass
 class Predictor:
-    run: Callable[[np.ndarray], Any]
+    run: _serving.Runner
     image_shape: tuple[int, ...]
     class_names: list[str]
     pixel_range: list[float]
@@ -24,13 +24,13 @@ class Predictor:
     calibration: list[float] | None = None
     value_scale: list[float] | None = None
 
-    def scores(self, images: Any) -> np.ndarray:
+    def scores(self, images: Samples) -> np.ndarray:
         """Class scores for raw values, or for 8-bit pixels whatever range the model takes."""
         outputs = _serving.in_batches(self.run, images, lambda x: rescale(x, self.pixel_range))
         return outputs["scores"]
 
 
-def from_keras(model: Any, task: Task | None = None) -> Predictor:
+def predictor_of(model: keras.Model, task: Task | None = None) -> Predictor:
     task = task or describe(model)
     run = _serving.Served(model, for_export=False, task=task).traced()
     return Predictor(run, task.image_shape, **_serving.description(task))
@@ -52,10 +52,10 @@ def load_predictor(path: Path) -> Predictor:
         loaded = _saved_model.open_saved_model(path)
         shape = tuple(loaded.signatures["serving_default"].inputs[0].shape[1:])
         return _described(lambda x: loaded.serve(x), shape, path / _saved_model.DESCRIPTION)
-    return from_keras(_storage.load_keras(path))
+    return predictor_of(load_model(path))
 
 
-def _described(run: Any, shape: tuple[int, ...], file: Path) -> Predictor:
+def _described(run: _serving.Runner, shape: tuple[int, ...], file: Path) -> Predictor:
     if not file.is_file():
         raise FileNotFoundError(
             f"{file}, which holds the class names, is missing. Copy it along with the model."
@@ -63,7 +63,7 @@ def _described(run: Any, shape: tuple[int, ...], file: Path) -> Predictor:
     return _with(run, shape, read_json(file))
 
 
-def _with(run: Any, shape: tuple[int, ...], content: dict[str, Any]) -> Predictor:
+def _with(run: _serving.Runner, shape: tuple[int, ...], content: dict[str, Any]) -> Predictor:
     fields = {key: content[key] for key in ("class_names", "pixel_range", "multi_label")}
     optional = content.keys() & {"raw_values", "calibration", "value_scale"}
     return Predictor(run, shape, **fields, **{key: content[key] for key in optional})

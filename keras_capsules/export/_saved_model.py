@@ -8,11 +8,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from keras_capsules._backend import import_tensorflow, tensorflow
+import keras
+
+from keras_capsules._backend import Tensor, import_tensorflow, tensorflow
 from keras_capsules._files import PathLike, is_occupied, printable, staged, write_json
 from keras_capsules._signals import interruptible
 from keras_capsules.export import _serving
-from keras_capsules.models._inside import random_images
+from keras_capsules.models import random_images
 
 DESCRIPTION = Path("assets.extra", "classes.json")
 _PARTS = {
@@ -37,8 +39,8 @@ def _is_only_a_saved_model(path: Path) -> bool:
 
 
 def export_saved_model(
-    model: Any, path: PathLike, *, overwrite: bool = False, verbose: bool = True
-) -> dict[str, Any]:
+    model: keras.Model, path: PathLike, *, overwrite: bool = False, verbose: bool = True
+) -> dict[str, float]:
     """Write a SavedModel, which is loaded back and compared with Keras before it takes its name.
 
     Its `serving_default` signature takes `image` (float32, in the model's pixel range) and returns
@@ -64,7 +66,7 @@ def export_saved_model(
     tf, served = tensorflow(), _serving.Served(model, for_export=True)
     names = task.class_names
 
-    def with_classes(outputs: dict[str, Any]) -> dict[str, Any]:
+    def with_classes(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         best = tf.argmax(outputs["scores"], axis=-1)
         return {**outputs, "class_id": best, "class_name": tf.gather(tf.constant(names), best)}
 

@@ -1,27 +1,28 @@
 """What the exports share: the graph to serve, and its comparison with Keras."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_capsules._backend import exporting, tensorflow
+from keras_capsules._backend import Tensor, exporting, tensorflow
 from keras_capsules._files import is_occupied
 from keras_capsules.export._float32 import in_float32
 from keras_capsules.metrics import CapsuleAccuracy
-from keras_capsules.models import CapsuleClassifier, _probabilities
-from keras_capsules.models._task import Task, describe
+from keras_capsules.models import CapsuleClassifier, probabilities_in_graph, to_probabilities
+from keras_capsules.task import Samples, Task, describe
 
 TOLERANCE = 1e-4
-BATCH = 32
+SCORING_BATCH = 32
 
 Outputs = dict[str, np.ndarray]
+Runner = Callable[[np.ndarray], Mapping[str, Tensor]]  # a model in any form, on one batch
 
 
-def check_request(model: Any, paths: list[Path], overwrite: bool) -> Task:
+def check_request(model: keras.Model, paths: list[Path], overwrite: bool) -> Task:
     task = describe(model)
     if tensorflow() is None:
         raise RuntimeError(
@@ -48,29 +49,29 @@ class Served:
     would store at several times the size. The model itself is left as it is.
     """
 
-    def __init__(self, model: Any, *, for_export: bool, task: Task | None = None) -> None:
+    def __init__(self, model: keras.Model, *, for_export: bool, task: Task | None = None) -> None:
         network = model.scores_and_poses() if isinstance(model, CapsuleClassifier) else model
         self.task = task or describe(model)
         self.image_shape = self.task.image_shape
         self.network = in_float32(network, self.image_shape) if for_export else network
         self._for_export = for_export
 
-    def __call__(self, images: Any) -> dict[str, Any]:
+    def __call__(self, images: Tensor) -> dict[str, Tensor]:
         with exporting(self._for_export):
             outputs = _named(self.network(images, training=False))
         outputs = {name: keras.ops.cast(value, "float32") for name, value in outputs.items()}
         if calibration := self.task.calibration:
             scores, several = outputs["scores"], self.task.multi_label
-            outputs["probabilities"] = _probabilities.in_graph(scores, calibration, several)
+            outputs["probabilities"] = probabilities_in_graph(scores, calibration, several)
         return outputs
 
-    def traced(self) -> Callable[[Any], Any]:
+    def traced(self) -> Runner:
         if tf := tensorflow():
             return tf.function(self.__call__, autograph=False, reduce_retracing=True)
         return lambda images: _named(self.network.predict_on_batch(images))
 
 
-def _named(outputs: Any) -> dict[str, Any]:
+def _named(outputs: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
     return outputs if isinstance(outputs, dict) else {"scores": outputs}
 
 
@@ -88,7 +89,9 @@ def true_float32() -> Iterator[None]:
 
 
 def save_signature(
-    served: Served, path: Path, extend: Callable[[Any], Any] = lambda outputs: outputs
+    served: Served,
+    path: Path,
+    extend: Callable[[dict[str, Tensor]], dict[str, Tensor]] = lambda outputs: outputs,
 ) -> None:
     tf = tensorflow()
     module = tf.Module()
@@ -115,14 +118,14 @@ def description(task: Task) -> dict[str, Any]:
 
 
 def in_batches(
-    run: Callable[[np.ndarray], Any], images: Any, prepare: Callable[[Any], Any] = np.asarray
+    run: Runner, images: Samples, prepare: Callable[[np.ndarray], np.ndarray] = np.asarray
 ) -> Outputs:
     """Call `run` on prepared float32 batches, and join its numeric outputs."""
     batches = (
-        np.asarray(prepare(images[start : start + BATCH]), "float32")
-        for start in range(0, len(images), BATCH)
+        np.asarray(prepare(images[start : start + SCORING_BATCH]), "float32")
+        for start in range(0, len(images), SCORING_BATCH)
     )
-    # A lone sample goes with its copy: see `ops.fast._lone`.
+    # A lone sample goes with its copy: see `kernels._lone`.
     results = [run(batch if len(batch) > 1 else batch.repeat(2, axis=0)) for batch in batches]
     return {
         name: np.concatenate([np.asarray(x[name], "float32") for x in results])[: len(images)]
@@ -134,7 +137,7 @@ def in_batches(
 def compare(exported: Outputs, expected: Outputs, task: Task, *, exact: bool) -> float:
     """The largest difference in scores. Raises if the export cannot be trusted."""
     if "probabilities" in expected:  # a steep calibration magnifies what the scores may differ by
-        own = _probabilities.from_scores(exported["scores"], task.calibration, task.multi_label)
+        own = to_probabilities(exported["scores"], task.calibration, task.multi_label)
         expected = {**expected, "probabilities": own}
     for name, values in expected.items():
         error = np.abs(exported[name] - values).max() / max(np.abs(values).max(), 1)
@@ -146,5 +149,5 @@ def compare(exported: Outputs, expected: Outputs, task: Task, *, exact: bool) ->
     return float(np.abs(exported["scores"] - expected["scores"]).max())
 
 
-def accuracy(scores: np.ndarray, labels: np.ndarray, multi_label: bool) -> float:
+def accuracy_of(scores: np.ndarray, labels: np.ndarray, multi_label: bool) -> float:
     return round(float(CapsuleAccuracy(multi_label=multi_label)(labels, scores)), 6)

@@ -1,5 +1,7 @@
 """The TFLite export, in float32 or quantised."""
 
+from __future__ import annotations
+
 import contextlib
 import io
 import re
@@ -7,8 +9,9 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+import keras
 import numpy as np
 
 from keras_capsules import _checks
@@ -16,9 +19,11 @@ from keras_capsules._backend import tensorflow
 from keras_capsules._files import PathLike, printable, staged, write_json
 from keras_capsules._signals import interruptible
 from keras_capsules.export import _serving
-from keras_capsules.models import _inputs
-from keras_capsules.models._inside import random_images
-from keras_capsules.models._task import Task
+from keras_capsules.models import checked_input, random_images
+from keras_capsules.task import Samples, Task
+
+if TYPE_CHECKING:
+    from ai_edge_litert.interpreter import SignatureRunner
 
 # The accuracy that each form may lose by default, in percentage points.
 ALLOWED_LOSS = {None: 0.5, "float16": 0.5, "dynamic": 0.5, "int8": 1.0}
@@ -32,7 +37,7 @@ def description_path(path: Path) -> Path:
     return path.with_suffix(".classes.json")
 
 
-def open_tflite(content: bytes) -> Any:
+def open_tflite(content: bytes) -> SignatureRunner:
     """A file's signature, as a function."""
     from ai_edge_litert.interpreter import Interpreter
 
@@ -40,16 +45,16 @@ def open_tflite(content: bytes) -> Any:
 
 
 def export_tflite(
-    model: Any,
+    model: keras.Model,
     path: PathLike,
     *,
     quantization: str | None = None,
-    representative_images: Any = None,
-    validation_data: tuple[Any, Any] | None = None,
+    representative_images: Samples | None = None,
+    validation_data: tuple[Samples, np.ndarray] | None = None,
     max_accuracy_loss: float | None = None,
     overwrite: bool = False,
     verbose: bool = True,
-) -> dict[str, Any]:
+) -> dict[str, float]:
     """Write a TFLite file, which is loaded back and compared with Keras before it takes its name.
 
     It uses builtin ops only, takes `image` (float32, any batch size) and returns `scores`,
@@ -88,7 +93,8 @@ def export_tflite(
                 f"A {quantization} file must be checked on typical samples, and this model comes "
                 "with none. Pass --data (in Python, `representative_images`)."
             )
-    images, calibration = random_images(model, 3), None
+    images: Samples = random_images(model, 3)
+    calibration = None
     if representative_images is not None:
         images = _sliceable(task, "representative_images", representative_images)
         chosen = np.linspace(0, len(images) - 1, min(len(images), _CALIBRATION_IMAGES))
@@ -117,7 +123,7 @@ def export_tflite(
         accuracies = ""
         if validation_data is not None:
             own, original = (
-                _serving.accuracy(outputs["scores"], validation_data[1], task.multi_label)
+                _serving.accuracy_of(outputs["scores"], validation_data[1], task.multi_label)
                 for outputs in (exported, expected)
             )
             report.update(accuracy=own, keras_accuracy=original)
@@ -174,17 +180,19 @@ def _check_answers(
         )
 
 
-def _sliceable(task: Task, name: str, images: Any, labels: Any = None) -> Any:
+def _sliceable(task: Task, name: str, images: Samples, labels: np.ndarray | None = None) -> Samples:
     if not hasattr(images, "shape"):
         raise ValueError(f"`{name}` must hold an array of images, not {type(images).__name__}.")
     if labels is not None and len(labels) != len(images):
         raise ValueError(f"`{name}` holds {len(images)} images but {len(labels)} labels.")
-    _inputs.checked(task, images, labels)
+    checked_input(task, images, labels)
     in_memory = hasattr(images, "__array__")
-    return np.reshape(images, (-1, *task.image_shape)) if in_memory else images
+    return np.asarray(images).reshape(-1, *task.image_shape) if in_memory else images
 
 
-def _convert(served: _serving.Served, quantization: str | None, calibration: Any) -> bytes:
+def _convert(
+    served: _serving.Served, quantization: str | None, calibration: np.ndarray | None
+) -> bytes:
     tf = tensorflow()
     with tempfile.TemporaryDirectory() as folder, _quiet():
         _serving.save_signature(served, Path(folder))
@@ -198,7 +206,7 @@ def _convert(served: _serving.Served, quantization: str | None, calibration: Any
             return bytes(converter.convert())
 
         def samples() -> Iterator[list[np.ndarray]]:
-            return ([image[None]] for image in calibration)
+            return ([image[None]] for image in (() if calibration is None else calibration))
 
         from ai_edge_litert.schema_py_generated import BuiltinOperator
 

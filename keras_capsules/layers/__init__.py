@@ -1,9 +1,16 @@
 """Capsule layers, for the ready-made models and for your own."""
 
 from keras_capsules.layers._attention import SAttention
+from keras_capsules.layers._base import Call, Layer, recorded_calls
 from keras_capsules.layers._conv import ConvCapsule
 from keras_capsules.layers._dense import DenseCapsule, SharedCapsule
-from keras_capsules.layers._heads import CapsuleDecoder, CapsuleLength, CapsuleMask
+from keras_capsules.layers._heads import (
+    CapsuleDecoder,
+    CapsuleLength,
+    CapsuleMask,
+    follows_a_stack,
+    mask_capsules,
+)
 from keras_capsules.layers._matrix import (
     ClassMatrixCapsule,
     ConvMatrixCapsule,
@@ -11,6 +18,7 @@ from keras_capsules.layers._matrix import (
 )
 from keras_capsules.layers._normalization import CapsuleNormalization
 from keras_capsules.layers._primary import PrimaryCapsule
+from keras_capsules.layers._routed import MAX_ROUTING_WEIGHTS, RoutedLayer, count_couplings
 
 __all__ = [
     "CapsuleDecoder",

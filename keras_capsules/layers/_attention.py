@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
+import keras
 from keras import ops
 
-from keras_capsules import _checks
+from keras_capsules import _checks, kernels
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._base import KernelLayer
-from keras_capsules.ops._squash import widen
-from keras_capsules.ops.fast.fused import _elementwise as fused
+from keras_capsules.ops import widen
 
 
 @register
@@ -45,7 +45,7 @@ class SAttention(KernelLayer):
         channels = input_shape[-1]
         hidden = max(channels // self.reduction, 1)
 
-        def kernel(name: str, inputs: int, outputs: int) -> Any:
+        def kernel(name: str, inputs: int, outputs: int) -> keras.Variable:
             return self.add_weight(
                 name=name,
                 shape=(inputs, outputs),
@@ -54,7 +54,7 @@ class SAttention(KernelLayer):
                 autocast=False,
             )
 
-        def bias(name: str, size: int) -> Any:
+        def bias(name: str, size: int) -> keras.Variable:
             return self.add_weight(name=name, shape=(size,), initializer="zeros", autocast=False)
 
         self.squeeze_kernel = kernel("squeeze_kernel", channels, hidden)
@@ -66,8 +66,8 @@ class SAttention(KernelLayer):
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         self._record(inputs)
         x = self._positions(inputs)
-        if self.algorithm == "auto" and fused.can_gate(x, training):
-            y = fused.gated(x, self._by_channel(x), ops.convert_to_tensor(self.spatial_kernel))
+        if self.algorithm == "auto" and kernels.can_gate(x, training):
+            y = kernels.gated(x, self._by_channel(x), ops.convert_to_tensor(self.spatial_kernel))
         else:
             y = x * (1 + self._gate(x))
         y = ops.reshape(y, ops.shape(inputs))

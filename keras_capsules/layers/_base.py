@@ -2,18 +2,18 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 
 from keras_capsules import _checks, _config
 from keras_capsules._backend import Shape, Tensor
-from keras_capsules.ops._windows import output_size
+from keras_capsules.ops import output_size
 
 
 class Call(NamedTuple):
-    layer: Any
+    layer: keras.layers.Layer
     inputs: Tensor
     mask: Tensor
 
@@ -40,11 +40,11 @@ class Layer(keras.layers.Layer):
         super().__init__(**kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        arguments = {name: _config.stored(getattr(self, name)) for name in self._stored_arguments()}
+        arguments = {name: _config.stored(value) for name, value in self._arguments().items()}
         return {**super().get_config(), **arguments}
 
-    def _stored_arguments(self) -> list[str]:
-        return _config.constructor_arguments(type(self))
+    def _arguments(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in _config.constructor_arguments(type(self))}
 
     def _record(self, inputs: Tensor, mask: Tensor = None) -> None:
         if (calls := _calls.get()) is not None:
@@ -54,7 +54,11 @@ class Layer(keras.layers.Layer):
         return ValueError(f"{type(self).__name__} `{self.name}` {rule}. Received shape: {shape}")
 
     def _output_grid(
-        self, grid: Shape, kernel_size: Any, strides: Any, padding: str
+        self,
+        grid: Shape,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int],
+        padding: str,
     ) -> tuple[int | None, ...]:
         kernel = _checks.per_axis("kernel_size", kernel_size, len(grid))
         steps = _checks.per_axis("strides", strides, len(grid))
@@ -75,11 +79,15 @@ class KernelLayer(Layer):
     """A layer with one kernel, whose initial scale by default follows the layer's size."""
 
     def __init__(
-        self, *, kernel_initializer: Any = None, kernel_regularizer: Any = None, **kwargs: Any
+        self,
+        *,
+        kernel_initializer: str | keras.Initializer | None = None,
+        kernel_regularizer: str | keras.Regularizer | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.kernel_initializer = keras.initializers.get(kernel_initializer)
         self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
 
-    def _initializer(self, deviation: float) -> Any:
+    def _initializer(self, deviation: float) -> keras.Initializer:
         return self.kernel_initializer or keras.initializers.RandomNormal(stddev=deviation)

@@ -8,6 +8,7 @@ from keras_capsules import _checks
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._routed import fixed_shape
 from keras_capsules.layers._vector import VectorRoutedLayer
+from keras_capsules.ops import Windows
 
 
 @register
@@ -39,6 +40,8 @@ class ConvCapsule(VectorRoutedLayer):
     """
 
     _starts_long = True
+
+    _windows: Windows
 
     def __init__(
         self,
@@ -74,6 +77,6 @@ class ConvCapsule(VectorRoutedLayer):
         shape = (-1, *self._windows.grid, self.num_types, self.capsule_dim)
         return ops.cast(ops.reshape(self._route(inputs, None, training), shape), self.compute_dtype)
 
-    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Any]:
+    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
         children = self._windows.padded(self._children(inputs, None))
         return {"children": children, "kernel": self._matrices()}

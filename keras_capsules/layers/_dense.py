@@ -11,8 +11,7 @@ from keras_capsules import _checks, _compat
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._routed import fixed_shape, spread
 from keras_capsules.layers._vector import VectorRoutedLayer
-from keras_capsules.ops._regions import split_grid
-from keras_capsules.ops._sharing import Sharing
+from keras_capsules.ops import Sharing, split_grid
 
 _TYPICAL_LENGTH = 32  # stands in for an unknown axis when the initial scale is chosen
 
@@ -37,7 +36,9 @@ class _FullRouting(VectorRoutedLayer):
             )
         return (input_shape[0], self.num_capsules, self.capsule_dim)
 
-    def compute_output_spec(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def compute_output_spec(
+        self, inputs: Tensor, *args: object, **kwargs: Any
+    ) -> keras.KerasTensor:
         _compat.keep_recurrent_mask(inputs)
         return keras.KerasTensor(self.compute_output_shape(inputs.shape), self.compute_dtype)
 
@@ -47,7 +48,7 @@ class _FullRouting(VectorRoutedLayer):
     def call(self, inputs: Tensor, mask: Tensor = None, training: bool = False) -> Tensor:
         return ops.cast(self._route(inputs, mask, training), self.compute_dtype)
 
-    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Any]:
+    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
         children = self._children(inputs, mask)
         shape = ops.shape(children)
         count = math.prod(shape[1:-1])
@@ -138,6 +139,8 @@ class SharedCapsule(_FullRouting):
     >>> SharedCapsule(10, 16)(keras.ops.ones((1, 6, 6, 4, 8))).shape
     TensorShape([1, 10, 16])
     """
+
+    _sharing: Sharing
 
     def __init__(
         self,

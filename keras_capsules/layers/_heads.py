@@ -1,6 +1,7 @@
 """Layers that read class capsules: their lengths, a mask, and a decoder."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -8,10 +9,10 @@ from keras import ops
 
 from keras_capsules import _checks, _compat
 from keras_capsules._backend import Shape, Tensor, register
-from keras_capsules._labels import to_targets
 from keras_capsules.layers._base import Layer
 from keras_capsules.layers._vanishing import VanishingWatch
-from keras_capsules.ops._squash import length, widen
+from keras_capsules.ops import length, widen
+from keras_capsules.task import to_targets
 
 
 @register
@@ -61,16 +62,16 @@ class CapsuleMask(Layer):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
 
-    def compute_output_shape(self, input_shape: Any) -> Shape:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         shape = input_shape[0] if isinstance(input_shape[0], list | tuple) else input_shape
         if len(shape) != 3 or None in shape[1:]:
             raise self._shape_error("takes capsules (batch, classes, dim)", tuple(shape))
         return (shape[0], shape[1] * shape[2])
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         self.compute_output_shape(input_shape)
 
-    def call(self, inputs: Any) -> Tensor:
+    def call(self, inputs: Tensor | Sequence[Tensor]) -> Tensor:
         capsules, labels = inputs if isinstance(inputs, list | tuple) else (inputs, None)
         return ops.cast(mask_capsules(capsules, labels), self.compute_dtype)
 

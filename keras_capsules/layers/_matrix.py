@@ -12,14 +12,19 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_capsules import _checks
+from keras_capsules import _checks, kernels
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._base import KernelLayer
-from keras_capsules.layers._routed import RoutedLayer, fixed_shape, of_routing
-from keras_capsules.ops import _em
-from keras_capsules.ops._sharing import Sharing
-from keras_capsules.ops._squash import widen
-from keras_capsules.ops.fast.fused._elementwise import clip
+from keras_capsules.layers._routed import RoutedLayer, fixed_shape
+from keras_capsules.ops import (
+    INVERSE_TEMPERATURE,
+    LARGEST_POSE,
+    TEMPERATURE,
+    VARIANCE_FLOOR,
+    Sharing,
+    Windows,
+    widen,
+)
 from keras_capsules.routing import EM
 
 POSE = 16
@@ -27,7 +32,7 @@ _MAX_VOTE_VALUES = 2**27  # for one image: 0.5 GiB, which training makes about 2
 
 
 def _bounded(x: Tensor, dtype: str, training: bool = False) -> Tensor:
-    return clip(ops.cast(widen(x), dtype), _em.LARGEST_POSE, training)
+    return kernels.clip(ops.cast(widen(x), dtype), LARGEST_POSE, training)
 
 
 @register
@@ -80,19 +85,12 @@ class MatrixRoutedLayer(RoutedLayer):
     _default_routing = EM
     _has_activations = True
 
-    inverse_temperature = of_routing("inverse_temperature")
-    temperature = of_routing("temperature")
-    variance_floor = of_routing("variance_floor")
-    normalize_cost = of_routing("normalize_cost")
-    beta_u = of_routing("beta_u")
-    beta_a = of_routing("beta_a")
-
     def __init__(
         self,
         *,
-        inverse_temperature: float | Sequence[float] = _em.INVERSE_TEMPERATURE,
-        temperature: float = _em.TEMPERATURE,
-        variance_floor: float = _em.VARIANCE_FLOOR,
+        inverse_temperature: float | Sequence[float] = INVERSE_TEMPERATURE,
+        temperature: float = TEMPERATURE,
+        variance_floor: float = VARIANCE_FLOOR,
         normalize_cost: bool = True,
         **kwargs: Any,
     ) -> None:
@@ -122,7 +120,7 @@ class MatrixRoutedLayer(RoutedLayer):
             )
         self._add_matrices((matrices, parents, 4, 4), 1.0)
 
-    def _children(self, poses: Tensor, activations: Tensor, count: int) -> dict[str, Any]:
+    def _children(self, poses: Tensor, activations: Tensor, count: int) -> dict[str, Tensor]:
         return {
             "children": ops.reshape(poses, (-1, count, POSE)),
             "activations": ops.clip(ops.reshape(activations, (-1, count)), 0.0, 1.0),
@@ -165,6 +163,8 @@ class ConvMatrixCapsule(MatrixRoutedLayer):
     TensorShape([1, 3, 4, 6, 17])
     """
 
+    _windows: Windows
+
     def __init__(
         self,
         num_types: int,
@@ -197,7 +197,7 @@ class ConvMatrixCapsule(MatrixRoutedLayer):
         shape = (-1, *self._windows.grid, self.num_types, POSE + 1)
         return ops.cast(ops.reshape(capsules, shape), self.compute_dtype)
 
-    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Any]:
+    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
         poses, activations = (
             self._windows.padded(ops.reshape(part, (-1, *inputs.shape[1:-1], part.shape[-1])))
             for part in self._split(inputs, training)
@@ -244,11 +244,13 @@ class ClassMatrixCapsule(MatrixRoutedLayer):
         self.coordinate_addition = _checks.flag("coordinate_addition", coordinate_addition)
         self.return_poses = _checks.flag("return_poses", return_poses)
 
-    def compute_output_shape(self, input_shape: Shape) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape | tuple[Shape, Shape]:
         shape = (input_shape[0], self.num_capsules)
         return (shape, (*shape, POSE)) if self.return_poses else shape
 
-    def compute_output_spec(self, inputs: Tensor, training: bool = False) -> Any:
+    def compute_output_spec(
+        self, inputs: Tensor, training: bool = False
+    ) -> keras.KerasTensor | tuple[keras.KerasTensor, keras.KerasTensor]:
         specs = super().compute_output_spec(inputs)
         return keras.tree.map_structure(
             lambda spec: keras.KerasTensor(spec.shape, self.variable_dtype), specs
@@ -268,11 +270,11 @@ class ClassMatrixCapsule(MatrixRoutedLayer):
         votes_shape = (math.prod(grid) * types, self.num_capsules, POSE)
         self._build_routing(votes_shape, sharing=Sharing(grid, types, regions=1, per_type=True))
 
-    def call(self, inputs: Tensor, training: bool = False) -> Any:
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor | tuple[Tensor, Tensor]:
         poses, activations = self._parents(inputs, training)
         return (activations, poses) if self.return_poses else activations
 
-    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Any]:
+    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
         *grid, types, _ = inputs.shape[1:]
         parts = self._children(*self._split(inputs, training), math.prod(grid) * types)
         if self.coordinate_addition:

@@ -10,7 +10,7 @@ from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._base import Layer
 from keras_capsules.layers._matrix import ConvMatrixCapsule, PrimaryMatrixCapsule
 from keras_capsules.layers._routed import masked, spread
-from keras_capsules.ops._squash import normalize_samples
+from keras_capsules.ops import normalize_samples
 
 
 @register
@@ -43,7 +43,7 @@ class CapsuleNormalization(Layer):
             )
         return input_shape
 
-    def compute_output_spec(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def compute_output_spec(self, inputs: Tensor, *args: object, **kwargs: Any) -> Tensor:
         if isinstance(_compat.source_of(inputs), PrimaryMatrixCapsule | ConvMatrixCapsule):
             raise self._shape_error(
                 "is for vector capsules. Matrix capsules do not fade: leave it out", inputs.shape

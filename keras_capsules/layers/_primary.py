@@ -5,14 +5,11 @@ from typing import Any
 
 from keras import ops
 
-from keras_capsules import _checks
+from keras_capsules import _checks, kernels
 from keras_capsules._backend import Shape, Tensor, is_exporting, on_cpu, register
 from keras_capsules.layers._base import KernelLayer
-from keras_capsules.ops._squash import ACTIVATIONS, activation_name, widen
-from keras_capsules.ops._windows import every_nth
-from keras_capsules.ops.fast import _lone
-from keras_capsules.ops.fast._convolution import break_even_batch, transform_conv
-from keras_capsules.ops.fast.fused._squash import squash
+from keras_capsules.ops import ACTIVATIONS, Activation, activation_name, every_nth, widen
+from keras_capsules.ops.fast import break_even_batch
 
 ALGORITHMS = ("auto", "direct", "transform")
 
@@ -48,7 +45,7 @@ class PrimaryCapsule(KernelLayer):
         *,
         strides: int | tuple[int, ...] = 1,
         padding: str = "valid",
-        activation: Any = "squash",
+        activation: str | Activation | None = "squash",
         algorithm: str = "auto",
         **kwargs: Any,
     ) -> None:
@@ -99,7 +96,7 @@ class PrimaryCapsule(KernelLayer):
         if self.algorithm == "direct":
             capsules = ACTIVATIONS[self.activation](capsules)
         else:
-            capsules = squash(capsules, self.activation, training)
+            capsules = kernels.squash(capsules, self.activation, training)
         return ops.cast(capsules, self.compute_dtype)
 
     def _convolve(self, x: Tensor, training: bool) -> Tensor:
@@ -112,11 +109,11 @@ class PrimaryCapsule(KernelLayer):
             if max(self.kernel.shape[:-2]) == 1 < max(steps):
                 features, steps = every_nth(features, steps), (1,) * len(steps)
             settings = (kernel, steps, self.padding, "channels_last")
-            return widen(_lone.in_company(lambda x: ops.conv(x, *settings), features, training))
+            return widen(kernels.in_company(lambda x: ops.conv(x, *settings), features, training))
 
         def transform() -> Tensor:  # in float32: half precision would not survive the transforms
             features = ops.cast(widen(x), self.variable_dtype)
-            return transform_conv(
+            return kernels.convolve(
                 features, ops.convert_to_tensor(self.kernel), self._steps, self.padding, training
             )
 
@@ -135,6 +132,6 @@ class PrimaryCapsule(KernelLayer):
         if training:  # Batches are seldom tiny, and a branch would slow the backward pass.
             return transform()
         pays = ops.shape(x)[0] >= math.ceil(least)
-        if _lone.is_slow(training):
+        if kernels.lone_sample_is_slow(training):
             pays = ops.logical_or(pays, ops.equal(ops.shape(x)[0], 1))
         return ops.cond(pays, transform, direct)

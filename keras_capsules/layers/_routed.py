@@ -1,30 +1,29 @@
 """The base of the routed layers. A layer holds the matrices, and its routing does the rest."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
-from keras_capsules import _checks, _compat, _config
-from keras_capsules._backend import Shape, Tensor, is_exporting
+from keras_capsules import _checks, _compat, _config, _migrate
+from keras_capsules._backend import Shape, Tensor, WeightStore, is_exporting
 from keras_capsules.layers._base import KernelLayer
-from keras_capsules.ops._sharing import Sharing
-from keras_capsules.ops._windows import Windows
-from keras_capsules.routing import Routing, Votes
-from keras_capsules.routing import _base as contract
-from keras_capsules.routing._votes import of_layer
+from keras_capsules.ops import Sharing, Windows
+from keras_capsules.routing import (
+    Parents,
+    Routing,
+    Votes,
+    connect_routing,
+    is_switched_off,
+    of_layer,
+    plain_call,
+    take_routing,
+    wanted_by,
+)
 
 MAX_ROUTING_WEIGHTS = 2**28  # 1 GiB, which gradients and Adam make 4 GiB
-
-
-def of_routing(name: str) -> Any:
-    """A layer's attribute that its routing keeps."""
-    return property(
-        lambda layer: getattr(layer.routing, name),
-        lambda layer, value: setattr(layer.routing, name, value),
-    )
 
 
 class RoutedLayer(KernelLayer):
@@ -34,10 +33,8 @@ class RoutedLayer(KernelLayer):
     _has_activations: ClassVar[bool]
     _algorithms: ClassVar[tuple[str, ...]] = ("auto", "direct")
 
-    _sharing: Any
-    _windows: Any
-
-    routing_iterations = of_routing("iterations")
+    _sharing: Sharing | None
+    _windows: Windows | None
 
     def __init__(
         self,
@@ -54,11 +51,11 @@ class RoutedLayer(KernelLayer):
         self.algorithm = _checks.choice("algorithm", algorithm, self._algorithms)
         iterations = _checks.whole("routing_iterations", routing_iterations)
         default = self._default_routing(iterations=iterations, **shorthand, name="routing")
-        self._shorthand = ("routing_iterations", *shorthand)
+        self._shorthand = {"routing_iterations": "iterations", **{name: name for name in shorthand}}
         self._routing_is_implied = routing is None
         if routing is not None:
             self._refuse_shorthand(default)
-        self.routing = contract.take(default if routing is None else routing, self.variable_dtype)
+        self.routing = take_routing(default if routing is None else routing, self.variable_dtype)
         if not self.trainable:
             self.routing.trainable = False
 
@@ -72,24 +69,28 @@ class RoutedLayer(KernelLayer):
                     f"routing.{type(implied).__name__}({name}=...)."
                 )
 
-    def _stored_arguments(self) -> list[str]:
-        left_out = ("routing",) if self._routing_is_implied else self._shorthand
-        return [name for name in super()._stored_arguments() if name not in left_out]
+    def _arguments(self) -> dict[str, object]:
+        """A routing that was not given is stored as the shorthand for it."""
+        names = _config.constructor_arguments(type(self))
+        own = {name: getattr(self, name) for name in names if name not in self._shorthand}
+        if not self._routing_is_implied:
+            return own
+        del own["routing"]
+        return own | {name: getattr(self.routing, key) for name, key in self._shorthand.items()}
 
-    def load_own_variables(self, store: Any) -> None:
-        stored = [store[str(index)] for index in range(len(store.keys()))]
-        others = [value for value in stored[1:] if len(value.shape)]
-        if others and len(others) == len(self.routing.weights):
-            contract.load_from_layer(self.routing, others)
-            stored = stored[:1]
-        super().load_own_variables({str(n): x for n, x in enumerate(self._own_values(stored))})
-
-    def _own_values(self, stored: list[Any]) -> list[Any]:
-        return stored
+    def load_own_variables(self, store: WeightStore) -> None:
+        normalizes = hasattr(self, "normalization_on")
+        super().load_own_variables(_migrate.routed_layer_weights(store, self.routing, normalizes))
 
     # Building.
 
-    def _make_windows(self, shape: Shape, kernel_size: Any, strides: Any, padding: str) -> Windows:
+    def _make_windows(
+        self,
+        shape: Shape,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int],
+        padding: str,
+    ) -> Windows:
         """The windows over `(batch, *grid, types, dim)`."""
         if not 4 <= len(shape) <= 6 or None in shape[1:]:
             raise self._shape_error(
@@ -128,13 +129,13 @@ class RoutedLayer(KernelLayer):
     ) -> None:
         """Build the routing for votes `(children, parents, dim)`, if it can read them."""
         self._sharing, self._windows = sharing, windows
-        contract.connect(self.routing, sharing, windows)
+        connect_routing(self.routing, sharing, windows)
         self._check_pairing()
         children, parents, dim = votes_shape
         self._couplings = (children or 1) * parents * (1 if windows is None else windows.count)
         batch = None if windows is None else windows.count  # JAX cannot part an unknown one
         inputs = {}
-        wanted: Any = (None, parents, dim)
+        wanted: object = (None, parents, dim)
         if self._has_activations:
             inputs["activations"] = keras.KerasTensor((batch, children), self.variable_dtype)
             wanted = [wanted, (None, parents)]
@@ -142,7 +143,7 @@ class RoutedLayer(KernelLayer):
             keras.KerasTensor((batch, *votes_shape), self.variable_dtype), **inputs
         )
 
-        def shape_of(x: Any) -> Any:
+        def shape_of(x: object) -> object:
             shape = getattr(x, "shape", None)
             return x if shape is None else (None, *shape[1:]) if shape[:1] == (batch,) else shape
 
@@ -172,7 +173,7 @@ class RoutedLayer(KernelLayer):
 
     # Routing.
 
-    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Any]:
+    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
         """The tensors among the fields of `Votes`, before any windows gather them."""
         raise NotImplementedError
 
@@ -184,11 +185,11 @@ class RoutedLayer(KernelLayer):
             windows=self._windows,
         )
 
-    def _route(self, inputs: Tensor, mask: Tensor, training: bool) -> Any:
+    def _route(self, inputs: Tensor, mask: Tensor, training: bool) -> Parents:
         self._record(inputs, mask)
         votes = self._votes(inputs, mask, training)
-        if self.algorithm == "direct" or contract.is_switched_off():
-            return contract.plain_call(self.routing, votes, bool(training))
+        if self.algorithm == "direct" or is_switched_off():
+            return plain_call(self.routing, votes, bool(training))
         return self.routing.fast_call(votes, bool(training))
 
     def couplings(self, inputs: Tensor, *, mask: Tensor = None) -> Tensor:
@@ -207,9 +208,7 @@ class RoutedLayer(KernelLayer):
             self.build(tuple(inputs.shape))
         _compat.check_input(self, inputs)
         votes = self._votes(inputs, mask)
-        extras = contract.wanted_by(
-            self.routing.couplings, activations=votes.activations, mask=votes.mask
-        )
+        extras = wanted_by(self.routing.couplings, activations=votes.activations, mask=votes.mask)
         shares = masked(self.routing.couplings(votes.compute(), **extras), votes.mask)
         windows = self._windows
         axes = ops.shape(inputs)[1:-1] if windows is None else (*windows.grid, windows.size)

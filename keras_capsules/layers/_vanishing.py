@@ -1,14 +1,15 @@
 """The warning for a stack of routed layers whose capsules have shrunk to nothing."""
 
 import warnings
-from typing import Any
+from collections.abc import Sequence
 
+import keras
 from keras import ops
 
 from keras_capsules import _compat
 from keras_capsules._backend import Tensor, call_if, tensorflow
 from keras_capsules.layers._vector import VectorRoutedLayer
-from keras_capsules.ops._squash import SHORTEST
+from keras_capsules.ops import SHORTEST
 
 
 class VanishingWatch:
@@ -18,7 +19,7 @@ class VanishingWatch:
         self._stack: list[str] | None = None  # the routed layers' names, where they are known
         self._warned = False
 
-    def note_layers(self, layers: list[Any] | None) -> None:
+    def note_layers(self, layers: Sequence[keras.layers.Layer] | None) -> None:
         if layers is not None:
             self._stack = sorted({x.name for x in layers if isinstance(x, VectorRoutedLayer)})
 

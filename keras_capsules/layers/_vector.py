@@ -9,8 +9,8 @@ from keras import ops
 from keras_capsules import _checks, _compat
 from keras_capsules._backend import Tensor
 from keras_capsules.layers._normalization import CapsuleNormalization, normalized
-from keras_capsules.layers._routed import RoutedLayer, masked, of_routing
-from keras_capsules.ops._squash import bound_samples
+from keras_capsules.layers._routed import RoutedLayer, masked
+from keras_capsules.ops import Activation, bound_samples
 from keras_capsules.routing import Dynamic, InvertedAttention, Routing
 
 # The usual initial scale has to keep short children from fading. Normalised ones do not need
@@ -28,17 +28,10 @@ class VectorRoutedLayer(RoutedLayer):
     _has_activations = False
     _starts_long: ClassVar[bool] = False  # whether one more routed layer can learn from its output
 
-    activation = of_routing("activation")
-    leaky = of_routing("leaky")
-    learn_prior = of_routing("learn_prior")
-    sharpness = of_routing("sharpness")
-    anneal = of_routing("anneal")
-    prior = of_routing("prior")
-
     def __init__(
         self,
         *,
-        activation: Any = "squash",
+        activation: str | Activation | None = "squash",
         leaky: bool = False,
         learn_prior: bool = False,
         sharpness: float | None = None,
@@ -59,7 +52,7 @@ class VectorRoutedLayer(RoutedLayer):
         self.normalize = None if normalize is None else _checks.flag("normalize", normalize)
         self._after_normalization = False
 
-    def __call__(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, inputs: Tensor, *args: object, **kwargs: Any) -> Tensor:
         if not self.built:
             self._after_normalization = isinstance(_compat.source_of(inputs), CapsuleNormalization)
             if self.normalize is None:
@@ -76,10 +69,6 @@ class VectorRoutedLayer(RoutedLayer):
         if "normalize" not in config:
             layer.normalize = False
         return layer
-
-    def _own_values(self, stored: list[Any]) -> list[Any]:
-        """Weights that were trained without the normalisation switch it off."""
-        return [*stored, 0.0] if self.normalize and len(stored) == 1 else stored
 
     def _add_scaled_matrices(
         self, shape: tuple[int, ...], terms: float, rivals: float, length: float = 0.4

@@ -1,16 +1,55 @@
 """The classifier for any encoder, the ready-made models, and their names."""
 
-from keras_capsules.models._capsnet import CapsNet
 from keras_capsules.models._classifier import CapsuleClassifier
-from keras_capsules.models._cnn import plain_cnn
-from keras_capsules.models._efficient import EfficientCapsNet
-from keras_capsules.models._inverted import InvertedCapsNet
-from keras_capsules.models._matrix import MatrixCapsNet
-from keras_capsules.models._registry import model_names, register_model
-from keras_capsules.models._stm import STMCapsNet
-from keras_capsules.models._storage import load_keras as load_model
-from keras_capsules.models._variational import VariationalCapsNet
-from keras_capsules.models.backbones._loading import load_backbone
+from keras_capsules.models._inputs import checked_input
+from keras_capsules.models._inspection import couplings_of, in_batches, last_call, random_images
+from keras_capsules.models._metric_labels import for_any_labels, label_form
+from keras_capsules.models._optimization import scheduled_optimizer, select_for_muon, unwrapped
+from keras_capsules.models._probabilities import (
+    are_logits,
+    probabilities_in_graph,
+    score_features,
+    to_probabilities,
+)
+from keras_capsules.models._registry import (
+    UNNAMED,
+    Build,
+    NamedModel,
+    Space,
+    model_names,
+    named_model,
+    register_model,
+)
+from keras_capsules.models._replicas import prepare_replicas
+from keras_capsules.models._routing_effect import routing_effect
+from keras_capsules.models._scaling import PixelScaling
+from keras_capsules.models._schedules import Plan, pace_under_ceiling, plan_optimizer
+from keras_capsules.models._storage import (
+    CHECK_SAMPLES,
+    assign_task,
+    checked_copy,
+    load_model,
+    model_title,
+    plain_graph,
+    read_model,
+    refusing_unsaveable,
+    reloaded,
+    same_network,
+    save_model,
+    set_calibration,
+    weight_shapes,
+)
+from keras_capsules.models.backbones._layer import backbone_in
+from keras_capsules.models.backbones._loading import USUAL_SIDE, load_backbone
+from keras_capsules.models.backbones._sources import find_backbone
+from keras_capsules.models.networks import _catalog  # registers the built-in names
+from keras_capsules.models.networks._capsnet import CapsNet
+from keras_capsules.models.networks._efficient_capsnet import EfficientCapsNet
+from keras_capsules.models.networks._inverted_capsnet import InvertedCapsNet
+from keras_capsules.models.networks._matrix_capsnet import MatrixCapsNet
+from keras_capsules.models.networks._plain_cnn import plain_cnn
+from keras_capsules.models.networks._stm_capsnet import STMCapsNet
+from keras_capsules.models.networks._variational_capsnet import VariationalCapsNet
 
 __all__ = [
     "CapsNet",

@@ -3,10 +3,12 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
+
+T = TypeVar("T")
 
 
 def complaint(place: int) -> str:
@@ -19,11 +21,11 @@ def complaint(place: int) -> str:
     )
 
 
-def as_numpy(x: Any) -> np.ndarray:
+def as_numpy(x: object) -> np.ndarray:
     return keras.ops.convert_to_numpy(x) if keras.ops.is_tensor(x) else np.asarray(x)
 
 
-def required(batch: Any) -> Any:
+def required(batch: T) -> T:
     for place, part in enumerate(keras.tree.flatten(batch)):
         floating = isinstance(part, float) or "float" in str(getattr(part, "dtype", ""))
         if floating and not np.isfinite(as_numpy(part)).all():
@@ -42,7 +44,7 @@ class Batches(keras.utils.PyDataset):
     def num_batches(self) -> int | None:
         return self._source.num_batches
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         return required(self._source[index])
 
     def on_epoch_begin(self) -> None:
@@ -59,5 +61,5 @@ def loader(source: Any) -> Any:
     return twin
 
 
-def _collated(collate: Callable[[Any], Any], samples: Any) -> Any:
+def _collated(collate: Callable[[list[object]], T], samples: list[object]) -> T:
     return required(collate(samples))

@@ -2,20 +2,22 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
 
+import keras
 import numpy as np
 from keras import ops
 from scipy import special
 
 from keras_capsules._backend import Tensor
-from keras_capsules.models._task import describe
+from keras_capsules.models._inputs import Input
+from keras_capsules.task import describe
 
 # Keeps logarithms finite. Next to 1, float32 is coarse, and its rounding must not be magnified.
 _TINY, _NEAR_ONE = 1e-7, 1e-3
 
 
-def features(scores: Any, multi_label: bool, xp: Any = np) -> list[Any]:
+def score_features(scores: Tensor, multi_label: bool, xp: ModuleType = np) -> list[Tensor]:
     """Two rising functions of a score. A calibration weighs them to make logits.
 
     The second alone is temperature scaling, for scores that are probabilities of a sort already.
@@ -27,10 +29,12 @@ def features(scores: Any, multi_label: bool, xp: Any = np) -> list[Any]:
     return [scores, xp.log(unit + _TINY)]
 
 
-def _logits(scores: Any, calibration: Sequence[float], multi_label: bool, xp: Any = np) -> Any:
+def _logits(
+    scores: Tensor, calibration: Sequence[float], multi_label: bool, xp: ModuleType = np
+) -> Tensor:
     """A calibration is the weights of the two `features`, and perhaps an offset for each class."""
     linear, logarithmic, *offsets = calibration
-    first, second = features(scores, multi_label, xp)
+    first, second = score_features(scores, multi_label, xp)
     logits = linear * first + logarithmic * second
     return logits + np.array(offsets, "float32") if offsets else logits
 
@@ -39,7 +43,7 @@ def are_logits(scores: np.ndarray) -> bool:
     return bool(scores.min() < 0 or scores.max() > 1.01)  # half precision rounds past 1
 
 
-def from_scores(
+def to_probabilities(
     scores: np.ndarray, calibration: Sequence[float] | None, multi_label: bool
 ) -> np.ndarray:
     """In float64, so that close scores keep their order. Without a calibration, only normalised."""
@@ -48,13 +52,15 @@ def from_scores(
     return np.asarray(special.expit(logits) if multi_label else special.softmax(logits, axis=-1))
 
 
-def in_graph(scores: Tensor, calibration: Sequence[float], multi_label: bool) -> Tensor:
+def probabilities_in_graph(
+    scores: Tensor, calibration: Sequence[float], multi_label: bool
+) -> Tensor:
     """`from_scores` for an export."""
     logits = _logits(scores, calibration, multi_label, ops)
     return ops.sigmoid(logits) if multi_label else ops.softmax(logits)
 
 
-def of_model(model: Any, images: Any, *, batch_size: int = 32) -> np.ndarray:
+def of_model(model: keras.Model, images: Input, *, batch_size: int = 32) -> np.ndarray:
     task = describe(model)
     if task.calibration is None:
         warnings.warn(
@@ -63,4 +69,4 @@ def of_model(model: Any, images: Any, *, batch_size: int = 32) -> np.ndarray:
             stacklevel=3,
         )
     scores = model.predict(images, batch_size=batch_size, verbose=0)
-    return from_scores(scores, task.calibration, task.multi_label)
+    return to_probabilities(scores, task.calibration, task.multi_label)

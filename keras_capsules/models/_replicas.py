@@ -34,7 +34,9 @@ def weighted_by_share(loss: Tensor, count: Tensor) -> Tensor:
 class _SharedLossScale(keras.optimizers.LossScaleOptimizer):
     """Skips a step on all replicas if it overflows on any."""
 
-    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+    def apply(
+        self, grads: list[Tensor], trainable_variables: list[keras.Variable] | None = None
+    ) -> None:
         if (context := among_several()) is not None:
             alarm = context.all_reduce("sum", ops.where(self.check_finite(grads), 0.0, math.nan))
             grads = list(grads)
@@ -43,7 +45,7 @@ class _SharedLossScale(keras.optimizers.LossScaleOptimizer):
         super().apply(grads, trainable_variables)
 
 
-def prepare(model: Any) -> None:
+def prepare_replicas(model: keras.Model) -> None:
     """For any model that has just been compiled. Its stored form stays Keras's."""
     if tensorflow() is None or model.distribute_strategy.num_replicas_in_sync == 1:
         return
@@ -53,3 +55,14 @@ def prepare(model: Any) -> None:
         model.optimizer = _SharedLossScale(
             scaler.inner_optimizer, scaler.initial_scale, scaler.dynamic_growth_steps, scaler.name
         )
+
+
+class _SampleMean(keras.losses.Loss):
+    """Averages per-sample values as Keras does a loss: weighted, and shared among replicas."""
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        return y_pred
+
+
+def sample_mean(values: Tensor, sample_weight: Tensor = None) -> Tensor:
+    return _SampleMean(name="sample_mean", dtype="float32")(values, values, sample_weight)

@@ -4,12 +4,13 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 from keras import ops
 
 from keras_capsules import _compat
 from keras_capsules._backend import Shape, Tensor, register
-from keras_capsules._samples import kind_of
-from keras_capsules.layers._base import Layer
+from keras_capsules.layers import Layer
+from keras_capsules.task import kind_of
 
 _FURTHEST_PIXEL = 32.0  # in pixel ranges: no image lies beyond, and float16 cannot overflow
 _DECODED_DEVIATIONS = 8.0  # what a decoder's 0..1 spans of a signal
@@ -76,7 +77,7 @@ class SignalScaling(PixelScaling):
     """
 
     def build(self, input_shape: Shape) -> None:
-        def statistic(name: str, shape: Shape, initializer: str) -> Any:
+        def statistic(name: str, shape: Shape, initializer: str) -> keras.Variable:
             return self.add_weight(
                 name=name, shape=shape, initializer=initializer, trainable=False, aggregation="mean"
             )
@@ -111,6 +112,8 @@ def _deviation(mean: Tensor, variance: Tensor) -> Tensor:
     return ops.where(deviation > 1e-5 * ops.abs(mean), deviation, ops.maximum(ops.abs(mean), 1.0))
 
 
-def scaling_for(shape: Sequence[int], **arguments: Any) -> PixelScaling:
+def scaling_for(
+    shape: Sequence[int], pixel_range: tuple[float, float], standardize: bool, scale: float
+) -> PixelScaling:
     kind = SignalScaling if kind_of(shape) == "signal" else PixelScaling
-    return kind(name="pixel_scaling", **arguments)
+    return kind(pixel_range=pixel_range, standardize=standardize, scale=scale, name="pixel_scaling")

@@ -3,9 +3,8 @@
 import keras
 from keras import ops
 
+from keras_capsules import kernels
 from keras_capsules._backend import Tensor, on_cpu, register, tensorflow
-from keras_capsules.ops.fast import _lone
-from keras_capsules.ops.fast._convolution import fused_pays, transform_conv
 
 
 @register
@@ -19,9 +18,9 @@ class Conv2D(keras.layers.Conv2D):
         bare = not self.use_bias and self.activation is keras.activations.linear
         if training and bare:
             arguments = (inputs, ops.convert_to_tensor(self.kernel), self.strides, self.padding)
-            if fused_pays(*arguments):
-                return transform_conv(*arguments, training=True)
-        return _lone.in_company(super().call, inputs, training)
+            if kernels.convolution_pays(*arguments):
+                return kernels.convolve(*arguments, training=True)
+        return kernels.in_company(super().call, inputs, training)
 
 
 @register

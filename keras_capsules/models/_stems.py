@@ -3,18 +3,22 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 
 from keras_capsules import _checks
 from keras_capsules._backend import Tensor
-from keras_capsules._samples import AXES, kind_of, spelled
 from keras_capsules.models._stem_layers import Conv2D, FusedBatchNormalization
 from keras_capsules.models.backbones._raw import warn_if_unprepared
+from keras_capsules.task import AXES, kind_of, spelled
+
+Stem: TypeAlias = str | keras.layers.Layer
+"""The name of one of ours, or a backbone."""
 
 SMALL_STEMS = ("compact", "pooled", "residual")
 VECTOR_STEMS = ("paper", *SMALL_STEMS)
+MATRIX_STEMS = ("auto", "paper", "compact")
 
 PAPER_DECODER: dict[str, Any] = {"decoder_units": (512, 1024), "reconstruction_size": None}
 SMALLEST_MATRIX_GRID = 7  # that two unpadded capsule layers leave something of
@@ -27,7 +31,7 @@ _RESIDUAL_WIDTHS = (2, 4, 6)
 _KERNEL_SIZE = {"signal": 9, "image": 3, "volume": 3}
 
 
-def pixel_scale(stem: Any, names: tuple[str, ...], standardize: bool, **unused: Any) -> float:
+def pixel_scale(stem: Stem, names: tuple[str, ...], standardize: bool, **unused: object) -> float:
     """Check a stem, and give the top of the range that it takes pixels in.
 
     `unused` are the model's arguments that a backbone leaves without effect, if they are set.
@@ -49,6 +53,10 @@ def pixel_scale(stem: Any, names: tuple[str, ...], standardize: bool, **unused: 
             f"Received: {stem!r}"
         )
     return 1.0
+
+
+def pretrained(stem: Stem) -> list[keras.layers.Layer]:
+    return [] if isinstance(stem, str) else [stem]
 
 
 def require_size(x: Tensor, least: int, remedy: str) -> None:
@@ -78,7 +86,9 @@ def _max_pooling(x: Tensor, factors: tuple[int, ...], name: str) -> Tensor:
     return kind(factors, padding="same", data_format="channels_last", name=name)(x)
 
 
-def vector_stem(x: Tensor, stem: Any, filters: int | None, regularizer: Any = None) -> Tensor:
+def vector_stem(
+    x: Tensor, stem: Stem, filters: int | None, regularizer: keras.Regularizer | None = None
+) -> Tensor:
     """The features on which the vector models and the plain CNN build."""
     if filters is not None:
         _checks.whole("stem_filters", filters)
@@ -93,13 +103,13 @@ def vector_stem(x: Tensor, stem: Any, filters: int | None, regularizer: Any = No
     return backbone_features(stem, x)
 
 
-def resolved(stem: Any, shape: Sequence[int]) -> Any:
+def resolved(stem: Stem, shape: Sequence[int]) -> Stem:
     """`"auto"` is the paper's stem for images of about the paper's size."""
     as_in_paper = len(shape) == 3 and all(side in _PAPER_SIDES for side in shape[:-1])
     return ("paper" if as_in_paper else "compact") if stem == "auto" else stem
 
 
-def matrix_stem(x: Tensor, stem: Any, filters: int, normalized: bool = False) -> Tensor:
+def matrix_stem(x: Tensor, stem: Stem, filters: int, normalized: bool = False) -> Tensor:
     """The features under matrix capsules. `normalized` adds batch normalisation to the paper's."""
     stem, kind = resolved(stem, x.shape[1:]), kind_of(x.shape[1:])
     if stem == "paper":
@@ -116,7 +126,11 @@ def matrix_stem(x: Tensor, stem: Any, filters: int, normalized: bool = False) ->
 
 
 def relu_convolution(
-    x: Tensor, filters: int, size: int, strides: int = 1, regularizer: Any = None
+    x: Tensor,
+    filters: int,
+    size: int,
+    strides: int = 1,
+    regularizer: keras.Regularizer | None = None,
 ) -> Tensor:
     """The single convolution with which both papers begin."""
     return convolution(
@@ -132,7 +146,11 @@ def relu_convolution(
 
 
 def compact_stem(
-    x: Tensor, largest_grid: int, width: int, pooled: bool = False, regularizer: Any = None
+    x: Tensor,
+    largest_grid: int,
+    width: int,
+    pooled: bool = False,
+    regularizer: keras.Regularizer | None = None,
 ) -> Tensor:
     """Batch-normalised small convolutions that halve each side until it fits `largest_grid`.
 
@@ -148,7 +166,7 @@ def compact_stem(
     return x
 
 
-def residual_stem(x: Tensor, width: int, regularizer: Any = None) -> Tensor:
+def residual_stem(x: Tensor, width: int, regularizer: keras.Regularizer | None = None) -> Tensor:
     """A convolution, then three stages that each widen, pool, and add a residual convolution.
 
     Strides first take larger samples down to where three halvings suffice.
@@ -173,7 +191,12 @@ def _halvings(x: Tensor, largest_grid: int) -> list[int]:
 
 
 def _unit(
-    x: Tensor, index: int, filters: int, regularizer: Any, factors: tuple[int, ...], pooled: bool
+    x: Tensor,
+    index: int,
+    filters: int,
+    regularizer: keras.Regularizer | None,
+    factors: tuple[int, ...],
+    pooled: bool,
 ) -> Tensor:
     """A normalised, rectified convolution that divides the sides, by pooling or by strides."""
     pools = pooled and 2 in factors
@@ -193,7 +216,7 @@ def _unit(
     return keras.layers.ReLU(name=f"stem_relu_{index}")(normalization(x, f"stem_norm_{index}"))
 
 
-def backbone_features(backbone: Any, x: Tensor) -> Tensor:
+def backbone_features(backbone: keras.layers.Layer, x: Tensor) -> Tensor:
     """A backbone's feature map, normalised because its scale is unknown."""
     features = backbone(x)
     if not isinstance(features, keras.KerasTensor) or len(features.shape) != len(x.shape):

@@ -7,20 +7,19 @@ import json
 import re
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_capsules import _compat
+from keras_capsules import _compat, _migrate
 from keras_capsules._files import PathLike
 from keras_capsules.models import _probabilities
 from keras_capsules.models._classifier import CapsuleClassifier
-from keras_capsules.models._inside import random_images
-from keras_capsules.models._task import MEASURED, Task, describe, forget_measurements
+from keras_capsules.models._inspection import random_images
+from keras_capsules.task import MEASURED, Task, describe, forget_measurements
 
 _TASK_MEMBER = "task.json"  # inside a plain classifier's file, where Keras ignores it
 CHECK_SAMPLES = "check_samples.npz"  # beside a run's model, which itself holds none of the data
@@ -32,39 +31,29 @@ _INCIDENTAL = {
 }
 
 
-def label(model: Any, task: Task) -> None:
+def assign_task(model: keras.Model, task: Task) -> None:
     """Give a model the attributes from which `describe` reads `task`."""
     for name, value in dataclasses.asdict(task).items():
         setattr(model, name, value)
     set_calibration(model, task.calibration)
 
 
-def set_calibration(model: Any, calibration: Sequence[float] | None) -> None:
+def set_calibration(model: keras.Model, calibration: Sequence[float] | None) -> None:
     """A plain classifier also gets the method that uses it, and drops it with its weights."""
     model.calibration = calibration and tuple(calibration)
     if not hasattr(model, "probabilities"):
         model.probabilities = functools.partial(_probabilities.of_model, model)
-        for name in ("fit", "train_on_batch", "set_weights", "load_weights"):
-            setattr(model, name, _forgetting(model, getattr(model, name)))
+        _compat.before_weights_change(model, lambda: forget_measurements(model))
 
 
-def _forgetting(model: Any, method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def changing_weights(*args: Any, **kwargs: Any) -> Any:
-        forget_measurements(model)
-        return method(*args, **kwargs)
-
-    return changing_weights
-
-
-def plain_graph(model: Any) -> Any:
+def plain_graph(model: keras.Model) -> keras.Model:
     """A model's layers in a form that `keras.models.clone_model` takes."""
     if isinstance(model, CapsuleClassifier):
         return keras.Model(model.input, model.output, name=model.name)
     return model
 
 
-def save_model(model: Any, file: Path) -> None:
+def save_model(model: keras.Model, file: Path) -> None:
     if model.compiled and not isinstance(model, CapsuleClassifier):
         _compat.store_jit_as_auto(model)
     model.save(file)
@@ -73,7 +62,7 @@ def save_model(model: Any, file: Path) -> None:
             archive.writestr(_TASK_MEMBER, json.dumps(dataclasses.asdict(describe(model))))
 
 
-def load_keras(path: PathLike) -> Any:
+def load_model(path: PathLike) -> keras.Model:
     """The uncompiled model in a run folder or a `.keras` file.
 
     Unlike `keras.saving.load_model`, it gives a plain classifier from a run its `class_names` and
@@ -93,7 +82,7 @@ def load_keras(path: PathLike) -> Any:
         )
     if file.suffix != ".keras" or not file.exists():
         raise ValueError(f"{path} is neither a .keras file nor a run folder with a finished epoch.")
-    model = load_model(file, compile=False)
+    model = read_model(file, compile=False)
     model.check_samples = _samples_beside(file)
     return model
 
@@ -109,7 +98,7 @@ def _samples_beside(file: Path) -> np.ndarray | None:
         return None  # only a lossy export needs them, and it then asks for data
 
 
-def load_model(file: Path, *, compile: bool) -> Any:
+def read_model(file: Path, *, compile: bool) -> keras.Model:
     """Keras's safe mode stays on, and no module is imported on the file's word."""
     if not _is_whole(file):
         raise ValueError(f"{file} is truncated or damaged. Copy it again.")
@@ -133,14 +122,13 @@ def _is_whole(file: Path) -> bool:
         return False
 
 
-def _load(file: Path, compile: bool) -> Any:
+def _load(file: Path, compile: bool) -> keras.Model:
     model = keras.saving.load_model(file, compile=compile)
     with zipfile.ZipFile(file) as archive:
         if _TASK_MEMBER in archive.namelist():
             task = json.loads(archive.read(_TASK_MEMBER))
-            label(model, Task(**task))
-            if model.compiled and model.jit_compile and "value_scale" not in task:
-                model.jit_compile = _compat.auto_jit(model)  # release 0.2 stored its own backend's
+            assign_task(model, Task(**task))
+            _migrate.plain_model(model, task)
     return model
 
 
@@ -171,7 +159,7 @@ def refusing_unsaveable() -> Iterator[None]:
         raise ValueError(f"This model could not be saved and loaded again: {cause}") from error
 
 
-def reloaded(model: Any) -> Any:
+def reloaded(model: keras.Model) -> keras.Model:
     """A copy that has been through a file. Refuses a model that does not survive that."""
     if model.compiled and model.optimizer is not None and not model.optimizer.built:
         model.optimizer.build(model.trainable_variables)
@@ -180,7 +168,7 @@ def reloaded(model: Any) -> Any:
         return _load(file, compile=True)
 
 
-def checked_copy(model: Any) -> Any:
+def checked_copy(model: keras.Model) -> keras.Model:
     """`reloaded`, which must also give the model's answers."""
     copy, images = reloaded(model), random_images(model, 2)
     before, after = (ops.convert_to_numpy(ops.cast(m(images), "float32")) for m in (model, copy))
@@ -195,10 +183,10 @@ def checked_copy(model: Any) -> Any:
     return copy
 
 
-def same_network(first: Any, second: Any) -> bool:
+def same_network(first: keras.Model, second: keras.Model) -> bool:
     """Whether two loaded models differ only in their names and their weights' values."""
 
-    def essence(config: Any) -> Any:
+    def essence(config: object) -> object:
         if isinstance(config, dict):
             return {key: essence(value) for key, value in config.items() if key not in _INCIDENTAL}
         return [essence(item) for item in config] if isinstance(config, list | tuple) else config
@@ -207,11 +195,11 @@ def same_network(first: Any, second: Any) -> bool:
     return configs[0] == configs[1] and weight_shapes(first) == weight_shapes(second)
 
 
-def weight_shapes(model: Any) -> list[list[int]]:
+def weight_shapes(model: keras.Model) -> list[list[int]]:
     return [list(weight.shape) for weight in model.weights]
 
 
-def title(model: Any) -> str:
+def model_title(model: keras.Model) -> str:
     kind = type(model).__name__
     name = model.name if kind in ("Functional", "Sequential") else kind
     return f"{name}, {model.count_params():,} parameters"

@@ -1,11 +1,44 @@
 """Capsule maths as pure functions on `keras.ops`."""
 
-from keras_capsules.ops._dynamic import dynamic_routing
-from keras_capsules.ops._em import em_routing
-from keras_capsules.ops._inverted import inverted_attention_routing
-from keras_capsules.ops._self_attention import self_attention_routing
-from keras_capsules.ops._squash import e_squash, squash
-from keras_capsules.ops._variational import variational_bayes_routing
+from keras_capsules.ops._dynamic_routing import dynamic_routing
+from keras_capsules.ops._em_routing import (
+    INVERSE_TEMPERATURE,
+    LARGEST_POSE,
+    LEAST_MASS,
+    RESOLUTION,
+    TEMPERATURE,
+    VARIANCE_FLOOR,
+    EMSettings,
+    em_routing,
+)
+from keras_capsules.ops._inverted_attention_routing import (
+    NORMALIZATION_EPSILON,
+    inverted_attention_routing,
+)
+from keras_capsules.ops._regions import split_grid
+from keras_capsules.ops._self_attention_routing import self_attention_routing
+from keras_capsules.ops._sharing import Sharing
+from keras_capsules.ops._softmax import softmax
+from keras_capsules.ops._squash import (
+    ACTIVATIONS,
+    SATURATED,
+    SHORTEST,
+    Activation,
+    activation_name,
+    bound_samples,
+    e_squash,
+    length,
+    normalize_samples,
+    squash,
+    widen,
+)
+from keras_capsules.ops._variational_bayes_routing import (
+    LOG_2_PI_E,
+    digamma,
+    variational_bayes_routing,
+)
+from keras_capsules.ops._votes import matrix_votes, vector_votes
+from keras_capsules.ops._windows import Windows, children_seen, every_nth, output_size
 
 __all__ = [
     "dynamic_routing",

@@ -2,12 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from keras import ops
 
-from keras_capsules._backend import Tensor
+from keras_capsules._backend import Shape, Tensor
 from keras_capsules.ops._regions import region_cells, split_grid
 
 
@@ -18,7 +17,7 @@ class Sharing:
     A *group* is the children that share a matrix. With one region the grid may have any size.
     """
 
-    grid: tuple[Any, ...]
+    grid: Shape
     types: int
     regions: int
     per_type: bool
@@ -66,7 +65,7 @@ class Sharing:
         order = np.argsort(in_rows)[: math.prod(self.grid) * self.types]  # padding sorts last
         return ops.take(values, order.astype("int32"), axis=axis)
 
-    def per_child(self, values: Tensor, children: Any) -> Tensor:
+    def per_child(self, values: Tensor, children: int | Tensor) -> Tensor:
         """Repeat `(groups, ...)` to `(children, ...)`."""
         if self.regions == 1:
             members = children // self.num_matrices

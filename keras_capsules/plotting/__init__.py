@@ -3,6 +3,7 @@
 Each function returns a Matplotlib `Figure`, to show in a notebook or to write with `savefig`.
 """
 
+from keras_capsules.plotting._curves import comparison
 from keras_capsules.plotting._inside import (
     attention,
     couplings,
@@ -10,7 +11,17 @@ from keras_capsules.plotting._inside import (
     reconstructions,
     shared_regions,
 )
+from keras_capsules.plotting._page import report_page
+from keras_capsules.plotting._panels import caption
 from keras_capsules.plotting._results import confusion_matrix, learning_curves, worst_mistakes
+from keras_capsules.plotting._sections import (
+    Section,
+    confusion_sections,
+    metrics_sections,
+    model_sections,
+    routing_sections,
+)
+from keras_capsules.plotting._sheet import contact_sheet
 
 __all__ = [
     "attention",

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from keras_capsules.evaluation import _calibration
-from keras_capsules.evaluation._predictions import Predictions
+from keras_capsules.evaluation import Predictions, calibration_error, claims, reliability_bins
 from keras_capsules.plotting._panels import caption
 
 _MOST_NAMED_CLASSES = 10
@@ -21,7 +20,7 @@ def roc_curves(found: Predictions) -> Figure:
     panel = figure.add_subplot(xlabel="1 - specificity", ylabel="recall", aspect=1)
     panel.plot((0, 1), (0, 1), **_DIAGONAL)
     few, lines, names = len(found.class_names) <= _MOST_NAMED_CLASSES, [], []
-    style: Any = {} if few else {"color": "tab:blue", "alpha": 0.3, "linewidth": 0.7}
+    style: dict[str, Any] = {} if few else {"color": "tab:blue", "alpha": 0.3, "linewidth": 0.7}
     folds = np.ones(len(found.labels)) if found.folds is None else found.folds
     columns = zip(found.class_names, found.truth.T, found.probabilities.T, strict=True)
     for number, (name, truth, values) in enumerate(columns):
@@ -44,9 +43,9 @@ def reliability(found: Predictions) -> Figure:
     panel, below = figure.subplots(2, sharex=True, height_ratios=(4, 1))
     panel.plot((0, 1), (0, 1), **_DIAGONAL)
     for name, values in (("scores", found.uncalibrated), ("probabilities", found.probabilities)):
-        claims = _calibration.claims(values, found.truth, found.multi_label)
-        counts, confidence, accuracy = _calibration.reliability(*claims)
-        error = _calibration.error(values, found.truth, found.multi_label)
+        made = claims(values, found.truth, found.multi_label)
+        counts, confidence, accuracy = reliability_bins(*made)
+        error = calibration_error(values, found.truth, found.multi_label)
         sizes = 8 + 150 * counts / counts.max()
         panel.scatter(confidence, accuracy, sizes, alpha=0.8, label=f"{name}: error {error:.3f}")
         panel.plot(confidence, accuracy, linewidth=0.7)

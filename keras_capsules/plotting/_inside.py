@@ -1,41 +1,45 @@
 """What the capsules see. Images are in the model's pixel range, as for `predict`."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import keras
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 
-from keras_capsules.layers import SAttention, SharedCapsule
-from keras_capsules.layers._routed import RoutedLayer
-from keras_capsules.models import CapsuleClassifier, _inside
-from keras_capsules.models._task import describe
+from keras_capsules._backend import Tensor
+from keras_capsules.layers import RoutedLayer, SAttention, SharedCapsule
+from keras_capsules.models import CapsuleClassifier, couplings_of, in_batches, last_call
 from keras_capsules.plotting._panels import caption, few_images, grid, middle_slice, overlay, show
-from keras_capsules.routing import _base as contract
+from keras_capsules.routing import tells_couplings
+from keras_capsules.task import Samples, describe
 
 _NUDGES = np.linspace(-0.25, 0.25, 11, dtype="float32")
 
 
-def has_decoder(model: Any) -> bool:
+def has_decoder(model: keras.Model) -> bool:
     return isinstance(model, CapsuleClassifier) and model.decoder is not None
 
 
-def has_couplings(model: Any) -> bool:
-    call = _inside.last_call(model, RoutedLayer)
-    return call is not None and contract.has_couplings(call.layer.routing)
+def has_couplings(model: keras.Model) -> bool:
+    call = last_call(model, RoutedLayer)
+    return call is not None and tells_couplings(call.layer.routing)
 
 
-def has_attention(model: Any) -> bool:
-    call = _inside.last_call(model, SAttention)
+def has_attention(model: keras.Model) -> bool:
+    call = last_call(model, SAttention)
     return call is not None and len(call.inputs.shape) == len(describe(model).image_shape) + 1
 
 
-def has_regions(model: Any) -> bool:
+def has_regions(model: keras.Model) -> bool:
     return _shared_on_a_grid(model) is not None
 
 
-def _shared_on_a_grid(model: Any) -> SharedCapsule | None:
-    call = _inside.last_call(model, SharedCapsule)
+def _shared_on_a_grid(model: keras.Model) -> SharedCapsule | None:
+    call = last_call(model, SharedCapsule)
     rank = len(describe(model).image_shape) + 2
     return call.layer if call is not None and len(call.inputs.shape) == rank else None
 
@@ -45,12 +49,12 @@ def _require(present: bool, part: str, remedy: str) -> None:
         raise ValueError(f"This model has no {part}. That needs {remedy}.")
 
 
-def _require_decoder(model: Any) -> None:
+def _require_decoder(model: keras.Model) -> None:
     remedy = "a capsule classifier with a `reconstruction_weight` above 0"
     _require(has_decoder(model), "decoder", remedy)
 
 
-def detail(model: Any, images: np.ndarray) -> float:
+def detail(model: CapsuleClassifier, images: np.ndarray) -> float:
     """The share of the differences between neighbours that the decoder gets right. Blobs get 0."""
     decoded, target = model.reconstruct(images).astype("float64"), images.astype("float64")
     sides = range(1, images.ndim - 1)
@@ -65,7 +69,7 @@ def detail(model: Any, images: np.ndarray) -> float:
     return float(1 - missed / whole) if whole else 0.0
 
 
-def reconstructions(model: Any, images: Any) -> Figure:
+def reconstructions(model: CapsuleClassifier, images: Samples) -> Figure:
     """Each image above the decoding of its predicted class.
 
     Args:
@@ -80,7 +84,7 @@ def reconstructions(model: Any, images: Any) -> Figure:
     return figure
 
 
-def pose_perturbations(model: Any, image: Any) -> Figure:
+def pose_perturbations(model: CapsuleClassifier, image: np.ndarray) -> Figure:
     """One image's predicted capsule, decoded with each dimension in turn moved by up to 0.25.
 
     Args:
@@ -126,7 +130,7 @@ def _perturbed_traces(decoded: np.ndarray) -> Figure:
     return figure
 
 
-def couplings(model: Any, images: Any) -> Figure:
+def couplings(model: keras.Model, images: Samples) -> Figure:
     """The share that the last layer's children at each position send to the predicted class.
 
     Children that lie on no grid are drawn as rows, with a column for each parent.
@@ -138,7 +142,7 @@ def couplings(model: Any, images: Any) -> Figure:
     _require(has_couplings(model), "couplings", "a routed layer whose routing has `couplings`")
     task = describe(model)
     images = few_images(task, images)
-    chosen, shares = _predicted(model, images), _inside.couplings(model, images, len(images))
+    chosen, shares = _predicted(model, images), couplings_of(model, images, len(images))
     if shares.ndim == len(task.image_shape) + 2 and shares.shape[-1] == task.num_classes:
         maps = shares.mean(axis=-2)[np.arange(len(images)), ..., chosen]
         return _heat_maps(model, images, chosen, maps, "coupling", 1 / task.num_classes)
@@ -154,7 +158,7 @@ def couplings(model: Any, images: Any) -> Figure:
     return figure
 
 
-def attention(model: Any, images: Any) -> Figure:
+def attention(model: keras.Model, images: Samples) -> Figure:
     """S-Attention's gate at each position, averaged over the channels.
 
     Args:
@@ -164,15 +168,15 @@ def attention(model: Any, images: Any) -> Figure:
     _require(has_attention(model), "attention", "an SAttention layer, as in STMCapsNet")
     images = few_images(describe(model), images)
 
-    def gate(x: np.ndarray) -> Any:
-        call: Any = _inside.last_call(model, SAttention, x)
+    def gate(x: np.ndarray) -> Tensor:
+        call: Any = last_call(model, SAttention, x)
         return call.layer.gate(call.inputs)
 
-    gates = _inside.in_batches(model, gate, images, len(images))
+    gates = in_batches(model, gate, images, len(images))
     return _heat_maps(model, images, _predicted(model, images), gates.mean(axis=-1), "gate")
 
 
-def shared_regions(model: Any) -> Figure:
+def shared_regions(model: keras.Model) -> Figure:
     """The grid of primary capsules, numbered by the region whose matrices each position uses.
 
     A volume's slices lie side by side.
@@ -195,13 +199,13 @@ def shared_regions(model: Any) -> Figure:
     return figure
 
 
-def _predicted(model: Any, images: np.ndarray) -> np.ndarray:
+def _predicted(model: keras.Model, images: np.ndarray) -> np.ndarray:
     return model.predict(images, verbose=0).argmax(axis=1)
 
 
 def _below_inputs(
-    model: Any, images: np.ndarray, chosen: np.ndarray, label: str
-) -> tuple[Figure, Any]:
+    model: keras.Model, images: np.ndarray, chosen: np.ndarray, label: str
+) -> tuple[Figure, np.ndarray]:
     """A row of images titled with their predicted classes, and the empty panels below."""
     task = describe(model)
     figure, (inputs, below) = grid(2, len(images), height=1.4)
@@ -214,7 +218,7 @@ def _below_inputs(
 
 
 def _heat_maps(
-    model: Any,
+    model: keras.Model,
     images: np.ndarray,
     chosen: np.ndarray,
     maps: np.ndarray,
@@ -234,8 +238,10 @@ def _scale(values: np.ndarray, even: float | None) -> dict[str, Any]:
     return {"cmap": "inferno", "vmin": 0, "vmax": max(2 * even, values.max()) if even else 1}
 
 
-def _add_scale(figure: Figure, drawn: Any, panels: Any, even: float | None) -> None:
+def _add_scale(
+    figure: Figure, drawn: AxesImage, panels: Iterable[Axes], even: float | None
+) -> None:
     bar = figure.colorbar(drawn, ax=list(panels), pad=0.01, aspect=10)
     if even:
-        top = drawn.norm.vmax
+        top = drawn.get_clim()[1]
         bar.set_ticks([0, even, top], labels=["0", f"{even:.2g} even", f"{top:.2g}"], size=8)

@@ -24,7 +24,7 @@ div th, div td { padding: .2rem .8rem .2rem 0; border-bottom: 1px solid #ddd; wh
 """
 
 
-def page(title: str, facts: Mapping[str, str], sections: Iterable[Section]) -> str:
+def report_page(title: str, facts: Mapping[str, str], sections: Iterable[Section]) -> str:
     lines = [
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
@@ -45,11 +45,11 @@ def page(title: str, facts: Mapping[str, str], sections: Iterable[Section]) -> s
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
-    lines = (
-        "<tr>" + "".join(f"<{'td' if number else 'th'}>{html.escape(cell)}" for cell in row)
-        for number, row in enumerate(rows)
-    )
-    return "\n".join(["<div><table>", *lines, "</table></div>"])
+    import pandas as pd
+
+    # As objects, since pandas's own type for text may refuse a file name that is not UTF-8.
+    frame = pd.DataFrame(rows[1:], columns=pd.Index(rows[0], dtype=object), dtype=object)
+    return f"<div>{frame.to_html(index=False, border=0, escape=True)}</div>"
 
 
 def _uri(figure: Figure) -> str:

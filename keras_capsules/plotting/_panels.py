@@ -1,23 +1,26 @@
 """Grids of small images, with captions that stay text."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 
-from keras_capsules.models import _inputs
-from keras_capsules.models._task import Task
+from keras_capsules.models import checked_input
+from keras_capsules.task import Samples, Task
 
 _MOST_IMAGES = 64
 _MOST_TRACES = 8
 _LONGEST_NAME = 16
 
 
-def few_images(task: Task, images: Any) -> np.ndarray:
+def few_images(task: Task, images: Samples) -> np.ndarray:
     """`images` as a checked array that is small enough to draw whole."""
     if not hasattr(images, "shape"):
         raise ValueError(f"`images` must be an array, not {type(images).__name__}.")
-    _inputs.checked(task, images)
+    checked_input(task, images)
     if len(images) > _MOST_IMAGES:
         raise ValueError(
             f"{len(images)} images are too many to draw. Pass at most {_MOST_IMAGES}, "
@@ -26,7 +29,7 @@ def few_images(task: Task, images: Any) -> np.ndarray:
     return np.reshape(images[:], (-1, *task.image_shape))
 
 
-def grid(rows: int, columns: int, *, height: float = 1.3) -> tuple[Figure, Any]:
+def grid(rows: int, columns: int, *, height: float = 1.3) -> tuple[Figure, np.ndarray]:
     figure = Figure(figsize=(1.2 * columns + 0.9, height * rows + 0.2), layout="constrained")
     panels = figure.subplots(rows, columns, squeeze=False)
     for panel in panels.flat:
@@ -39,7 +42,7 @@ def middle_slice(sample: np.ndarray) -> np.ndarray:
     return sample[len(sample) // 2] if sample.ndim == 4 else sample
 
 
-def show(panel: Any, sample: np.ndarray, pixel_range: Any) -> None:
+def show(panel: Axes, sample: np.ndarray, pixel_range: Sequence[float]) -> None:
     """Draw a signal's traces, RGB in colour, and the first channel of anything else in grey."""
     sample = middle_slice(np.asarray(sample, "float32"))
     if sample.ndim == 2:
@@ -52,7 +55,9 @@ def show(panel: Any, sample: np.ndarray, pixel_range: Any) -> None:
     panel.imshow(pixels, cmap="gray", vmin=0, vmax=1, interpolation="none")
 
 
-def overlay(panel: Any, sample: np.ndarray, pixel_range: Any, values: Any, **style: Any) -> Any:
+def overlay(
+    panel: Axes, sample: np.ndarray, pixel_range: Sequence[float], values: np.ndarray, **style: Any
+) -> AxesImage:
     """Stretch a grid of values behind a signal, or over an image or a middle slice in grey."""
     style |= {"alpha": 0.7, "interpolation": "none"}
     if sample.ndim == 2:

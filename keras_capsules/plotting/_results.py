@@ -1,19 +1,18 @@
 """How training went, and where the model is wrong."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from keras_capsules import _checks
-from keras_capsules._labels import to_targets
-from keras_capsules.evaluation._labels import chosen
-from keras_capsules.models import _inputs
-from keras_capsules.models._task import Task, describe
+from keras_capsules.evaluation import chosen
+from keras_capsules.models import checked_input
 from keras_capsules.plotting._panels import caption, grid, show
+from keras_capsules.task import Samples, Task, describe, to_targets
 
 _MOST_NAMED_CLASSES = 30
 _IMAGES_AT_ONCE = 1024
@@ -42,7 +41,7 @@ def learning_curves(history: Mapping[str, Sequence[float]]) -> Figure:
     return figure
 
 
-def confusion_matrix(model: Any, images: Any, labels: Any) -> Figure:
+def confusion_matrix(model: keras.Model, images: Samples, labels: np.ndarray) -> Figure:
     """How many images of each true class went to each predicted class.
 
     Args:
@@ -76,7 +75,9 @@ def draw_confusion(class_names: Sequence[str], scores: np.ndarray, targets: np.n
     return figure
 
 
-def worst_mistakes(model: Any, images: Any, labels: Any, *, count: int = 16) -> Figure:
+def worst_mistakes(
+    model: keras.Model, images: Samples, labels: np.ndarray, *, count: int = 16
+) -> Figure:
     """Wrongly classified images, the most confident first.
 
     Args:
@@ -100,7 +101,9 @@ def worst_rows(task: Task, scores: np.ndarray, targets: np.ndarray, count: int) 
     return wrong[np.argsort(-error[wrong], kind="stable")[:count]]
 
 
-def draw_mistakes(task: Task, images: Any, scores: np.ndarray, targets: np.ndarray) -> Figure:
+def draw_mistakes(
+    task: Task, images: Sequence[np.ndarray], scores: np.ndarray, targets: np.ndarray
+) -> Figure:
     """Each of the images, numbered."""
     present, said = (chosen(x, task.multi_label) for x in (targets, scores))
 
@@ -118,11 +121,13 @@ def draw_mistakes(task: Task, images: Any, scores: np.ndarray, targets: np.ndarr
     return figure
 
 
-def scores_and_targets(model: Any, images: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+def scores_and_targets(
+    model: keras.Model, images: Samples, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     if not hasattr(images, "shape") or len(images) != len(labels):
         raise ValueError("`images` and `labels` must be arrays of the same length.")
     task = describe(model)
-    _inputs.checked(task, images, labels)
+    checked_input(task, images, labels)
     scores = [
         model.predict(
             np.reshape(images[start : start + _IMAGES_AT_ONCE], (-1, *task.image_shape)), verbose=0

@@ -1,16 +1,15 @@
 """What a report says: the tables and pictures that suit a model, each with a note."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import keras
 import numpy as np
 from matplotlib.figure import Figure
 
-from keras_capsules.evaluation import _tables
-from keras_capsules.evaluation._labels import chosen
-from keras_capsules.evaluation._predictions import Predictions
-from keras_capsules.models._task import describe, rescale
+from keras_capsules.evaluation import Predictions, Summary, chosen, class_table, overall_table
 from keras_capsules.plotting import _curves, _inside, _results
+from keras_capsules.task import Samples, describe, rescale
 
 _EXAMPLES, _MISTAKES = 8, 16
 _LEAST_DETAIL = 0.05
@@ -23,16 +22,16 @@ class Section(NamedTuple):
     content: Figure | list[list[str]]
 
 
-def of_metrics(
-    found: Predictions, summary: Mapping[str, Any], what: str, table: list[list[str]] | None = None
+def metrics_sections(
+    found: Predictions, summary: Summary, what: str, table: list[list[str]] | None = None
 ) -> Iterator[Section]:
     """`table` takes the place of the overall metrics'."""
     drawn = "samples" if found.groups is None else "whole groups"
     note = f"On the {len(found.labels):,} {what}. The 95% intervals come from resampling {drawn}."
     if found.folds is not None:
         note += " The AUC and the average precision are taken within each fold, and then averaged."
-    yield Section("Metrics", note, table or _tables.overall(summary))
-    yield Section(None, "", _tables.by_class(summary, intervals=True))
+    yield Section("Metrics", note, table or overall_table(summary))
+    yield Section(None, "", class_table(summary, intervals=True))
     curves = "." if found.folds is None else ", with a curve for each fold."
     yield Section("ROC curves", f"Each class against the rest{curves}", _curves.roc_curves(found))
     yield Section(
@@ -43,7 +42,7 @@ def of_metrics(
     )
 
 
-def of_routing(effect: Mapping[str, Any] | None) -> Iterator[Section]:
+def routing_sections(effect: Mapping[str, float] | None) -> Iterator[Section]:
     if effect is None:
         return
     table = [["", "with routing", "switched off"]]
@@ -64,14 +63,14 @@ def of_routing(effect: Mapping[str, Any] | None) -> Iterator[Section]:
     yield Section("What routing does", note, table)
 
 
-def of_confusion(found: Predictions, what: str) -> Iterator[Section]:
+def confusion_sections(found: Predictions, what: str) -> Iterator[Section]:
     if not found.multi_label:
         figure = _results.draw_confusion(found.class_names.tolist(), found.scores, found.truth)
         yield Section("Confusion matrix", f"Of the {what}. Right answers are diagonal.", figure)
 
 
-def of_model(
-    model: Any, history: Mapping[str, Sequence[float]], images: Any, found: Predictions
+def model_sections(
+    model: keras.Model, history: Mapping[str, Sequence[float]], images: Samples, found: Predictions
 ) -> Iterator[Section]:
     """`images` are the validation data as they were loaded, and `found` the answers on them."""
     task = describe(model)
@@ -83,7 +82,7 @@ def of_model(
         "Volumes are shown by their middle slice, and signals by their first channels.",
         _results.learning_curves(history),
     )
-    yield from of_confusion(found, "validation data")
+    yield from confusion_sections(found, "validation data")
     yield from _of_mistakes(model, images, found)
     if _inside.has_decoder(model) and _inside.detail(model, examples) >= _LEAST_DETAIL:
         yield Section(
@@ -118,10 +117,10 @@ def of_model(
         )
 
 
-def _of_mistakes(model: Any, images: Any, found: Predictions) -> Iterator[Section]:
+def _of_mistakes(model: keras.Model, images: Samples, found: Predictions) -> Iterator[Section]:
     task, truth = describe(model), found.truth
     worst = _results.worst_rows(task, found.scores, truth, _MISTAKES)
-    shown = rescale(images[worst], task.pixel_range) if len(worst) else images
+    shown = list(rescale(images[worst], task.pixel_range)) if len(worst) else []
     yield Section(
         "Worst mistakes",
         "The most confident come first. Wrong labels often show up here.",

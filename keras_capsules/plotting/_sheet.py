@@ -1,18 +1,18 @@
 """A few samples of each class."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from keras_capsules.plotting._panels import caption, grid, show
+from keras_capsules.task import Samples
 
 _MOST_CLASSES, _EXAMPLES = 20, 8
 
 
 def contact_sheet(
-    samples: Any, labels: np.ndarray, class_names: Sequence[str], pixel_range: Any
+    samples: Samples, labels: np.ndarray, class_names: Sequence[str], pixel_range: Sequence[float]
 ) -> Figure:
     shown = class_names[:_MOST_CLASSES]
     figure, rows = grid(len(shown), _EXAMPLES, height=1.2)

@@ -3,21 +3,23 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 from keras import ops
 
 from keras_capsules._backend import Tensor
-from keras_capsules.routing._votes import Votes
+from keras_capsules.routing._lazy_votes import Votes
 
 _BLOCKS = 4
 _FROM_VALUES = 2**20  # in the votes of one sample
 
 
 def in_blocks(
-    route: Callable[..., Any], votes: Votes, weights: Sequence[Tensor], training: bool
-) -> Any:
+    route: Callable[..., tuple[Tensor, ...]],
+    votes: Votes,
+    weights: Sequence[Tensor],
+    training: bool,
+) -> tuple[Tensor, ...]:
     """`route(votes, *weights)` for matrix capsules, which must read no other weights."""
     windows = 1 if votes.windows is None else votes.windows.count
     values = windows * math.prod(votes.children.shape[1:]) * votes.kernel.shape[1]
@@ -31,7 +33,9 @@ def in_blocks(
         return ops.reshape(filled, (_BLOCKS, -1, *x.shape[1:]))
 
     @keras.remat
-    def one(children: Tensor, activations: Tensor, kernel: Tensor, *weights: Tensor) -> Any:
+    def one(
+        children: Tensor, activations: Tensor, kernel: Tensor, *weights: Tensor
+    ) -> list[Tensor]:
         own = {"children": children, "activations": activations, "kernel": kernel}
         return list(route(dataclasses.replace(votes, **own), *weights))
 

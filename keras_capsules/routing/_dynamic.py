@@ -2,17 +2,21 @@
 
 from typing import Any
 
+import keras
 from keras import ops
 
-from keras_capsules import _checks
+from keras_capsules import _checks, kernels
 from keras_capsules._backend import Shape, Tensor, register
-from keras_capsules.ops._dynamic import dynamic_routing
-from keras_capsules.ops._squash import ACTIVATIONS, activation_name
-from keras_capsules.ops._windows import children_seen
-from keras_capsules.ops.fast import _dynamic as fast
-from keras_capsules.ops.fast.fused import _routings as fused
-from keras_capsules.routing._base import StoredByName, plain_call
-from keras_capsules.routing._votes import Votes, fused_or
+from keras_capsules.ops import (
+    ACTIVATIONS,
+    Activation,
+    activation_name,
+    children_seen,
+    dynamic_routing,
+    fast,
+)
+from keras_capsules.routing._lazy_votes import Votes, fused_or
+from keras_capsules.routing._routing import StoredByName, plain_call
 
 _FACTORED_FROM_BATCH = 8
 _LARGEST_FACTORED_CHILD = 16
@@ -43,7 +47,7 @@ class Dynamic(StoredByName):
         self,
         *,
         iterations: int = 3,
-        activation: Any = "squash",
+        activation: str | Activation | None = "squash",
         leaky: bool = False,
         learn_prior: bool = False,
         sharpness: float | None = None,
@@ -57,8 +61,8 @@ class Dynamic(StoredByName):
         self.learn_prior = _checks.flag("learn_prior", learn_prior)
         self.sharpness = None if sharpness is None else _checks.positive("sharpness", sharpness)
         self.anneal = _checks.flag("anneal", anneal)
-        self.prior: Any = None
-        self.steps: Any = None
+        self.prior: keras.Variable | None = None
+        self.steps: keras.Variable | None = None
 
     def compute_output_shape(self, votes_shape: Shape) -> Shape:
         return (votes_shape[0], *votes_shape[2:])
@@ -85,7 +89,7 @@ class Dynamic(StoredByName):
         if self.steps is not None and not ops.convert_to_numpy(self.steps)[0]:
             self.steps.assign([0.0, float(_checks.whole("steps", steps))])
 
-    def _sharpness(self, training: bool) -> Any:
+    def _sharpness(self, training: bool) -> float | Tensor | None:
         """Its present value. A call in training is one more step."""
         if self.steps is None:
             return self.sharpness
@@ -126,7 +130,7 @@ class Dynamic(StoredByName):
             return self._in_ordinary_ops(votes, gains, training)
         settings = (self.iterations, self.activation, self.leaky, gains)
         return fused_or(
-            lambda children: fused.dynamic(children, *settings),
+            lambda children: kernels.dynamic(children, *settings),
             lambda: self._in_ordinary_ops(votes, gains, training),
             votes,
             training,
@@ -135,7 +139,9 @@ class Dynamic(StoredByName):
     def _in_ordinary_ops(self, votes: Votes, gains: fast.Gains, training: bool) -> Tensor:
         prior = None if self.prior is None else ops.convert_to_tensor(self.prior)
         activation = ACTIVATIONS[self.activation]
-        settings = fast.Settings(self.iterations, activation, self.leaky, prior, gains, training)
+        settings = fast.DynamicSettings(
+            self.iterations, activation, self.leaky, prior, gains, training
+        )
         if votes.sharing is not None:
             return fast.from_groups(votes.groups(), votes.kernel, settings)
         if votes.algorithm == "factored" or _factoring_pays(votes):

@@ -4,14 +4,19 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from keras_capsules import _checks
+from keras_capsules import _checks, kernels
 from keras_capsules._backend import Shape, Tensor, register
-from keras_capsules.ops import _em
-from keras_capsules.ops.fast import _em as fast
-from keras_capsules.ops.fast.fused import _routings as fused
-from keras_capsules.routing._base import StoredByName
+from keras_capsules.ops import (
+    INVERSE_TEMPERATURE,
+    TEMPERATURE,
+    VARIANCE_FLOOR,
+    EMSettings,
+    em_routing,
+    fast,
+)
 from keras_capsules.routing._blocks import in_blocks
-from keras_capsules.routing._votes import Votes, fused_or
+from keras_capsules.routing._lazy_votes import Votes, fused_or
+from keras_capsules.routing._routing import StoredByName
 
 
 @register
@@ -37,9 +42,9 @@ class EM(StoredByName):
         self,
         *,
         iterations: int = 3,
-        inverse_temperature: float | Sequence[float] = _em.INVERSE_TEMPERATURE,
-        temperature: float = _em.TEMPERATURE,
-        variance_floor: float = _em.VARIANCE_FLOOR,
+        inverse_temperature: float | Sequence[float] = INVERSE_TEMPERATURE,
+        temperature: float = TEMPERATURE,
+        variance_floor: float = VARIANCE_FLOOR,
         normalize_cost: bool = True,
         **kwargs: Any,
     ) -> None:
@@ -51,8 +56,8 @@ class EM(StoredByName):
         self.normalize_cost = _checks.flag("normalize_cost", normalize_cost)
         self._settings()
 
-    def _settings(self) -> _em.Settings:
-        return _em.Settings(*(getattr(self, f.name) for f in dataclasses.fields(_em.Settings)))
+    def _settings(self) -> EMSettings:
+        return EMSettings(*(getattr(self, f.name) for f in dataclasses.fields(EMSettings)))
 
     def compute_output_shape(self, votes_shape: Shape) -> tuple[Shape, Shape]:
         batch, _, parents, dim = votes_shape
@@ -71,7 +76,7 @@ class EM(StoredByName):
         return self._route(votes, activations)[2]
 
     def _route(self, votes: Tensor, activations: Tensor) -> tuple[Tensor, ...]:
-        return _em.em_routing(
+        return em_routing(
             votes,
             activations,
             self.beta_u,
@@ -89,7 +94,7 @@ class EM(StoredByName):
             return fast.from_moments(*known, windows=votes.windows, training=training)
 
         return fused_or(
-            lambda children: fused.em(children, *betas, settings),
+            lambda children: kernels.em(children, *betas, settings),
             lambda: in_blocks(route, votes, betas, training),
             votes,
             training,

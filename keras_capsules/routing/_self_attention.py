@@ -4,12 +4,11 @@ from typing import Any
 
 from keras import ops
 
+from keras_capsules import kernels
 from keras_capsules._backend import Shape, Tensor, register
-from keras_capsules.ops._self_attention import self_attention_routing
-from keras_capsules.ops._squash import ACTIVATIONS, activation_name
-from keras_capsules.ops.fast.fused import _routings as fused
-from keras_capsules.routing._base import StoredByName, plain_call
-from keras_capsules.routing._votes import Votes, fused_or
+from keras_capsules.ops import ACTIVATIONS, Activation, activation_name, self_attention_routing
+from keras_capsules.routing._lazy_votes import Votes, fused_or
+from keras_capsules.routing._routing import StoredByName, plain_call
 
 
 @register
@@ -28,7 +27,7 @@ class SelfAttention(StoredByName):
     TensorShape([1, 3, 5])
     """
 
-    def __init__(self, *, activation: Any = "e_squash", **kwargs: Any) -> None:
+    def __init__(self, *, activation: str | Activation | None = "e_squash", **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.activation = activation_name(activation)
 
@@ -63,7 +62,7 @@ class SelfAttention(StoredByName):
             return ACTIVATIONS[self.activation](attended + ops.reshape(extra, (-1, parents, dim)))
 
         return fused_or(
-            lambda children: with_bias(fused.self_attention(children)),
+            lambda children: with_bias(kernels.self_attention(children)),
             lambda: plain_call(self, votes, training),
             votes,
             training,

@@ -1,7 +1,29 @@
-"""Whole training runs: from data and a recipe to a run folder."""
+"""Whole training runs: from data and a recipe to a run folder.
 
-from keras_capsules.training._devices import distribution_strategy
-from keras_capsules.training._recipes import Recipe, load_recipe
-from keras_capsules.training._train import train
+Start reading at `_training.train`, and then at `_run.carry_out`.
+"""
+
+from keras_capsules.training._batches import check_data, fit_arguments, task_of
+from keras_capsules.training._builders import ModelSource, as_builder, check_fresh_layers, choose
+from keras_capsules.training._completion import complete, complete_model
+from keras_capsules.training._devices import checked_strategy, distribution_strategy, is_chief
+from keras_capsules.training._epochs import Epochs
+from keras_capsules.training._memory import check_size, check_step
+from keras_capsules.training._model import build_model
+from keras_capsules.training._presets import load_recipe, stated_in
+from keras_capsules.training._recipe import Recipe, check_argument_names, check_recipe, is_built_in
+from keras_capsules.training._reopening import (
+    OtherReadingError,
+    data_of,
+    finished_run,
+    predictions_of,
+    unchanged_data,
+)
+from keras_capsules.training._run import Run, carry_out, folder_lock
+from keras_capsules.training._run_folder import Progress, Results, RunFolder
+from keras_capsules.training._settings import ModelSettings, Settings
+from keras_capsules.training._studies import study_table
+from keras_capsules.training._training import train
+from keras_capsules.training._validation import check_monitor
 
 __all__ = ["Recipe", "distribution_strategy", "load_recipe", "train"]

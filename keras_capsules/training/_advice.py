@@ -10,7 +10,7 @@ from pathlib import Path
 import keras
 
 from keras_capsules._backend import on_cpu
-from keras_capsules.data import ImageData, _runs
+from keras_capsules.data import ImageData, looks_like_photos
 
 _FEW_PHOTOS = 10_000
 _CPU_INFO = Path("/proc/cpuinfo")
@@ -72,7 +72,7 @@ def slow_precision(precision: str) -> str | None:
 
 
 def few_photos(data: ImageData) -> str | None:
-    if len(data.train) >= _FEW_PHOTOS or not _runs.looks_like_photos(data):
+    if len(data.train) >= _FEW_PHOTOS or not looks_like_photos(data):
         return None
     return (
         "On so few photos, a pretrained network usually does far better. Try --backbone "

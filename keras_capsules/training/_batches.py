@@ -1,21 +1,20 @@
 """A run's batches, in the form that its model, its loss, its devices and the backend take."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_capsules._backend import tensorflow
-from keras_capsules.data import ImageData, _feeding, _runs
-from keras_capsules.models import CapsuleClassifier
-from keras_capsules.models._label_forms import label_form
-from keras_capsules.models._task import Task, describe, rescale
+from keras_capsules._backend import Tensor, tensorflow
+from keras_capsules.data import ImageData, as_dataset, batches_by_step, has_upright_last_side
+from keras_capsules.models import CapsuleClassifier, label_form
+from keras_capsules.task import Task, describe, rescale
 from keras_capsules.training import _memory
+from keras_capsules.training._settings import Settings
 
-Batch = tuple[Any, ...]
+Batch = tuple[Tensor, ...]
 
 
 def task_of(data: ImageData) -> Task:
@@ -23,10 +22,10 @@ def task_of(data: ImageData) -> Task:
     return Task(data.image_shape, names, data.pixel_range, data.multi_label, raw)
 
 
-def check(recipe: Any, data: ImageData) -> None:
-    """Refuse a `completed` recipe or data that would fail later, before anything is written."""
+def check_data(settings: Settings, data: ImageData) -> None:
+    """Refuse settings or data that would fail later, before anything is written."""
     _memory.check_classes(len(data.class_names), len(data.validation))
-    _training_batches(recipe, data, recipe.augment)
+    batches_by_step(data, settings.batch_size, settings.augment, settings.seed, balance=False)
     for name in data.class_names:
         if name != name.encode(errors="replace").decode():
             raise ValueError(
@@ -35,30 +34,19 @@ def check(recipe: Any, data: ImageData) -> None:
             )
 
 
-def _training_batches(
-    recipe: Any, data: ImageData, augment: Sequence[str]
-) -> Callable[[int], Batch]:
-    return _runs.batches_by_step(
-        data, recipe.batch_size, augment, recipe.seed, recipe.class_weights
+def fit_arguments(
+    model: keras.Model, settings: Settings, data: ImageData, first_step: int = 0, replicas: int = 1
+) -> dict[str, object]:
+    """The arguments of `model.fit` that hold the data. Refuses a model that cannot take it."""
+    at_step = batches_by_step(
+        data, settings.batch_size, settings.augment, settings.seed, settings.class_weights
     )
-
-
-def for_fit(
-    model: Any,
-    recipe: Any,
-    data: ImageData,
-    first_step: int = 0,
-    replicas: int = 1,
-    augment: Sequence[str] | None = None,
-) -> dict[str, Any]:
-    """The arguments of `model.fit` that hold the data."""
-    at_step = _training_batches(recipe, data, recipe.augment if augment is None else augment)
-    if getattr(model, "flip_average", False) and _runs.has_upright_last_side(data):
+    if getattr(model, "flip_average", False) and has_upright_last_side(data):
         raise ValueError(
             "`flip_average` mirrors a sample's last side, which in NIfTI files does not run from "
             "left to right. Leave it out."
         )
-    adapt, size = _adapter(model), recipe.batch_size
+    adapt, size = _adapter(model), settings.batch_size
     share = -(-size // replicas)
     # A classifier weighs TensorFlow's unequal shares itself. For an empty one, filler is better.
     unequal = (
@@ -69,7 +57,7 @@ def for_fit(
     def training(index: int) -> Batch:
         return _filled_up(adapt(*at_step(first_step + index)), filled)
 
-    # A lone last sample joins the batch before it: see `ops.fast._lone`.
+    # A lone last sample joins the batch before it: see `kernels._lone`.
     step = max(share * replicas, 2)
     bounds = [*range(0, max(len(held_out) - 1, 1), step), len(held_out)]
 
@@ -84,7 +72,7 @@ def for_fit(
     }
 
 
-def _adapter(model: Any) -> Callable[..., Batch]:
+def _adapter(model: keras.Model) -> Callable[..., Batch]:
     """To the model's pixel range, and its loss's form of labels."""
     task, loss = describe(model), keras.tree.flatten(model.loss)[0]
     adaptive = loss in ("crossentropy", "ce")  # Keras picks by the labels
@@ -93,7 +81,7 @@ def _adapter(model: Any) -> Callable[..., Batch]:
         raise ValueError("A sparse loss cannot take several labels for an image. Use another.")
     one_hot = form == "rows" and not task.multi_label
 
-    def adapt(images: Any, labels: np.ndarray, *weights: np.ndarray) -> Batch:
+    def adapt(images: Tensor, labels: np.ndarray, *weights: np.ndarray) -> Batch:
         if one_hot:
             labels = (labels[:, None] == np.arange(task.num_classes)).astype("float32")
         return rescale(images, task.pixel_range), labels, *weights
@@ -125,7 +113,7 @@ class _Batches(keras.utils.PyDataset):
         return self._at(index)
 
 
-def _for_backend(batch: Callable[[int], Batch], count: int | None) -> Any:
+def _for_backend(batch: Callable[[int], Batch], count: int | None) -> object:
     """`count` batches, or without it equal ones for ever."""
     if tensorflow() is None:
         return _Batches(batch, count)
@@ -133,6 +121,6 @@ def _for_backend(batch: Callable[[int], Batch], count: int | None) -> Any:
         ((None if count else len(x), *x.shape[1:]), keras.backend.standardize_dtype(x.dtype))
         for x in batch(0)
     ]
-    return _feeding.as_dataset(
+    return as_dataset(
         lambda: map(batch, range(count) if count else itertools.count()), parts, count
     )

@@ -4,14 +4,20 @@ import contextlib
 import functools
 import os
 import platform
-from typing import Any
+from typing import Any, Protocol, cast
 
 import keras
 
-from keras_capsules._backend import on_cpu, tensorflow
+from keras_capsules._backend import Shape, Tensor, on_cpu, tensorflow
 
 
-class _OneDevice:
+class Strategy(Protocol):
+    """A `tf.distribute.Strategy`, a `keras.distribution.DataParallel`, or one device."""
+
+    def scope(self) -> contextlib.AbstractContextManager[None]: ...
+
+
+class OneDevice:
     """What JAX and PyTorch have in place of TensorFlow's default strategy."""
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
@@ -19,14 +25,14 @@ class _OneDevice:
 
 
 class _DataParallel(keras.distribution.DataParallel):
-    def get_data_layout(self, data_shape: Any) -> Any:
+    def get_data_layout(self, data_shape: Shape) -> keras.distribution.TensorLayout:
         """A batch that does not divide goes to every device whole. JAX would refuse it."""
         if data_shape[0] % replicas(self):
             return keras.distribution.TensorLayout([None] * len(data_shape), self.device_mesh)
         return super().get_data_layout(data_shape)
 
 
-def distribution_strategy() -> Any:
+def distribution_strategy() -> Strategy:
     """How this process trains. Build and compile a model in its `scope()`.
 
     On TensorFlow, call it before any other use of TensorFlow. With a cluster in `TF_CONFIG`, it is
@@ -43,15 +49,15 @@ def distribution_strategy() -> Any:
             return chosen
         if not on_cpu() and len(keras.distribution.list_devices()) > 1:
             return _DataParallel()
-    return _OneDevice()
+    return OneDevice()
 
 
 @functools.cache
-def _tensorflow_strategy() -> Any:
+def _tensorflow_strategy() -> Strategy:
     tf = tensorflow()
 
     class Workers(tf.distribute.MultiWorkerMirroredStrategy):  # type: ignore[name-defined]
-        def reduce(self, reduce_op: Any, value: Any, axis: Any) -> Any:
+        def reduce(self, reduce_op: str, value: Tensor, axis: int | None) -> Tensor:
             """Accept the two calls from Keras 3 that the base class refuses."""
             if tf.nest.is_nested(value):  # a whole batch, of which Keras only reads the shapes
                 return self.experimental_local_results(value)[0]
@@ -65,7 +71,7 @@ def _tensorflow_strategy() -> Any:
     return tf.distribute.get_strategy()
 
 
-def checked(strategy: Any) -> Any:
+def checked_strategy(strategy: Strategy | None) -> Strategy:
     """The strategy of a run that is given `strategy`."""
     strategy, backend = strategy or distribution_strategy(), keras.config.backend()
     if backend == "jax" and isinstance(strategy, keras.distribution.DataParallel):
@@ -73,7 +79,7 @@ def checked(strategy: Any) -> Any:
 
         if jax.process_count() == 1:
             return _DataParallel(strategy.device_mesh)
-    elif isinstance(strategy, tf.distribute.Strategy if (tf := tensorflow()) else _OneDevice):
+    elif isinstance(strategy, tf.distribute.Strategy if (tf := tensorflow()) else OneDevice):
         return strategy
     raise ValueError(
         "A run takes a `tf.distribute` strategy on TensorFlow, a `keras.distribution.DataParallel` "
@@ -81,23 +87,24 @@ def checked(strategy: Any) -> Any:
     )
 
 
-def fitting(strategy: Any) -> Any:
+def fitting(strategy: Strategy) -> contextlib.AbstractContextManager[None]:
     """The scope for `fit`. A TensorFlow model knows its strategy, but a JAX one does not."""
     return contextlib.nullcontext() if tensorflow() else strategy.scope()
 
 
-def replicas(strategy: Any) -> int:
+def replicas(strategy: Strategy | None) -> int:
     if isinstance(strategy, keras.distribution.DataParallel):
         return int(strategy.device_mesh.shape[0])
     return int(getattr(strategy, "num_replicas_in_sync", 1))
 
 
-def is_chief(strategy: Any) -> bool:
+def is_chief(strategy: Strategy) -> bool:
+    """Of several workers, only the chief writes."""
     alone = getattr(strategy, "cluster_resolver", None) is None
-    return alone or bool(strategy.extended.should_checkpoint)
+    return alone or bool(cast(Any, strategy).extended.should_checkpoint)
 
 
-def describe(strategy: Any) -> str:
+def describe(strategy: Strategy | None) -> str:
     name = f"CPU ({platform.machine()}, {os.cpu_count()} cores)" if on_cpu() else _accelerator()
     count = replicas(strategy)
     return name if count == 1 else f"{count} replicas on {name}"

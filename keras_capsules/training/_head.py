@@ -2,20 +2,19 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_capsules._samples import EIGHT_BITS
-from keras_capsules.data import ImageData, _runs
-from keras_capsules.export import _predictor
-from keras_capsules.models._registry import NamedModel
-from keras_capsules.models._task import Task, describe, rescale
-from keras_capsules.models.backbones._layer import backbone_in
-from keras_capsules.training._building import build_model
+from keras_capsules.data import ImageData, transformed
+from keras_capsules.export import predictor_of
+from keras_capsules.models import NamedModel, backbone_in
+from keras_capsules.task import EIGHT_BITS, Task, describe, rescale
+from keras_capsules.training._devices import Strategy
+from keras_capsules.training._model import build_model
+from keras_capsules.training._settings import ModelSettings
 
 _TOLERANCE = {"float32": 1e-3, "mixed_float16": 1e-2, "mixed_bfloat16": 3e-2}
 
@@ -23,7 +22,9 @@ _TOLERANCE = {"float32": 1e-3, "mixed_float16": 1e-2, "mixed_bfloat16": 3e-2}
 class Head:
     """The same builder's model with nothing in the backbone's place, and its own variables."""
 
-    def __init__(self, whole: Any, model: Any, backbone: Any) -> None:
+    def __init__(
+        self, whole: keras.Model, model: keras.Model, backbone: keras.layers.Layer
+    ) -> None:
         self.model, self._whole = model, whole
         self._extractor = keras.Model(whole.inputs[0], backbone.output)
         left_out = set(map(id, backbone.weights))
@@ -35,10 +36,15 @@ class Head:
 
     @classmethod
     def of(
-        cls, whole: Any, recipe: Any, entry: NamedModel, data: ImageData, scope: Callable[[], Any]
+        cls,
+        whole: keras.Model,
+        settings: ModelSettings,
+        builder: NamedModel,
+        data: ImageData,
+        strategy: Strategy,
     ) -> Self | None:
         """None unless it proves to be the same function. A decoder, for one, needs the pixels."""
-        backbone: Any = backbone_in(whole)
+        backbone: keras.layers.Layer = backbone_in(whole)
         place = whole.layers.index(backbone) if backbone in whole.layers else None
         if (
             place is None
@@ -50,8 +56,8 @@ class Head:
             return None
         task = Task(backbone.output.shape[1:], data.class_names, EIGHT_BITS, data.multi_label)
         try:
-            with scope(), warnings.catch_warnings(action="ignore"):
-                model = build_model(recipe, entry, task, keras.layers.Identity())
+            with strategy.scope(), warnings.catch_warnings(action="ignore"):
+                model = build_model(settings, builder, task, keras.layers.Identity())
                 for each in (whole, model):
                     if not each.optimizer.built:
                         each.optimizer.build(each.trainable_variables)
@@ -61,15 +67,15 @@ class Head:
         images = rescale(data.validation.images[:2], describe(whole).pixel_range).astype("float32")
         both = whole(images), model(ops.cast(head._extractor(images), "float32"))
         first, second = (ops.convert_to_numpy(ops.cast(x, "float32")) for x in both)
-        agree = np.abs(first - second).max() <= _TOLERANCE[recipe.precision] * np.abs(first).max()
+        agree = np.abs(first - second).max() <= _TOLERANCE[settings.precision] * np.abs(first).max()
         return head if agree else None
 
     def features(self, data: ImageData) -> ImageData:
         task = dataclasses.replace(describe(self._whole), calibration=None)
-        extractor = _predictor.from_keras(self._extractor, task)
-        return _runs.transformed(data, extractor.scores, self._extractor.output_shape[1:])
+        extractor = predictor_of(self._extractor, task)
+        return transformed(data, extractor.scores, self._extractor.output_shape[1:])
 
-    def handed_back(self) -> Any:
+    def handed_back(self) -> keras.Model:
         """The whole model, brought to this one's state."""
         for own, other in self._pairs:
             other.assign(own)

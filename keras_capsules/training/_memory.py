@@ -8,8 +8,8 @@ import psutil
 
 from keras_capsules import _compat
 from keras_capsules._backend import on_cpu
-from keras_capsules.layers._routed import RoutedLayer, count_couplings
-from keras_capsules.models.backbones._layer import backbone_in
+from keras_capsules.layers import RoutedLayer, count_couplings
+from keras_capsules.models import backbone_in
 
 _MOST_CLASSES = 5000
 _MOST_SCORES = 2**26  # of one split, which scoring holds several times over

@@ -6,11 +6,12 @@ import json
 import shutil
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 
+from keras_capsules import _migrate
 from keras_capsules._files import (
     STAGING_PREFIX,
     is_occupied,
@@ -21,9 +22,13 @@ from keras_capsules._files import (
     write_csv,
     write_json,
 )
-from keras_capsules.evaluation._predictions import Predictions
-from keras_capsules.models import _storage
-from keras_capsules.training._recipes import stored_settings
+from keras_capsules.data import ImageData, fingerprint, load_arguments
+from keras_capsules.evaluation import Predictions
+from keras_capsules.models import CHECK_SAMPLES, save_model
+from keras_capsules.training._settings import Settings
+
+Results: TypeAlias = dict[str, Any]
+"""The content of `results.json`."""
 
 _PROGRESS_MEMBER = "run_progress.json"  # inside the checkpoint, where Keras ignores it
 
@@ -35,6 +40,7 @@ class Progress:
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)
     monitor: str = "accuracy"
     grace: int = 0  # the first epochs, in which patience does not run out
+    may_stop: bool = False  # whether the schedules were set for a run that may end early
 
     def _score(self, row: dict[str, float]) -> float:
         return row[f"val_{self.monitor}"]
@@ -50,6 +56,15 @@ class Progress:
         return len(self.history) - max(first_best["epoch"], self.grace) >= patience
 
 
+def plan_of(settings: Settings, data: ImageData) -> dict[str, Any]:
+    """The content of `run.json`, with which `results.json` begins too."""
+    return {
+        "settings": settings.as_json(),
+        "data": load_arguments(data),
+        "fingerprint": fingerprint(data),
+    }
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -63,7 +78,7 @@ class RunFolder:
         self.report = path / "report.html"
         self.predictions = path / "predictions.npz"
         self.table = path / "predictions.csv"
-        self.samples = path / _storage.CHECK_SAMPLES
+        self.samples = path / CHECK_SAMPLES
 
     def fold(self, number: int) -> "RunFolder":
         return RunFolder(self.path / f"fold-{number}")
@@ -72,47 +87,58 @@ class RunFolder:
         command = f"keras-capsules train --resume --output-dir {shell_word(self.path)}"
         return f"{message} To go on: {command}"
 
-    def check(self, plan: dict[str, Any], resume: bool, overwrite: bool) -> None:
-        """Refuse a folder that this run may not use."""
+    def check_free(self, overwrite: bool, backbone: str | None = None) -> None:
+        """Refuse a folder in which a new run may not start."""
         if not is_occupied(self.path):
             return
-        if not self.plan.is_file():
-            raise FileExistsError(
-                f"{self.path} exists and is not a run folder. Choose a new or empty folder."
-            )
-        if overwrite:
-            backbone = plan.get("settings", {}).get("backbone")
-            if backbone and Path(backbone).resolve().is_relative_to(self.path.resolve()):
-                raise ValueError(
-                    f"Overwriting {self.path} would destroy the backbone that this run starts "
-                    "from. Choose another folder."
-                )
-            return
-        if not resume:
+        self._require_a_run()
+        if not overwrite:
             raise FileExistsError(
                 f"{self.path} holds a run. Choose another folder, or pass --resume to go on or "
                 "--overwrite to replace it (in Python, resume=True or overwrite=True)."
             )
-        stored = read_json(self.plan)
+        if backbone and Path(backbone).resolve().is_relative_to(self.path.resolve()):
+            raise ValueError(
+                f"Overwriting {self.path} would destroy the backbone that this run starts "
+                "from. Choose another folder."
+            )
+
+    def check_resumable(self, settings: Settings, data: ImageData) -> None:
+        """Refuse a folder whose run is not the one that these would make."""
+        if not is_occupied(self.path):
+            return
+        self._require_a_run()
+        plan = read_json(self.plan)
+        stored = Settings.stored_in(plan, data.sample_kind)
         finished = self.saved_model.exists() or self.results.exists()
-        if finished and not (stored["settings"].get("folds") or self.latest()):
+        if finished and not (stored.folds or self.latest()):
             raise ValueError(
                 f"{self.path} has lost {self.checkpoint.name} and {self.model.name}, so it cannot "
                 "go on, and was left as it is. Put one of them back, or start a new run."
             )
-        if stored["fingerprint"] != plan["fingerprint"]:
+        if plan["fingerprint"] != fingerprint(data):
             raise ValueError(
-                f"{self.path} was trained on other data or other splits ({stored['data']}). "
-                "Resume with that data, or start a new run."
+                f"{self.path} was trained on other data or other splits ({plan['data']}). "
+                + (_migrate.other_reading(plan) or "Resume with that data, or start a new run.")
             )
-        for name, before in stored_settings(stored["settings"]).items():
-            now = plan["settings"][name]
-            if now != before and not (name == "epochs" and now > before):
+        for name, (before, now) in stored.differences(settings).items():
+            if not (name == "epochs" and now > before):
                 raise ValueError(
                     f"{self.path} was started with {name}={before!r}, not {now!r}. A resumed run "
                     "keeps its settings, and may only be given more epochs. Leave out the option "
                     "or the recipe that changes it, or start a new run."
                 )
+
+    def _require_a_run(self) -> None:
+        if not self.plan.is_file():
+            raise FileExistsError(
+                f"{self.path} exists and is not a run folder. Choose a new or empty folder."
+            )
+
+    def finished(self, settings: Settings) -> Results | None:
+        """The stored results, if they are those of a run of this length."""
+        results = read_json(self.results) if self.results.exists() else None
+        return results if results and results["settings"]["epochs"] == settings.epochs else None
 
     def begin(self, plan: dict[str, Any], overwrite: bool) -> None:
         """Record the plan. `overwrite` first removes a run's own files, and no others."""
@@ -148,7 +174,7 @@ class RunFolder:
 
     def save(self, model: keras.Model, progress: Progress, path: Path | None = None) -> None:
         with staged(path or self.checkpoint) as draft:
-            _storage.save_model(model, draft)
+            save_model(model, draft)
             with zipfile.ZipFile(draft, "a") as archive:
                 archive.writestr(_PROGRESS_MEMBER, json.dumps(dataclasses.asdict(progress)))
 

@@ -7,5 +7,6 @@ from keras_capsules.tuning._hypermodels import (
     STMHyperModel,
 )
 from keras_capsules.tuning._search import search
+from keras_capsules.tuning._search_folder import held, stored_search
 
 __all__ = ["CapsNetHyperModel", "CapsuleHyperModel", "MatrixHyperModel", "STMHyperModel", "search"]

@@ -10,22 +10,24 @@ import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import keras_tuner
 import numpy as np
 from keras_tuner.engine.base_tuner import BaseTuner
+from keras_tuner.engine.hyperparameters import HyperParameter
 from keras_tuner.engine.trial import Trial
 
-from keras_capsules import _compat, _memory
+from keras_capsules import _compat, _exhaustion
 from keras_capsules._backend import tensorflow
 from keras_capsules._files import read_json, write_json
 from keras_capsules.data import ImageData
-from keras_capsules.evaluation._tables import label
-from keras_capsules.training._defaults import with_epochs
-from keras_capsules.training._epochs import Epochs
-from keras_capsules.training._run_folder import Progress
+from keras_capsules.evaluation import metric_label
+from keras_capsules.training import Epochs, Progress, Settings
+from keras_capsules.tuning._search_space import SearchSpace
+
+Values: TypeAlias = dict[str, Any]
 
 ALGORITHMS = ("bayesian", "hyperband", "random")
 FINISHED = ("COMPLETED", "FAILED")
@@ -33,19 +35,21 @@ _DRAWS = 5000
 _NO_MEMORY = "STOPPED"  # of a trial's fields, a worker can send the chief its status alone
 
 
-def objective(recipe: Any) -> str:
-    return f"val_{recipe.monitor}"
+def objective(settings: Settings) -> str:
+    return f"val_{settings.monitor}"
 
 
 def lacked_memory(trial: Trial) -> bool:
     """Such a trial says nothing of its setting: the card may be freer next time."""
-    return trial.status == "FAILED" and _memory.is_exhausted(trial.message or "")
+    return trial.status == "FAILED" and _exhaustion.is_exhausted(trial.message or "")
 
 
-def _untried(proposed: Any, space: list[Any], tried: list[Any], seed: int) -> Any:
+def _untried(
+    proposed: Values | None, space: list[HyperParameter], tried: list[Values], seed: int
+) -> Values | None:
     """The proposed setting if it is new, or else a random new one. None if none is left."""
 
-    def essence(values: Any) -> tuple[Any, ...]:
+    def essence(values: Values) -> tuple[object, ...]:
         own = (values[hp.name] for hp in space)
         return tuple(f"{x:.4g}" if isinstance(x, float) else x for x in own)
 
@@ -55,18 +59,21 @@ def _untried(proposed: Any, space: list[Any], tried: list[Any], seed: int) -> An
     return next((values for values in candidates if essence(values) not in known), None)
 
 
-def make_oracle(algorithm: str, state_file: Path, max_trials: int | None, recipe: Any) -> Any:
-    oracles = keras_tuner.oracles
+def make_oracle(
+    algorithm: str, state_file: Path, max_trials: int | None, space: SearchSpace[Settings]
+) -> keras_tuner.Oracle:
+    oracles, settings = keras_tuner.oracles, space.settings
+    space.declare(declared := keras_tuner.HyperParameters())
     base, options = {
         "bayesian": (oracles.BayesianOptimizationOracle, {"num_initial_points": 6}),
-        "hyperband": (oracles.HyperbandOracle, {"max_epochs": recipe.epochs}),
+        "hyperband": (oracles.HyperbandOracle, {"max_epochs": settings.epochs}),
         "random": (oracles.RandomSearchOracle, {}),
     }[algorithm]
 
     class Oracle(base):  # type: ignore[misc, valid-type]
         """Keeps its whole state in one atomic file; KerasTuner's own files can be cut short."""
 
-        def populate_space(self, trial_id: str) -> Any:
+        def populate_space(self, trial_id: str) -> dict[str, Any]:
             space = self.hyperparameters.space
             if not self.trials:
                 return {"status": "RUNNING", "values": {hp.name: hp.default for hp in space}}
@@ -76,7 +83,7 @@ def make_oracle(algorithm: str, state_file: Path, max_trials: int | None, recipe
             if algorithm == "hyperband":  # which repeats a setting on purpose, for more epochs
                 return proposal
             tried = [trial.hyperparameters.values for trial in self.trials.values()]
-            values = _untried(proposal["values"], space, tried, recipe.seed)
+            values = _untried(proposal["values"], space, tried, settings.seed)
             return {"status": "RUNNING" if values else "STOPPED", "values": values}
 
         def end_trial(self, trial: Trial) -> None:
@@ -103,8 +110,9 @@ def make_oracle(algorithm: str, state_file: Path, max_trials: int | None, recipe
             self.set_state({**stored["oracle"], **fresh})
 
     oracle = Oracle(
-        objective=keras_tuner.Objective(objective(recipe), "max"),
-        seed=recipe.seed + 1,  # KerasTuner takes 0 to mean no seed
+        objective=keras_tuner.Objective(objective(settings), "max"),
+        hyperparameters=declared,
+        seed=settings.seed + 1,  # KerasTuner takes 0 to mean no seed
         max_consecutive_failed_trials=math.inf,
         **options,
     )
@@ -137,36 +145,46 @@ class Tuner(BaseTuner):
 
     @_leaving_nothing_behind()
     def run_trial(
-        self, trial: Trial, data: ImageData, features: dict[str, ImageData], show: bool
+        self,
+        trial: Trial,
+        space: SearchSpace[Settings],
+        data: ImageData,
+        features: dict[str | None, ImageData],
+        show: bool,
     ) -> dict[str, float]:
         started, self._failure = time.monotonic(), None
-        recipe = self.hypermodel._recipe_for(trial.hyperparameters.values)
+        settings = space.settings
         try:
-            history = self._fit(trial, recipe, data, features)
+            history = self._fit(trial, space, data, features)
         except Exception as error:
-            if _memory.exhaustion_behind(error) is None:
+            if _exhaustion.exhaustion_behind(error) is None:
                 raise
             score, outcome, self._failure = 0.0, "out of memory", _NO_MEMORY
         else:
-            score = max(row[objective(recipe)] for row in history)
-            outcome = f"validation {label(recipe.monitor)} {score:.2%}"
+            score = max(row[objective(settings)] for row in history)
+            outcome = f"validation {metric_label(settings.monitor)} {score:.2%}"
             if not all(math.isfinite(row["loss"] + row["val_loss"]) for row in history):
                 outcome, self._failure = "diverged", "FAILED"
         if show:
             seconds = time.monotonic() - started
             print(f"Trial {int(trial.trial_id)}: {outcome} ({seconds:.0f} s)", flush=True)
-        return {objective(recipe): score}
+        return {objective(settings): score}
 
     def _fit(
-        self, trial: Trial, recipe: Any, data: ImageData, features: dict[str, ImageData]
+        self,
+        trial: Trial,
+        space: SearchSpace[Settings],
+        data: ImageData,
+        features: dict[str | None, ImageData],
     ) -> list[dict[str, float]]:
+        values = trial.hyperparameters.values
         # Hyperband's longer trials start afresh: the schedule of a shorter one has run out.
-        epochs = trial.hyperparameters.values.get("tuner/epochs", recipe.epochs)
-        recipe = dataclasses.replace(with_epochs(recipe, epochs), patience=None)
-        keras.utils.set_random_seed(recipe.seed)
-        model, progress = self.hypermodel.build(trial.hyperparameters), Progress()
-        trainer = Epochs(recipe, self.hypermodel._entry, data, features=features)
-        trainer.run(model, progress, [_Recorder(progress)])
+        epochs = values.get("tuner/epochs", space.settings.epochs)
+        settings = dataclasses.replace(space.settings_at(values).with_epochs(epochs), patience=None)
+        keras.utils.set_random_seed(settings.seed)
+        model, progress = space.model(settings), Progress()
+        trainer = Epochs(settings, space.builder, data, features=features)
+        trainer.fit(model, progress, [_Recorder(progress)])
         return progress.history
 
     def on_trial_end(self, trial: Trial) -> None:
@@ -184,9 +202,9 @@ class _Recorder(keras.callbacks.Callback):
         super().__init__()
         self._progress = progress
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: dict[str, float]) -> None:
         self._progress.step += 1
         self.model.stop_training = not math.isfinite(logs["loss"])
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         self._progress.history.append(dict(logs))

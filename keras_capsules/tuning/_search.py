@@ -3,24 +3,35 @@
 import dataclasses
 import json
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from keras_capsules import _checks
-from keras_capsules._files import (
-    PathLike,
-    printable,
-    write_json,
+from keras_capsules._files import PathLike, printable, write_json
+from keras_capsules.data import ImageData, fingerprint, load_arguments
+from keras_capsules.evaluation import metric_label
+from keras_capsules.models import NamedModel, Space, checked_copy, weight_shapes
+from keras_capsules.training import (
+    ModelSource,
+    Recipe,
+    Run,
+    Settings,
+    as_builder,
+    carry_out,
+    check_data,
+    check_fresh_layers,
+    check_monitor,
+    check_step,
+    checked_strategy,
+    choose,
+    complete,
+    fit_arguments,
+    folder_lock,
+    is_built_in,
+    task_of,
 )
-from keras_capsules.data import ImageData, _runs
-from keras_capsules.evaluation._tables import label
-from keras_capsules.models import _storage
-from keras_capsules.training import Recipe, _batches, _defaults, _memory, _monitor, _recipes, train
-from keras_capsules.training._choosing import choose
-from keras_capsules.training._starting import as_builder, check_fresh_layers
-from keras_capsules.tuning import _engine, _folder, _report
-from keras_capsules.tuning._hypermodels import CapsuleHyperModel
+from keras_capsules.tuning import _engine, _ranking, _search_folder
+from keras_capsules.tuning._search_space import SearchSpace
 
 _DEFAULT_TRIALS = 10
 _DEFAULT_EPOCHS = 4
@@ -30,9 +41,9 @@ def search(
     data: ImageData,
     output_dir: PathLike,
     *,
-    model: Any = None,
+    model: ModelSource = None,
     recipe: Recipe | None = None,
-    space: Mapping[str, Any] | None = None,
+    space: Space | None = None,
     algorithm: str = "bayesian",
     max_trials: int | None = None,
     final_epochs: int | None = None,
@@ -71,88 +82,89 @@ def search(
     for name, value in (("max_trials", max_trials), ("final_epochs", final_epochs)):
         if value is not None:
             _checks.whole(name, value)
-    build = as_builder(model, data.image_shape)
-    recipe, entry = choose(recipe or Recipe(), build)
-    if recipe.folds:
-        raise ValueError(
-            "A search has no `folds`. Search first, then train its best.json in folds."
-        )
-    recipe = _recipes.going_on_from(recipe, Path(output_dir, _folder.IDENTITY))
-    batch_is_stated = recipe.batch_size is not None
-    epochs = recipe.epochs or max(_DEFAULT_EPOCHS, (recipe.frozen_epochs or 0) + 1)
-    recipe = _defaults.completed(dataclasses.replace(recipe, epochs=epochs), entry, data)
-    _batches.check(recipe, data)
-    _monitor.check(recipe.monitor, data.validation)
-    score = _engine.objective(recipe)
-    hypermodel = CapsuleHyperModel(
-        data.image_shape,
-        len(data.class_names),
-        model=build,
-        space=space,
-        recipe=recipe,
-        multi_label=data.multi_label,
-        pixel_range=data.pixel_range if _batches.task_of(data).raw_values else None,
-    )
-
-    default = hypermodel._default_model(_batches.task_of(data))
-    _memory.check_step(default, recipe.batch_size or 1, batch_is_stated)
-    del default
-
     folder, say = Path(output_dir), print if verbose else lambda *lines, **kwargs: None
-    with _folder.held(folder):
-        data = _runs.as_stored(data, _folder.stored_fingerprint(folder))
-        _folder.claim(folder, _identity(data, hypermodel, recipe, entry, algorithm))
+    searched = _checked_space(data, recipe or Recipe(), model, space or {}, folder)
+    score = _engine.objective(searched.settings)
+
+    with _search_folder.held(folder):
+        _search_folder.claim(folder, searched.settings, _identity(data, searched, algorithm))
         start = f"Searching in {printable(folder)}. Repeat the command to resume."
         say(data, start, sep="\n", flush=True)
 
         state = folder / "oracle.json"
-        oracle = _engine.make_oracle(algorithm, state, max_trials, recipe)
+        oracle = _engine.make_oracle(algorithm, state, max_trials, searched)
         with tempfile.TemporaryDirectory() as scratch:  # for the files that KerasTuner insists on
-            tuner = _engine.Tuner(oracle, hypermodel, directory=scratch)
-            if state.exists() and not _folder.is_worker():
+            tuner = _engine.Tuner(oracle, directory=scratch)
+            if state.exists() and not _search_folder.is_worker():
                 oracle.reload()
-            tuner.search(data, {}, verbose)
-        if _folder.is_worker():
+            tuner.search(searched, data, {}, verbose)
+        if _search_folder.is_worker():
             return {}
 
-        rows = _report.ranked(oracle, hypermodel)
-        say(_report.table(rows))
-        _report.write(rows, oracle, folder, score)
-        best, content = _best(rows, hypermodel, data, final_epochs or epochs)
+        rows = _ranking.ranked(oracle, searched)
+        say(_ranking.table(rows))
+        _ranking.write(rows, oracle, folder, score)
+        best, content = _best(rows, searched, data, final_epochs or searched.settings.epochs)
         write_json(folder / "best.json", content)
         first, top = content[f"default_{score}"], content[score]
         before = "failed" if first is None else f"{first:.2%}"
-        say(f"Validation {label(recipe.monitor)}: default {before}, best {top:.2%}. Retraining.")
-        run = _folder.for_best(folder, content["settings"])
-        train(data, run, model=build, recipe=best, resume=True, verbose=verbose)
+        metric = metric_label(best.monitor)
+        say(f"Validation {metric}: default {before}, best {top:.2%}. Retraining.")
+        _retrain(data, folder, best, searched.builder, verbose)
     return content
 
 
-def _identity(
-    data: ImageData, hypermodel: CapsuleHyperModel, recipe: Recipe, entry: Any, algorithm: str
-) -> dict[str, Any]:
-    """What a search must share with a stored one in order to go on from it."""
+def _checked_space(
+    data: ImageData, recipe: Recipe, model: ModelSource, changes: Space, folder: Path
+) -> SearchSpace[Settings]:
+    """Complete the recipe, and refuse what would fail later."""
+    recipe, builder = choose(recipe, as_builder(model, data.image_shape))
+    if recipe.folds:
+        raise ValueError(
+            "A search has no `folds`. Search first, then train its best.json in folds."
+        )
+    earlier = _search_folder.stored_search(folder)
+    stored = Settings.stored_in(earlier, data.sample_kind) if earlier else None
+    epochs = recipe.epochs or max(_DEFAULT_EPOCHS, (recipe.frozen_epochs or 0) + 1)
+    settings = complete(dataclasses.replace(recipe, epochs=epochs), builder, data, stored)
+    check_data(settings, data)
+    check_monitor(settings.monitor, data.validation)
+    only = earlier["space"] if earlier else None
+    space = SearchSpace(settings, builder, task_of(data), changes, only)
+    check_step(space.first_model(), settings.batch_size, recipe.batch_size is not None)
+    return space
+
+
+def _identity(data: ImageData, space: SearchSpace[Settings], algorithm: str) -> dict[str, Any]:
+    """What a search must share with a stored one in order to go on from it, besides settings."""
     rules = {
-        name: {"range" if isinstance(rule, tuple) else "values": rule}
-        for name, rule in hypermodel._space.items()
+        name: {"range" if isinstance(p.rule, tuple) else "values": p.rule}
+        for name, p in space.parameters.items()
     }
     identity: dict[str, Any] = {
-        "fingerprint": _runs.fingerprint(data),
+        "fingerprint": fingerprint(data),
         "space": json.loads(json.dumps(rules)),
         "algorithm": algorithm,
-        "settings": _recipes.as_json(recipe),
     }
-    if not _recipes.is_built_in(entry):
-        identity["network"] = _checked_network(hypermodel, data)
+    if not is_built_in(space.builder):
+        identity["network"] = _checked_network(space, data)
     return identity
 
 
+def _checked_network(space: SearchSpace[Settings], data: ImageData) -> list[list[int]]:
+    """The shapes of a user's model, which is refused if it cannot give fair trials and a run."""
+    first, second = space.first_model(), space.first_model()
+    check_fresh_layers(first, second, "trial")
+    fit_arguments(first, space.settings, data)  # refuses a loss that the labels do not suit
+    return weight_shapes(checked_copy(first))
+
+
 def _best(
-    rows: list[dict[str, Any]], hypermodel: CapsuleHyperModel, data: ImageData, epochs: int
-) -> tuple[Recipe, dict[str, Any]]:
-    """The best trial's recipe, and the content of `best.json`."""
-    chosen = {name: rows[0][name] for name in hypermodel._space}
-    best = _defaults.with_epochs(hypermodel._with(chosen), epochs)
+    rows: list[dict[str, Any]], space: SearchSpace[Settings], data: ImageData, epochs: int
+) -> tuple[Settings, dict[str, Any]]:
+    """The best trial's settings, and the content of `best.json`."""
+    chosen = {name: rows[0][name] for name in space.parameters}
+    best = space.settings.with_values(chosen).with_epochs(epochs)
     score = _engine.objective(best)
     first = next(row for row in rows if row["trial"] == 0)[score]
     content = {
@@ -160,15 +172,23 @@ def _best(
         score: rows[0][score],
         f"default_{score}": first,
         "hyperparameters": chosen,
-        "settings": _recipes.as_json(best),
-        "data": _runs.load_arguments(data),
+        "settings": best.as_json(),
+        "data": load_arguments(data),
     }
     return best, content
 
 
-def _checked_network(hypermodel: CapsuleHyperModel, data: ImageData) -> list[list[int]]:
-    """The shapes of a user's model, which is refused if it cannot give fair trials and a run."""
-    first, second = (hypermodel._default_model(_batches.task_of(data)) for _ in range(2))
-    check_fresh_layers(first, second, "trial")
-    _batches.for_fit(first, hypermodel._recipe, data)  # refuses a loss that the labels do not suit
-    return _storage.weight_shapes(_storage.checked_copy(first))
+def _retrain(
+    data: ImageData, folder: Path, best: Settings, builder: NamedModel, verbose: bool
+) -> None:
+    run = Run(
+        data=data,
+        folder=_search_folder.for_best(folder, best),
+        settings=best,
+        builder=builder,
+        strategy=checked_strategy(None),
+        resume=True,
+        verbose=verbose,
+    )
+    with folder_lock(run.folder, run.strategy):
+        carry_out(run)

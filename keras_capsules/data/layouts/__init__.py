@@ -55,7 +55,7 @@ def read(name: str | None, options: Options) -> tuple[str, Contents]:
     layout = _chosen(path, options)
     for stated in _PARTICULAR:
         if getattr(options, stated) is not None and stated not in layout.options:
-            _object(stated, layout, path)
+            _refuse(stated, layout, path)
     return layout.name, _known.recognised(layout.read(path, options), path.name)
 
 
@@ -75,10 +75,10 @@ def _chosen(path: Path, options: Options) -> Layout:
     )
 
 
-def _object(stated: str, layout: Layout, path: Path) -> None:
-    problem = f"{option(stated)} does not apply to {path}, whose layout is {layout.name!r}."
+def _refuse(stated: str, layout: Layout, path: Path) -> None:
     if stated == "viewpoints":
         raise ValueError(f"`viewpoints` applies to smallNORB only, not to {path}.")
-    if stated != "label_column":
-        raise ValueError(f"{problem} Leave it out, or give the table that has the column.")
-    warnings.warn(f"{problem} Leave it out.", stacklevel=4)  # release 0.1 took it with any data
+    raise ValueError(
+        f"{option(stated)} does not apply to {path}, whose layout is {layout.name!r}. Leave it "
+        "out, or give the table that has the column."
+    )

@@ -12,7 +12,8 @@ import numpy as np
 from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import class_name, listing, option, split_in_name, words
 from keras_capsules.data._store import MappedArray
-from keras_capsules.data.layouts._files import data_files, holds, reading, require_room
+from keras_capsules.data.layouts._opening import data_files, holds, reading, require_room
+from keras_capsules.task import Samples
 
 _SAMPLE_WORDS = {"x", "image", "images", "data"}
 _RARER_SAMPLE_WORDS = {"signal", "signals", "volume", "volumes", "samples", "inputs", "imgs"}
@@ -20,7 +21,7 @@ _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 _NAMES = "class_names"
 
 
-def _by_split(names: Sequence[str], wanted: Callable[[set[str]], Any]) -> dict[str, list[str]]:
+def _by_split(names: Sequence[str], wanted: Callable[[set[str]], object]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for name in names:
         if wanted(set(words(name))) and "names" not in words(name):
@@ -28,7 +29,7 @@ def _by_split(names: Sequence[str], wanted: Callable[[set[str]], Any]) -> dict[s
     return found
 
 
-def _stated(names: Sequence[str], column: Any) -> dict[str, list[str]]:
+def _stated(names: Sequence[str], column: str | Sequence[str] | None) -> dict[str, list[str]]:
     """`patient` stands for `train_patient` and `patient_test` too."""
     return _by_split(names, set(words(column)).issubset) if isinstance(column, str) else {}
 
@@ -40,15 +41,14 @@ def sample_arrays(names: Sequence[str]) -> dict[str, list[str]]:
 
 
 def from_named(
-    names: Sequence[str], get: Callable[[str], Any], origin: Path, options: Options
+    names: Sequence[str], get: Callable[[str], Samples], origin: Path, options: Options
 ) -> Contents:
     """Pair each split's samples with its labels and groups, by the arrays' names."""
     groups, labels = _stated(names, options.group_column), _stated(names, options.label_column)
-    if options.label_column is not None and not labels:  # release 0.1 took it with any data
-        warnings.warn(
-            f"{origin} has no array {options.label_column!r}, so {option('label_column')} has no "
-            f"effect. It holds {listing(names)}.",
-            stacklevel=2,
+    if options.label_column is not None and not labels:
+        raise ValueError(
+            f"{origin} has no array {options.label_column!r}. It holds {listing(names)}. Name one "
+            f"of them with {option('label_column')}, or leave it out."
         )
     rest = [n for n in names if not any(n in found for found in groups.values())]
     labels = labels or _by_split(rest, _LABEL_WORDS.intersection)

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import option, split_in_name
-from keras_capsules.data.layouts import _files
+from keras_capsules.data.layouts import _opening
 from keras_capsules.data.layouts.tables import _choosing, _columns, _headings, _named_files
 from keras_capsules.data.layouts.tables._named_files import NamedFiles
 
@@ -26,14 +26,14 @@ class FileTable(Layout):
         tables = _choosing.leading(path)
         if options.file_column is not None:
             return bool(tables)
-        noted = path.is_dir() and _files.has_class_folders(_files.unwrapped(path), tables)
+        noted = path.is_dir() and _opening.has_class_folders(_opening.unwrapped(path), tables)
         if not noted:
             return any(_named_files.found_in(table, options) for table in tables)
         tables = [table for table in tables if _is_readable_list(table, options)]
         if tables and _choosing.names_columns(options):
             return True
         for table in tables:
-            _refuse_if_at_odds(table, _files.unwrapped(path))
+            _refuse_if_at_odds(table, _opening.unwrapped(path))
         return False
 
     def read(self, path: Path, options: Options) -> Contents:

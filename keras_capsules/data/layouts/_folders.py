@@ -13,7 +13,7 @@ from keras_capsules.data._names import (
     words,
 )
 from keras_capsules.data._sample_files import sample_files, subfolders, suffixes_in
-from keras_capsules.data.layouts._files import DATA_FILES, class_folders, named, unwrapped
+from keras_capsules.data.layouts._opening import DATA_FILES, class_folders, named, unwrapped
 
 Classes = dict[str, list[tuple[str, Path]]]  # for each split, its classes' names and folders
 

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import split_in_name
-from keras_capsules.data.layouts import _arrays, _files
+from keras_capsules.data.layouts import _arrays, _opening
 
 _FILES = r"\.mat$"
 
@@ -19,10 +18,10 @@ class Matlab(Layout):
     options = ("label_column", "group_column")
 
     def claims(self, path: Path, options: Options) -> bool:
-        return _files.holds(path, _FILES)
+        return _opening.holds(path, _FILES)
 
     def read(self, path: Path, options: Options) -> Contents:
-        files = _files.data_files(path, _FILES)
+        files = _opening.data_files(path, _FILES)
         if len(files) != 1:
             files = [file for file in files if split_in_name(file.stem)]  # not extra_32x32.mat
         if not files:
@@ -30,7 +29,7 @@ class Matlab(Layout):
         arrays = {
             f"{name} in {file.name}" if len(files) > 1 else name: array
             for file in files
-            for name, array in variables(file).items()
+            for name, array in _variables(file).items()
         }
         contents = _arrays.from_named(list(arrays), arrays.__getitem__, path, options)
         last = [_samples_first(part) for part in contents.parts.values()]
@@ -48,14 +47,14 @@ class Matlab(Layout):
         return contents
 
 
-def variables(file: Path) -> dict[str, Any]:
+def _variables(file: Path) -> dict[str, np.ndarray]:
     import scipy.io
 
     errors = (scipy.io.matlab.MatReadError, TypeError, IndexError)
     try:
-        with _files.reading(file, "a MATLAB file", *errors):
+        with _opening.reading(file, "a MATLAB file", *errors):
             for _, shape, _ in scipy.io.whosmat(file):
-                _files.require_room(file, math.prod(shape))
+                _opening.require_room(file, math.prod(shape))
             content = scipy.io.loadmat(file)
     except NotImplementedError:
         raise ValueError(f"{file} is in MATLAB's format 7.3. Save it with -v7.") from None

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from keras_capsules.data._contract import Contents, Layout, Options, Part
-from keras_capsules.data.layouts._files import data_files, holds, reading, unzipped
+from keras_capsules.data.layouts._opening import data_files, holds, reading, unzipped
 
 VIEWPOINTS = ("all", "novel-azimuth", "novel-elevation")
 

@@ -1,8 +1,11 @@
 """Image-classification sets from tensorflow-datasets."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +15,9 @@ from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import SPLIT_NAMES
 from keras_capsules.data._sample_files import read_image
 from keras_capsules.data.layouts import _idx, _smallnorb
+
+if TYPE_CHECKING:
+    import tensorflow_datasets as tfds
 
 _TIMEOUT_SECONDS = 15
 _EMNIST_SHAPE = (28, 28, 1)
@@ -27,7 +33,7 @@ class TensorflowDatasets(Layout):
         return not path.exists()
 
     def read(self, path: Path, options: Options) -> Contents:
-        contents = as_prepared(path.as_posix(), options)
+        contents = _as_prepared(path.as_posix(), options)
         _drop_empty_classes(contents)
         if path.parts[0].split(":")[0] == "emnist":
             for part in contents.parts.values():
@@ -37,7 +43,7 @@ class TensorflowDatasets(Layout):
         return contents
 
 
-def as_prepared(name: str, options: Options) -> Contents:
+def _as_prepared(name: str, options: Options) -> Contents:
     import_tensorflow(
         f"{name!r} is neither a file nor a folder, and tensorflow-datasets",
         "Give the path of local files.",
@@ -73,7 +79,7 @@ def _drop_empty_classes(contents: Contents) -> None:
             part.labels = np.searchsorted(used, part.labels)
 
 
-def _prepared_builder(tfds: Any, name: str, options: Options) -> Any:
+def _prepared_builder(tfds: ModuleType, name: str, options: Options) -> tfds.core.DatasetBuilder:
     if name.split("/")[0].split(":")[0] not in tfds.list_builders(with_community_datasets=False):
         raise FileNotFoundError(
             f"{name!r} is neither a file, nor a folder, nor a name in tensorflow-datasets "
@@ -103,7 +109,7 @@ def _prepared_builder(tfds: Any, name: str, options: Options) -> Any:
     return builder
 
 
-def _keys(tfds: Any, builder: Any) -> tuple[str, str]:
+def _keys(tfds: ModuleType, builder: tfds.core.DatasetBuilder) -> tuple[str, str]:
     features = builder.info.features
     candidates: list[Any] = [builder.info.supervised_keys or (), ("image", "label")]
     for keys in candidates:
@@ -119,7 +125,7 @@ def _keys(tfds: Any, builder: Any) -> tuple[str, str]:
     )
 
 
-def _column(builder: Any, split: str, key: str) -> Iterator[Any]:
+def _column(builder: tfds.core.DatasetBuilder, split: str, key: str) -> Iterator[Any]:
     """One feature, undecoded. Others, such as masks and boxes, differ in shape and do not batch."""
     import tensorflow_datasets as tfds
 
@@ -128,7 +134,9 @@ def _column(builder: Any, split: str, key: str) -> Iterator[Any]:
     return (value for batch in batches for value in batch[key])
 
 
-def _fetch(builder: Any, split: str, key: str) -> Callable[[np.ndarray], Iterator[Any]]:
+def _fetch(
+    builder: tfds.core.DatasetBuilder, split: str, key: str
+) -> Callable[[np.ndarray], Iterator[tuple[str, bytes]]]:
     def fetch(indices: np.ndarray) -> Iterator[tuple[str, bytes]]:
         wanted = set(indices.tolist())
         for index, file in zip(range(max(wanted) + 1), _column(builder, split, key), strict=False):
@@ -138,7 +146,7 @@ def _fetch(builder: Any, split: str, key: str) -> Callable[[np.ndarray], Iterato
     return fetch
 
 
-def _smallnorb_split(builder: Any, split: str) -> dict[str, np.ndarray]:
+def _smallnorb_split(builder: tfds.core.DatasetBuilder, split: str) -> dict[str, np.ndarray]:
     columns = next(builder.as_dataset(split).batch(100_000).as_numpy_iterator())
     return {
         "pairs": np.concatenate([columns["image"], columns["image2"]], axis=3),

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import split_in_name
-from keras_capsules.data.layouts import _files
+from keras_capsules.data.layouts import _opening
 from keras_capsules.data.layouts.tables import _columns, _value_rows
 from keras_capsules.data.layouts.tables._text import Table
 
@@ -20,16 +20,16 @@ class Ucr(Layout):
     name = "ucr"
 
     def claims(self, path: Path, options: Options) -> bool:
-        if not _files.holds(path, _FILES) or options.label_column or options.group_column:
+        if not _opening.holds(path, _FILES) or options.label_column or options.group_column:
             return False
-        table = Table(_files.data_files(path, _FILES)[0])
+        table = Table(_opening.data_files(path, _FILES)[0])
         first = _value_rows.first_row(table, options)
         if first is None or any(len(r.cells) >= len(first.cells) for r in table.head if r < first):
             return False
         return not all(re.fullmatch(r"1?\d?\d|2[0-5]\d", cell) for cell in first.cells[1:])
 
     def read(self, path: Path, options: Options) -> Contents:
-        files = _files.data_files(path, _FILES)
+        files = _opening.data_files(path, _FILES)
         if len({file.stem.rpartition("_")[0] for file in files}) != 1:
             raise ValueError(f"{path} holds no UCR data set, or several. Give each its own folder.")
         by_split = {split_in_name(file.stem): file for file in reversed(files)}  # .tsv before .txt

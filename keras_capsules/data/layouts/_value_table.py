@@ -10,7 +10,7 @@ from keras_capsules.data import _kinds
 from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import class_name, listing, option
 from keras_capsules.data._values import joint, span_of
-from keras_capsules.data.layouts import _files
+from keras_capsules.data.layouts import _opening
 from keras_capsules.data.layouts.tables import _choosing, _columns, _headings, _value_rows
 from keras_capsules.data.layouts.tables._text import Table
 from keras_capsules.data.layouts.tables._value_rows import ValueRows
@@ -24,9 +24,9 @@ class ValueTable(Layout):
 
     def claims(self, path: Path, options: Options) -> bool:
         tables = _choosing.leading(path)
-        if path.is_dir() and _files.has_class_folders(_files.unwrapped(path), tables):
+        if path.is_dir() and _opening.has_class_folders(_opening.unwrapped(path), tables):
             return False
-        arrays = path.is_dir() and _files.holds(path, r"\.npy$")
+        arrays = path.is_dir() and _opening.holds(path, r"\.npy$")
         return any(not arrays or _holds_values(table, options) for table in tables)
 
     def read(self, path: Path, options: Options) -> Contents:

@@ -76,5 +76,5 @@ class Backbone(keras.layers.Layer):
         return cls(**{**config, "network": _config.restored(config["network"])})
 
 
-def backbone_in(model: Any) -> Backbone | None:
+def backbone_in(model: keras.Model) -> Backbone | None:
     return next((x for x in _compat.all_layers(model) if isinstance(x, Backbone)), None)

@@ -2,16 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
 
 from keras_capsules import _checks
 from keras_capsules._files import PathLike
-from keras_capsules._samples import AXES, kind_of, spelled
 from keras_capsules.models.backbones._layer import Backbone
-from keras_capsules.models.backbones._sources import Source, find
+from keras_capsules.models.backbones._sources import Source, find_backbone
+from keras_capsules.task import AXES, kind_of, spelled
 
 USUAL_SIDE = 160  # half the work of ImageNet's 224
 _LUMA = np.array([[0.299], [0.587], [0.114]])
@@ -33,7 +32,7 @@ def load_backbone(
         size: The side of the square to which images are resized. By default the network's own, if
             it takes only one. Otherwise images with a side below 160 become 160 by 160.
     """
-    shape, source = _checks.wholes("input_shape", input_shape), find(os.fspath(name))
+    shape, source = _checks.wholes("input_shape", input_shape), find_backbone(os.fspath(name))
     *sides, channels = source.network.inputs[0].shape[1:]
     resizable = len(sides) == 2 and kind_of(shape) == "image"
     if not resizable and (size or len(shape) != len(sides) + 1 or _differ(shape[:-1], sides)):
@@ -69,7 +68,7 @@ def _to_channels(source: Source, channels: int, name: PathLike) -> np.ndarray:
 def _copy_for(network: keras.Model, shape: tuple[int, ...], name: PathLike) -> keras.Model:
     """In the global dtype policy, and a plain Keras model, which loads without its library."""
 
-    def copy(step: Any) -> Any:
+    def copy(step: keras.Operation) -> keras.Operation:
         if not isinstance(step, keras.layers.Layer):
             return step
         if isinstance(step, keras.Model) and hasattr(step, "inputs"):

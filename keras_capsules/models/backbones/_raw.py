@@ -1,7 +1,6 @@
 """Noticing a pretrained network that comes without its preprocessing."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 import numpy as np
@@ -14,7 +13,7 @@ _CONVOLUTIONS = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
 _LEAST_PIXEL_VARIANCE = 50  # normalised images have about 1, and those in 0..255 thousands
 
 
-def warn_if_unprepared(network: Any) -> None:
+def warn_if_unprepared(network: keras.layers.Layer) -> None:
     if type(network).__module__.startswith("keras_hub.") or _was_trained_on_small_values(network):
         _checks.doubt(
             f"The backbone `{network.name}` gets pixels in 0..255, but probably expects normalised "
@@ -23,7 +22,7 @@ def warn_if_unprepared(network: Any) -> None:
         )
 
 
-def _was_trained_on_small_values(network: Any) -> bool:
+def _was_trained_on_small_values(network: keras.layers.Layer) -> bool:
     """The batch normalisation after the first convolution remembers the scale of its input."""
     steps = (x for x in _steps(network) if not isinstance(x, (keras.layers.InputLayer, *_PADDING)))
     first, second = next(steps, None), next(steps, None)
@@ -36,7 +35,7 @@ def _was_trained_on_small_values(network: Any) -> bool:
     return bool(trained and variance.sum() < _LEAST_PIXEL_VARIANCE * np.square(kernel).sum())
 
 
-def _steps(step: Any) -> Iterator[Any]:
+def _steps(step: keras.Operation) -> Iterator[keras.Operation]:
     if not isinstance(step, keras.Model):
         yield step
         return

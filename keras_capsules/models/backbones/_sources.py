@@ -2,9 +2,9 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -33,16 +33,20 @@ class Source(NamedTuple):
         return None if None in sides else tuple(sides)
 
 
-def find(name: str) -> Source:
+def find_backbone(name: str) -> Source:
     path = Path(name)
     if (path / "config.json").is_file():
         return _preset(str(path.resolve()))
     if path.exists() or path.suffix == ".keras":
-        return _stored(_storage.load_keras(path))
+        return _stored(_storage.load_model(path))
     return _application(name) if name.lower() in _applications() else _preset(name)
 
 
-def _scaled(network: keras.Model, scale: Any = 1.0, offset: Any = 0.0) -> Source:
+def _scaled(
+    network: keras.Model,
+    scale: float | Sequence[float] = 1.0,
+    offset: float | Sequence[float] = 0.0,
+) -> Source:
     if len(network.inputs) != 1 or len(network.outputs) != 1:
         raise ValueError(
             f"A backbone must take one image and return one feature map, but `{network.name}` has "
@@ -53,7 +57,7 @@ def _scaled(network: keras.Model, scale: Any = 1.0, offset: Any = 0.0) -> Source
     return Source(network, np.eye(channels) * scale, np.zeros(channels) + offset)
 
 
-def _stored(model: Any) -> Source:
+def _stored(model: keras.Model) -> Source:
     """A network without a head is taken whole, and a classifier up to its last feature map."""
     if (inner := backbone_in(model)) is not None:
         return Source(inner.network, np.array(inner.mixing), np.array(inner.offset))
@@ -65,7 +69,7 @@ def _stored(model: Any) -> Source:
     return _scaled(model)
 
 
-def _applications() -> dict[str, Callable[..., Any]]:
+def _applications() -> dict[str, Callable[..., keras.Model]]:
     found = vars(keras.applications).items()
     return {name.lower(): member for name, member in found if inspect.isfunction(member)}
 

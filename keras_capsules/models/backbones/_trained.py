@@ -6,13 +6,13 @@ import keras
 
 from keras_capsules import _compat
 from keras_capsules._backend import Tensor
-from keras_capsules.layers._base import Layer
+from keras_capsules.layers import Layer
 from keras_capsules.models._scaling import PixelScaling
 from keras_capsules.models._storage import plain_graph
-from keras_capsules.models._task import describe
+from keras_capsules.task import describe
 
 
-def without_head(model: Any) -> tuple[keras.Model, float, float]:
+def without_head(model: keras.Model) -> tuple[keras.Model, float, float]:
     """The layers up to the last feature map before any capsules, with their scale and offset."""
     task = describe(model)
     pixels = keras.Input(task.image_shape)
@@ -26,10 +26,10 @@ def without_head(model: Any) -> tuple[keras.Model, float, float]:
     return network, (high - low) / 255, low
 
 
-def _last_map(model: Any, x: Tensor) -> Tensor:
+def _last_map(model: keras.Model, x: Tensor) -> Tensor:
     calls = []
 
-    def record(step: Any, *args: Any, **kwargs: Any) -> Any:
+    def record(step: keras.Operation, *args: Any, **kwargs: Any) -> Tensor:
         if isinstance(step, PixelScaling):  # the new classifier measures its own data
             step = PixelScaling(pixel_range=(0, 1), standardize=step.standardize, scale=step.scale)
         calls.append((step, args, result := step(*args, **kwargs)))
@@ -52,6 +52,6 @@ def _last_map(model: Any, x: Tensor) -> Tensor:
     return x
 
 
-def _has_capsules(step: Any) -> bool:
+def _has_capsules(step: keras.Operation) -> bool:
     inner = _compat.all_layers(step) if isinstance(step, keras.layers.Layer) else []
     return any(isinstance(x, Layer) and not isinstance(x, PixelScaling) for x in inner)

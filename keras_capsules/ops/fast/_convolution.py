@@ -9,7 +9,6 @@ from keras import ops
 from keras_capsules._backend import Tensor
 from keras_capsules.ops._windows import margins, output_size
 from keras_capsules.ops.fast._bilinear import Axis, strided_correlation
-from keras_capsules.ops.fast.fused import _transform as fused
 
 _MAX_TILE = 8
 
@@ -17,8 +16,6 @@ _MAX_TILE = 8
 _INPUT_COST = 150
 _OUTPUT_COST = 80
 _KERNEL_COST = 60
-_FUSED_COST = 20  # for inputs and outputs alike, through the CPU kernels
-_CALL_COST = 500_000  # of calling those, for each image of a usual batch
 
 
 @functools.cache
@@ -36,7 +33,7 @@ def _plan(size: int, taps: int, stride: int, padding: str) -> Axis:
     return Axis(form, tiles, tile * stride, outputs, (before, after), reads)
 
 
-def _plans(
+def plan_axes(
     grid: tuple[int, ...], taps: tuple[int, ...], strides: tuple[int, ...], padding: str
 ) -> list[Axis]:
     return [_plan(*axis, padding) for axis in zip(grid, taps, strides, strict=True)]
@@ -47,7 +44,7 @@ def break_even_batch(
 ) -> float:
     """The batch size from which the transform beats the direct form on a CPU; may be infinite."""
     *taps, inputs, filters = kernel_shape
-    axes = _plans(grid, tuple(taps), strides, padding)
+    axes = plan_axes(grid, tuple(taps), strides, padding)
     products = math.prod(len(axis.form.input) for axis in axes)
     direct = math.prod(axis.outputs for axis in axes) * math.prod(kernel_shape)
     each = inputs * filters + _INPUT_COST * inputs + _OUTPUT_COST * filters
@@ -55,28 +52,10 @@ def break_even_batch(
     return products * inputs * filters * _KERNEL_COST / saved if saved > 0 else math.inf
 
 
-def fused_pays(x: Tensor, kernel: Tensor, strides: tuple[int, ...], padding: str) -> bool:
-    """Whether the CPU kernels can train this convolution, and faster than the direct form."""
-    grid, (*taps, inputs, filters) = tuple(x.shape)[1:-1], kernel.shape
-    if len(grid) != 2 or None in grid or not fused.applies(True, x, kernel):
-        return False
-    axes = _plans(grid, tuple(taps), strides, padding)
-    products = math.prod(len(axis.form.input) * axis.tiles for axis in axes)
-    direct = math.prod(axis.outputs for axis in axes) * math.prod(kernel.shape)
-    return products * (inputs * filters + _FUSED_COST * (inputs + filters)) + _CALL_COST < direct
-
-
-def transform_conv(
-    x: Tensor, kernel: Tensor, strides: tuple[int, ...], padding: str, training: bool = False
-) -> Tensor:
+def transform_conv(x: Tensor, kernel: Tensor, strides: tuple[int, ...], padding: str) -> Tensor:
     """The same function as `ops.conv` on `(batch, height, width, channels)`."""
     *taps, channels, filters = kernel.shape
-    rows, columns = _plans(tuple(x.shape[1:3]), tuple(taps), strides, padding)
-    if fused.applies(training, x, kernel):
-        direct = functools.partial(
-            ops.conv, strides=strides, padding=padding, data_format="channels_last"
-        )
-        return fused.convolve(x, kernel, [rows, columns], direct)
+    rows, columns = plan_axes(tuple(x.shape[1:3]), tuple(taps), strides, padding)
     if any(rows.pad + columns.pad):
         x = ops.pad(x, [(0, 0), rows.pad, columns.pad, (0, 0)])
     height, width = x.shape[1:3]

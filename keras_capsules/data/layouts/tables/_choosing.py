@@ -9,7 +9,7 @@ import numpy as np
 from keras_capsules.data._contract import Contents, Options, Part
 from keras_capsules.data._names import listing, split_in_name, splits_in_name
 from keras_capsules.data._sample_files import subfolders
-from keras_capsules.data.layouts import _files
+from keras_capsules.data.layouts import _opening
 from keras_capsules.data.layouts.tables._finding import holds_only_tables
 from keras_capsules.data.layouts.tables._headings import UnlabelledError
 
@@ -24,16 +24,16 @@ def names_columns(options: Options) -> bool:
 def tables_at(path: Path) -> list[Path]:
     """A file; a folder's tables; or those in its folders for splits or for annotations."""
     if path.is_file():
-        return _files.named(path, r"\.(csv|tsv|txt|tab)$")
-    root = _files.unwrapped(path)
+        return _opening.named(path, r"\.(csv|tsv|txt|tab)$")
+    root = _opening.unwrapped(path)
     inner = (f for f in subfolders(root) if split_in_name(f.name) or holds_only_tables(f))
-    found = _files.named(root, _TABLES) or [t for f in inner for t in _files.named(f, _TABLES)]
+    found = _opening.named(root, _TABLES) or [t for f in inner for t in _opening.named(f, _TABLES)]
     return [table for table in found if "submission" not in table.name.lower()]
 
 
 def split_of(table: Path, root: Path) -> str | None:
     named = set(splits_in_name(table.stem))
-    if not named and table.parent != _files.unwrapped(root):
+    if not named and table.parent != _opening.unwrapped(root):
         return split_in_name(table.parent.name)
     return None if named >= {"train", "test"} else split_in_name(table.stem)
 

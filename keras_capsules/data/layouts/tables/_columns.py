@@ -1,12 +1,15 @@
 """The columns of a table that hold labels, splits and groups."""
 
+from __future__ import annotations
+
 import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from keras_capsules.data._contract import Options
 from keras_capsules.data._names import class_name, listing, option, split_in_name, words
@@ -20,6 +23,9 @@ from keras_capsules.data.layouts.tables._headings import (
 )
 from keras_capsules.data.layouts.tables._text import is_number
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _SPLIT_HEADINGS = ("split", "set", "subset", "usage")
 _REMARKS = re.compile(
     r"(is[ _]?)?(verified|checked|reviewed|valid|test|train|flag(ged)?|augmented|duplicate)", re.I
@@ -30,7 +36,9 @@ _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no"
 class Columns:
     """Columns of text. Each question that is answered takes its columns out of `free`."""
 
-    def __init__(self, path: Path, heading: list[str] | None, frame: Any, options: Options) -> None:
+    def __init__(
+        self, path: Path, heading: list[str] | None, frame: pd.DataFrame, options: Options
+    ) -> None:
         self.path, self.heading, self.frame, self.options = path, heading, frame, options
         self.free: list[int] = list(frame.columns)
         self.used: dict[str, list[int]] = {}
@@ -51,7 +59,7 @@ class Columns:
         roles = "; ".join(f"{role} {listed(columns)}" for role, columns in self.used.items())
         return f"Columns of {self.path.name}: {roles}."
 
-    def complain(self, rows: Any, problem: str) -> None:
+    def complain(self, rows: ArrayLike, problem: str) -> None:
         if (rows := np.asarray(rows)).any():
             raise ValueError(f"{self.path}, line {self.frame.index[rows.argmax()]}: {problem}")
 

@@ -1,14 +1,19 @@
 """What a table's heading and its last row say, and finding a column by its name."""
 
+from __future__ import annotations
+
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from keras_capsules.data._contract import Options
 from keras_capsules.data._names import class_name, listing, option
 from keras_capsules.data.layouts.tables._text import Row
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 LABEL_HEADING = re.compile(
     r"(label|class|classe|categor(y|ie)|target|tag)s?[ _]?(\d*|name|id)|y", re.I
@@ -54,7 +59,7 @@ def stated_labels(
     return [find(path, heading, "label_column", name) for name in names]
 
 
-def is_counting(values: Any) -> bool:
+def is_counting(values: Iterable[object]) -> bool:
     """Whether a column numbers the rows, from 0 or 1."""
     cells = [class_name(value) for value in values]
     return len(cells) > 3 and any(
@@ -69,7 +74,7 @@ def titles(heading: Row, below: Sequence[Row]) -> list[str]:
     return [""] * numbered + [heading.cells[0].removeprefix("#").strip(), *heading.cells[1:]]
 
 
-def ends_in_totals(path: Path, frame: Any) -> bool:
+def ends_in_totals(path: Path, frame: pd.DataFrame) -> bool:
     """Whether the last row is a spreadsheet's summary."""
     for _, cells in frame.items():
         if (

@@ -1,16 +1,21 @@
 """Where a table of file names starts, and which of its columns holds them."""
 
+from __future__ import annotations
+
 import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from keras_capsules.data._contract import Options
 from keras_capsules.data._names import class_name, listing, option, words
 from keras_capsules.data.layouts.tables import _headings, _top_rows
 from keras_capsules.data.layouts.tables._finding import Finder
 from keras_capsules.data.layouts.tables._text import Row, Table, is_file_name, is_number
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _SPARE_CELLS = 32  # a later row may list more labels
 _MOST_FACTS = 8  # a row with more numbers than this holds a sample's values
@@ -37,7 +42,7 @@ class NamedFiles:
             return False
         return True
 
-    def frame(self) -> Any:
+    def frame(self) -> pd.DataFrame:
         """The rows as trimmed text, without blank ones, comments and repeated headings."""
         import pandas as pd
 
@@ -116,7 +121,7 @@ def _candidates(path: Path, rows: list[Row], stated: str | None) -> dict[int, se
 def _likeliest(tried: list[NamedFiles], hits: dict[int, set[str]]) -> NamedFiles:
     """Row numbers and labels can match files such as 5.png by accident."""
 
-    def evidence(files: NamedFiles) -> tuple[Any, ...]:
+    def evidence(files: NamedFiles) -> tuple[int, ...]:
         title = dict(enumerate(files.heading or ())).get(files.column)
         rows = [row for row in files.table.head if row.line >= files.first.line]
         named = hits[files.column]

@@ -1,15 +1,20 @@
 """A table's first rows, which show how it is laid out, and its body, which pandas reads."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import csv
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TextIO
 
 from keras_capsules.data._sample_files import SUFFIXES
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MAX_LINE = 2**24  # characters
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.I)
@@ -61,7 +66,7 @@ class Table:
         self._widest = max(map(len, parsed[self.separator]), default=0)
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _opened(self) -> Iterator[TextIO]:
         limit = csv.field_size_limit(MAX_LINE)
         try:
             with self.path.open(encoding="utf-8-sig") as file:
@@ -74,10 +79,12 @@ class Table:
             csv.field_size_limit(limit)
 
     @staticmethod
-    def _records(lines: Any, mark: str) -> Iterator[list[str]]:
+    def _records(lines: Iterable[str], mark: str) -> Iterator[list[str]]:
         return csv.reader(lines, delimiter=mark, skipinitialspace=True)
 
-    def body(self, first: Row, spare: int, text: Sequence[int] | None = None) -> Iterator[Any]:
+    def body(
+        self, first: Row, spare: int, text: Sequence[int] | None = None
+    ) -> Iterator[pd.DataFrame]:
         """Data frames from `first` on, indexed by line, with NaN in empty cells.
 
         Args:
@@ -129,7 +136,7 @@ def _rows(records: list[list[str]]) -> list[Row]:
     return rows
 
 
-def _fit(mark: str, rows: list[Row]) -> tuple[Any, ...]:
+def _fit(mark: str, rows: list[Row]) -> tuple[bool, ...]:
     """A good separator splits most rows, frees numbers or file names, and gives equal rows."""
 
     def is_free(cell: str) -> bool:

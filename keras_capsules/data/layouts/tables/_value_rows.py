@@ -1,11 +1,13 @@
 """A table with all the values of one sample in each row."""
 
+from __future__ import annotations
+
 import collections
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,6 +17,9 @@ from keras_capsules.data.layouts.tables import _headings
 from keras_capsules.data.layouts.tables._cells import MISSING
 from keras_capsules.data.layouts.tables._text import Row, Table, is_number, is_value
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 FEWEST_VALUES = 9
 
 
@@ -23,7 +28,7 @@ class ValueRows:
     heading: list[str] | None
     places: list[int]  # of the columns of values
     values: np.ndarray  # (rows, values), or with a group of columns for each channel, one axis more
-    text: Any  # a data frame of the other columns
+    text: pd.DataFrame  # the other columns
     stated: list[int]  # the label columns that the user named
 
     @property
@@ -73,7 +78,7 @@ def _heading(table: Table, first: Row) -> list[str] | None:
     if not above:
         return None
 
-    def evidence(row: Row) -> tuple[Any, ...]:
+    def evidence(row: Row) -> tuple[int, ...]:
         labelled = any(map(_headings.LABEL_HEADING.fullmatch, row.cells))
         return len(set(row.cells)), labelled, -row.line
 
@@ -164,7 +169,7 @@ def _has_decimal_commas(cells: list[str]) -> bool:
     return not thousands and not any(cell.rfind(".") > cell.rfind(",") for cell in cells)
 
 
-def _data_rows(frame: Any, heading: list[str] | None, last: int) -> Any:
+def _data_rows(frame: pd.DataFrame, heading: list[str] | None, last: int) -> pd.DataFrame:
     """Without blank rows, comments and repeated headings."""
     start = frame[0].astype(str).str.strip()
     filled = frame.notna().sum(axis=1)
@@ -175,12 +180,12 @@ def _data_rows(frame: Any, heading: list[str] | None, last: int) -> Any:
     return frame[~skipped] if skipped.any() else frame
 
 
-def _complain(path: Path, rows: Any, problem: str) -> None:
+def _complain(path: Path, rows: pd.Series, problem: str) -> None:
     if rows.any():
         raise ValueError(f"{path}, line {rows.idxmax()}: {problem}")
 
 
-def _numbers(path: Path, frame: Any, commas: bool, gaps: bool) -> np.ndarray:
+def _numbers(path: Path, frame: pd.DataFrame, commas: bool, gaps: bool) -> np.ndarray:
     import pandas as pd
 
     empty = frame.isna().any(axis=1)
@@ -205,7 +210,7 @@ def _numbers(path: Path, frame: Any, commas: bool, gaps: bool) -> np.ndarray:
     return _compact(values)
 
 
-def _plain(cells: Any, commas: bool) -> Any:
+def _plain(cells: pd.Series, commas: bool) -> pd.Series:
     """Without the marks between thousands, where a decimal mark shows which they are."""
     cells = cells.str.replace("\N{MINUS SIGN}", "-").str.normalize("NFKC")
     marks, point = (" '.", ",") if commas else (" ',", ".")
@@ -215,7 +220,7 @@ def _plain(cells: Any, commas: bool) -> Any:
     )
 
 
-def _from_cells(path: Path, cells: Any, count: int) -> np.ndarray:
+def _from_cells(path: Path, cells: pd.Series, count: int) -> np.ndarray:
     values = np.empty((len(cells), count), "float32")
     for row, (line, cell) in enumerate(cells.items()):
         try:

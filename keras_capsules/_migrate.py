@@ -1,0 +1,142 @@
+"""All that knows of earlier releases. What they stored goes in, and today's form comes out.
+
+The tables here record what a release did, so they never follow a change in today's defaults.
+`tests/released/` holds files that each release wrote.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import keras
+
+from keras_capsules import _compat
+from keras_capsules._backend import WeightStore
+
+T = TypeVar("T")
+
+# Release 0.1 took any word for True, even "no", and stored the word.
+_MODELS_OF_0_1 = {"CapsNet": "capsnet", "STMCapsNet": "stm", "MatrixCapsNet": "matrix"}
+_SWITCHES_OF_0_1 = {
+    *("attention", "leaky", "learn_prior", "per_type", "standardize", "multi_label"),
+    *("normalize_cost", "coordinate_addition", "muon", "class_weights"),
+}
+
+
+def _without_words(stored: Mapping[str, Any]) -> dict[str, Any]:
+    words = {name for name in stored.keys() & _SWITCHES_OF_0_1 if isinstance(stored[name], str)}
+    return {**stored, **{name: bool(stored[name]) for name in words}}
+
+
+# Models and their weights.
+
+
+def classifier_config(cls: type, stored: Mapping[str, Any]) -> dict[str, Any]:
+    owner = cls.__init__.__qualname__.partition(".")[0]  # type: ignore[misc]
+    return _without_words(stored) if owner in _MODELS_OF_0_1 else dict(stored)
+
+
+def freeze_named_layers(
+    layers: Sequence[keras.layers.Layer], frozen: Sequence[str | list[int]]
+) -> list[list[int]]:
+    """Release 0.1 stored the outer frozen layers' names. Returns the places that others store."""
+    for layer in layers:
+        if layer.name in frozen and layer.trainable:
+            layer.trainable = False
+    return [entry for entry in frozen if not isinstance(entry, str)]
+
+
+def routed_layer_weights(
+    store: WeightStore, routing: keras.layers.Layer, normalizes: bool
+) -> WeightStore:
+    """A routed layer's own weights.
+
+    Release 0.1 stored the routing's weights among them, and those go to `routing` here. Until 0.2
+    no layer normalised its input, so weights without the switch for that turn it off.
+    """
+    kernel, *others = [store[str(index)] for index in range(len(store.keys()))] or [None]
+    if kernel is None:
+        return store
+    if others and all(x.shape for x in others) and len(others) == len(routing.weights):
+        routing.load_own_variables({str(index): x for index, x in enumerate(others)})
+        # Keras goes on to load the routing, for which the file holds nothing.
+        vars(routing)["load_own_variables"] = lambda _: vars(routing).pop("load_own_variables")
+        others = []
+    values = [kernel, *(others or [0.0] * normalizes)]
+    return {str(index): value for index, value in enumerate(values)}
+
+
+def plain_model(model: keras.Model, task: Mapping[str, Any]) -> None:
+    """Release 0.2 stored what `jit_compile="auto"` came to on its own backend."""
+    if "value_scale" not in task and model.compiled and model.jit_compile:
+        model.jit_compile = _compat.auto_jit(model)
+
+
+# Runs and searches.
+
+
+# A setting that is added gets an entry here, with the value that runs had before it existed.
+_BEFORE_IT_EXISTED: dict[str, object] = {
+    **dict.fromkeys(("folds", "backbone", "backbone_size", "frozen_epochs", "fine_tuning_rate")),
+    "monitor": "accuracy",
+    "muon": False,
+    "timed": False,
+}
+
+
+def settings(stored: Mapping[str, Any], sample_kind: str) -> dict[str, Any]:
+    """The `settings` of a run or a search. Until 0.2 they did not state the kind of sample."""
+    found = {**_BEFORE_IT_EXISTED, **stored}
+    return found if "sample_kind" in stored else _settings_of_0_1_or_0_2(found, sample_kind)
+
+
+def _settings_of_0_1_or_0_2(stored: Mapping[str, Any], sample_kind: str) -> dict[str, Any]:
+    found = {**stored, "sample_kind": sample_kind, "passes": stored.get("passes") or 1}
+    if found["model"] in _MODELS_OF_0_1.values():
+        found = _without_words({**found, "arguments": _without_words(found["arguments"])})
+    has_sharpness = found.pop("defaults", 1) > 1 and not found["backbone"]
+    if (defaults := _model_defaults(found["model"], sample_kind, has_sharpness)) is not None:
+        found["model_defaults"] = defaults
+    return found
+
+
+def _model_defaults(model: str, kind: str, has_sharpness: bool) -> dict[str, Any] | None:
+    """Those of a built-in model in 0.1 and 0.2, which stored only the number of their edition."""
+    images = kind == "image"
+    vector = {"stem": "compact", "sharpness": 1.0 if images and has_sharpness else None}
+    table: dict[str, dict[str, Any]] = {
+        "capsnet": vector,
+        "stm": {**vector, "num_shared_matrices": 1} if kind == "signal" else vector,
+        "matrix": {} if images else {"capsule_types": [8, 8, 8], "learning_rate": 1e-2},
+        "cnn": {"learning_rate": 1e-2},
+        "efficient": {},
+        "inverted": {"stem": "compact", "capsule_types": [16, 16, 16]},
+        "variational": {"capsule_types": [8, 8, 8], **({} if images else {"conv_filters": 32})},
+    }
+    return table.get(model)
+
+
+def load_data(
+    load: Callable[[dict[str, Any]], T], arguments: dict[str, Any], is_same: Callable[[T], bool]
+) -> T:
+    """Until 0.2, a `label_column` that the data does not have was ignored, and stored."""
+    try:
+        return load(arguments)
+    except ValueError:
+        if arguments.get("label_column") is not None:
+            with contextlib.suppress(ValueError):
+                if is_same(found := load({**arguments, "label_column": None})):
+                    return found
+        raise
+
+
+def other_reading(stored: Mapping[str, Any]) -> str:
+    """Why unchanged data may not give the samples of this run or search. Empty if it must."""
+    if "sample_kind" in stored["settings"] or stored["settings"].get("defaults", 1) > 1:
+        return ""
+    return (
+        "It was begun with release 0.1, which misread some layouts and ordered files "
+        "differently on Windows, so unchanged data can give other samples today. Its model, "
+        "results, report and exports still work. To train further, start a new run, which "
+        "--backbone can start from this model."
+    )

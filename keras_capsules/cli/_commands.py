@@ -1,0 +1,27 @@
+"""Which function carries out each command."""
+
+from argparse import Namespace
+
+from keras_capsules import _exhaustion
+from keras_capsules.cli import _compare, _importing, _inspect, _report, _train, _use
+
+
+def run_command(args: Namespace) -> None:
+    commands = {
+        "inspect": _inspect.inspect,
+        "train": _train.train,
+        "tune": _train.tune,
+        "evaluate": _use.evaluate,
+        "predict": _use.predict,
+        "export": _use.export,
+        "report": _report.report,
+        "compare": _compare.compare,
+    }
+    try:
+        for file in args.imports:
+            _importing.import_file(file)
+        commands[args.command](args)
+    except Exception as error:
+        if (words := _exhaustion.exhaustion_behind(error)) is None:
+            raise
+        raise MemoryError(f"Out of memory or disk space. {_exhaustion.ADVICE} ({words})") from error

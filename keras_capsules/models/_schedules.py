@@ -1,0 +1,105 @@
+"""The length of a run, which the learning rate, the margin and the sharpness follow."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from keras_capsules._backend import Tensor
+from keras_capsules.models._optimization import unwrapped
+from keras_capsules.optimizers import ScheduledAdam
+
+_PACE_EPOCHS, _LEAST_PACE = 20, 200
+_RISE_WITHOUT_END = 2000  # steps over which the margin rises when the run's length is unknown
+
+
+class Plan(NamedTuple):
+    """Counted in batches. A run of unknown length has no `total` and no `pace`.
+
+    Attributes:
+        done: Those that lie behind.
+        total: Those of the whole run, over which the learning rate decays.
+        pace: The length of run that the warm-up, the margin and the sharpness rise for.
+    """
+
+    done: int = 0
+    total: int | None = None
+    pace: int | None = None
+
+
+def pace_under_ceiling(total: int, steps_per_epoch: int) -> int:
+    """For a run that a callback may stop long before its `total`."""
+    return min(total, max(_PACE_EPOCHS * steps_per_epoch, _LEAST_PACE))
+
+
+def plan_of_fit(epoch: int, epochs: int, steps_per_epoch: int | None) -> Plan:
+    """For a `fit` that is a run of its own. Its `epochs` may be only a ceiling."""
+    if not steps_per_epoch:
+        return Plan()
+    total = epochs * steps_per_epoch
+    return Plan(epoch * steps_per_epoch, total, pace_under_ceiling(total, steps_per_epoch))
+
+
+def batches_taken(optimizer: keras.optimizers.Optimizer) -> int:
+    each = unwrapped(optimizer).gradient_accumulation_steps or 1
+    return each * int(ops.convert_to_numpy(optimizer.iterations))
+
+
+def plan_optimizer(model: keras.Model, plan: Plan) -> None:
+    if not isinstance(optimizer := unwrapped(model.optimizer), ScheduledAdam):
+        return
+    before = optimizer.pace
+    optimizer.plan(plan.done, plan.total, pace=plan.pace)
+    if optimizer.pace != before and model.train_function is not None:
+        model.make_train_function(force=True)  # the pace is a constant in its graph
+
+
+def has_ended(optimizer: keras.optimizers.Optimizer) -> bool:
+    if not isinstance(optimizer := unwrapped(optimizer), ScheduledAdam):
+        return False
+    start, total = ops.convert_to_numpy(optimizer.run)
+    return bool(0 < total <= ops.convert_to_numpy(optimizer.iterations) - start)
+
+
+class Replanning(keras.callbacks.Callback):
+    """Plans again as the first epoch begins. `BackupAndRestore` has by then loaded another plan."""
+
+    def __init__(self, plan_from: Callable[[int], None]) -> None:
+        super().__init__()
+        self._plan_from, self._begun = plan_from, False
+
+    def on_epoch_begin(self, epoch: int, logs: dict[str, float] | None = None) -> None:
+        if not self._begun:
+            self._begun = True
+            self._plan_from(epoch)
+
+
+class MarginSchedule(keras.layers.Layer):
+    """Progress from 0 to 1, which never falls back. It is a layer so that it is saved."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(dtype="float32", **kwargs)
+        # Progress at the last plan, the steps planned, and the steps taken since.
+        self.state = self.add_weight(
+            name="state",
+            shape=(3,),
+            initializer="zeros",
+            trainable=False,
+            aggregation="only_first_replica",
+        )
+        self.state.assign([0.0, float(_RISE_WITHOUT_END), 0.0])
+        self.built = True
+
+    def progress(self) -> Tensor:
+        start, planned, taken = ops.unstack(ops.convert_to_tensor(self.state))
+        return start + (1 - start) * ops.minimum(taken / planned, 1.0)
+
+    def plan(self, remaining: int | None) -> None:
+        """Reach 1 in `remaining` steps; None keeps the present pace."""
+        if remaining is not None and remaining > 0:
+            progress = float(ops.convert_to_numpy(self.progress()))
+            self.state.assign([progress, float(remaining), 0.0])
+
+    def advance(self) -> None:
+        self.state.assign(self.state + ops.convert_to_tensor([0.0, 0.0, 1.0]))

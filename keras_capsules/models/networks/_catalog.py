@@ -1,0 +1,99 @@
+"""The built-in models' names, with the commands' defaults and the search space of each."""
+
+import math
+from collections.abc import Callable
+
+import keras
+
+from keras_capsules import layers
+from keras_capsules.layers import MAX_ROUTING_WEIGHTS
+from keras_capsules.models._registry import SPECIAL_CASES, Space, register_model
+from keras_capsules.models.networks._capsnet import CapsNet
+from keras_capsules.models.networks._efficient_capsnet import EfficientCapsNet
+from keras_capsules.models.networks._inverted_capsnet import InvertedCapsNet
+from keras_capsules.models.networks._matrix_capsnet import MatrixCapsNet
+from keras_capsules.models.networks._plain_cnn import plain_cnn
+from keras_capsules.models.networks._stm_capsnet import STMCapsNet
+from keras_capsules.models.networks._variational_capsnet import VariationalCapsNet
+
+# A tuple is a range, and a list holds choices.
+_MARGINS = {
+    "absent_weight": (0.1, 1.0),
+    "positive_margin": (0.7, 0.99),
+    "negative_margin": (0.01, 0.3),
+}
+_VECTOR_SPACE = {
+    **_MARGINS,
+    "routing_iterations": [1, 2, 3, 4, 5],
+    "reconstruction_weight": (1e-5, 1e-2),
+    "sharpness": [None, 0.25, 0.5, 1.0, 2.0],
+}
+
+
+def _stm_space(build: Callable[..., keras.Model]) -> Space:
+    model = build(num_shared_matrices=1)  # one fits any grid, which the default number may not
+    (head,) = (layer for layer in model.layers if isinstance(layer, layers.SharedCapsule))
+    *grid, types, dim = head.input.shape[1:]
+    counts: list[int | None] = [n for n in (1, 2, 3, 5, 8, 12, 16) if n <= math.prod(grid)]
+    if math.prod((*grid, types, dim, *head.output.shape[1:])) <= MAX_ROUTING_WEIGHTS:
+        counts.insert(0, None)
+    return {"num_shared_matrices": counts, **_VECTOR_SPACE, "l2_weight": (1e-7, 1e-3)}
+
+
+_MATRIX_SPACE = {
+    "inverse_temperature": (0.25, 4.0),
+    "temperature": (2.0, 64.0),
+    "margin_start": (0.05, 0.5),
+    "margin_end": (0.5, 1.0),
+}
+_PUBLISHED = {"arguments": {"sharpness": None}}
+_COMPACT = {
+    "arguments": {"stem": "compact", "sharpness": 1.0},
+    **dict.fromkeys(SPECIAL_CASES, _PUBLISHED),  # the sharpness was chosen on small images
+}
+# An event counts wherever it comes.
+_ONE_REGION = {"arguments": {"num_shared_matrices": 1, "sharpness": None}}
+_NO_REGIONS = {"arguments": {"num_shared_matrices": None, "sharpness": None}}
+_FEW_TYPES = {"arguments": {"capsule_types": (8, 8, 8)}, "batch_size": 16, "learning_rate": 1e-2}
+
+register_model("capsnet", CapsNet, recipe=_COMPACT, space=_VECTOR_SPACE)
+register_model(
+    "stm",
+    STMCapsNet,
+    recipe={**_COMPACT, "signal": _ONE_REGION, "timed": _NO_REGIONS},
+    space=_stm_space,
+)
+register_model(
+    "matrix",
+    MatrixCapsNet,
+    recipe={"batch_size": 32, "signal": _FEW_TYPES, "volume": _FEW_TYPES},
+    space=_MATRIX_SPACE,
+)
+register_model(
+    "cnn",
+    plain_cnn,
+    recipe={"learning_rate": 1e-2, "timed": {"arguments": {"average_over_time": False}}},
+    space={"dropout": (0.0, 0.5), "l2_weight": (1e-6, 3e-3)},
+)
+register_model(
+    "efficient",
+    EfficientCapsNet,
+    space={**_MARGINS, "reconstruction_weight": (1e-5, 1e-2)},
+)
+register_model(
+    "inverted",
+    InvertedCapsNet,
+    recipe={"arguments": {"stem": "compact", "capsule_types": (16, 16, 16)}},
+    space={"routing_iterations": [1, 2, 3, 4]},
+)
+register_model(
+    "variational",
+    VariationalCapsNet,
+    recipe={
+        "arguments": {"capsule_types": (8, 8, 8)},
+        "batch_size": 32,
+        "signal": {"arguments": {"conv_filters": 32}},
+        "volume": {"arguments": {"conv_filters": 32}},
+    },
+    space={"routing_iterations": [1, 2, 3, 4]},
+)

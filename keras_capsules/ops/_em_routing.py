@@ -1,0 +1,129 @@
+"""EM routing between matrix capsules."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from keras import ops
+
+from keras_capsules import _checks
+from keras_capsules._backend import Tensor
+from keras_capsules.ops import _softmax
+from keras_capsules.ops._squash import HEADROOM, widen
+from keras_capsules.ops._votes import checked_votes
+
+INVERSE_TEMPERATURE = 1.0
+TEMPERATURE = 16.0
+VARIANCE_FLOOR = 5e-4
+
+LARGEST_POSE = 1e4  # far above any trained pose
+LARGEST_VOTE = LARGEST_POSE * HEADROOM  # its fourth power is still finite
+LEAST_MASS = 1e-6
+RESOLUTION = 1e-5  # float32 cannot resolve a variance below this share of the squared mean
+
+
+@dataclass(frozen=True)
+class EMSettings:
+    """The settings of EM routing; see `em_routing`."""
+
+    iterations: int
+    inverse_temperature: float | Sequence[float]
+    temperature: float
+    variance_floor: float
+    normalize_cost: bool
+
+    def __post_init__(self) -> None:
+        _checks.whole("iterations", self.iterations)
+        _checks.positive("temperature", self.temperature)
+        _checks.positive("variance_floor", self.variance_floor)
+        if len(self.schedule()) != self.iterations:
+            raise ValueError(
+                "`inverse_temperature` must be one number, or one for each of the "
+                f"{self.iterations} iterations. Received: {self.inverse_temperature!r}"
+            )
+
+    def schedule(self) -> list[float]:
+        """λ for each iteration."""
+        if isinstance(self.inverse_temperature, Sequence):
+            return [_checks.positive("inverse_temperature", x) for x in self.inverse_temperature]
+        last = _checks.positive("inverse_temperature", self.inverse_temperature)
+        return [last * (step + 1) / self.iterations for step in range(self.iterations)]
+
+
+def em_routing(
+    votes: Tensor,
+    activations: Tensor,
+    beta_u: Tensor,
+    beta_a: Tensor,
+    *,
+    iterations: int = 3,
+    inverse_temperature: float | Sequence[float] = INVERSE_TEMPERATURE,
+    temperature: float = TEMPERATURE,
+    variance_floor: float = VARIANCE_FLOOR,
+    normalize_cost: bool = True,
+    softmax: Callable[..., Tensor] = _softmax.softmax,
+    return_assignments: bool = False,
+) -> tuple[Tensor, ...]:
+    """Fit one Gaussian for each parent to the children's votes (Hinton et al., 2018).
+
+        M-step: r_ij = R_ij a_i;  m_j = Σ_i r_ij;  μ_j, σ²_j = mean and variance of V_ij under r
+                a_j = sigmoid(λ (β_a - m_j Σ_h (β_u + ½ ln σ²_jh)))
+        E-step: R_i = softmax over parents of (ln a_j + ln N(V_ij; μ_j, σ²_j)) / temperature
+
+    `temperature=1, normalize_cost=False` is the published algorithm.
+
+    Args:
+        votes: `(batch, children, parents, dim)`.
+        activations: The children's activations, `(batch, children)`.
+        beta_u, beta_a: The learned costs, `(parents,)` each.
+        iterations: The number of M-steps.
+        inverse_temperature: λ for each iteration, or the last λ, reached in equal steps.
+        temperature: Softens the E-step.
+        variance_floor: Added to every variance.
+        normalize_cost: Divide m_j by its value for uniform routing of fully active children,
+            and average the cost over h, so that one λ suits layers of any size.
+        softmax: Normalises logits `(batch, children, parents)` over each child's parents.
+        return_assignments: Also return the last R, `(batch, children, parents)`.
+
+    Returns:
+        Poses `(batch, parents, dim)` and activations `(batch, parents)`, in at least float32.
+    """
+    votes, activations = widen(votes), widen(activations)
+    checked_votes(votes, activations)
+    settings = EMSettings(
+        iterations, inverse_temperature, temperature, variance_floor, normalize_cost
+    )
+    votes = ops.clip(votes, -LARGEST_VOTE, LARGEST_VOTE)
+    children_active = ops.expand_dims(ops.cast(activations, votes.dtype), 2)
+    beta_u, beta_a = ops.cast(beta_u, votes.dtype), ops.cast(beta_a, votes.dtype)
+    dim = votes.shape[3]
+
+    assignments = softmax(ops.zeros_like(votes[:, :, :, 0]))
+    cost_scale = 1 / ops.sum(assignments, axis=1) if normalize_cost else dim
+    for step, sharpness in enumerate(settings.schedule(), start=1):
+        # M-step
+        weights = ops.expand_dims(assignments * children_active, 3)
+        mass = ops.sum(weights, axis=1)
+        safe_mass = ops.maximum(mass, LEAST_MASS)
+        mean = ops.sum(weights * votes, axis=1) / safe_mass
+        errors = ops.square(votes - ops.expand_dims(mean, 1))
+        spread = ops.sum(weights * errors, axis=1) / safe_mass
+        variance = ops.maximum(spread, RESOLUTION * ops.square(mean)) + variance_floor
+        log_deviation = 0.5 * ops.mean(ops.log(variance), axis=2)
+        cost = ops.squeeze(mass, 2) * (log_deviation + beta_u) * cost_scale
+        logit = sharpness * (-cost + beta_a)
+        if step == iterations:
+            break
+
+        # E-step. The density's constant ½ ln 2π cancels in the softmax.
+        distance = ops.sum(errors / ops.expand_dims(2 * variance, 1), axis=3)
+        evidence = ops.expand_dims(log_sigmoid(logit) - dim * log_deviation, 1) - distance
+        assignments = softmax(evidence / temperature)
+
+    parents = (mean, ops.sigmoid(logit))
+    return (*parents, assignments) if return_assignments else parents
+
+
+def log_sigmoid(x: Tensor) -> Tensor:
+    """TFLite expands `ops.log_sigmoid` into a form that overflows."""
+    low = ops.minimum(x, 0.0)
+    return low - ops.log(ops.exp(low) + ops.exp(low - x))

@@ -1,0 +1,130 @@
+"""A layer's votes before they are multiplied out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from keras import ops
+
+from keras_capsules import kernels
+from keras_capsules._backend import Tensor, fits
+from keras_capsules.ops import Sharing, Windows, matrix_votes, vector_votes
+from keras_capsules.ops.fast import block_votes
+
+Parents: TypeAlias = Tensor | tuple[Tensor, Tensor]
+"""What a routing returns: poses, or for matrix capsules `(poses, activations)`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Votes:
+    """What a routed layer hands to `Routing.fast_call`: all that its votes are made of.
+
+    In a convolutional layer, each window is a sample: `batch` stands for `batch · windows`.
+
+    Attributes:
+        children: The children's poses, `(batch, children, in)`.
+        kernel: `(matrices, parents, in, dim)`; for matrix capsules, `(matrices, parents, 4, 4)`.
+        activations: For matrix capsules, `(batch, children)`. Otherwise None.
+        mask: None, or `(batch, children)` and false for padding, whose poses are zero.
+        offsets: None, or `(children, dim)` to add to each parent's votes (coordinate addition).
+        algorithm: The layer's, or `"export"` while it is exported. A fast form must then keep to
+            ops that convert, and make no transformed copy of the weights.
+        sharing: None if each child has its own matrix. Otherwise `groups` applies.
+        windows: None unless the layer is convolutional.
+    """
+
+    children: Tensor
+    kernel: Tensor
+    activations: Tensor = None
+    mask: Tensor = None
+    offsets: Tensor = None
+    algorithm: str = "auto"
+    sharing: Sharing | None = None
+    windows: Windows | None = None
+    # Poses and activations before the windows repeat them. `dataclasses.replace` drops them.
+    _sources: tuple[Tensor, Tensor] | None = field(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        children, kernel = tuple(self.children.shape), tuple(self.kernel.shape)
+        if (len(children), len(kernel)) != (3, 4):
+            raise ValueError(
+                "`children` must be (batch, children, in) and `kernel` (matrices, parents, in, "
+                f"dim). Received: {children} and {kernel}"
+            )
+        batch, count, _ = children
+        matrices = count if self.sharing is None else self.sharing.num_matrices
+        rows = 1 if self.activations is None else kernel[2]
+        wanted = {
+            "children": (batch, self.windows.size if self.windows else count, rows * kernel[2]),
+            "kernel": (matrices, *kernel[1:]),
+            "activations": (batch, count),
+            "mask": (batch, count),
+            "offsets": (count, rows * kernel[3]),
+        }
+        for name, shape in wanted.items():
+            if (part := getattr(self, name)) is not None and not fits(tuple(part.shape), shape):
+                raise ValueError(
+                    f"With children {children} and a kernel {kernel}, `{name}` must have shape "
+                    f"{shape}. Received: {tuple(part.shape)}"
+                )
+
+    def compute(self) -> Tensor:
+        """The votes as `Routing.call` takes them, `(batch, children, parents, dim)`."""
+        votes = self._multiply(children_axis=1)
+        return votes if self.offsets is None else ops.add(votes, self.offsets[:, None])
+
+    def by_parent(self) -> Tensor:
+        """The votes as `(batch, parents, children, dim)`, with one copy less than a transpose."""
+        votes = self._multiply(children_axis=2)
+        return votes if self.offsets is None else ops.add(votes, self.offsets)
+
+    def groups(self) -> Tensor:
+        """The children by matrix, `(batch, matrices, members, in)`, filled up with zeros."""
+        if self.sharing is None:
+            return ops.expand_dims(self.children, 2)
+        return self.sharing.groups(self.children)
+
+    def _multiply(self, children_axis: int) -> Tensor:
+        multiply = vector_votes
+        if self.activations is not None:
+            multiply = block_votes if self.algorithm == "auto" else matrix_votes
+        first = children_axis == 1
+        if self.sharing is None:
+            votes = multiply(self.children, self.kernel)
+            return ops.transpose(votes, (1, 0, 2, 3) if first else (1, 2, 0, 3))
+
+        rows = self.sharing.rows(self.children)
+        _, members, matrices, size = ops.shape(rows)
+        votes = multiply(ops.reshape(rows, (-1, matrices, size)), self.kernel)
+        parents, dim = votes.shape[2:]
+        votes = ops.reshape(votes, (matrices, -1, members, parents, dim))
+        votes = ops.transpose(votes, (1, 2, 0, 3, 4) if first else (1, 3, 2, 0, 4))
+        axes = (members * matrices, parents) if first else (parents, members * matrices)
+        return self.sharing.from_rows(ops.reshape(votes, (-1, *axes, dim)), children_axis)
+
+
+def of_layer(children: Tensor, activations: Tensor = None, **fields: Any) -> Votes:
+    """Votes for children that any windows have yet to gather."""
+    windows = fields["windows"]
+    if windows is None:
+        return Votes(children=children, activations=activations, **fields)
+    gathered = activations
+    if activations is not None:
+        gathered = ops.squeeze(windows.gather(ops.expand_dims(activations, -1)), -1)
+    votes = Votes(children=windows.gather(children), activations=gathered, **fields)
+    object.__setattr__(votes, "_sources", (children, activations))
+    return votes
+
+
+def fused_or(
+    fused: Callable[[kernels.Children], Parents],
+    ordinary: Callable[[], Parents],
+    votes: Votes,
+    training: bool,
+) -> Parents:
+    """`fused` of the layer's children where the fused pass applies, and otherwise `ordinary()`."""
+    sources = (votes.children, votes.activations) if votes.windows is None else votes._sources
+    if votes.algorithm != "auto" or sources is None:
+        return ordinary()
+    children = kernels.Children(*sources, votes.kernel, votes.offsets, votes.sharing, votes.windows)
+    return kernels.route_or(fused, ordinary, children, training)

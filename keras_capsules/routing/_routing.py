@@ -1,0 +1,207 @@
+"""The routing contract, and how a layer takes a routing on."""
+
+import contextlib
+import contextvars
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import keras
+from keras import ops
+
+from keras_capsules import _config
+from keras_capsules._backend import Shape, Tensor
+from keras_capsules.ops import Sharing, Windows, softmax
+from keras_capsules.routing._lazy_votes import Parents, Votes
+
+_switched_off: contextvars.ContextVar[list["Routing"] | None] = contextvars.ContextVar(
+    "off", default=None
+)
+
+
+class Routing(keras.layers.Layer):
+    """A way from votes to parents. A subclass needs only `call`.
+
+    It is a Keras layer: make weights in `build(votes_shape)`, and register the class so that it
+    can be loaded. It computes in float32 under mixed precision. Each routed layer has a routing
+    of its own; a second layer that is given the same object takes a fresh copy.
+
+    `call(votes)` takes `(batch, children, parents, dim)` and returns `(batch, parents, dim)`. It
+    may also take `training`, and `mask`: `(batch, children)`, false for padding. To route matrix
+    capsules, it takes `activations` `(batch, children)` and returns `(poses, activations)`. If
+    `activations` has a default, the routing suits both kinds of capsule.
+
+    In a convolutional layer each window is a sample, and only `softmax` looks beyond it.
+
+    >>> class Mean(Routing):
+    ...     def call(self, votes):
+    ...         return keras.ops.mean(votes, axis=1)
+    >>> Mean()(keras.ops.ones((1, 7, 3, 5))).shape
+    TensorShape([1, 3, 5])
+    """
+
+    gives_activations = True
+    """False if the parents' activations are a constant, and so cannot be class scores."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        _config.check_layer_keywords(type(self), kwargs)
+        super().__init__(**{"dtype": "float32", **kwargs, "autocast": False})
+        self.supports_masking = True
+        self._taken = False
+        self._sharing: Sharing | None = None
+        self._windows: Windows | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """A class that changes the maths must not inherit the short cuts to the old maths."""
+        super().__init_subclass__(**kwargs)
+        outdated = {"call": ("fast_call", "couplings"), "softmax": ("fast_call",)}
+        for changed in outdated.keys() & vars(cls).keys():
+            for name in set(outdated[changed]) - vars(cls).keys():
+                setattr(cls, name, getattr(Routing, name))
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor = None) -> None:
+        return None  # parents are never padding
+
+    def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
+        """As in Keras, but the weight keeps its type within a mixed-precision layer."""
+        return super().add_weight(*args, **{"autocast": False, **kwargs})
+
+    # What a subclass may add.
+
+    def couplings(self, votes: Tensor) -> Tensor:
+        """The share that each child sent to each parent, `(batch, children, parents)`.
+
+        Args:
+            votes: As for `call`. Like `call`, a subclass's may also take `activations` and `mask`.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} does not tell its couplings. Give it a `couplings(votes)` "
+            "method that returns (batch, children, parents)."
+        )
+
+    def fast_call(self, votes: Votes, training: bool = False) -> Parents:
+        """The result of `call`, from votes that need not be multiplied out.
+
+        Layers use it unless their `algorithm` is `"direct"`. Where your form does not apply,
+        return `super().fast_call(votes, training)`, which goes through `call`.
+
+        Args:
+            votes: The children and the matrices.
+            training: As in Keras.
+        """
+        return plain_call(self, votes, training)
+
+    def plan(self, steps: int) -> None:
+        """A classifier calls this before a run of known length, for a routing that eases in.
+
+        Args:
+            steps: How many training steps the easing should take.
+        """
+
+    # What it can use.
+
+    def softmax(
+        self, logits: Tensor, *, leaky: bool = False, across_windows: bool = True
+    ) -> Tensor:
+        """Normalise `(batch, children, parents)` over all parents of a child, in every window.
+
+        Args:
+            logits: One for each child and parent.
+            leaky: Add a logit fixed at 0, and drop its share.
+            across_windows: If false, a child's shares sum to 1 in each window.
+        """
+        if (reached := _switched_off.get()) is not None:
+            reached.append(self)
+            logits = ops.zeros_like(logits)
+        if self._windows is None or not across_windows:
+            return softmax(logits, leaky=leaky)
+        return ops.swapaxes(self._windows.softmax(ops.swapaxes(logits, 1, 2), leaky), 1, 2)
+
+    def num_matrices(self, votes_shape: Shape) -> int:
+        """How many matrices the layer has for each parent. Unlike the children, they are fixed.
+
+        Args:
+            votes_shape: As `build` receives it.
+        """
+        return votes_shape[1] if self._sharing is None else self._sharing.num_matrices
+
+    def per_child(self, values: Tensor, votes: Tensor) -> Tensor:
+        """Repeat each matrix's values for the children that share it: `(children, ...)`.
+
+        Args:
+            values: `(matrices, ...)`, such as a weight.
+            votes: As `call` receives them.
+        """
+        values = ops.convert_to_tensor(values)
+        if self._sharing is None:
+            return values
+        return self._sharing.per_child(values, ops.shape(votes)[1])
+
+    # Saving.
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        return None if self._taken else super().get_build_config()  # its layer builds it
+
+
+class StoredByName(Routing):
+    """A routing whose config is its constructor's arguments, a subclass's included."""
+
+    def get_config(self) -> dict[str, Any]:
+        names = _config.constructor_arguments(type(self), ours_only=False)
+        arguments = {name: getattr(self, name) for name in names if hasattr(self, name)}
+        return {**super().get_config(), **{k: _config.stored(v) for k, v in arguments.items()}}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**{name: _config.restored(value) for name, value in config.items()})
+
+
+def take_routing(routing: object, dtype: str) -> Routing:
+    """The routing for one layer, from an object or its config."""
+    routing = _config.restored(routing)
+    if not isinstance(routing, Routing):
+        is_class = inspect.isclass(routing) and issubclass(routing, Routing)
+        example = f"{routing.__name__}()" if is_class else "routing.Dynamic()"
+        raise ValueError(
+            f"`routing` must be a routing object, such as {example}. Received: {routing!r}"
+        )
+    if routing._taken or routing.built:
+        routing = type(routing).from_config(routing.get_config())
+    routing._taken = True
+    routing.dtype_policy = dtype
+    return routing
+
+
+def connect_routing(routing: Routing, sharing: Sharing | None, windows: Windows | None) -> None:
+    routing._sharing, routing._windows = sharing, windows
+
+
+@contextlib.contextmanager
+def switched_off() -> Iterator[list[Routing]]:
+    """Make every `Routing.softmax` uniform in eager calls, and collect those who use one."""
+    reached: list[Routing] = []
+    token = _switched_off.set(reached)
+    try:
+        yield reached
+    finally:
+        _switched_off.reset(token)
+
+
+def is_switched_off() -> bool:
+    """Layers then take the plain form, as a fast one may have a softmax of its own."""
+    return _switched_off.get() is not None
+
+
+def tells_couplings(routing: Routing) -> bool:
+    return type(routing).couplings is not Routing.couplings
+
+
+def wanted_by(method: Callable[..., object], **offered: object) -> dict[str, object]:
+    """Those of the optional arguments that exist and that `method` names."""
+    names = _config.named_parameters(method)
+    return {name: value for name, value in offered.items() if name in names and value is not None}
+
+
+def plain_call(routing: Routing, votes: Votes, training: bool) -> Parents:
+    extras = {"activations": votes.activations, "mask": votes.mask, "training": training}
+    return routing(votes.compute(), **wanted_by(routing.call, **extras))

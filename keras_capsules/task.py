@@ -1,0 +1,269 @@
+"""What is classified: a sample's shape and scale, the classes, and the forms of labels."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_capsules import _checks
+from keras_capsules._backend import Shape, Tensor, require
+
+# The three kinds of sample, told apart by their axes.
+
+
+AXES = {
+    "signal": "steps, channels",
+    "image": "height, width, channels",
+    "volume": "depth, height, width, channels",
+}
+SHAPES = "(steps, channels), (height, width, channels) or (depth, height, width, channels)"
+RANKS = (2, 3, 4)
+EIGHT_BITS = (0.0, 255.0)
+
+
+class Samples(Protocol):
+    """An array with a row for each sample, or an object on disk that is indexed like one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice | np.ndarray, /) -> np.ndarray: ...
+
+
+def kind_of(shape: Sequence[int | None]) -> str:
+    """For one sample's shape, with its channel axis."""
+    return list(AXES)[RANKS.index(len(shape))]
+
+
+def rank_of(kind: str) -> int:
+    return RANKS[list(AXES).index(kind)]
+
+
+def few_dozen(shape: Sequence[int]) -> int:
+    """How many samples of this shape are kept to check an export on: 48, or fewer large ones."""
+    return min(max(2**23 // math.prod(shape), 8), 48)
+
+
+def spelled(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+# Integer, one-hot and multi-hot labels, brought to one form.
+
+
+def label_rule(classes: int) -> str:
+    return (
+        f"Labels must be whole numbers from 0 to {classes - 1}, or rows of {classes} values from "
+        "0 to 1. Renumber the labels from 0, or build the model with more classes."
+    )
+
+
+def is_sparse(labels: Tensor, scores_shape: Shape) -> bool:
+    """Whether the labels are class numbers, with or without a last axis of 1."""
+    return len(labels.shape) < len(scores_shape) or labels.shape[-1] == 1 != scores_shape[-1]
+
+
+def to_targets(labels: Tensor, scores_shape: Shape, dtype: str = "float32") -> Tensor:
+    """Labels in the scores' shape. A label out of range raises, or where it cannot, gives NaN."""
+    labels, classes = ops.cast(labels, dtype), scores_shape[-1]
+    sparse = classes > 1 and is_sparse(labels, scores_shape)
+    if len(labels.shape) == len(scores_shape) - 1:
+        labels = ops.expand_dims(labels, -1)
+    expected = (*scores_shape[1:-1], 1 if sparse else classes)
+    sizes = zip(labels.shape[1:], expected, strict=False)
+    differ = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes)
+    if differ or len(labels.shape) != len(scores_shape):
+        raise ValueError(
+            f"{label_rule(classes)} Received shape {tuple(labels.shape)} for scores of shape "
+            f"{tuple(scores_shape)}."
+        )
+    if not sparse:
+        return labels
+    targets = ops.cast(ops.equal(labels, ops.arange(classes, dtype=dtype)), dtype)
+    found = ops.sum(targets, axis=-1, keepdims=True)
+    require(ops.all(found > 0), label_rule(classes))
+    return targets / found
+
+
+# What a classifier takes and what its outputs mean, for ours and for a plain Keras one.
+
+
+_MOST_CHANNELS = 4
+
+MEASURED = ("calibration", "value_scale")
+"""A model's attributes that hold for its present weights alone."""
+
+
+@dataclass(frozen=True)
+class Task:
+    image_shape: tuple[int, ...]
+    class_names: list[str]
+    pixel_range: tuple[float, float]
+    multi_label: bool
+    raw_values: bool = False  # trained on values as they were stored, and not on 8-bit pixels
+    calibration: Sequence[float] | None = None
+    value_scale: Sequence[float] | None = None  # of its training samples: see below
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.class_names)
+
+
+def numbered(classes: int) -> list[str]:
+    return [str(number) for number in range(classes)]
+
+
+def checked_task(
+    input_shape: Sequence[int],
+    num_classes: int,
+    class_names: Sequence[str] | None,
+    pixel_range: Sequence[float],
+    multi_label: bool,
+) -> Task:
+    """From a model's arguments."""
+    if not isinstance(input_shape, Sequence) or len(input_shape) not in RANKS:
+        raise ValueError(
+            f"`input_shape` must be {SHAPES}, without the batch axis; grey "
+            f"images have 1 channel, as in (28, 28, 1). Received: {input_shape!r}"
+        )
+    shape = _checks.wholes("input_shape", input_shape)
+    if len(shape) == 2 and shape[0] == shape[1] > _MOST_CHANNELS:
+        _checks.doubt(
+            f"`input_shape` {shape} is read as signals of {shape[1]} channels. Grey images have "
+            f"1 channel, as in {(*shape, 1)}."
+        )
+    if len(shape) == 3 and shape[0] <= _MOST_CHANNELS < min(shape[1:]):  # such rows do exist
+        _checks.doubt(
+            f"`input_shape` {shape} looks channels-first, but is read as {shape[0]} row(s) of "
+            f"{shape[2]} channels. For images, put the channels last: {(*shape[1:], shape[0])}."
+        )
+    num_classes = _checks.whole("num_classes", num_classes, minimum=2)
+    names = numbered(num_classes) if class_names is None else [str(n) for n in class_names]
+    if len(names) != num_classes:
+        raise ValueError(
+            f"`class_names` must hold {num_classes} names, one for each class. "
+            f"Received: {len(names)}"
+        )
+    bounds = [_checks.number("pixel_range", value, low=-math.inf) for value in pixel_range]
+    if len(bounds) != 2 or bounds[0] >= bounds[1]:
+        raise ValueError(f"`pixel_range` must be (lowest, highest). Received: {pixel_range!r}")
+    return Task(shape, names, (bounds[0], bounds[1]), _checks.flag("multi_label", multi_label))
+
+
+def describe(model: keras.Model) -> Task:
+    """From the model's attributes of these names. A plain Keras classifier may lack any."""
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"Expected a Keras model. Received: {type(model).__name__}")
+    shape = getattr(model, "image_shape", None) or _input_shape(model)
+    names = getattr(model, "class_names", None) or numbered(count_classes(model, shape))
+    low, high = getattr(model, "pixel_range", EIGHT_BITS)
+    multi_label, raw = (getattr(model, name, False) for name in ("multi_label", "raw_values"))
+    measured = {name: tuple(getattr(model, name, None) or ()) or None for name in MEASURED}
+    return Task(tuple(shape), list(names), (low, high), multi_label, raw, **measured)
+
+
+def forget_measurements(model: keras.Model) -> None:
+    for name in MEASURED:
+        setattr(model, name, None)
+
+
+def _input_shape(model: keras.Model) -> tuple[int, ...]:
+    shape = getattr(model, "input_shape", None)
+    if not isinstance(shape, tuple) or len(shape) - 1 not in RANKS or None in shape[1:]:
+        raise ValueError(
+            f"`{model.name}` must take one batch of images of a fixed size, but its input is "
+            f"{shape or 'unknown'}. Start it with keras.Input((height, width, channels)), or set "
+            "`model.image_shape`."
+        )
+    return shape[1:]
+
+
+def count_classes(model: keras.Model, image_shape: Sequence[int]) -> int:
+    """This also builds a model that is not built."""
+    scores = model.output if hasattr(model, "output") else model(keras.Input(tuple(image_shape)))
+    found = [tuple(x.shape) for x in keras.tree.flatten(scores)]
+    if isinstance(scores, dict) or [len(s) for s in found] != [2] or (found[0][1] or 0) < 2:
+        raise ValueError(
+            f"`{model.name}` must return one score for each class, (batch, classes), even for "
+            f"two classes. It returns {keras.tree.map_structure(lambda x: str(x.shape), scores)}."
+        )
+    return int(found[0][1])
+
+
+def rescale(images: Tensor, pixel_range: Sequence[float]) -> Tensor:
+    """8-bit pixels in a model's range. Other values go in as they are."""
+    low, high = pixel_range
+    if (low, high) == EIGHT_BITS or keras.backend.standardize_dtype(images.dtype) != "uint8":
+        return images
+    pixels = images[:]
+    if keras.ops.is_tensor(pixels):
+        pixels = keras.ops.cast(pixels, "float32")
+    return low + pixels * np.float32((high - low) / 255)
+
+
+# The *scale* of the values that a model was trained on is three numbers: the lowest value, the
+# highest, and the least peak. A sample's *peak* is its largest absolute value. Constant samples say
+# nothing of their scale.
+
+
+_RANGES_OUTSIDE = 2  # how far beyond the training values a typical sample may reach
+_TIMES_FAINTER = 3  # than the faintest training sample
+_DARKEST_SHARE = 1 / 12  # of the range: 12-bit values that were taken for 16-bit ones fill a 16th
+
+
+def extremes(batches: Iterable[np.ndarray]) -> np.ndarray:
+    """Each sample's lowest and highest value, `(2, samples)`."""
+    axes = ((x, tuple(range(1, x.ndim))) for x in batches)
+    return np.concatenate([[x.min(axis), x.max(axis)] for x, axis in axes], 1, dtype="float64")
+
+
+def _peaks(found: np.ndarray) -> np.ndarray:
+    return np.asarray(np.abs(found).max(axis=0)[found[1] > found[0]])
+
+
+def measured_scale(
+    found: np.ndarray, earlier: Sequence[float] | None = None
+) -> tuple[float, ...] | None:
+    """The scale of samples with these `extremes` and of any `earlier` ones, if that is known."""
+    if not len(peaks := _peaks(found)):
+        return tuple(earlier) if earlier else None
+    low, high, least = float(found.min()), float(found.max()), float(peaks.min())
+    before = earlier or (low, high, least)
+    return min(low, before[0]), max(high, before[1]), min(least, before[2])
+
+
+def assumed_scale(pixel_range: Sequence[float]) -> tuple[float, ...]:
+    """For a model that has no record of its own. Its faintest sample may have been very faint."""
+    low, high = pixel_range
+    return low, high, max(abs(low), abs(high)) / 20
+
+
+def is_eight_bit(scale: Sequence[float]) -> bool:
+    return scale[0] >= 0 and 100 <= scale[1] <= 255
+
+
+def scale_mismatch(scale: Sequence[float], found: np.ndarray) -> str | None:
+    """Words for how samples with these `extremes` differ from a model's scale, if they do."""
+    (low, high, least), (lows, highs), peaks = scale, found, _peaks(found)
+    if not len(lows):
+        return None
+    margin = _RANGES_OUTSIDE * (high - low)
+    outside = np.median(lows) < low - margin or np.median(highs) > high + margin
+    floor = min(least, _DARKEST_SHARE * max(abs(low), abs(high)))
+    if not is_eight_bit(scale):  # a photo may well be darker than any in training
+        floor = max(floor, least / _TIMES_FAINTER)
+    if not outside and not (len(peaks) and np.median(peaks) < floor):
+        return None
+    return (
+        f"values run from {lows.min():.6g} to {highs.max():.6g}, but the model was trained on "
+        f"values from {low:.6g} to {high:.6g}. Bring them to the model's scale or units."
+    )

@@ -1,0 +1,191 @@
+"""A run's own callbacks. They act in this order, with the user's after `Monitor`."""
+
+import contextlib
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import keras
+import numpy as np
+
+from keras_capsules import _signals
+from keras_capsules.data import Split
+from keras_capsules.export import Predictor, predictor_of
+from keras_capsules.training._run_folder import Progress, RunFolder
+from keras_capsules.training._validation import monitored_value
+
+Logs: TypeAlias = dict[str, float]
+
+_REFRESH_SECONDS = 0.25
+_WIDTH = 79
+
+
+class Monitor(keras.callbacks.Callback):
+    """Adds `val_NAME` to the logs. Accuracy needs none, as Keras logs it."""
+
+    def __init__(self, name: str, validation: Split) -> None:
+        super().__init__()
+        self._name, self._validation = name, validation
+        self._predictor: Predictor | None = None
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        self._predictor = predictor = self._predictor or predictor_of(self.model)
+        scores, labels = predictor.scores(self._validation.images), self._validation.labels
+        logs[f"val_{self._name}"] = monitored_value(
+            self._name, scores, labels, predictor.multi_label
+        )
+
+
+class Checkpointer(keras.callbacks.Callback):
+    """Checkpoints, early stopping, and a clean stop on NaN or a signal. Only a chief writes."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        progress: Progress,
+        *,
+        chief: bool,
+        patience: int | None,
+        checkpoint_seconds: float,
+        whole: Callable[[keras.Model], keras.Model],
+    ) -> None:
+        super().__init__()
+        self._folder = folder
+        self._progress = progress
+        self._chief = chief
+        self._patience = patience
+        self._checkpoint_seconds = checkpoint_seconds
+        self._whole = whole
+        self._saved_at = time.monotonic()
+        self._interrupted = False
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Put off Ctrl-C and SIGTERM to the end of the step. A second one acts at once."""
+
+        def note() -> None:
+            if self._interrupted:
+                raise KeyboardInterrupt(
+                    self._folder.how_to_resume("Stopped at the last checkpoint.")
+                )
+            self._interrupted = True
+
+        with _signals.handled(_signals.STOPPING, note):
+            yield
+        self._stop_if_interrupted()
+
+    def on_train_batch_end(self, batch: int, logs: Logs) -> None:
+        self._require(math.isfinite(logs["loss"]))
+        self._progress.step += 1
+        if batch + 1 == self.params["steps"]:
+            return  # saved with the epoch's history row, so that neither is without the other
+        if self._interrupted or time.monotonic() - self._saved_at >= self._checkpoint_seconds:
+            self._save()
+        self._stop_if_interrupted()
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        self._require(math.isfinite(logs["val_loss"]))
+        self._progress.history.append({"epoch": epoch + 1, **_numbers(logs)})
+        self._save()
+        if self._chief:
+            self._folder.publish(self._progress)
+        self._stop_if_interrupted()
+        if self._progress.is_out_of(self._patience):
+            self.model.stop_training = True
+
+    def _save(self) -> None:
+        now = time.monotonic()
+        self._progress.seconds += now - self._saved_at
+        self._saved_at = now
+        self._require(all(np.isfinite(weight).all() for weight in self.model.get_weights()))
+        model = self._whole(self.model)
+        if self._chief:
+            try:
+                self._folder.save(model, self._progress)
+            except OSError as error:
+                cause = f"Cannot write a checkpoint ({error}). The last one is whole."
+                raise OSError(self._folder.how_to_resume(f"{cause} Free some space.")) from None
+
+    def _require(self, finite: bool) -> None:
+        if not finite:
+            kept = next(
+                filter(lambda p: p.exists(), (self._folder.model, self._folder.checkpoint)), None
+            )
+            raise FloatingPointError(
+                f"Training diverged to NaN or infinity after step {self._progress.step}. "
+                + (f"The last good model is {kept}. " if kept else "")
+                + "Start a new run with a lower learning rate, or without mixed_float16."
+            )
+
+    def _stop_if_interrupted(self) -> None:
+        if self._interrupted:
+            saved = f"Saved at step {self._progress.step}."
+            raise KeyboardInterrupt(self._folder.how_to_resume(saved))
+
+
+def _numbers(logs: Logs) -> dict[str, float]:
+    """A column for each number. A metric may give one for each class."""
+    row: dict[str, float] = {}
+    for name, value in logs.items():
+        values = keras.ops.convert_to_numpy(value)
+        names = [f"{name}_{k}" for k in range(values.size)] if values.ndim else [name]
+        row |= {key: round(float(x), 6) for key, x in zip(names, values.flat, strict=True)}
+    return row
+
+
+class Display(keras.callbacks.Callback):
+    """On a terminal, it also counts the steps of the epoch in place."""
+
+    def __init__(self, progress: Progress, steps: int, epochs: int, frozen: int = 0) -> None:
+        super().__init__()
+        self._progress, self._steps, self._epochs = progress, steps, epochs
+        self._frozen = frozen
+        self._live = sys.stdout.isatty()
+        self._start: tuple[float, int] | None = None
+        self._shown_at = 0.0
+
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        self._title = f"Epoch {epoch + 1:>{len(str(self._epochs))}}/{self._epochs}"
+        self._is_frozen = epoch < self._frozen
+        if self._frozen and epoch == self._frozen:
+            print("Fine-tuning the backbone", flush=True)
+            self._start = None
+
+    def on_train_batch_end(self, batch: int, logs: Logs) -> None:
+        now = time.monotonic()
+        self._start = self._start or (now, self._progress.step)  # the first step also compiles
+        if self._live and now - self._shown_at >= _REFRESH_SECONDS:
+            self._shown_at, step = now, (self._progress.step - 1) % self._steps + 1
+            self._show(f"step {step}/{self._steps}  loss {logs['loss']:.4g}", end="\r")
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        name = self._progress.monitor
+        watched = "" if name == "accuracy" else f"  {name} {logs[f'val_{name}']:.3f}"
+        self._show(
+            f"loss {logs['loss']:<#7.3g} accuracy {logs['accuracy']:.1%}  "
+            f"validation {logs['val_accuracy']:.2%}{watched}",
+            end="\n",
+        )
+
+    def _show(self, text: str, end: str) -> None:
+        line = f"{self._title}  {text}{self._time_left()}"
+        print(line.ljust(_WIDTH) if self._live else line, end=end, flush=True)
+
+    def _time_left(self) -> str:
+        step = self._progress.step
+        remaining = self._steps * self._epochs - step
+        if self._start is None or step == self._start[1] or not remaining:
+            return ""
+        if self._is_frozen and self._frozen < self._epochs:  # fine-tuning has another pace
+            return ""
+        since, first = self._start
+        return f"  {duration((time.monotonic() - since) / (step - first) * remaining)} left"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 99.5:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"

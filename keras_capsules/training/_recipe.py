@@ -1,0 +1,188 @@
+"""What a user states about a run. `_completion` turns it into `Settings`."""
+
+import copy
+import dataclasses
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from keras_capsules import _checks, _config
+from keras_capsules.evaluation import OVERALL_METRICS
+from keras_capsules.models import UNNAMED, NamedModel, model_names, named_model
+
+LOSS_ARGUMENTS = ("positive_margin", "negative_margin", "absent_weight")
+
+_FROM_DATA = {"input_shape", "num_classes", "class_names", "multi_label", "pixel_range", "dtype"}
+_COUNTS = {
+    **dict.fromkeys(("epochs", "passes", "batch_size", "patience", "backbone_size"), 1),
+    "folds": 2,
+    "frozen_epochs": 0,
+}
+
+
+class _Default(str):
+    """A name that was not chosen, and that a run may yet replace."""
+
+
+DEFAULT_MODEL = _Default("stm")  # `model=` may replace it, so its arguments are checked later
+_DEFAULT_MONITOR = _Default("accuracy")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How to train. None stands for a default that follows the model and the data.
+
+    Attributes:
+        model: One of `models.model_names()`. `"stm"` and `"capsnet"` default to the compact stem.
+            For a model that was handed to a run, the run records `"custom"` or `"file.py:build"`.
+        arguments: For the model's builder and for its `MarginLoss`, as JSON values.
+        epochs: By default enough for 1,000 steps (signals: 1,500), but from 10 to 100.
+        passes: Over the training data in each epoch. By default 1, and for signals, which often
+            come in dozens, enough for 100 steps.
+        batch_size: Over all devices. By default 64 for images, 32 for volumes and 16 for
+            signals. Matrix capsules take 32 images, or 16 of the others.
+        learning_rate: The peak rate.
+        muon: As in `compile`.
+        augment: As in `Split.dataset`. By default `("shift",)`, unless that makes the classes
+            look alike. Standardised signals also get `"light"`, and smallNORB gets only that.
+        timed: Whether it matters when something happens in a signal. If not, the default models
+            count an event wherever it comes. By default true if shifts make the classes look alike.
+        class_weights: Give each class the same total weight.
+        patience: Stop after this many epochs without a better validation score.
+        precision: `"float32"`, `"mixed_float16"` or `"mixed_bfloat16"`.
+        seed: For the weights, the order of the images and their augmentation.
+        monitor: The validation metric that picks the best epoch and drives a search: `"accuracy"`,
+            `"balanced_accuracy"`, `"macro_f1"`, `"macro_precision"`, `"macro_recall"`,
+            `"macro_specificity"`, `"auc"` or `"average_precision"`. If it is left out and the
+            classes are unbalanced, a run takes balanced accuracy.
+        folds: Cross-validate over all the samples, with this many folds.
+        backbone: A pretrained network in place of the stem, as `models.load_backbone` names it.
+            The defaults are then batches of 32, no decoder, and for photos also flips and warps.
+        backbone_size: As `size` in `models.load_backbone`.
+        frozen_epochs: How many of the `epochs` train only the head, without augmentation. By
+            default enough for 400 steps, from 2 to 20, and at most half of any stated `epochs`.
+            The rest fine-tune; by default for 400 steps too, from 3 to 10 epochs.
+        fine_tuning_rate: The peak rate of those. By default 2e-4.
+    """
+
+    model: str = DEFAULT_MODEL
+    arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    epochs: int | None = None
+    passes: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    muon: bool = False
+    augment: Sequence[str] | None = None
+    timed: bool | None = None
+    class_weights: bool = False
+    patience: int | None = None
+    precision: str = "float32"
+    seed: int = 0
+    monitor: str = _DEFAULT_MONITOR
+    folds: int | None = None
+    backbone: str | None = None
+    backbone_size: int | None = None
+    frozen_epochs: int | None = None
+    fine_tuning_rate: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str) or not (named_model(self.model) or is_label(self.model)):
+            hint = _config.suggestion(str(self.model), model_names())
+            raise ValueError(
+                f"`model` must be one of {', '.join(map(repr, model_names()))}. "
+                f"Received: {self.model!r}.{hint} For a name of your own, pass --import with the "
+                "file that registers it (in Python, import that module first)."
+            )
+        for name in ("muon", "class_weights"):
+            object.__setattr__(self, name, _checks.flag(name, getattr(self, name)))
+        if self.timed is not None:
+            object.__setattr__(self, "timed", _checks.flag("timed", self.timed))
+        _checks.choice("precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))
+        _checks.whole("seed", self.seed, minimum=0)
+        _checks.choice("monitor", self.monitor, OVERALL_METRICS)
+        for name, least in _COUNTS.items():
+            if getattr(self, name) is not None:
+                _checks.whole(name, getattr(self, name), minimum=least)
+        for name in ("learning_rate", "fine_tuning_rate"):
+            if getattr(self, name) is not None:
+                _checks.positive(name, getattr(self, name))
+        self._check_backbone()
+        try:
+            json.dumps(dict(self.arguments))
+        except TypeError as error:
+            raise ValueError(
+                f"A recipe holds JSON values only ({error}). Name a backbone with `backbone=`, or "
+                "build the model yourself and pass it as `model=`."
+            ) from None
+        object.__setattr__(self, "arguments", copy.deepcopy(dict(self.arguments)))
+        if not isinstance(self.model, _Default) and (builder := named_model(self.model)):
+            check_argument_names(builder, self.arguments)
+
+    def _check_backbone(self) -> None:
+        if self.backbone is None:
+            for name in ("backbone_size", "frozen_epochs", "fine_tuning_rate"):
+                if getattr(self, name) is not None:
+                    raise ValueError(f"`{name}` applies to a backbone. Name one, or leave it out.")
+            return
+        if not isinstance(self.backbone, str | os.PathLike) or not self.backbone:
+            raise ValueError(
+                "`backbone` must be a name or a path. Save a model of your own as a .keras file. "
+                f"Received: {self.backbone!r}"
+            )
+        object.__setattr__(self, "backbone", os.fspath(self.backbone))
+        if self.epochs and (self.frozen_epochs or 0) > self.epochs:
+            raise ValueError(
+                f"`frozen_epochs` are among the {self.epochs} `epochs`, so they cannot be "
+                f"{self.frozen_epochs}. Raise `epochs`, or leave it out."
+            )
+
+
+def is_open(value: object) -> bool:
+    """Whether a recipe's field leaves the choice to the run."""
+    return value is None or isinstance(value, _Default)
+
+
+def is_label(name: str) -> bool:
+    """Whether `name` records a model that was handed over, and is in no registry."""
+    return name == UNNAMED or ":" in name
+
+
+def is_built_in(builder: NamedModel) -> bool:
+    """These are known to survive saving, whatever JSON values they are given."""
+    return not is_label(builder.name) and _config.is_ours(builder.build)
+
+
+def check_argument_names(builder: NamedModel, names: Iterable[str]) -> None:
+    """Refuse an argument that neither the model's builder nor its loss takes."""
+    parameters = list(_config.named_parameters(builder.build))
+    known = {*parameters[2:], *LOSS_ARGUMENTS} - _FROM_DATA
+    unknown = set(names) - known
+    if _config.takes_any_keyword(builder.build) and not is_built_in(builder):
+        unknown &= _FROM_DATA
+    if unknown:
+        own = ", ".join(sorted(known - set(LOSS_ARGUMENTS)))
+        listed = f"It has: {own}." if own else "A model that is built already takes none."
+        raise ValueError(
+            f"The {builder.name} model has no setting {min(unknown)!r}."
+            f"{_config.suggestion(min(unknown), known)} {listed}"
+        )
+
+
+def check_recipe(recipe: Recipe, builder: NamedModel) -> None:
+    """Refuse a recipe that does not suit the model. This needs no data."""
+    check_argument_names(builder, recipe.arguments)
+    parameters = _config.named_parameters(builder.build)
+    for name in recipe.arguments.keys() & parameters.keys():
+        if _config.is_flag(parameters[name]):  # a user's builder would take "no" for True
+            _checks.flag(name, recipe.arguments[name])
+    if recipe.backbone and not builder.absent and "stem" not in parameters:
+        raise ValueError(
+            f"The {builder.name} model has no argument `stem`, so it cannot be given a backbone. "
+            "Add one to its builder, or build the model with `models.load_backbone`."
+        )
+    if recipe.backbone and "stem" in recipe.arguments:
+        raise ValueError(
+            f"A backbone takes the place of stem={recipe.arguments['stem']!r}. Leave out one of "
+            "the two, or the recipe that sets the stem."
+        )

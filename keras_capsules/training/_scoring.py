@@ -1,0 +1,76 @@
+"""The end of a run: its calibration, its score and its export."""
+
+import importlib
+import platform
+
+import keras
+
+import keras_capsules
+from keras_capsules._backend import tensorflow
+from keras_capsules._files import shell_word
+from keras_capsules.data import ImageData, training_blocks, typical_samples
+from keras_capsules.evaluation import Predictions, fit_calibration
+from keras_capsules.export import accuracy_of, export_saved_model, predictor_of
+from keras_capsules.models import (
+    CapsuleClassifier,
+    load_model,
+    read_model,
+    routing_effect,
+    set_calibration,
+)
+from keras_capsules.task import extremes, measured_scale, rescale
+from keras_capsules.training._run_folder import Progress, Results, RunFolder
+
+
+def calibrated(folder: RunFolder, data: ImageData) -> keras.Model:
+    """The best model, with a calibration and its data's scale, which its file gains too."""
+    best, held_out = read_model(folder.model, compile=True), data.validation
+    scores = predictor_of(best).scores(held_out.images)
+    set_calibration(best, fit_calibration(scores, held_out.labels, data.multi_label))
+    samples = (rescale(block, best.pixel_range) for block in training_blocks(data))
+    best.value_scale = measured_scale(extremes(samples))
+    if isinstance(best, CapsuleClassifier):
+        best.schedule_steps = None  # a later `fit` is a run of its own
+    folder.save(best, folder.progress(folder.model), folder.model)
+    folder.keep_samples(rescale(typical_samples(data), best.pixel_range))
+    return best
+
+
+def scored(folder: RunFolder, data: ImageData, progress: Progress, seed: int) -> Results:
+    best, backend = calibrated(folder, data), keras.config.backend()
+    predictions = Predictions.of(predictor_of(best), data.test)
+    folder.write_predictions(predictions)
+    summary, watched = predictions.summary(seed), f"val_{progress.monitor}"
+    effect = routing_effect(best, data.validation.images, data.validation.labels)
+    return {
+        "versions": {
+            "keras_capsules": keras_capsules.__version__,
+            "keras": keras.__version__,
+            backend: str(importlib.import_module(backend).__version__),
+            "python": platform.python_version(),
+        },
+        "class_names": list(best.class_names),
+        "parameters": best.count_params(),
+        "epochs_run": len(progress.history),
+        "best_epoch": progress.best()["epoch"],
+        "training_seconds": round(progress.seconds, 1),
+        "validation_accuracy": progress.best()["val_accuracy"],
+        f"validation_{progress.monitor}": progress.best()[watched],
+        "test_accuracy": accuracy_of(predictions.scores, data.test.labels, data.multi_label),
+        **{f"test_{key}": part for key, part in summary.items()},
+        "calibration": list(best.calibration),
+        **({"routing": effect} if effect else {}),
+    }
+
+
+def export(folder: RunFolder, verbose: bool) -> None:
+    """Write the run's SavedModel if it has none, or say how to."""
+    if folder.saved_model.exists():
+        return
+    if tensorflow():
+        export_saved_model(load_model(folder.model), folder.saved_model, verbose=verbose)
+    elif verbose:
+        print(
+            "Exports need TensorFlow. Where it is installed, run: keras-capsules export "
+            f"{shell_word(folder.model)} {shell_word(folder.saved_model)}"
+        )

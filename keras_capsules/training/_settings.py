@@ -1,0 +1,131 @@
+"""A completed recipe: all that a run stores, and all that it reads."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any, Self
+
+from keras_capsules import _migrate
+from keras_capsules.models import NamedModel, named_model
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """What it takes to build and compile the model. The fields are those of `Recipe`.
+
+    None never means "decide later". Here it is the model's own rate, no backbone, or the
+    backbone's own size.
+
+    Attributes:
+        model_defaults: The named model's default arguments, and perhaps its `learning_rate`, for
+            this kind of sample. They are kept apart from what the user stated, so that a search
+            may vary them, and another model may take the same recipe.
+    """
+
+    model: str
+    arguments: Mapping[str, Any]
+    model_defaults: Mapping[str, Any]
+    learning_rate: float | None
+    muon: bool
+    precision: str
+    sample_kind: str
+    timed: bool
+    backbone: str | None
+    backbone_size: int | None
+
+    @property
+    def model_arguments(self) -> dict[str, Any]:
+        defaults = {k: v for k, v in self.model_defaults.items() if k != "learning_rate"}
+        return {**defaults, **self.arguments}
+
+    @property
+    def peak_rate(self) -> float | None:
+        return self.learning_rate or self.model_defaults.get("learning_rate")
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """With these arguments of the model, and perhaps its `learning_rate`."""
+        arguments = {**self.arguments, **values}
+        rate = arguments.pop("learning_rate", self.learning_rate)
+        return dataclasses.replace(self, arguments=arguments, learning_rate=rate)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(ModelSettings):
+    """Those of a whole run. None is no early stopping, no folds, or no backbone to freeze."""
+
+    epochs: int
+    passes: int
+    batch_size: int
+    augment: tuple[str, ...]
+    class_weights: bool
+    patience: int | None
+    seed: int
+    monitor: str
+    folds: int | None
+    frozen_epochs: int | None
+    fine_tuning_rate: float | None
+
+    @classmethod
+    def stored_in(cls, content: Mapping[str, Any], sample_kind: str = "image") -> Self:
+        """From a run's or a search's JSON file. `sample_kind` is for one that states none."""
+        try:
+            fields = _migrate.settings(content["settings"], sample_kind)
+            if "model_defaults" not in fields:
+                facts = (fields[name] for name in ("sample_kind", "backbone", "timed"))
+                fields["model_defaults"] = defaults_of(named_model(fields["model"]), *facts)
+            return cls(**{**fields, "augment": tuple(fields["augment"])})
+        except (TypeError, KeyError) as error:
+            raise ValueError(
+                f"The stored settings are incomplete or damaged ({error!r}). Restore the run's "
+                "or the search's JSON files, or start anew."
+            ) from None
+
+    def as_json(self) -> dict[str, Any]:
+        return _as_json(vars(self))
+
+    def as_recipe_fields(self) -> dict[str, Any]:
+        """Those of a recipe that repeats this run. It states the defaults that have changed."""
+        fields = self.as_json()
+        then, kind = fields.pop("model_defaults"), fields.pop("sample_kind")
+        now = _as_json(defaults_of(named_model(self.model), kind, self.backbone, self.timed))
+        changed = {name: value for name, value in then.items() if (name, value) not in now.items()}
+        rate = changed.pop("learning_rate", None)
+        arguments = {**changed, **fields["arguments"]}
+        return {**fields, "arguments": arguments, "learning_rate": self.learning_rate or rate}
+
+    def differences(self, other: Self) -> dict[str, tuple[Any, Any]]:
+        """This one's value and the other's, for each setting in which they train differently."""
+        first, second = self._in_effect(), other._in_effect()
+        return {name: (first[name], second[name]) for name in first if first[name] != second[name]}
+
+    def _in_effect(self) -> dict[str, Any]:
+        merged = {"arguments": self.model_arguments, "learning_rate": self.peak_rate}
+        return _as_json({**vars(self), **merged, "model_defaults": None, "sample_kind": None})
+
+    def steps_per_epoch(self, samples: int) -> int:
+        return -(-samples // self.batch_size) * self.passes
+
+    def with_epochs(self, epochs: int) -> Self:
+        """Of another length. A run that fine-tunes still does, if there is room."""
+        frozen = self.frozen_epochs
+        if frozen == self.epochs:
+            frozen = epochs
+        elif frozen is not None and frozen >= epochs:
+            frozen = -(-epochs // 2)
+        augment = () if frozen == epochs else self.augment
+        return dataclasses.replace(self, epochs=epochs, frozen_epochs=frozen, augment=augment)
+
+
+def defaults_of(
+    builder: NamedModel | None, kind: str, backbone: str | None, timed: bool
+) -> dict[str, Any]:
+    """Today's `model_defaults`."""
+    if builder is None:
+        return {}
+    usual = builder.recipe_for(kind, backbone=backbone is not None, timed=timed)
+    rate = {"learning_rate": usual["learning_rate"]} if usual.get("learning_rate") else {}
+    return {**usual["arguments"], **rate}
+
+
+def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(values)))
