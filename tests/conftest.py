@@ -1,20 +1,27 @@
+"""Keras is imported only where it is needed, so that xdist's main process starts without it."""
+
+import functools
 import gc
 import os
+import sys
+from pathlib import Path
 from unittest import mock
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# The tests' tensors are tiny, and several test processes share the cores.
-os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-os.environ["NO_GCE_CHECK"] = "true"
-
-import keras
 import pytest
+from compilers import quick_xla_flags
 
 from _keras_capsules_cli import main
-from keras_capsules.training import _results
 
-gc.set_threshold(50_000, 20, 20)  # tracing allocates so much that collections add up
+gc.set_threshold(500_000, 20, 20)  # tracing allocates so much that collections add up
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")  # as the commands do
+os.environ["NO_GCE_CHECK"] = "true"
+# The tests' tensors are tiny, and several test processes share the cores.
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.setdefault("XLA_FLAGS", quick_xla_flags(os.environ.get("KERAS_BACKEND")))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -23,6 +30,8 @@ def pytest_make_collect_report():
 
     A new process would take other kernels than this one, which has loaded TensorFlow already.
     """
+    import keras  # noqa: F401
+
     with mock.patch.dict(os.environ):
         return (yield)
 
@@ -41,11 +50,69 @@ def own_environment():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def path_of_new_processes():
+    """They find this checkout, and `startup/sitecustomize.py`."""
+    tests = Path(__file__).parent
+    paths = [tests / "startup", tests.parent, os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compiled_once(tmp_path_factory):
+    """JAX reuses what it has compiled for an equal function, in this process and its children."""
+    options = {
+        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("jax")),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    for name, value in options.items():
+        os.environ[name.upper()] = str(value)
+        if "jax" in sys.modules:
+            sys.modules["jax"].config.update(name, value)
+
+
 @pytest.fixture(autouse=True)
 def fresh_keras():
+    import keras
+
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
+
+
+def set_tensorflow_mode(as_installed, eager):
+    import tensorflow as tf
+    from tensorflow.python import pywrap_tfe
+    from tensorflow.python.eager import context
+
+    context.ensure_initialized()
+    pywrap_tfe.TFE_ContextSetRunEagerOpAsFunction(context.context()._handle, as_installed)
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not as_installed})
+    tf.config.run_functions_eagerly(eager)
+
+
+@pytest.fixture(autouse=True)
+def tensorflow_mode(request, monkeypatch):
+    """How TensorFlow runs within a test. `pyproject.toml` explains the two marks.
+
+    Without a mark, it leaves out the preparations that tiny tensors never repay: Grappler's passes
+    over each graph, a function around each eager op, and a stack trace for each op of a graph.
+    Shared fixtures and new processes keep them.
+    """
+    import keras
+
+    if keras.config.backend() != "tensorflow":
+        yield
+        return
+    marks = {mark.name for mark in request.node.iter_markers()}
+    set_tensorflow_mode("as_installed" in marks, "eager" in marks)
+    if "as_installed" not in marks:
+        from tensorflow.python.framework import ops
+
+        untraced = functools.partial(ops._create_c_op, extract_traceback=False)
+        monkeypatch.setattr(ops, "_create_c_op", untraced)
+    yield
+    set_tensorflow_mode(as_installed=True, eager=False)
 
 
 @pytest.fixture
@@ -75,7 +142,7 @@ def cli(capsys, monkeypatch):
 
 @pytest.fixture
 def no_export(monkeypatch):
-    monkeypatch.setattr(_results, "export_saved_model", lambda *args, **kwargs: None)
+    monkeypatch.setattr("keras_capsules.training._scoring.export_saved_model", lambda *a, **k: None)
 
 
 @pytest.fixture

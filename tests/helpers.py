@@ -9,6 +9,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+from compilers import quick_xla_flags
 
 import keras_capsules as kc
 
@@ -124,6 +125,18 @@ def tiny_model(kind, shape=(20, 19, 3), classes=4, **kwargs):
     return kc.STMCapsNet(shape, classes, **{**TINY, "stem": "compact", **kwargs})
 
 
+def least_model(kind, shape, classes=4, routing=None, **kwargs):
+    """One routed layer and no decoder. Its step is far quicker to trace than a `tiny_model`'s."""
+    routing = {"routing_iterations": 1, **(routing or {})}
+    if kind == "matrix":
+        head = kc.layers.ClassMatrixCapsule(classes, return_poses=True, **routing)
+        stack = [kc.layers.PrimaryMatrixCapsule(2), head]
+    else:
+        stack = [kc.layers.PrimaryCapsule(2, 4, 3), kc.layers.DenseCapsule(classes, 6, **routing)]
+    options = {"encoder": keras.Sequential(stack), "reconstruction_weight": 0, **kwargs}
+    return kc.CapsuleClassifier(shape, classes, **options)
+
+
 def run(*command, check=True, env=None, **kwargs):
     result = subprocess.run(
         list(map(str, command)),
@@ -158,11 +171,13 @@ def finish(*processes):
     return outputs
 
 
-def without_tensorflow(folder, backend):
+def without_tensorflow(backend):
     """The environment of processes, and of their children, that cannot import TensorFlow."""
-    (folder / "hidden").mkdir()
-    (folder / "hidden/sitecustomize.py").write_text("import sys; sys.modules['tensorflow'] = None")
-    return {"KERAS_BACKEND": backend, "PYTHONPATH": str(folder / "hidden")}
+    return {
+        "KERAS_BACKEND": backend,
+        "HIDDEN_MODULES": "tensorflow",
+        "XLA_FLAGS": quick_xla_flags(backend),
+    }
 
 
 def run_without(modules, script, *arguments):

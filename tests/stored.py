@@ -80,11 +80,20 @@ def inputs(name):
     return TOKENS if name == "text" else X
 
 
+def shown(default):
+    return default.__name__ if inspect.isfunction(default) else repr(default)
+
+
+def options():
+    (commands,) = (a for a in make_parser()._actions if isinstance(a, argparse._SubParsersAction))
+    return {
+        name: [word for action in parser._actions for word in action.option_strings]
+        for name, parser in commands.choices.items()
+    }
+
+
 def public_surface():
     """Each public name's arguments with their defaults, and each command's options."""
-
-    def shown(default):
-        return default.__name__ if inspect.isfunction(default) else repr(default)
 
     def arguments(function):
         return {
@@ -107,13 +116,8 @@ def public_surface():
     names = {}
     for part in (m.name for m in pkgutil.iter_modules(keras_capsules.__path__) if m.name[0] != "_"):
         module = importlib.import_module(f"keras_capsules.{part}")
-        for name in module.__all__ if part != "cli" else ():
+        for name in getattr(module, "__all__", ()):
             thing = getattr(module, name)
             found = of_class(thing) if inspect.isclass(thing) else {"": arguments(thing)}
             names[f"{module.__name__}.{name}"] = found
-    (commands,) = (a for a in make_parser()._actions if isinstance(a, argparse._SubParsersAction))
-    options = {
-        name: [word for action in parser._actions for word in action.option_strings]
-        for name, parser in commands.choices.items()
-    }
-    return {"names": names, "options": options}
+    return {"names": names, "options": options()}

@@ -178,7 +178,7 @@ def test_which_graph_is_being_traced_and_pausing_every_tape(tmp_path):
 
     def note(x):
         if tf.inside_function():
-            seen.append((_compat.in_keras_step(), _compat.is_saving_model()))
+            seen.append((_compat.in_replica_step(), _compat.is_saving_model()))
         return x
 
     model, x = (

@@ -5,11 +5,11 @@ import importlib
 import inspect
 import pkgutil
 import re
+import shutil
 
 import keras
-import numpy as np
 import pytest
-from helpers import ROOT, separable, tiny_model
+from helpers import ROOT, compute, separable, tiny_model
 from PIL import Image
 
 import keras_capsules as kc
@@ -22,14 +22,19 @@ def python_in(page):
 
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SITE = sorted(ROOT.glob("docs/**/*.md"))
 OUTSIDE_THE_SITE = sorted([*ROOT.glob("*.md"), *ROOT.glob("exported_models/*/README.md")])
-MODULES = {m.name for m in pkgutil.iter_modules(kc.__path__) if m.name[0] != "_"} - {"cli"}
+MODULES = {m.name for m in pkgutil.iter_modules(kc.__path__) if m.name[0] != "_"} - {
+    "cli",
+    "kernels",
+    "task",
+}
 
 
 @pytest.mark.parametrize("package", [kc.layers, kc.models, kc.routing])
 def test_docstring_examples(package):
     names = [
-        f"{package.__name__}.{module.name}" for module in pkgutil.iter_modules(package.__path__)
+        module.name for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
     ]
     results = [
         doctest.testmod(importlib.import_module(n), extraglobs={"keras": keras}) for n in names
@@ -44,15 +49,22 @@ def test_the_layers_page():
     found = {}
     exec(python_in(ROOT / "docs/layers.md"), found)
     assert [found[name].output_shape for name in ("images", "text", "matrix")] == [(None, 10)] * 3
-    assert np.median(found["images"](kc.data.load().test.images[:8])) > 1e-3
+    sample, model = kc.data.load(), found["images"]
+    model.fit(sample.train.images[:480], sample.train.labels[:480], batch_size=16, verbose=0)
+    right = compute(model, sample.test.images[:200]).argmax(axis=1) == sample.test.labels[:200]
+    assert right.mean() > 0.3  # chance is 0.1
 
 
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if python_in(p) and p.stem != "layers"], ids=lambda p: p.stem
 )
+@pytest.mark.eager
 def test_the_other_pages(page, tmp_path, monkeypatch):
     """They may assume `images`, `labels`, a compiled `model` and a folder `my_photos`."""
     monkeypatch.chdir(tmp_path)
+    if page.stem == "README":  # a shipped export stands in for that of the first run
+        shipped = ROOT / "exported_models/fashion_mnist_stm/saved_model"
+        shutil.copytree(shipped, "runs/sample-stm/saved_model")
     monkeypatch.setattr(_registry, "_models", dict(_registry._models))
     images, labels = separable(20, (32, 32, 3), 2)
     for index, (image, label) in enumerate(zip(images, labels, strict=True)):
@@ -115,12 +127,38 @@ def test_docstrings_give_every_argument(module):
     assert {name: missing for name, missing in gaps.items() if missing} == {}
 
 
-@pytest.mark.parametrize("page", OUTSIDE_THE_SITE, ids=lambda p: p.stem)
-def test_links_lead_somewhere(page):
-    """MkDocs checks the site's."""
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
+
+
+def broken_links(page):
+    broken = []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(page)):
         target = page.parent / file if file else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
-            assert anchor in [h.lower().replace(" ", "-").replace("'", "") for h in headings]
+        if not target.exists():
+            broken.append(file)
+        elif anchor:
+            headings = re.findall(r"^#+ (.*)", prose_of(target), re.M)
+            if anchor not in [
+                re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
+            ]:
+                broken.append(f"{file}#{anchor}")
+    return broken
+
+
+def test_links_lead_somewhere():
+    """Zensical checks neither the pages outside the site nor a link to a notebook."""
+    pages = [*OUTSIDE_THE_SITE, *SITE]
+    assert {page: broken for page in pages if (broken := broken_links(page))} == {}
+
+
+def test_a_broken_link_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("# Why so?\n[a](#why-so) [b](page.md#how) [c](gone.ipynb)\n```\nf[0](x)\n```\n")
+    assert broken_links(page) == ["page.md#how", "gone.ipynb"]
+
+
+def test_the_navigation_lists_exactly_the_pages():
+    """Zensical builds without complaint when an entry or its page is missing."""
+    listed = re.findall(r"[\w/]+\.md$", (ROOT / "mkdocs.yml").read_text("utf-8"), re.M)
+    assert sorted(ROOT / "docs" / name for name in listed) == SITE

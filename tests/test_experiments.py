@@ -15,7 +15,7 @@ from helpers import TINY, normal, numpy, save_npz
 
 from keras_capsules import data
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.eager]
 
 
 @pytest.fixture

@@ -3,7 +3,9 @@
 import csv
 import dataclasses
 import importlib
+import inspect
 import json
+import re
 import shutil
 
 import keras
@@ -16,7 +18,6 @@ from helpers import ROOT, assert_close, compute, needs_tensorflow, numpy
 
 import keras_capsules as kc
 from keras_capsules import data, training, tuning
-from keras_capsules.data import _runs
 
 FOLDER, SECOND = ROOT / "tests/released/0.1", ROOT / "tests/released/0.2"
 RELEASES = {FOLDER: stored, SECOND: stored_0_2}
@@ -27,29 +28,57 @@ def rows(file):
     return list(csv.DictReader(file.read_text().splitlines()))
 
 
+# They are shown as what a function returns, and nobody is told to build one.
+NOT_BUILT_BY_USERS = ("keras_capsules.data.ImageData", "keras_capsules.data.Split")
+# The changelog gives the upgrade step.
+WITHDRAWN = {("keras_capsules.training.Recipe", "defaults")}
+MANUAL = "".join(page.read_text("utf-8") for page in (ROOT / "docs").rglob("*.md"))
+
+
+def parameters(thing, method):
+    """By name. A constructor also takes those of its base classes, through its keywords."""
+    functions = [getattr(thing, method) if method else thing]
+    if not method and inspect.isclass(thing):
+        functions = [vars(c)["__init__"] for c in thing.__mro__[::-1] if "__init__" in vars(c)]
+    found = {}
+    for function in functions:
+        own = inspect.signature(function).parameters
+        found = {k: p for k, p in found.items() if k not in own} | dict(own)
+    return found
+
+
 @each_release
-def test_every_name_argument_default_and_option_is_still_there(release):
-    before = json.loads((release / "surface.json").read_text())
-    now = json.loads(json.dumps(stored.public_surface()))
+def test_the_documented_names_keep_their_arguments_and_defaults(release):
+    """Those of the manual's table of public names, and the methods that the manual calls."""
+    before, checked = json.loads((release / "surface.json").read_text()), 0
     for name, methods in before["names"].items():
         module, _, member = name.rpartition(".")
+        assert f"`{member}`" in (ROOT / "docs/api.md").read_text("utf-8")
         thing = getattr(importlib.import_module(module), member)
         for method, arguments in methods.items():
-            found = now["names"][name][method]
-            # Positional-only ones are those of a private base class's constructor.
-            public = {k: v for k, v in arguments.items() if v[0] != "POSITIONAL_ONLY"}
-            assert {k: found.get(k) for k in public} == public, (name, method)
-            by_position = [
-                [k for k, v in a.items() if v[0] == "POSITIONAL_OR_KEYWORD"]
-                for a in (arguments, found)
-            ]
-            assert by_position[0] == by_position[1][: len(by_position[0])], (thing, method)
+            if not (
+                re.search(rf"[.`]{method}[(`]", MANUAL)
+                if method
+                else name not in NOT_BUILT_BY_USERS
+            ):
+                continue
+            found = parameters(thing, method)
+            for argument, (kind, default) in arguments.items():
+                if kind != "POSITIONAL_ONLY" and (name, argument) not in WITHDRAWN:
+                    now = found[argument]
+                    shown = None if now.default is now.empty else stored.shown(now.default)
+                    assert (now.kind.name, shown) == (kind, default), (name, method, argument)
+                    checked += 1
+            then = [k for k, v in arguments.items() if v[0] == "POSITIONAL_OR_KEYWORD"]
+            assert [k for k in found if k in then] == then, (name, method)
+    assert checked > 200
     for command, options in before["options"].items():
-        assert set(options) <= set(now["options"][command])
+        assert set(options) <= set(stored.options()[command])
 
 
 @pytest.mark.filterwarnings("ignore:Layer 'gru.*does not support masking")
 @pytest.mark.parametrize("name", [name for kept in RELEASES.values() for name in kept.MODELS])
+@pytest.mark.eager
 def test_models_and_weights_files_give_the_same_answers(name):
     ((release, kept),) = (pair for pair in RELEASES.items() if name in pair[1].MODELS)
     x, expected = kept.inputs(name), dict(np.load(release / "models/outputs.npz"))
@@ -87,12 +116,14 @@ def test_networks_that_are_built_otherwise_today_compute_what_they_did(name, tmp
     copy = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(loaded))
     copy.set_weights(loaded.get_weights())
     assert np.ptp(expected) > 0.01
-    for model in (rebuilt, loaded, again, copy):
-        assert_close(model.predict(stored.X, verbose=0), expected, 1e-4)
+    assert_close(rebuilt.predict(stored.X, verbose=0), expected, 1e-4)
+    for model in (loaded, again, copy):
+        assert_close(compute(model, stored.X), expected, 1e-4)
 
 
 @needs_tensorflow
 @each_release
+@pytest.mark.eager
 def test_a_stopped_run_goes_on_as_it_would_have(release, tmp_path, no_export):
     folder = shutil.copytree(release / "stopped-run", tmp_path / "run")
     training.train(data.load(release / "wide.npz"), folder, resume=True)
@@ -128,35 +159,44 @@ def test_searches_give_the_same_best_setting(search, source, settings, tmp_path)
 
 
 @needs_tensorflow
-def test_stored_settings_mean_the_published_routing_and_new_ones_do_not(tmp_path, no_export):
-    images, old = (
-        data.load(FOLDER / "data.npz"),
-        training.load_recipe(FOLDER / "words-search/best.json"),
-    )
-    again = shutil.copytree(FOLDER / "words-search/best", tmp_path / "again")
-    written_anew = dataclasses.replace(old, defaults=None, epochs=2)  # as a program has it
-    training.train(images, again, recipe=written_anew, resume=True)
-    training.train(images, tmp_path / "old", recipe=old)
-    training.train(images, tmp_path / "new", recipe=written_anew)
-    found = [keras.saving.load_model(tmp_path / n / "model.keras") for n in ("again", "old", "new")]
-    assert [model.sharpness for model in found] == [None, None, 1]
-    for recipe, searched in ((old, False), (written_anew, True)):
-        space = tuning.CapsuleHyperModel(images.image_shape, 3, recipe=recipe)._space
-        assert ("sharpness" in space) == searched
+@pytest.mark.eager
+def test_a_stored_run_keeps_the_defaults_that_it_had(tmp_path, no_export):
+    """Release 0.1 had the published routing, without a sharpness."""
+    images, stored_best = data.load(FOLDER / "data.npz"), FOLDER / "words-search/best.json"
+    repeated = training.load_recipe(stored_best)
+    assert repeated.arguments["sharpness"] is None
+    assert "stem" not in repeated.arguments  # its default is the same today
+    stated = json.loads(stored_best.read_text())["settings"]["arguments"].keys()
+    arguments = {name: repeated.arguments[name] for name in stated}
+    as_a_program_has_it = dataclasses.replace(repeated, arguments=arguments, epochs=2)
+    new = training.complete(*training.choose(as_a_program_has_it), images)
+    assert new.model_arguments["sharpness"] == 1
+
+    folder = shutil.copytree(FOLDER / "words-search/best", tmp_path / "run")
+    results = training.train(images, folder, recipe=as_a_program_has_it, resume=True)
+    assert (results["epochs_run"], results["settings"]["model_defaults"]["sharpness"]) == (2, None)
+    assert kc.models.load_model(folder).sharpness is None
 
 
-@needs_tensorflow
-def test_a_stored_word_for_a_switch_keeps_the_meaning_that_it_had(tmp_path):
+@pytest.mark.parametrize("kind", ["signal", "image", "volume"])
+@pytest.mark.parametrize("backbone", [None, "b"])
+def test_the_second_releases_defaults_are_recovered(kind, backbone):
+    """`defaults.json` holds what that release gave each of its models."""
+    plan = json.loads((SECOND / "stopped-run/run.json").read_text())
+    for model, cases in json.loads((SECOND / "defaults.json").read_text()).items():
+        settings = {**plan["settings"], "model": model, "backbone": backbone, "defaults": 2}
+        found = training.Settings.stored_in({"settings": settings}, kind).model_defaults
+        assert found == cases[f"{kind}{' with a backbone' * bool(backbone)}"], model
+
+
+def test_a_stored_word_for_a_switch_keeps_the_meaning_that_it_had():
     """Release 0.1 read `attention=no` as True."""
-    folder = shutil.copytree(FOLDER / "words-search", tmp_path / "search")
-    arguments = training.load_recipe(folder / "best.json").arguments
-    model = keras.saving.load_model(folder / "best/model.keras")
+    arguments = training.load_recipe(FOLDER / "words-search/best.json").arguments
+    model = keras.saving.load_model(FOLDER / "words-search/best/model.keras")
     assert [arguments["attention"], arguments["leaky"], model.attention, model.leaky] == [True] * 4
-    recipe = training.Recipe(arguments=stored.WORDS, epochs=1)
-    with pytest.raises(ValueError, match=r'other settings.*"attention": true'):
-        tuning.search(data.load(FOLDER / "data.npz"), folder, recipe=recipe, max_trials=2)
 
 
+@pytest.mark.eager
 def test_a_study_opens_with_its_calibrated_models(tmp_path, cli, monkeypatch):
     folder, before = shutil.copytree(SECOND / "study", tmp_path / "study"), SECOND / "study"
     monkeypatch.chdir(SECOND)
@@ -173,33 +213,44 @@ READINGS, LATER_READINGS = (json.loads((f / "readings.json").read_text()) for f 
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", sorted(dict(LATER_READINGS.items() - READINGS.items())))
-def test_runs_of_the_second_release_find_their_data(name, tmp_path):
-    found = _runs.reload(
-        {"source": str(layouts.WRITERS[name](tmp_path).source)}, LATER_READINGS[name]
-    )
-    assert _runs.fingerprint(found) == LATER_READINGS[name]
+@pytest.mark.parametrize("name", sorted({*READINGS, *LATER_READINGS}))
+def test_data_is_read_as_it_was_unless_that_was_wrong(name, tmp_path):
+    source = layouts.WRITERS[name](tmp_path).source
+    try:
+        found = data.fingerprint(data.load(source))
+    except ValueError:
+        found = None
+    assert found == LATER_READINGS.get(name)
+    if name in READINGS:
+        assert (found != READINGS[name]) == (name in layouts.MISREAD)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", READINGS)
-def test_stored_runs_find_their_data_as_it_was_read(name, tmp_path):
-    """And a new run reads the same, unless that was wrong."""
-    case = layouts.WRITERS[name](tmp_path)
-    found = _runs.reload({"source": str(case.source)}, READINGS[name])
-    assert _runs.fingerprint(found) == READINGS[name]
-    assert (found.layout == "0.1") == (name in layouts.MISREAD)
+def test_a_stored_label_column_that_had_no_effect_is_dropped():
+    plan = json.loads((SECOND / "stopped-run/run.json").read_text())
+    arguments = {**plan["data"], "source": str(SECOND / "wide.npz"), "label_column": "dx"}
+    assert data.fingerprint(training.data_of(plan, arguments)) == plan["fingerprint"]
+    with pytest.raises(ValueError, match="no array 'dx'"):
+        training.data_of({**plan, "fingerprint": "of other data"}, arguments)
 
 
 @needs_tensorflow
-def test_a_run_on_misread_data_goes_on(tmp_path, monkeypatch, cli, no_export):
+def test_a_run_on_misread_data_opens_but_cannot_go_on(tmp_path, monkeypatch, cli):
     folder = shutil.copytree(FOLDER / "misread-run", tmp_path / "run")
-    layouts.table_over_storage_folders(tmp_path / "lesions")
+    source = layouts.table_over_storage_folders(tmp_path / "lesions").source
     monkeypatch.chdir(tmp_path)
-    before = json.loads((folder / "results.json").read_text())
-    assert f"{before['test_accuracy']:.2%}" in cli("evaluate", folder)
-    assert "+0.000" in cli("compare", folder, folder)
-    cli("train", "--resume", "--output-dir", folder, "--epochs", 2)
-    after = json.loads((folder / "results.json").read_text())
-    assert (after["epochs_run"], after["class_names"]) == (2, before["class_names"])
-    assert after["fingerprint"] == before["fingerprint"]
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    results = json.loads((folder / "results.json").read_text())
+
+    why = "release 0.1.*start a new run"
+    assert re.search(why, cli("train", "--resume", "--output-dir", folder, "--epochs", 2, status=1))
+    assert re.search(why, cli("evaluate", folder, status=1))
+    with pytest.raises(ValueError, match=why):
+        training.train(data.load(source, label_column="dx"), folder, resume=True)
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+    assert kc.models.load_model(folder).class_names == results["class_names"]
+    cli("report", folder)
+    page = (folder / "report.html").read_text("utf-8")
+    assert all(x in page for x in (f"{results['test_accuracy']:.2%}", "Learning curves", "<img"))
+    quantised = ["--quantization", "float16", "--data", "lesions", "--label-column", "dx"]
+    assert "classes agree" in cli("export", folder, "small.tflite", *quantised)

@@ -58,6 +58,7 @@ def test_photos(follow, tmp_path):
 
 @pytest.mark.slow
 @needs_tensorflow
+@pytest.mark.eager
 def test_study(follow, cli, tmp_path):
     follow("tutorials/study.md", **{"--epochs 20": "--epochs 1", "--folds 3": "--folds 2"})
     study = json.loads((tmp_path / "runs/cnn/results.json").read_text())
@@ -77,6 +78,7 @@ def test_routing(follow, tmp_path):
 
 @pytest.mark.slow
 @needs_tensorflow
+@pytest.mark.eager
 def test_fine_tuning_a_shipped_model(follow, tmp_path):
     shutil.copytree(ROOT / "exported_models", tmp_path / "exported_models")
     save_photos(tmp_path / "my_photos")

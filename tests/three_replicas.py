@@ -7,14 +7,13 @@ from pathlib import Path
 import keras
 import numpy as np
 import own_code
-from helpers import TINY, assert_close, save_npz, separable
+from helpers import assert_close, least_model, save_npz, separable
 
 import keras_capsules as kc
-from keras_capsules.training import _results
+from keras_capsules.training import _scoring
 
-FOLDER, SHAPE = Path(sys.argv[1]), (18, 20, 1)
-ARGUMENTS = {**TINY, "stem": "paper", "num_shared_matrices": 2, "routing_iterations": 1}
-_results.export = lambda *args: None
+FOLDER, SHAPE = Path(sys.argv[1]), (6, 5, 1)
+_scoring.export = lambda *args: None
 
 if keras.config.backend() == "tensorflow":
     import tensorflow as tf
@@ -26,6 +25,12 @@ else:
     STRATEGY = keras.distribution.DataParallel()
 
 
+def classifier(input_shape, num_classes):
+    """It has each term of the loss, and no batch normalisation, whose statistics would differ."""
+    terms = {"reconstruction_weight": 0.0005, "decoder_units": [8], "l2_weight": 1e-4}
+    return least_model("vector", input_shape, num_classes, **terms)
+
+
 def state(model, history):
     """Adam's momentum is compared too: its update alone would hide a wrongly scaled gradient."""
     assert int(model.optimizer.iterations.numpy()) > 0
@@ -34,10 +39,10 @@ def state(model, history):
     return np.concatenate(weights), np.concatenate(momentums), np.array(history)
 
 
-def by_train(strategy, precision, build=None):
+def by_train(strategy, precision, build=classifier):
     folder = FOLDER / str(len(list(FOLDER.iterdir())))
     settings = {"batch_size": 64, "epochs": 4, "learning_rate": 1e-4, "precision": precision}
-    recipe = kc.training.Recipe(arguments={} if build else ARGUMENTS, **settings)
+    recipe = kc.training.Recipe(**settings)
     results = kc.training.train(DATA, folder, model=build, recipe=recipe, strategy=strategy)
     assert results["device"].startswith("3 replicas") == (strategy is not None)
     rows = np.genfromtxt(folder / "history.csv", delimiter=",", names=True)
@@ -49,7 +54,7 @@ def by_fit(strategy, precision, count):
     keras.utils.set_random_seed(0)
     with strategy.scope() if strategy else contextlib.nullcontext():
         keras.config.set_dtype_policy(precision)
-        model = kc.STMCapsNet(SHAPE, 3, **ARGUMENTS)
+        model = classifier(SHAPE, 3)
         model.compile(learning_rate=1e-4)
         keras.config.set_dtype_policy("float32")
     x, y = separable(count, SHAPE, 3)

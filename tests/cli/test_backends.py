@@ -6,6 +6,7 @@ import shlex
 import sys
 
 import pytest
+from compilers import quick_xla_flags
 from helpers import (
     COMMAND,
     ROOT,
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.slow
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 BACKENDS = ["jax", pytest.param("torch", marks=needs_torch)]
+PLAIN = f"{ROOT}/tests/own_code.py:build_plain"
 COMMANDS = """
 import json, sys
 from _keras_capsules_cli import main
@@ -31,7 +33,7 @@ for words in json.loads(sys.argv[1]):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_every_command_and_a_killed_run(backend, tmp_path, cli):
-    env, folder = without_tensorflow(tmp_path, backend), tmp_path / "killed"
+    env, folder = without_tensorflow(backend), tmp_path / "killed"
     source = save_npz(tmp_path / "data.npz")
     small = [source, "--batch-size", 16, "--set", "routing_iterations=1", *TINY_OPTIONS]
     train = ["train", *small, "--epochs", 12, "--augment", "shift,warp", "--output-dir"]
@@ -47,14 +49,14 @@ def test_every_command_and_a_killed_run(backend, tmp_path, cli):
         ["evaluate", folder],
         ["predict", folder, tmp_path / "image.png"],
         ["report", folder],
-        ["tune", source, "--model", "cnn", "--epochs", 1, "--max-trials", 2],
+        ["tune", source, "--model", PLAIN, "--epochs", 1, "--max-trials", 2],
     ]
     words = json.dumps([list(map(str, command)) for command in commands])
     output = run(sys.executable, "-c", COMMANDS, words, env=env, cwd=tmp_path).stdout
     assert "from step" in output
     assert "image.png," in output
     assert (folder / "report.html").is_file()
-    assert (tmp_path / "searches/data-cnn/best/results.json").is_file()
+    assert (tmp_path / "searches/data-own_code-build_plain/best/results.json").is_file()
     results = json.loads((folder / "results.json").read_text())
     assert backend in results["versions"]
     assert results["test_accuracy"] > 0.9
@@ -70,9 +72,10 @@ def test_every_command_and_a_killed_run(backend, tmp_path, cli):
     assert cli("evaluate", folder / "saved_model").startswith(score)
 
 
-def test_the_quick_device_check(tmp_path):
-    script, env = ROOT / "benchmarks/device_check.py", without_tensorflow(tmp_path, "jax")
+def test_the_quick_device_check():
+    script, env = ROOT / "benchmarks/device_check.py", without_tensorflow("jax")
     env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "0"  # it trains, which is then several times slower
+    env["XLA_FLAGS"] = quick_xla_flags("jax", level=1)
     output = run(sys.executable, script, "--quick", env=env).stdout
     rows = [line.strip("| ").split(" | ") for line in output.splitlines() if "| stm" in line]
     assert [(row[1], row[-1]) for row in rows] == [("textbook", "ok"), ("float32", "ok")]

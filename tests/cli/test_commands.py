@@ -26,7 +26,17 @@ def project(tmp_path_factory):
         (root / "photos" / NAMES[k]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(root / "photos" / NAMES[k] / f"{i}.png")
     result = run(
-        *COMMAND, "train", "photos", "--epochs", 15, "--batch-size", 16, *TINY_OPTIONS, cwd=root
+        *COMMAND,
+        "train",
+        "photos",
+        "--epochs",
+        5,
+        "--passes",
+        3,
+        "--batch-size",
+        16,
+        *TINY_OPTIONS,
+        cwd=root,
     )
     assert result.stderr == ""
     assert "Device: " in result.stdout
@@ -83,7 +93,7 @@ def test_the_report_is_one_page_in_which_names_stay_text(project, cli, tmp_path,
     assert "<i>" not in page
     sources = re.findall(r'(?:src|href)="(.*?)"', page)
     assert len(sources) == 10
-    assert "<td>bee, &lt;b&gt;big<td>3" in page
+    assert re.search(r"<td>bee, &lt;b&gt;big</td>\s*<td>3</td>", page)
     assert "stem=compact" in page
     assert "learning_rate=0.005" in page
     pictures = [base64.b64decode(s.removeprefix("data:image/svg+xml;base64,")) for s in sources]
@@ -120,17 +130,19 @@ def test_mistakes_give_a_message(project, cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_killed_run_resumes(tmp_path, cli):
+def test_a_killed_run_resumes(tmp_path, cli, no_export):
     options = [
         save_npz(tmp_path / "data.npz"),
         "--epochs",
-        12,
+        4,
+        "--passes",
+        3,
         "--batch-size",
         16,
         "--model",
         "capsnet",
         "--set",
-        "leaky=no",
+        "leaky=false",
         *TINY_OPTIONS,
     ]
     folder = tmp_path / "run"
@@ -141,7 +153,7 @@ def test_a_killed_run_resumes(tmp_path, cli):
     process.communicate()
     assert "from step" in cli("train", "--resume", "--output-dir", folder)
     rows = list(csv.DictReader((folder / "history.csv").read_text().splitlines()))
-    assert [int(row["epoch"]) for row in rows] == list(range(1, 13))
+    assert [int(row["epoch"]) for row in rows] == list(range(1, 5))
     assert float(rows[-1]["val_accuracy"]) > 0.9
     assert json.loads((folder / "run.json").read_text())["settings"]["arguments"]["leaky"] is False
     assert keras.saving.load_model(folder / "model.keras").leaky is False
@@ -154,7 +166,8 @@ def run_example(monkeypatch, name, folder, *options):
 
 
 @pytest.mark.slow
-def test_the_svhn_example_runs_the_real_builder(tmp_path, monkeypatch, offline_tfds):
+@pytest.mark.eager
+def test_the_svhn_example_runs_the_real_builder(tmp_path, monkeypatch, offline_tfds, no_export):
     write_svhn(tmp_path)
     serve_downloads(offline_tfds, monkeypatch, tmp_path)
     assert (
@@ -164,7 +177,8 @@ def test_the_svhn_example_runs_the_real_builder(tmp_path, monkeypatch, offline_t
 
 
 @pytest.mark.slow
-def test_the_smallnorb_example(tmp_path, monkeypatch, cli):
+@pytest.mark.eager
+def test_the_smallnorb_example(tmp_path, monkeypatch, cli, no_export):
     write_smallnorb(tmp_path)
     options = ["--data", str(tmp_path), "--limit", "5", "--viewpoints", "novel-azimuth"]
     results = run_example(monkeypatch, "train_smallnorb.py", tmp_path / "run", *options)

@@ -50,9 +50,13 @@ def test_inspect(cli, tmp_path, monkeypatch):
     [
         ("ucr_folder", [*TINY_OPTIONS, "--augment", "shift,warp,light"]),
         ("npz_of_cubes", [*TINY_OPTIONS, "--augment", "mirror"]),
-        ("npz_of_cubes", ["--model", "matrix", "--set", "capsule_types=2,2,2"]),
+        (
+            "npz_of_cubes",
+            ["--model", "matrix", "--set", "capsule_types=2,2,2", "--set", "routing_iterations=2"],
+        ),
     ],
 )
+@pytest.mark.eager
 def test_from_training_to_tflite(cli, tmp_path, name, options, with_blobs):
     case, run = layouts.WRITERS[name](tmp_path), tmp_path / ".run"
     cli("train", case.source, "--output-dir", run, *QUICK, *options)
@@ -70,6 +74,7 @@ def test_from_training_to_tflite(cli, tmp_path, name, options, with_blobs):
 
 
 @pytest.mark.slow
+@pytest.mark.eager
 def test_signals_are_tuned(cli, tmp_path, no_export):
     source, folder = layouts.npy_files(tmp_path).source, tmp_path / ".search"
     cli("tune", source, "--output-dir", folder, "--max-trials", 1, *QUICK, *TINY_OPTIONS)
@@ -78,6 +83,7 @@ def test_signals_are_tuned(cli, tmp_path, no_export):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["cnn", "own"])
+@pytest.mark.eager
 def test_deep_images_carry_their_scale_into_the_exports(cli, tmp_path, kind):
     case, run = layouts.twelve_bit_tiffs(tmp_path / "scans"), tmp_path / "run"
     loaded = data.load(case.source)
@@ -101,6 +107,7 @@ def test_a_model_with_another_range_is_refused_deep_images(tmp_path):
         training.train(loaded, tmp_path / "run", model=model)
 
 
+@pytest.mark.eager
 def test_predict_takes_tables_and_arrays(cli, tmp_path):
     model = kc.models.plain_cnn((6, 6, 1), 3, stem_filters=2)
     model.save(file := tmp_path / "model.keras")

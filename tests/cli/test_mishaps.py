@@ -9,12 +9,12 @@ import sys
 import numpy as np
 import own_code
 import pytest
-from helpers import ROOT, save_npz
+from helpers import ROOT, run, save_npz
 from PIL import Image
 
 from _keras_capsules_cli import main
 from keras_capsules import data, training
-from keras_capsules.cli import _fitting
+from keras_capsules.cli import _train
 
 PLAIN = ["--model", f"{own_code.__file__}:build_plain", "--learning-rate", 0.02]
 
@@ -41,7 +41,7 @@ def test_a_full_card_and_a_full_host_get_the_same_advice(error, cli, monkeypatch
     def train(args):
         raise error()
 
-    monkeypatch.setattr(_fitting, "train", train)
+    monkeypatch.setattr(_train, "train", train)
     message = cli("train", status=1)
     assert "lower --batch-size" in message
     assert len(message.splitlines()) == 1
@@ -66,19 +66,40 @@ def test_only_training_turns_onednn_on(cli, monkeypatch, tmp_path, command, expe
     assert os.environ.get("TF_ENABLE_ONEDNN_OPTS") == expected
 
 
-def test_the_scripts_that_train_set_what_the_commands_do_before_tensorflow_loads():
+# Runs a script as far as its first import of TensorFlow or Keras, and prints the environment.
+UNTIL_TENSORFLOW = """
+import json, os, platform, runpy, sys
+class Watch:
+    def find_spec(name, *rest):
+        if name in ("keras", "tensorflow"):
+            print(json.dumps(dict(os.environ)), flush=True)
+            os._exit(0)
+platform.machine = lambda: "x86_64"
+sys.meta_path.insert(0, Watch)
+sys.path.insert(0, os.path.dirname(sys.argv[1]))
+runpy.run_path(sys.argv.pop(), run_name="__main__")
+"""
+
+
+def test_the_scripts_that_train_set_what_the_commands_do_before_tensorflow_loads(
+    cli, monkeypatch, tmp_path
+):
+    names = ("TF_CPU_ALLOCATOR_USE_BFC", "TF_ENABLE_ONEDNN_OPTS")
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    for name in names:
+        os.environ.pop(name, None)
+    cli("train", tmp_path / "missing", status=1)
+    expected = {name: os.environ.pop(name) for name in names}
+
     scripts = [*ROOT.glob("examples/*.py"), *ROOT.glob("tuning/*.py")]
-    texts = {path.name: path.read_text("utf-8") for path in scripts}
-    training = {
-        name: text for name, text in texts.items() if re.search(r"\.(fit|train|search)\(", text)
-    }
-    assert len(training) >= 9
-    for name, text in training.items():
-        start = re.split(r"^(?:import|from) (?:keras|tensorflow|experiment)", text, flags=re.M)[0]
-        assert '"TF_CPU_ALLOCATOR_USE_BFC", "true"' in start, name
-        assert '"TF_ENABLE_ONEDNN_OPTS", "1"' in start, name
+    scripts = [s for s in scripts if re.search(r"\.(fit|train|search)\(", s.read_text("utf-8"))]
+    assert len(scripts) >= 9
+    for script in scripts:
+        found = json.loads(run(sys.executable, "-c", UNTIL_TENSORFLOW, script).stdout)
+        assert {name: found.get(name) for name in names} == expected, script.name
 
 
+@pytest.mark.eager
 def test_resuming_needs_data_or_a_run_and_heeds_the_recipe(cli, tmp_path, no_export):
     source, recipe = save_npz(tmp_path / "data.npz"), tmp_path / "recipe.json"
     resume = ["train", "--resume", "--output-dir", tmp_path / "run", "--import", own_code.__file__]
@@ -92,6 +113,7 @@ def test_resuming_needs_data_or_a_run_and_heeds_the_recipe(cli, tmp_path, no_exp
     assert "Epoch 2/2" in cli(*resume, "--recipe", recipe)
 
 
+@pytest.mark.eager
 def test_predictions_are_utf_8_on_any_console(tmp_path, monkeypatch, no_export):
     np.savez(
         source := tmp_path / "data.npz",

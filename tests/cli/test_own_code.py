@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
         "--set",
         "width=4",
         "--set",
-        "decode=yes",
+        "decode=true",
         "--output-dir",
         root / "run",
     ]
@@ -70,6 +70,7 @@ def test_with_import_a_run_resumes_reports_and_exports(folder, cli, tmp_path, wi
     assert f"{accuracy:.2%}" in run(*COMMAND, "evaluate", copy / "model.tflite").stdout
 
 
+@pytest.mark.eager
 def test_a_plain_classifier_is_tuned_reported_and_exported(cli, tmp_path):
     search, source = tmp_path / "search", save_npz(tmp_path / "data.npz")
     options = ["--epochs", 1, "--max-trials", 3, "--algorithm", "random", "--output-dir", search]

@@ -21,7 +21,7 @@ def test_a_run_needs_the_download_only_to_start(cli, tmp_path, monkeypatch, no_e
     assert "96x96x3" in cli("train", tmp_path / "photos", *backbone, *short, "--output-dir", run)
     assert json.loads((run / "results.json").read_text())["test_metrics"]["auc"] == 1
 
-    stored = _sources.find(str(run))
+    stored = _sources.find_backbone(str(run))
     white = 255 * stored.mixing.sum(axis=0) + stored.offset
     expected = (1 - np.array([0.485, 0.456, 0.406])) / [0.229, 0.224, 0.225]  # ImageNet's
     np.testing.assert_allclose(white, expected, rtol=1e-6)

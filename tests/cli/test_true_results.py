@@ -17,7 +17,7 @@ import keras_capsules as kc
 from _keras_capsules_cli import main
 from keras_capsules import training
 from keras_capsules.models._registry import named_model
-from keras_capsules.training import Recipe, _batches, _building, _defaults, _results
+from keras_capsules.training import Recipe, _scoring
 
 pytestmark = needs_tensorflow
 
@@ -38,7 +38,7 @@ def finished(tmp_path_factory):
     folder, (x, y) = tmp_path_factory.mktemp("finished"), pressures(100)
     np.savez(folder / "d.npz", x=x, y=np.array(["Normal", "Bleed"])[y])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_results, "export_saved_model", lambda *args, **kwargs: None)
+        patch.setattr(_scoring, "export_saved_model", lambda *args, **kwargs: None)
         patch.setattr(os, "environ", dict(os.environ))
         options = ["--epochs", "2", "--passes", "10", "--output-dir", str(folder / "run")]
         assert main(["train", str(folder / "d.npz"), *SMALL_CNN, *options]) == 0
@@ -65,6 +65,7 @@ def test_a_lossy_export_is_checked_on_the_samples_that_the_run_kept(folder, cli,
     )
 
 
+@pytest.mark.eager
 def test_labels_are_matched_by_name_alone(folder, cli, tmp_path):
     x, y = pressures(20, seed=1)
     np.savez(coded := tmp_path / "coded.npz", x=x, y=y)
@@ -77,6 +78,7 @@ def test_labels_are_matched_by_name_alone(folder, cli, tmp_path):
 
 
 @pytest.mark.parametrize("change", [lambda x: x / 100, lambda x: x - 101325, lambda x: x * 10])
+@pytest.mark.eager
 def test_samples_in_other_units_are_refused(change, folder, cli, tmp_path):
     x, y = pressures(20, seed=1)
     np.savez(other := tmp_path / "other.npz", x=change(x), y=np.array(["Normal", "Bleed"])[y])
@@ -147,6 +149,7 @@ def test_a_killed_export_leaves_nothing(name, way, folder, tmp_path):
     assert not list(scratch.rglob("*.pb"))
 
 
+@pytest.mark.eager
 def test_an_8_bit_model_refuses_12_bit_files_and_its_own_data_once_that_has_changed(
     tmp_path, cli, no_export
 ):
@@ -172,7 +175,7 @@ def test_an_8_bit_model_refuses_12_bit_files_and_its_own_data_once_that_has_chan
 def test_the_default_monitor_follows_the_class_shares(rare, stated, expected, tmp_path):
     np.savez(tmp_path / "d.npz", x=normal(100, 20, 2), y=np.arange(100) < rare)
     signals = kc.data.load(tmp_path / "d.npz")
-    recipe = _defaults.completed(Recipe(**stated), named_model("stm"), signals)
+    recipe = training.complete(Recipe(**stated), named_model("stm"), signals)
     assert (recipe.monitor, recipe.augment) == (expected, ("shift",))
 
 
@@ -183,15 +186,16 @@ def test_a_model_keeps_the_timing_where_that_is_the_class(name, tmp_path):
     np.savez(tmp_path / "d.npz", x=pulses + normal(100, 256, 1) / 20, y=labels)
     signals, changes = kc.data.load(tmp_path / "d.npz"), []
     for stated in (None, False):
-        recipe = _defaults.completed(Recipe(model=name, timed=stated), named_model(name), signals)
+        recipe = training.complete(Recipe(model=name, timed=stated), named_model(name), signals)
         assert (recipe.timed, recipe.augment) == (stated is None, ())
-        model = _building.build_model(recipe, named_model(name), _batches.task_of(signals))
+        model = training.build_model(recipe, named_model(name), training.task_of(signals))
         changes.append(
             np.abs(np.diff(model(np.stack([pulses[0], np.roll(pulses[0], 16)])), axis=0)).max()
         )
     assert changes[0] > 100 * changes[1]
 
 
+@pytest.mark.eager
 def test_a_resumed_run_keeps_the_defaults_that_it_began_with(tmp_path, no_export):
     x, y = separable(60, (6, 6, 1), 3)
     np.savez(tmp_path / "d.npz", x=x, y=y > 0)

@@ -10,7 +10,7 @@ from keras_capsules import data
 from keras_capsules.data import _runs, _store
 from keras_capsules.data._augment import augmented
 from keras_capsules.data._values import resized
-from keras_capsules.data.layouts import _files
+from keras_capsules.data.layouts import _opening
 
 RNG = np.random.default_rng(0)
 Y = np.arange(20) % 2
@@ -93,7 +93,7 @@ def test_a_large_npy_file_stays_on_the_disk(tmp_path, monkeypatch):
 
 
 def test_an_array_past_the_limit_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(_files, "MAX_BYTES", 1000)
+    monkeypatch.setattr(_opening, "MAX_BYTES", 1000)
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
         archive.writestr("x.npy", bytes(1001))  # no array: it is never opened
     with pytest.raises(ValueError, match=r"in one array.*\.npy"):

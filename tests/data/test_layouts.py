@@ -96,6 +96,8 @@ def test_a_layout_of_ones_own_gets_checks_and_splits(tmp_path, monkeypatch):
         ("table_over_storage_folders", {}, "unclear which holds the labels.*--label-column"),
         ("table_over_storage_folders", {"label_column": "dxx"}, "no column 'dxx'.*'dx'"),
         ("pixel_table_without_a_heading", {"group_column": "a"}, "no heading row"),
+        ("class_folders", {"label_column": "dx"}, "`label_column`.* does not apply"),
+        ("npz_of_images", {"label_column": "dx"}, "no array 'dx'.*--label-column"),
     ],
 )
 def test_an_option_that_cannot_apply_is_an_error(name, options, message, tmp_path):
@@ -106,13 +108,11 @@ def test_an_option_that_cannot_apply_is_an_error(name, options, message, tmp_pat
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("class_folders", {"label_column": "dx"}),
-        ("npz_of_images", {"label_column": "dx"}),
         ("npz_of_images", {"skip_unreadable": True}),
         ("split_folders", {"test_fraction": 0.3}),
     ],
 )
-def test_an_idle_option_that_release_0_1_took_is_a_warning(name, options, tmp_path):
+def test_an_idle_option_that_leaves_the_data_right_is_a_warning(name, options, tmp_path):
     case = layouts.WRITERS[name](tmp_path)
     with pytest.warns(UserWarning, match=f"`{next(iter(options))}`"):
         assert contents(data.load(case.source, **options)) == rows_of(X, NAMES[Y])

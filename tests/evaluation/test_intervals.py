@@ -78,10 +78,10 @@ def test_probabilities_follow_the_class_shares_and_leave_the_answers_to_the_scor
     logits = 2 * (rng.normal(size=4000) + 2 * rare - 1)
     scores = special.expit(np.stack([-logits, logits], axis=1) / (1 if several else 2))
     labels = np.eye(2)[rare.astype(int)]
-    calibration = _calibration.fit(scores, labels, several)
-    found = _probabilities.from_scores(scores, calibration, several)
+    calibration = _calibration.fit_calibration(scores, labels, several)
+    found = _probabilities.to_probabilities(scores, calibration, several)
     assert np.abs(found[:, 1] - special.expit(logits + special.logit(0.05))).mean() < 0.01
-    in_graph = _probabilities.in_graph(scores.astype("float32"), calibration, several)
+    in_graph = _probabilities.probabilities_in_graph(scores.astype("float32"), calibration, several)
     np.testing.assert_allclose(in_graph, found, atol=1e-5)
     summary = summarize(labels, found, scores=scores, multi_label=several)
     assert summary["metrics"]["balanced_accuracy"] == pytest.approx(stats.norm.cdf(1), abs=0.03)

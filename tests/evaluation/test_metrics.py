@@ -65,7 +65,7 @@ def test_metrics_and_their_resamples_equal_scikit_learns(multi_label):
 
     weights = np.random.default_rng(1).exponential(size=(len(p), 3))
     answered = _metrics.Answers(truth, chosen(p, multi_label), p, multi_label)
-    overall = _bootstrap.weighted(answered, weights)[0]
+    overall = _bootstrap.weighted_metrics(answered, weights)[0]
     for k in range(3):
         own = {name: values[k] for name, values in overall.items()}
         assert own == pytest.approx(by_sklearn(labels, p, weights[:, k]))
@@ -117,7 +117,7 @@ def test_bad_input_is_refused(labels, p, options, words):
 
 
 def test_the_commands_offer_every_metric():
-    assert parser._METRICS == _metrics.OVERALL
+    assert parser._METRICS == _metrics.OVERALL_METRICS
 
 
 def test_the_calibration_error_by_hand():
@@ -137,19 +137,21 @@ def test_calibration_finds_the_true_probabilities(kind):
         labels = (true.cumsum(axis=1) < rng.random((6000, 1))).sum(axis=1)
     others = {"overconfident": special.softmax(1.5 * logits, axis=1), "logits": 3 * logits}
     scores = others.get(kind, lengths)
-    calibration = _calibration.fit(scores, labels, several)
-    found = _probabilities.from_scores(scores, calibration, several)
+    calibration = _calibration.fit_calibration(scores, labels, several)
+    found = _probabilities.to_probabilities(scores, calibration, several)
     assert np.abs(found - true).max() < 0.04
     assert np.array_equal(found.argmax(axis=1), scores.argmax(axis=1))
     assert not several or np.array_equal(found > 0.5, scores > 0.5)
-    in_graph = _probabilities.in_graph(scores.astype("float32"), calibration, several)
+    in_graph = _probabilities.probabilities_in_graph(scores.astype("float32"), calibration, several)
     np.testing.assert_allclose(in_graph, found, atol=1e-5)
 
 
 @pytest.mark.parametrize("labels", [[0, 1] * 4, [1, 0] * 4], ids=["all right", "all wrong"])
 def test_a_few_samples_prove_no_certainty_and_never_turn_the_order(labels):
     scores = np.array([[0.9, 0.1], [0.1, 0.9]] * 4)
-    found = _probabilities.from_scores(scores, _calibration.fit(scores, labels, False), False)
+    found = _probabilities.to_probabilities(
+        scores, _calibration.fit_calibration(scores, labels, False), False
+    )
     assert 0.5 < found[0, 0] < 0.91
 
 

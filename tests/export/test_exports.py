@@ -9,7 +9,17 @@ import own_code
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
-from helpers import ROOT, assert_close, needs_linux, numpy, run, run_without, separable, tiny_model
+from helpers import (
+    ROOT,
+    assert_close,
+    least_model,
+    needs_linux,
+    numpy,
+    run,
+    run_without,
+    separable,
+    tiny_model,
+)
 from PIL import Image
 
 import keras_capsules as kc
@@ -125,13 +135,16 @@ def test_own_parts_export_in_float32_and_the_live_model_is_left_alone(tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("quantization", "tolerance"),
-    [(None, 1e-4), ("float16", 1e-2), ("dynamic", 0.1), ("int8", 0.1)],
+    ("kind", "quantization"),
+    [
+        *((kind, quantization) for kind in MODELS for quantization in (None, "int8")),
+        *(("capsnet", "float16"), ("stm", "float16"), ("capsnet", "dynamic"), ("stm", "dynamic")),
+    ],
 )
-@pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.slow
-def test_tflite_matches_keras(kind, tmp_path, quantization, tolerance):
+def test_tflite_matches_keras(kind, quantization, tmp_path):
     model, twin = trained(kind)
+    tolerance = {None: 1e-4, "float16": 1e-2, "dynamic": 0.1, "int8": 0.1}[quantization]
     path = tmp_path / "model.tflite"
     report = kc.export_tflite(
         model,
@@ -215,7 +228,7 @@ def test_a_failed_export_leaves_the_old_files_whole(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_prediction_examples_need_nothing_else(tmp_path):
-    model = tiny_model("stm", pixel_range=(0, 1))
+    model = least_model("vector", X.shape[1:], pixel_range=(0, 1))
     kc.export_tflite(model, tmp_path / "model.tflite")
     kc.export_saved_model(model, tmp_path / "saved")
     Image.fromarray(X[0]).resize((45, 33)).save(file := tmp_path / "photo.png")

@@ -5,6 +5,8 @@ import zipfile
 import numpy as np
 import pytest
 from helpers import ROOT, run_without
+from PIL import Image
+from sklearn.datasets import load_digits
 
 from keras_capsules import data
 from keras_capsules.data.layouts import SAMPLE
@@ -13,17 +15,44 @@ from keras_capsules.export._predictor import load_predictor
 FOLDER = ROOT / "exported_models"
 
 
-@pytest.mark.parametrize("name", ["fashion_mnist_stm", "cifar10_stm", "mnist_matrix"])
-def test_the_three_forms_agree(name):
-    forms = [
+def garments():
+    test = data.load().test
+    return test.images[:16], test.labels[:16]
+
+
+def digits():
+    """Those of scikit-learn, enlarged and framed as MNIST's are."""
+    pixels, labels = load_digits(return_X_y=True)
+    small = (pixels[:16].reshape(-1, 8, 8) * 15.9).astype("uint8")
+    images = [np.pad(Image.fromarray(digit).resize((20, 20)), 4) for digit in small]
+    return np.stack(images)[..., None], labels[:16]
+
+
+def garments_in_colour():
+    """No photos are at hand, so these are the answers that the model gave when it was shipped."""
+    return data.load(image_size=(32, 32), channels=3).test.images[:8], [3, 1, 0, 2, 2, 0, 2, 3]
+
+
+@pytest.mark.eager
+@pytest.mark.parametrize(
+    ("name", "samples"),
+    [
+        ("fashion_mnist_stm", garments),
+        ("cifar10_stm", garments_in_colour),
+        ("mnist_matrix", digits),
+    ],
+)
+def test_the_three_forms_agree_on_the_right_answers(name, samples):
+    original, *exports = (
         load_predictor(FOLDER / name / form)
         for form in ("model.keras", "saved_model", "model.tflite")
-    ]
-    height, width, channels = forms[0].image_shape
-    images = data.load(image_size=(height, width), channels=channels).test.images[:16]
-    for form in forms[1:]:
-        assert form.class_names == forms[0].class_names
-        np.testing.assert_allclose(form.scores(images), forms[0].scores(images), atol=1e-4)
+    )
+    images, labels = samples()
+    scores = original.scores(images)
+    assert scores.argmax(axis=1).tolist() == list(labels)
+    for form in exports:
+        assert form.class_names == original.class_names
+        np.testing.assert_allclose(form.scores(images), scores, atol=1e-4)
     with zipfile.ZipFile(FOLDER / name / "model.keras") as archive:
         assert b"optimizer" not in archive.read("model.weights.h5")
 

@@ -102,6 +102,7 @@ RELOAD = """
 import sys, keras, numpy as np, keras_capsules
 stored = np.load(sys.argv[2])
 model = keras.saving.load_model(sys.argv[1])
+model.run_eagerly = True
 inputs = [stored[f"x{i}"] for i in range(len(model.inputs))]
 for i, y in enumerate(model.predict_on_batch(inputs)):
     np.testing.assert_allclose(y, stored[f"y{i}"], rtol=1e-4, atol=1e-6)
@@ -113,6 +114,7 @@ assert all((a != b).any() for a, b in zip(before, model.get_weights()))
 
 
 @pytest.mark.slow
+@pytest.mark.eager
 def test_layers_and_losses_load_in_a_new_process_and_train(tmp_path):
     made = [make(case) for case in CASES]
     inputs = [keras.Input(x.shape[1:]) for _, x in made]

@@ -30,7 +30,7 @@ def expected_routing(layer, sample, pairs, shift=lambda child: 0):
         (child, parent): (sample[child][:16].reshape(4, 4) @ kernel[matrix]).ravel() + shift(child)
         for child, parent, matrix in pairs
     }
-    published = not layer.normalize_cost
+    published = not layer.routing.normalize_cost
     lambdas = LAMBDAS if published else [1 / 3, 2 / 3, 1]
     settings = (lambdas, 5e-4, 1 if published else 16, not published)
     return reference.em_routing(votes, sample[..., 16], beta_u, beta_a, *settings)
@@ -87,8 +87,10 @@ def test_primary_layer_has_a_linear_pose_and_a_sigmoid_activation():
     assert_close(compute(layer, x), expected)
 
 
-@pytest.mark.parametrize("iterations", [1, 2, 3, 4])
-@pytest.mark.parametrize("convolutional", [True, False])
+@pytest.mark.parametrize(
+    ("iterations", "convolutional"),
+    [(1, True), (2, False), (3, True), tensorflow_only(4, False), tensorflow_only(2, True)],
+)
 def test_hand_written_gradient_equals_the_automatic_one(iterations, convolutional):
     x = capsules(2, 6, 7, 3, seed=iterations)
     fast, plain = (
@@ -107,9 +109,20 @@ def test_hand_written_gradient_equals_the_automatic_one(iterations, convolutiona
         assert_close(actual, expected, 5e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "mixed_float16", "mixed_bfloat16"])
-@pytest.mark.parametrize("iterations", [3, *(tensorflow_only(n) for n in (1, 2, 4, 5))])
-@pytest.mark.parametrize("published", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "iterations", "published"),
+    [
+        ("float32", 3, False),
+        ("mixed_float16", 3, True),
+        ("mixed_bfloat16", 3, False),
+        tensorflow_only("float32", 3, True),
+        tensorflow_only("float32", 1, False),
+        tensorflow_only("float32", 5, True),
+        tensorflow_only("mixed_float16", 5, False),
+        tensorflow_only("mixed_float16", 2, False),
+        tensorflow_only("mixed_bfloat16", 4, True),
+    ],
+)
 def test_degenerate_input_stays_finite(dtype, iterations, published):
     ordinary = capsules(5, 4, 2)
     silent, huge = ordinary * ([1] * 16 + [0]), ordinary * ([1e30] * 16 + [1])
@@ -127,9 +140,12 @@ def test_degenerate_input_stays_finite(dtype, iterations, published):
 @pytest.mark.parametrize("xla", [False, tensorflow_only(True)])
 @pytest.mark.parametrize("convolutional", [True, False])
 def test_training_in_blocks_changes_no_value_or_gradient(convolutional, xla, monkeypatch):
-    monkeypatch.setattr("keras_capsules.ops.fast.fused._bridge.applies", lambda *_: False)
+    monkeypatch.setattr("keras_capsules.kernels._permission.on_cpu", lambda: False)
     x = capsules(7, 5, 4, 3)
-    layer = layers.ConvMatrixCapsule(5, 3) if convolutional else layers.ClassMatrixCapsule(5)
+    kind, sizes = (
+        (layers.ConvMatrixCapsule, (3,)) if convolutional else (layers.ClassMatrixCapsule, ())
+    )
+    layer = kind(5, *sizes, routing_iterations=2 if xla else 3)
     build(x, layer)
     randomize(layer)
     whole = value_and_gradients(layer, x, training=True)

@@ -79,6 +79,7 @@ def test_one_shared_matrix_takes_any_length_and_ignores_padding(tmp_path):
 @pytest.mark.filterwarnings(
     "ignore:Layer '(bidirectional|forward|backward).*does not support masking"
 )
+@pytest.mark.eager
 def test_padding_is_ignored_through_a_normalisation():
     embedding, gru, *rest = text_stack()
     stack = [embedding, keras.layers.Bidirectional(gru), layers.CapsuleNormalization(), *rest]

@@ -104,6 +104,7 @@ def test_it_does_so_as_the_layer_does_also_under_a_mask():
     assert_close(own(x, mask=mask), numpy(expected))
 
 
+@pytest.mark.eager
 def test_a_stack_survives_saving(tmp_path):
     model = sequential(stack(3, False))
     model.fit(X, Y, verbose=0)
@@ -122,7 +123,8 @@ def test_a_vanished_stack_warns_once_and_a_normalised_one_does_not():
         warnings.simplefilter("always", UserWarning)
         for normalised in (True, False):
             model = sequential(stack(4, normalised, routing_iterations=1, normalize=False))
-            model.fit(X, Y, batch_size=8, verbose=0)
+            model.run_eagerly = normalised and keras.config.backend() != "jax"
+            model.fit(X, Y, batch_size=16, verbose=0)
             found = [str(w.message) for w in caught if "CapsuleNormalization" in str(w.message)]
             assert len(found) == (not normalised)
     assert model.layers[-2].name in found[0]

@@ -26,10 +26,11 @@ def expected_routing(layer, sample, pairs):
     kernel = numpy(layer.kernel)
     return reference.dynamic_routing(
         {(child, parent): sample[child] @ kernel[matrix] for child, parent, matrix in pairs},
-        layer.routing_iterations,
-        getattr(reference, layer.activation),
-        layer.leaky,
-        layer.learn_prior and {(c, p): numpy(layer.prior)[matrix] for c, p, matrix in pairs},
+        layer.routing.iterations,
+        getattr(reference, layer.routing.activation),
+        layer.routing.leaky,
+        layer.routing.learn_prior
+        and {(c, p): numpy(layer.routing.prior)[matrix] for c, p, matrix in pairs},
     )
 
 
@@ -104,9 +105,11 @@ class PlainRouting(keras.layers.Layer):
         children = k.reshape(x, (-1, len(self.matrices), x.shape[-1]))
         return ops.dynamic_routing(
             k.einsum("bid,ijde->bije", children, k.take(twin.kernel, self.matrices, axis=0)),
-            iterations=twin.routing_iterations,
-            leaky=twin.leaky,
-            prior=k.take(twin.prior, self.matrices, axis=0) if twin.learn_prior else None,
+            iterations=twin.routing.iterations,
+            leaky=twin.routing.leaky,
+            prior=k.take(twin.routing.prior, self.matrices, axis=0)
+            if twin.routing.learn_prior
+            else None,
         )
 
 
@@ -163,8 +166,8 @@ def test_transform_convolution_at_the_papers_size():
     [(64, 9, True, True), (1, 9, True, False), (64, 1, True, False), (64, 9, False, False)],
 )
 def test_auto_chooses_from_shape_batch_and_device(monkeypatch, batch, kernel, cpu, wanted):
-    calls, original = [], _primary.transform_conv
-    monkeypatch.setattr(_primary, "transform_conv", lambda *a: calls.append(a) or original(*a))
+    calls, original = [], _primary.kernels.convolve
+    monkeypatch.setattr(_primary.kernels, "convolve", lambda *a: calls.append(a) or original(*a))
     monkeypatch.setattr(_primary, "on_cpu", lambda: cpu)
     layers.PrimaryCapsule(16, 8, kernel, strides=2)(normal(batch, 20, 20, 128))
     assert bool(calls) == wanted

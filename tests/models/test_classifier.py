@@ -65,6 +65,21 @@ MODELS = {
 }
 
 
+def loss_terms(model, scores):
+    """Each term of the loss outside training, from its definition."""
+    if model.margin_schedule is None:
+        terms = {"margin_loss": float(kc.losses.MarginLoss()(Y, scores))}
+    else:
+        terms = {"spread_loss": float(kc.losses.SpreadLoss(margin=model.margin_end)(Y, scores))}
+    if model.reconstruction_weight:
+        errors = ((model.reconstruct(X, labels=Y) - X) / model.pixel_range[1]) ** 2
+        terms["reconstruction_loss"] = model.reconstruction_weight * errors.sum() / len(X)
+    if model.l2_weight:
+        kernels = [w for layer in model.layers for w in layer.weights if "kernel" in w.name]
+        terms["l2_loss"] = model.l2_weight * sum((numpy(w) ** 2).sum() for w in kernels)
+    return terms
+
+
 @pytest.mark.parametrize("kind", MODELS)
 def test_the_contract(kind, tmp_path):
     model = MODELS[kind](class_names=["a", "b", "c"], pixel_range=(0, 300))
@@ -76,11 +91,15 @@ def test_the_contract(kind, tmp_path):
     logs = model.train_on_batch(X, Y, return_dict=True)
     kernels = [i for i, w in enumerate(model.weights) if w.name == "kernel"]
     assert all((model.get_weights()[i] != before[i]).any() for i in kernels)
-    terms = [value for name, value in logs.items() if name.endswith("_loss")]
-    assert not terms or sum(terms) == pytest.approx(logs["loss"], rel=1e-4)
-    assert ("reconstruction_loss" in logs) == (kind != "matrix")
 
     scores, poses = compute(model, X), model.poses(X)
+    terms = loss_terms(model, scores)
+    assert ("reconstruction_loss" in terms) == (kind != "matrix")
+    expected = {**(terms if kind != "matrix" else {}), "loss": sum(terms.values())}
+    assert logs.keys() == {*expected, "accuracy"}
+    model.reset_metrics()
+    logs = model.test_on_batch(X, Y, return_dict=True)
+    assert {name: logs[name] for name in expected} == pytest.approx(expected, rel=1e-4)
     assert (scores.shape, poses.shape[:2]) == ((6, 3), (6, 3))
     if model.margin_schedule is None:
         assert_close(np.linalg.norm(poses, axis=-1), scores)

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import separable, tiny_model
+from helpers import least_model, separable
 
 X, Y = separable(4, (20, 19, 3), 4)
 CLEAN, SPOILT = X.astype("float32"), X.astype("float32")
@@ -19,7 +19,7 @@ class Batches(keras.utils.PyDataset):
 
 @pytest.fixture(scope="module")
 def model():
-    model = tiny_model("stm", routing_iterations=1)
+    model = least_model("vector", X.shape[1:])
     model.compile()
     return model
 

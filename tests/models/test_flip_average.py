@@ -28,6 +28,7 @@ def test_scores_are_the_mean_over_the_last_side_reversed(shape):
     assert_close(averaging.scores_and_poses()(x)["scores"], (own + mirrored) / 2)
 
 
+@pytest.mark.eager
 def test_training_poses_and_couplings_see_the_sample_alone():
     averaging, plain, x = twins((7, 9, 2), sharpness=4.0, anneal=False)
     assert_close(averaging.poses(x), plain.poses(x))

@@ -5,7 +5,15 @@ import json
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, compute, needs_tensorflow, numpy, separable, tiny_model
+from helpers import (
+    assert_close,
+    compute,
+    least_model,
+    needs_tensorflow,
+    numpy,
+    separable,
+    tiny_model,
+)
 from own_code import Weighted
 from sklearn import metrics as scikit
 
@@ -25,7 +33,7 @@ def test_keras_metrics_take_any_labels(labels, tmp_path):
     def label_rank(y_true, y_pred):
         return keras.ops.ones_like(y_pred[:, 0]) * (y_true.shape[-1] == 4)
 
-    model, weights = small(), np.linspace(0.1, 2, 12)
+    model, weights = least_model("vector", SHAPE), np.linspace(0.1, 2, 12)
     f1, top = keras.metrics.F1Score("macro"), keras.metrics.SparseTopKCategoricalAccuracy(2, "top")
     recall = keras.metrics.Recall(top_k=1, name="recall")
     model.compile(
@@ -178,18 +186,10 @@ def test_settings_that_the_compiled_parts_ignore_warn():
         own().compile(muon=True)
 
 
-def test_words_for_switches_mean_what_they_say():
-    model = small(attention="no", leaky="Off", learn_prior="yes", standardize="false")
-    assert not any(isinstance(layer, layers.SAttention) for layer in model.layers)
-    config = model.get_config()
-    assert [config[name] for name in ("leaky", "learn_prior", "standardize")] == [
-        False,
-        True,
-        False,
-    ]
-    assert layers.ClassMatrixCapsule(3, coordinate_addition="no").coordinate_addition is False
-    with pytest.raises(ValueError, match=r"`attention` must be true or false.*'maybe'"):
-        small(attention="maybe")
+@pytest.mark.parametrize("name", ["attention", "per_type", "leaky", "standardize", "flip_average"])
+def test_a_word_is_not_taken_for_a_switch(name):
+    with pytest.raises(ValueError, match=rf"`{name}` must be true or false.*'no'"):
+        small(**{name: "no"})
 
 
 @pytest.mark.parametrize("shape", [(16, 16, 1), (7, 40, 1), (17, 17, 1)])

@@ -62,10 +62,10 @@ def test_they_are_learnt_and_saved(kind, shape, policy, tmp_path):
     y = np.arange(32) % 2
     x = normal(32, *shape) + 2 * normal(2, *shape, seed=1)[y]
     x = x * 1e6 if shape == SIGNAL else np.clip(30 * x + 128, 0, 255)
-    model = tiny_model(kind, shape, 2, stem="compact", dtype=policy)
+    model = tiny_model(kind, shape, 2, stem="compact", routing_iterations=2, dtype=policy)
     model.compile()
     model.fit(x, y, batch_size=8, epochs=15, verbose=0)
-    scores = model.predict(x, verbose=0)
+    scores = compute(model, x)
     assert (scores.argmax(axis=1) == y).mean() > 0.9
     model.save(tmp_path / "a.keras")
     assert_close(compute(keras.saving.load_model(tmp_path / "a.keras"), x), scores, 2e-2)

@@ -23,27 +23,33 @@ def tiny(name, **options):
 
 @pytest.mark.parametrize("name", TINY)
 def test_they_learn_and_survive_saving(name, tmp_path):
-    model = tiny(name)
+    """A stem alone could learn these patterns, so each of the other kernels must take part."""
+    quicker = {"inverted": {"stem": "compact"}, "variational": {"routing_iterations": 2}}
+    model, (x, y) = tiny(name, **quicker.get(name, {})), separable(40, X.shape[1:], 4, seed=1)
     model.compile(learning_rate=2 * model.default_learning_rate)
-    model.fit(X, Y, batch_size=16, epochs=40, verbose=0)
-    scores = model.predict(X, verbose=0)
-    assert (scores.argmax(axis=1) == Y).mean() > 0.7
+    kernels = [weight for weight in model.trainable_weights if weight.name == "kernel"]
+    before = [numpy(kernel) for kernel in kernels]
+    model.fit(X, Y, batch_size=16, epochs=30, verbose=0)
+    assert [k.path for k, old in zip(kernels, before, strict=True) if (numpy(k) == old).all()] == []
+    scores = compute(model, x)
+    assert min((scores[y == k].argmax(axis=1) == k).mean() for k in range(4)) >= 0.9
     assert 0 <= scores.min() <= scores.max() <= 1
     np.testing.assert_allclose(model.couplings(X[:2]).sum(axis=-1), 1, rtol=1e-5)
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    assert_close(compute(loaded, X[:2]), scores[:2], 1e-4)
+    assert_close(compute(loaded, x[:2]), scores[:2], 1e-4)
     assert loaded.loss.get_config() == model.loss.get_config()
 
 
 @pytest.mark.slow
 @needs_tensorflow
 @pytest.mark.parametrize("name", TINY)
+@pytest.mark.eager
 def test_they_train_in_half_precision_on_several_labels_and_export(name, tmp_path):
     """Each export compares its own answers with the model's."""
     model = tiny(name, dtype="mixed_float16", multi_label=True)
     model.compile()
-    history = model.fit(X[:8], np.eye(4)[Y[:8]] + np.eye(4)[Y[:8] - 1], epochs=3, verbose=0).history
+    history = model.fit(X[:8], np.eye(4)[Y[:8]] + np.eye(4)[Y[:8] - 1], epochs=2, verbose=0).history
     assert np.isfinite(history["loss"]).all()
     kc.export_saved_model(model, tmp_path / "saved")
     kc.export_tflite(model, tmp_path / "model.tflite")

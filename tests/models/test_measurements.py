@@ -7,6 +7,8 @@ from helpers import needs_tensorflow, normal, separable, tiny_model
 
 import keras_capsules as kc
 
+pytestmark = pytest.mark.eager
+
 SHAPE = (8, 7, 1)
 X, Y = separable(12, SHAPE, 4)
 
@@ -86,3 +88,11 @@ def test_datasets_are_held_to_the_scale_too():
     assert model.predict(batches, verbose=0).shape == (12, 4)
     with pytest.raises(tf.errors.InvalidArgumentError, match="trained on values from"):
         model.predict(batches.map(lambda x: x / 255), verbose=0)
+
+
+def test_a_fit_that_is_refused_keeps_the_calibration():
+    model = tiny_model("stm", SHAPE)
+    model.calibration = (1.0, 0.5)
+    with pytest.raises(ValueError, match="compile"):
+        model.fit(X, Y, verbose=0)
+    assert model.calibration == (1.0, 0.5)

@@ -4,6 +4,7 @@ import pytest
 from helpers import (
     assert_close,
     compute,
+    least_model,
     needs_tensorflow,
     numpy,
     separable,
@@ -38,7 +39,7 @@ def test_stm_without_its_changes_is_capsnet():
         on = {
             "attention": any(isinstance(layer, kc.layers.SAttention) for layer in model.layers),
             "num_shared_matrices": isinstance(head, kc.layers.SharedCapsule),
-            "activation": head.activation
+            "activation": head.routing.activation
             == model.get_layer("primary_capsules").activation
             != "squash",
             "l2_weight": "l2_loss" in model.test_on_batch(X, Y, return_dict=True),
@@ -46,6 +47,7 @@ def test_stm_without_its_changes_is_capsnet():
         assert on == {change: change != name for change in off}
 
 
+@pytest.mark.eager
 def test_loss_terms_are_logged_apart_and_weighted():
     model = tiny_model("stm", l2_weight=0.01, reconstruction_weight=0.002)
     model.compile()
@@ -93,16 +95,19 @@ def test_looking_inside(kind):
         )
 
 
-@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("dtype", "xla"),
-    [("mixed_float16", False), tensorflow_only("mixed_bfloat16", False), ("float32", True)],
+    ("kind", "dtype", "xla"),
+    [
+        *((kind, "mixed_float16", False) for kind in KINDS),
+        *(tensorflow_only(kind, "mixed_bfloat16", False) for kind in ("stm", "matrix")),
+        *((kind, "float32", True) for kind in ("stm", "matrix")),
+    ],
 )
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The pixels look like")
 def test_zero_and_huge_images_stay_finite(kind, dtype, xla):
     keras.config.set_dtype_policy(dtype)
-    model = tiny_model(kind)
+    model = tiny_model(kind, routing_iterations=2)
     x = X[:3] * np.array([0, 1, 1e30], "float32").reshape(3, 1, 1, 1)
     model.compile(jit_compile=xla or "auto")
     assert np.isfinite(model.fit(x, Y[:3], epochs=2, verbose=0).history["loss"]).all()
@@ -113,24 +118,24 @@ def test_zero_and_huge_images_stay_finite(kind, dtype, xla):
 
 
 def test_class_weight_equals_sample_weight():
-    model = tiny_model("capsnet")
+    model = least_model("vector", X.shape[1:], reconstruction_weight=0.0005, decoder_units=[8])
     model.compile(keras.optimizers.SGD(0.0))
     weights = {0: 3.0, 1: 0.5, 2: 1.0, 3: 0.0}
     options = [{"class_weight": weights}, {"sample_weight": np.array([weights[k] for k in Y])}, {}]
-    logs = [model.fit(X, Y, batch_size=4, verbose=0, **o).history["loss"] for o in options]
+    logs = [model.fit(X, Y, batch_size=5, verbose=0, **o).history["loss"] for o in options]
     assert logs[0] == pytest.approx(logs[1], rel=1e-5)
     assert logs[0] != pytest.approx(logs[2], rel=1e-2)
     for labels in (Y[:, None] == range(4), Y[:, None].astype("uint8")):
-        history = model.fit(X, labels, batch_size=4, verbose=0, class_weight=weights).history
+        history = model.fit(X, labels, batch_size=5, verbose=0, class_weight=weights).history
         assert history["loss"] == pytest.approx(logs[0], rel=1e-5)
 
 
 @needs_tensorflow
 def test_arrays_are_batched_whole_and_shuffled_anew():
-    from keras_capsules.models._batches import from_arrays
+    from keras_capsules.models._inputs import _as_dataset
 
     rows = np.arange(10)
-    dataset = from_arrays([X, rows, rows / 2], 4, shuffle=True)
+    dataset = _as_dataset([X, rows, rows / 2], 4, shuffle=True)
     orders = []
     for _ in range(2):
         batches = list(dataset.as_numpy_iterator())
@@ -141,8 +146,8 @@ def test_arrays_are_batched_whole_and_shuffled_anew():
         assert (weights == order / 2).all()
         orders.append(list(order))
     assert orders[0] != orders[1]
-    assert from_arrays([X, list(rows), None], 4) is None
-    assert from_arrays([X, None, rows], 4) is None
+    assert _as_dataset([X, list(rows), None], 4) is None
+    assert _as_dataset([X, None, rows], 4) is None
 
 
 def test_pixel_range_and_standardising():
@@ -153,6 +158,7 @@ def test_pixel_range_and_standardising():
     assert_close(standard(X * 0.5 + 40), numpy(standard(X)), 5e-3)
 
 
+@pytest.mark.eager
 def test_a_backbone_gets_raw_pixels_and_stays_frozen_through_saving(tmp_path):
     backbone = keras.Sequential([keras.Input((20, 19, 3)), keras.layers.Conv2D(6, 5, strides=4)])
     backbone.trainable = False

@@ -28,6 +28,7 @@ import json, sys, keras, numpy as np, keras_capsules
 stored = dict(np.load("arrays.npz"))
 for kind in sys.argv[1:]:
     model = keras.saving.load_model(f"{kind}.keras")
+    model.run_eagerly = True
     print(json.dumps(model.get_config()))
     model.train_on_batch(stored["x"], stored["y"])
     np.savez(f"{kind}.npz", *model.get_weights())
@@ -35,6 +36,8 @@ for kind in sys.argv[1:]:
 
 
 @pytest.mark.slow
+@pytest.mark.eager
+@pytest.mark.as_installed
 def test_training_goes_on_in_a_new_process(tmp_path):
     models = {kind: tiny_model(kind, **COMMON, **ARGUMENTS[kind]) for kind in ARGUMENTS}
     for kind, model in models.items():
@@ -53,6 +56,7 @@ def test_training_goes_on_in_a_new_process(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ARGUMENTS)
+@pytest.mark.eager
 def test_files_from_release_0_1_still_load_and_train(kind):
     folder = ROOT / "tests" / "released" / "0.1"
     model = keras.saving.load_model(folder / f"{kind}.keras")

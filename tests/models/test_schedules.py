@@ -4,6 +4,7 @@ import pytest
 from helpers import (
     assert_close,
     compute,
+    least_model,
     needs_tensorflow,
     normal,
     numpy,
@@ -14,7 +15,12 @@ from helpers import (
 import keras_capsules as kc
 from keras_capsules.optimizers import ScheduledAdam, ScheduledMuon
 
-X, Y = separable(20, (20, 19, 3), 4)
+SHAPE = (5, 4, 3)
+X, Y = separable(20, SHAPE, 4)
+
+
+def small(kind, **routing):
+    return least_model(kind, SHAPE, routing=routing)
 
 
 def test_the_optimiser_is_adam_under_a_warm_up_and_a_cosine():
@@ -51,8 +57,9 @@ def test_muon_steps_along_the_orthogonalised_momentum():
     assert_close(numpy(kernel) - start, expected.reshape(start.shape) - start, 1e-4)
 
 
+@pytest.mark.eager
 def test_muon_takes_the_inner_convolutions_and_survives_saving(tmp_path):
-    model = tiny_model("stm", stem="pooled", routing_iterations=1)
+    model = tiny_model("stm", SHAPE, stem="pooled", routing_iterations=1)
     model.compile(muon=True)
     model.fit(X, Y, batch_size=10, verbose=0)
     model.save(tmp_path / "model.keras")
@@ -75,7 +82,7 @@ class Stop(keras.callbacks.Callback):
 
 
 def test_schedules_follow_the_run_through_saving(tmp_path):
-    model = tiny_model("matrix", routing_iterations=1)
+    model = small("matrix")
     model.compile()
     assert model.margin == pytest.approx(0.2)
     run = {"batch_size": 4, "epochs": 4, "validation_split": 0.2, "verbose": 0}
@@ -94,18 +101,20 @@ def test_schedules_follow_the_run_through_saving(tmp_path):
     assert numpy(model.optimizer.run).tolist() == [8, 16]
 
 
+@pytest.mark.eager
 def test_schedule_steps_span_several_fits_with_any_optimiser(tmp_path):
+    x, y = separable(4, (20, 19, 3), 4)
     model = tiny_model("matrix", routing_iterations=1, margin_start=0.1, margin_end=0.5)
-    model.compile("sgd", kc.losses.SpreadLoss(), schedule_steps=20)
-    model.fit(X, Y, batch_size=4, verbose=0)
+    model.compile("sgd", kc.losses.SpreadLoss(), schedule_steps=8)
+    model.fit(x, y, batch_size=2, verbose=0)
     model.save(tmp_path / "model.keras")
     model = keras.saving.load_model(tmp_path / "model.keras")
-    model.fit(X, Y, batch_size=4, verbose=0)
+    model.fit(x, y, batch_size=2, verbose=0)
     assert model.margin == pytest.approx(0.3)
 
 
 def test_data_of_unknown_length_trains_without_decay():
-    model = tiny_model("matrix", routing_iterations=1)
+    model = small("matrix")
     model.compile()
     model.fit(((X[:4], Y[:4]) for _ in range(60)), shuffle=False, verbose=0)
     assert float(model.optimizer.rate_factor()) == 1
@@ -114,25 +123,28 @@ def test_data_of_unknown_length_trains_without_decay():
 
 @pytest.mark.parametrize("algorithm", ["auto", "direct"])
 def test_the_sharpness_rises_over_half_of_the_first_fit_and_is_saved(algorithm, tmp_path):
-    x, y = separable(16, (20, 19, 3), 4)
-    model, seen = tiny_model("stm", sharpness=4, algorithm=algorithm), []
+    model, seen = small("vector", routing_iterations=3, sharpness=4, algorithm=algorithm), []
     model.compile()
 
     def note(epoch, logs):
         model.save(tmp_path / f"{epoch}.keras")
-        seen.append(compute(model, x))
+        seen.append(compute(model, X))
 
-    noting = keras.callbacks.LambdaCallback(on_epoch_end=note)
-    model.fit(x, y, batch_size=8, epochs=4, validation_data=(x, y), callbacks=[noting], verbose=0)
-    for epoch, sharpness in ((0, 2), (1, 4), (3, 4)):
+    def at_fixed(sharpness, epoch):
         weights = keras.saving.load_model(tmp_path / f"{epoch}.keras").get_weights()
-        fixed = tiny_model("stm", sharpness=sharpness, anneal=False)
+        fixed = small("vector", routing_iterations=3, sharpness=sharpness, anneal=False)
         fixed.set_weights(
             [w for w, v in zip(weights, model.weights, strict=True) if v.name != "steps"]
         )
-        assert_close(compute(fixed, x), seen[epoch])
-    model.fit(x, y, batch_size=8, epochs=20, verbose=0)
-    assert numpy(model.get_layer("class_capsules").routing.steps).tolist() == [48, 4]
+        return compute(fixed, X)
+
+    noting = keras.callbacks.LambdaCallback(on_epoch_end=note)
+    model.fit(X, Y, batch_size=10, epochs=4, validation_data=(X, Y), callbacks=[noting], verbose=0)
+    for epoch, sharpness in ((0, 2), (1, 4), (3, 4)):
+        assert_close(at_fixed(sharpness, epoch), seen[epoch])
+    assert np.abs(at_fixed(4, 0) - seen[0]).max() > 1e-3 * seen[0].max()
+    model.fit(X, Y, batch_size=10, epochs=20, verbose=0)
+    assert numpy(model.encoder.layers[-1].routing.steps).tolist() == [48, 4]
 
 
 class Record(keras.callbacks.Callback):
@@ -154,22 +166,15 @@ class Record(keras.callbacks.Callback):
         self.model.stop_training = epoch + 1 == self.stop_after
 
 
-def small(kind, **options):
-    return tiny_model(kind, (8, 7, 1), stem="compact", routing_iterations=1, **options)
-
-
-SMALL = separable(20, (8, 7, 1), 4)
-
-
 @needs_tensorflow
 def test_a_ceiling_of_epochs_does_not_slow_what_rises(tmp_path):
-    matrix, sharp, record = small("matrix"), small("stm", sharpness=1), Record(stop_after=3)
+    matrix, sharp, record = small("matrix"), small("vector", sharpness=1), Record(stop_after=3)
     for model in (sharp, matrix):
         model.compile()
-        model.fit(*SMALL, batch_size=2, epochs=6000, callbacks=[record], verbose=0)
+        model.fit(X, Y, batch_size=2, epochs=6000, callbacks=[record], verbose=0)
     assert record.shares[:20] == pytest.approx(np.arange(1, 21) / 20)  # two epochs
     assert matrix.margin == pytest.approx(0.2 + 0.7 * 3 / 20)
-    assert numpy(sharp.get_layer("class_capsules").routing.steps).tolist() == [30, 100]
+    assert numpy(sharp.encoder.layers[-1].routing.steps).tolist() == [30, 100]
     matrix.save(tmp_path / "model.keras")
     assert float(keras.saving.load_model(tmp_path / "model.keras").optimizer.rate_factor()) > 0.99
 
@@ -181,10 +186,10 @@ def test_a_traced_step_learns_of_a_new_pace():
         model = small("matrix")
         model.compile(learning_rate=1e-20)
         if traced:
-            model.fit(*SMALL, verbose=0)
+            model.fit(X, Y, verbose=0)
         model.optimizer.learning_rate = 0.01
         before = numpy(model.trainable_weights[0])
-        model.fit(*SMALL, epochs=60_000, callbacks=[Stop()], verbose=0)
+        model.fit(X, Y, epochs=60_000, callbacks=[Stop()], verbose=0)
         weights.append(np.abs(numpy(model.trainable_weights[0]) - before).max())
     assert weights == pytest.approx([0.01 / 20] * 2, rel=0.1)
 
@@ -195,7 +200,7 @@ def test_accumulated_gradients_keep_the_schedule_in_batches(stated):
     model, record = small("matrix"), Record()
     model.compile(ScheduledAdam(gradient_accumulation_steps=4), schedule_steps=stated)
     for epochs in [2, 2] if stated else [4]:
-        model.fit(*SMALL, batch_size=2, epochs=epochs, callbacks=[record], verbose=0)
+        model.fit(X, Y, batch_size=2, epochs=epochs, callbacks=[record], verbose=0)
     assert record.shares[::4] == pytest.approx(
         [1, *(0.01 + 0.99 * (1 + np.cos(np.arange(9) * np.pi / 9)) / 2)]
     )
@@ -209,7 +214,7 @@ def test_a_restored_backup_goes_on_to_the_end_that_is_asked_for_now(epochs, tmp_
         model = small("matrix")
         model.compile()
         backup = keras.callbacks.BackupAndRestore(tmp_path / "backup")
-        model.fit(*SMALL, batch_size=4, epochs=epochs, callbacks=[backup, record], verbose=0)
+        model.fit(X, Y, batch_size=4, epochs=epochs, callbacks=[backup, record], verbose=0)
         return model
 
     with pytest.raises(InterruptedError):
@@ -224,14 +229,14 @@ def test_a_restored_backup_goes_on_to_the_end_that_is_asked_for_now(epochs, tmp_
 def test_single_batches_after_a_fit_do_not_stay_at_its_final_rate():
     model = small("matrix")
     model.compile()
-    model.fit(*SMALL, batch_size=1, epochs=3, verbose=0)
+    model.fit(X, Y, batch_size=1, epochs=3, verbose=0)
     assert float(model.optimizer.rate_factor()) == pytest.approx(0.01)
-    model.train_on_batch(*SMALL)
+    model.train_on_batch(X, Y)
     assert float(model.optimizer.rate_factor()) == 1
 
 
 def test_the_validation_loss_of_unchanged_weights_stays_the_same():
-    model = tiny_model("matrix", routing_iterations=1)
+    model = small("matrix")
     model.compile(keras.optimizers.SGD(0.0))
     logs = model.fit(X, Y, epochs=3, validation_data=(X, Y), verbose=0).history
     assert logs["loss"][0] < logs["loss"][2] / 2

@@ -132,8 +132,8 @@ def test_blobs_hold_no_detail(model, monkeypatch):
 
 def test_a_report_names_each_mistake_and_leaves_out_blobs(model):
     split = SimpleNamespace(images=IMAGES, labels=LABELS, groups=None, names=list("ABCDEFGHIJKL"))
-    found = Predictions.of(_predictor.from_keras(model), split)
-    sections = list(_sections.of_model(model, {"loss": [1]}, IMAGES, found))
+    found = Predictions.of(_predictor.predictor_of(model), split)
+    sections = list(_sections.model_sections(model, {"loss": [1]}, IMAGES, found))
     assert "Reconstructions" not in [section.heading for section in sections]  # it is untrained
     worst = np.argmax(found.scores.max(axis=1) - found.scores[np.arange(12), LABELS])
     picture, table = (section.content for section in sections[2:4])

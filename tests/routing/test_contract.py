@@ -140,13 +140,12 @@ def test_the_shorthand_arguments_are_the_default_routings():
     dense = layers.DenseCapsule(3, 4, routing_iterations=2, activation="e_squash", leaky=True)
     assert isinstance(dense.routing, routing.Dynamic)
     assert (dense.routing.iterations, dense.routing.activation) == (2, "e_squash")
-    dense.routing_iterations = 1
+    dense.routing.iterations = 1
     assert dense.routing.iterations == dense.get_config()["routing_iterations"] == 1
     matrix = layers.ClassMatrixCapsule(3, temperature=4)
     build(capsules("class_matrix"), matrix)
     assert (type(matrix.routing), matrix.routing.temperature) == (routing.EM, 4)
     assert [w.name for w in matrix.weights] == ["kernel", "beta_u", "beta_a"]
-    assert matrix.beta_a is matrix.routing.beta_a
 
 
 def test_each_layer_gets_a_routing_of_its_own():

@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 import pytest
 
-from keras_capsules.training import _advice, _display, _monitor
+from keras_capsules.training import _advice, _callbacks, _validation
 from keras_capsules.training._run_folder import Progress
 
 
@@ -101,14 +101,14 @@ def assert_warns_of(monitor, scores, counts, words):
     data = types.SimpleNamespace(validation=validation, class_names=counts, multi_label=False)
     expected = pytest.warns(RuntimeWarning, match=words)
     with expected if words else warnings.catch_warnings(action="error"):
-        _monitor.warn_of_collapse(Progress(history=history, monitor=monitor), data)
+        _validation.warn_of_collapse(Progress(history=history, monitor=monitor), data)
 
 
 def test_an_epoch_is_one_short_line_with_the_time_left(monkeypatch, capsys):
     progress = Progress()
     clock = types.SimpleNamespace(monotonic=lambda: 1000 + 60 * progress.step)
-    monkeypatch.setattr(_display, "time", clock)
-    display = _display.Display(progress, steps=5, epochs=100)
+    monkeypatch.setattr(_callbacks, "time", clock)
+    display = _callbacks.Display(progress, steps=5, epochs=100)
     logs = {"loss": 0.25, "accuracy": 0.5, "val_accuracy": 0.75, "reconstruction_loss": 1.0}
     display.on_epoch_begin(0)
     for batch in range(5):

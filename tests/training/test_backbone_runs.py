@@ -13,7 +13,7 @@ import keras_capsules as kc
 from keras_capsules import training, tuning
 from keras_capsules.models._registry import named_model
 from keras_capsules.models.backbones._layer import backbone_in
-from keras_capsules.training import Recipe, _advice, _defaults, _guardian, _head
+from keras_capsules.training import Recipe, _advice, _callbacks, _head
 
 pytestmark = pytest.mark.usefixtures("no_export")
 
@@ -43,6 +43,7 @@ def last_weights(folder):
     return keras.saving.load_model(folder / "checkpoint.keras", compile=False).get_weights()
 
 
+@pytest.mark.eager
 def test_stored_features_and_resuming_change_nothing(
     data, recipe, tmp_path, extractions, monkeypatch
 ):
@@ -58,14 +59,14 @@ def test_stored_features_and_resuming_change_nothing(
     assert seen == [([False] * 5, 1e-3)] * 2 + [([True, True, False, False, False], 2e-4)]
     assert not extractions  # the callback was given the whole model
 
-    save = _guardian.Guardian._save
+    save = _callbacks.Checkpointer._save
 
     def stop_now_and_then(guardian):
         save(guardian)
         if guardian._progress.step in (4, 7):  # within a frozen epoch, and within fine-tuning
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(_guardian.Guardian, "_save", stop_now_and_then)
+    monkeypatch.setattr(_callbacks.Checkpointer, "_save", stop_now_and_then)
     broken = {"resume": True, "checkpoint_minutes": 0}
     with pytest.raises(KeyboardInterrupt):
         training.train(data, tmp_path / "run", recipe=recipe, **broken)
@@ -81,6 +82,7 @@ def test_stored_features_and_resuming_change_nothing(
     assert results["test_accuracy"] == plain["test_accuracy"]
 
 
+@pytest.mark.eager
 def test_a_search_computes_the_features_once(data, recipe, tmp_path, extractions):
     frozen = {"epochs": 1, "frozen_epochs": 1, "monitor": "auc"}
     recipe = dataclasses.replace(recipe, model="cnn", arguments={}, **frozen)
@@ -98,12 +100,10 @@ def test_a_builder_that_changes_the_pixels_gets_no_stand_in(data, recipe):
         x = keras.layers.GlobalAveragePooling2D()(stem(keras.layers.Rescaling(0.5)(image)))
         return keras.Model(image, keras.layers.Dense(num_classes)(x))
 
-    from keras_capsules.training import _batches, _building, _choosing
-
-    recipe, entry = _choosing.choose(dataclasses.replace(recipe, arguments={}), build)
-    model = _building.build_model(recipe, entry, _batches.task_of(data))
-    scope = training.distribution_strategy().scope
-    assert _head.Head.of(model, recipe, entry, data, scope) is None
+    recipe, entry = training.choose(dataclasses.replace(recipe, arguments={}), build)
+    settings = training.complete(recipe, entry, data)
+    model = training.build_model(settings, entry, training.task_of(data))
+    assert _head.Head.of(model, settings, entry, data, training.distribution_strategy()) is None
 
 
 def test_the_defaults_follow_the_data(data, tmp_path):
@@ -114,8 +114,10 @@ def test_the_defaults_follow_the_data(data, tmp_path):
     assert _advice.few_photos(data) is None
 
     def completed(data, **settings):
-        found = _defaults.completed(Recipe(backbone="b", **settings), named_model("stm"), data)
-        assert _defaults.completed(found, named_model("stm"), data) == found
+        found = training.complete(Recipe(backbone="b", **settings), named_model("stm"), data)
+        assert (
+            training.complete(Recipe(**found.as_recipe_fields()), named_model("stm"), data) == found
+        )
         assert found.arguments["reconstruction_weight"] == 0
         return found.frozen_epochs, found.epochs, found.augment
 
@@ -144,5 +146,5 @@ def test_settings_that_cannot_apply_are_refused(data, tmp_path, settings, words)
 
 def test_patience_waits_for_the_fine_tuning():
     history = [{"epoch": k + 1, "val_accuracy": 0.5} for k in range(5)]
-    assert not _guardian.Progress(history=history, grace=4).is_out_of(2)
-    assert _guardian.Progress(history=history, grace=3).is_out_of(2)
+    assert not training.Progress(history=history, grace=4).is_out_of(2)
+    assert training.Progress(history=history, grace=3).is_out_of(2)

@@ -13,9 +13,11 @@ from PIL import Image
 
 from keras_capsules import data, training
 from keras_capsules._files import LOCK_NAME
-from keras_capsules.data import _runs, _sample_files
+from keras_capsules.data import _runs
 from keras_capsules.export import _serving
 from keras_capsules.training._run_folder import RunFolder
+
+pytestmark = pytest.mark.eager
 
 PLAIN = {"model": own_code.build_plain, "recipe": training.Recipe(epochs=2, learning_rate=0.02)}
 HOLD = """
@@ -130,19 +132,9 @@ def test_the_resume_command_suits_the_shell(platform, path, typed, monkeypatch):
     assert RunFolder(path).how_to_resume("").endswith(f"--output-dir {typed}")
 
 
-def test_files_sort_alike_everywhere_but_a_stored_windows_run_keeps_its_split(
-    tmp_path, monkeypatch
-):
+def test_files_sort_alike_everywhere(tmp_path, monkeypatch):
     save_photos(tmp_path, [f"{c}/{n}.png" for c in "xy" for n in "aBcDeFgHiJ"])
     usual = data.load(tmp_path)
     monkeypatch.setattr(Path, "__lt__", lambda a, b: str(a).lower() < str(b).lower())
     monkeypatch.setattr(sys, "platform", "win32")
     assert _runs.fingerprint(data.load(tmp_path)) == _runs.fingerprint(usual)
-
-    with monkeypatch.context() as patch:  # as release 0.1 listed a folder
-        patch.setattr(_sample_files, "in_order", lambda folder: sorted(folder.iterdir()))
-        stored = _runs.fingerprint(data.load(tmp_path))
-    assert stored != _runs.fingerprint(usual)
-    with pytest.warns(RuntimeWarning, match="as release 0.1 read it"):
-        assert _runs.fingerprint(_runs.as_stored(usual, stored)) == stored
-    assert _runs.as_stored(usual, "of other data") is usual

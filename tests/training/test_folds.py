@@ -12,7 +12,7 @@ from sklearn import metrics
 import keras_capsules as kc
 from keras_capsules import training
 from keras_capsules.data import _runs
-from keras_capsules.training import Recipe, _guardian
+from keras_capsules.training import Recipe, _callbacks
 
 pytestmark = pytest.mark.usefixtures("no_export")
 
@@ -49,14 +49,14 @@ def test_folds_cover_all_samples_in_proportion_and_keep_groups_whole(tmp_path, g
             assert np.array_equal(split.labels, y[rows])
             assert not grouped or np.array_equal(split.groups.astype(int), rows // 3)
         assert not grouped or sum(len(set(split.groups)) for split in splits) == 80
-    again = _runs.reload(json.loads(json.dumps(_runs.load_arguments(folds[2]))), None)
+    again = _runs.reload(json.loads(json.dumps(_runs.load_arguments(folds[2]))))
     assert _runs.fingerprint(again) == _runs.fingerprint(folds[2])
 
 
 def test_a_cross_validation_resumes_and_sums_up(tmp_path, monkeypatch, cli):
     data, run = study(tmp_path / "d.npz"), tmp_path / "run"
     recipe = Recipe(folds=2, epochs=2, batch_size=8, learning_rate=0.1, augment=(), monitor="auc")
-    model, save, saves = linear((4, 4, 1), 3), _guardian.Guardian._save, []
+    model, save, saves = linear((4, 4, 1), 3), _callbacks.Checkpointer._save, []
     before = model.get_weights()
 
     def stop_in_the_second_fold(guardian):
@@ -65,7 +65,7 @@ def test_a_cross_validation_resumes_and_sums_up(tmp_path, monkeypatch, cli):
         if len(saves) == 3:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(_guardian.Guardian, "_save", stop_in_the_second_fold)
+    monkeypatch.setattr(_callbacks.Checkpointer, "_save", stop_in_the_second_fold)
     with pytest.raises(KeyboardInterrupt, match=r"Fold 2.*--resume --output-dir \S*run'?$"):
         training.train(data, run, model=model, recipe=recipe)
     assert "is not a finished run" in cli("compare", run, status=1)
@@ -109,7 +109,7 @@ def test_a_cross_validation_resumes_and_sums_up(tmp_path, monkeypatch, cli):
     assert (tmp_path / "c.png").exists()
 
     (run / "fold-2/notes.txt").write_text("mine")
-    monkeypatch.setattr(_guardian.Guardian, "on_train_begin", lambda *args: 1 / 0)
+    monkeypatch.setattr(_callbacks.Checkpointer, "on_train_begin", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         training.train(data, run, model=model, recipe=recipe, overwrite=True)
     assert {p.name for p in run.rglob("*") if p.is_file()} == {"run.json", "notes.txt"}
@@ -119,7 +119,7 @@ def test_a_cross_validation_resumes_and_sums_up(tmp_path, monkeypatch, cli):
 def test_the_monitor_picks_the_epoch():
     scores = [(0.9, 0.6), (0.8, 0.7), (0.8, 0.65)]
     history = [{"epoch": k + 1, "val_accuracy": a, "val_auc": b} for k, (a, b) in enumerate(scores)]
-    usual, other = (_guardian.Progress(history=history, monitor=m) for m in ("accuracy", "auc"))
+    usual, other = (training.Progress(history=history, monitor=m) for m in ("accuracy", "auc"))
     assert (usual.best()["epoch"], usual.is_out_of(2)) == (1, True)
     assert (other.best()["epoch"], other.is_out_of(2)) == (2, False)
 

@@ -16,10 +16,11 @@ import keras_capsules as kc
 from keras_capsules import data, layers, models, routing, training
 from keras_capsules.export._predictor import load_predictor
 from keras_capsules.models import _registry
-from keras_capsules.training import _results
+from keras_capsules.task import kind_of
+from keras_capsules.training import _scoring
 
 SHAPE, NAMES = (12, 10, 1), ["ant", "bee", "=cow"]
-RECIPE = training.Recipe(epochs=3, batch_size=16)
+RECIPE = training.Recipe(epochs=3, batch_size=48)  # two steps in an epoch
 
 
 @pytest.fixture(scope="module")
@@ -38,12 +39,13 @@ def seeded(build, **arguments):
 
 class Interrupt(keras.callbacks.Callback):
     def on_train_batch_end(self, batch, logs=None):
-        if int(self.model.optimizer.iterations) == 8:
+        if int(self.model.optimizer.iterations) == 3:
             os.kill(os.getpid(), signal.SIGINT)
 
 
 @pytest.mark.parametrize("build", [own_code.build, own_code.build_plain])
-def test_a_model_trains_resumes_and_ends_with_the_best_epoch(build, images, tmp_path):
+@pytest.mark.eager
+def test_a_model_trains_resumes_and_ends_with_the_best_epoch(build, images, tmp_path, request):
     model, whole, broken = seeded(build), tmp_path / "whole", tmp_path / "broken"
     results = training.train(images, whole, model=model, recipe=RECIPE)
     assert (results["settings"]["model"], model.class_names) == ("custom", NAMES)
@@ -56,12 +58,12 @@ def test_a_model_trains_resumes_and_ends_with_the_best_epoch(build, images, tmp_
         assert predictor.class_names == NAMES
         assert_close(predictor.scores(images.test.images), scores, 1e-4)
 
-    with pytest.raises(KeyboardInterrupt, match="Saved at step 8"):
+    request.getfixturevalue("no_export")  # from here on
+    with pytest.raises(KeyboardInterrupt, match="Saved at step 3"):
         training.train(images, broken, model=seeded(build), recipe=RECIPE, callbacks=[Interrupt()])
     other = {"width": 5} if build is own_code.build else {"activation": "sigmoid"}
     with pytest.raises(ValueError, match="another network"):
         training.train(images, broken, model=build(SHAPE, 3, **other), resume=True)
-    (broken / "saved_model").mkdir()
     for _ in range(2):  # the second finds the run finished
         fresh = build(SHAPE, 3)
         training.train(images, broken, model=fresh, resume=True)
@@ -69,6 +71,8 @@ def test_a_model_trains_resumes_and_ends_with_the_best_epoch(build, images, tmp_
     assert [row["epoch"] for row in history(broken)] == ["1", "2", "3"]
 
 
+@pytest.mark.eager
+@pytest.mark.filterwarnings("ignore:Training collapsed")  # four steps teach it little
 def test_a_compiled_model_keeps_its_choices_and_a_callback_can_end_the_run(
     images, tmp_path, no_export
 ):
@@ -116,13 +120,14 @@ def test_a_subclassed_plain_model_runs_and_muon_replaces_the_scheduled_adam(imag
     assert_close(scores, numpy(model(images.test.images.astype("float32"))), 1e-4)
 
 
+@pytest.mark.eager
 def test_a_registered_model_brings_its_recipe(images, tmp_path, monkeypatch, no_export):
     monkeypatch.setattr(_registry, "_models", dict(_registry._models))
     built_in = ["capsnet", "stm", "matrix", "cnn", "efficient", "inverted", "variational"]
     defaults = {"arguments": {"width": 3}, "batch_size": 50, "epochs": 1, "learning_rate": 0.03}
     models.register_model("mine", own_code.build, recipe=defaults)
     assert models.model_names() == [*built_in, "mine"]
-    recipe = training.Recipe(model="mine", arguments={"decode": "no", "absent_weight": 0.2})
+    recipe = training.Recipe(model="mine", arguments={"decode": False, "absent_weight": 0.2})
     settings = training.train(images, tmp_path, recipe=recipe)["settings"]
     assert (settings["batch_size"], settings["arguments"]["decode"]) == (50, False)
     model = keras.saving.load_model(tmp_path / "model.keras")
@@ -142,10 +147,11 @@ def test_a_registered_model_brings_its_recipe(images, tmp_path, monkeypatch, no_
 @pytest.mark.parametrize("shape", [(20, 19, 3), (40, 2), (9, 8, 7, 1)])
 @pytest.mark.parametrize("name", models.model_names())
 def test_every_named_model_builds_from_its_entry(name, shape):
-    entry = _registry.named_model(name).for_shape(shape)
-    model = entry.build(shape, 4, **entry.recipe["arguments"])
+    entry = _registry.named_model(name)
+    recipe = entry.recipe_for(kind_of(shape), backbone=False, timed=False)
+    model = entry.build(shape, 4, **recipe["arguments"])
     assert (model.input_shape, model.output_shape) == ((None, *shape), (None, 4))
-    assert training.Recipe(model=name, **entry.recipe).model == name
+    assert training.Recipe(model=name, **recipe).model == name
 
 
 @pytest.mark.parametrize(
@@ -172,7 +178,9 @@ def test_the_cnn_learns_several_labels_with_muon(tmp_path, no_export):
         tmp_path / "data.npz", x=(y[:, None, None] * np.full((6, 6, 1), 200)).astype("uint8"), y=y
     )
     arguments = {"stem_filters": 4, "head_filters": 8}
-    recipe = training.Recipe(model="cnn", arguments=arguments, epochs=8, batch_size=16, muon=True)
+    recipe = training.Recipe(
+        model="cnn", arguments=arguments, epochs=2, passes=4, batch_size=16, muon=True
+    )
     results = training.train(data.load(tmp_path / "data.npz"), tmp_path / "run", recipe=recipe)
     assert results["test_accuracy"] > 0.9
     assert load_predictor(tmp_path / "run").multi_label
@@ -187,7 +195,7 @@ def test_a_failed_export_keeps_the_results_and_resuming_tries_it_again(
 
     recipe = training.Recipe(epochs=1)
     with monkeypatch.context() as patch:
-        patch.setattr(_results, "export_saved_model", fail)
+        patch.setattr(_scoring, "export_saved_model", fail)
         with pytest.raises(RuntimeError, match="no export"):
             training.train(images, tmp_path, model=own_code.build_plain, recipe=recipe)
     results = json.loads((tmp_path / "results.json").read_text())
@@ -273,5 +281,7 @@ def test_unfit_models_are_refused_before_anything_is_written(
 def test_the_default_recipe_learns_fashion_mnist(name, least, tmp_path, no_export):
     sample = data.load(limit=2000)
     model = own_code.build(sample.image_shape, 10, width=32) if name == "own" else "cnn"
-    results = training.train(sample, tmp_path, model=model, recipe=training.Recipe(epochs=6))
+    results = training.train(
+        sample, tmp_path, model=model, recipe=training.Recipe(epochs=2, passes=3)
+    )
     assert results["test_accuracy"] > least

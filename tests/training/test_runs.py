@@ -12,13 +12,12 @@ import pytest
 from helpers import ROOT, TINY, assert_close, save_npz
 
 from keras_capsules import data, training
-from keras_capsules.models._task import Task, numbered
-from keras_capsules.training import _guardian, _recipes
-from keras_capsules.training._building import build_model
-from keras_capsules.training._choosing import choose
+from keras_capsules.task import Task, numbered
+from keras_capsules.training import _callbacks, _presets, build_model, choose
 from keras_capsules.training._run_folder import Progress, RunFolder
 
-RECIPE = training.Recipe(arguments={**TINY, "routing_iterations": 1}, epochs=3, batch_size=16)
+# An epoch has two steps.
+RECIPE = training.Recipe(arguments={**TINY, "routing_iterations": 1}, epochs=3, batch_size=48)
 
 
 @pytest.fixture(scope="module")
@@ -38,14 +37,14 @@ def history(folder):
 
 
 def at_step(monkeypatch, step, action):
-    original = _guardian.Guardian.on_train_batch_end
+    original = _callbacks.Checkpointer.on_train_batch_end
 
     def hook(self, batch, logs=None):
         if self._progress.step + 1 == step:
             action(self)
         original(self, batch, logs)
 
-    monkeypatch.setattr(_guardian.Guardian, "on_train_batch_end", hook)
+    monkeypatch.setattr(_callbacks.Checkpointer, "on_train_batch_end", hook)
 
 
 def assert_same_run(folder, other):
@@ -74,37 +73,43 @@ def test_the_run_folder(unbroken, images):
     assert list((unbroken / "tensorboard").rglob("events.*"))
 
 
-@pytest.mark.parametrize("step", [8, 12])  # within an epoch, and at its end
+@pytest.mark.eager
+@pytest.mark.parametrize("step", [3, 4])
 def test_ctrl_c_saves_and_the_resumed_run_is_the_same(
-    images, unbroken, tmp_path, monkeypatch, step
+    images, unbroken, tmp_path, monkeypatch, no_export, step
 ):
+    """Within an epoch, and at its end."""
     at_step(monkeypatch, step, lambda _: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt, match=f"Saved at step {step}.*--resume"):
         training.train(images, tmp_path, recipe=RECIPE)
-    if step == 12:  # as if the process had died between the checkpoint and what derives from it
+    if step == 4:  # as if the process had died between the checkpoint and what derives from it
         (tmp_path / "history.csv").unlink()
     training.train(images, tmp_path, resume=True)
     assert_same_run(tmp_path, unbroken)
 
 
 @pytest.mark.slow
-def test_a_full_disk_leaves_the_last_checkpoint_whole(images, unbroken, tmp_path, monkeypatch):
+@pytest.mark.eager
+def test_a_full_disk_leaves_the_last_checkpoint_whole(
+    images, unbroken, tmp_path, monkeypatch, no_export
+):
     def fail(model, path):
         path.write_bytes(b"half a file")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        at_step(patch, 10, lambda guardian: patch.setattr(type(guardian.model), "save", fail))
+        at_step(patch, 4, lambda guardian: patch.setattr(type(guardian.model), "save", fail))
         with pytest.raises(OSError, match=r"No space left.*last one is whole"):
             training.train(images, tmp_path, recipe=RECIPE, checkpoint_minutes=0)
-    assert RunFolder(tmp_path).progress().step == 9
-    assert keras.saving.load_model(tmp_path / "checkpoint.keras").optimizer.iterations == 9
+    assert RunFolder(tmp_path).progress().step == 3
+    assert keras.saving.load_model(tmp_path / "checkpoint.keras").optimizer.iterations == 3
     training.train(images, tmp_path, resume=True)
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.eager
 def test_nan_stops_the_run_and_keeps_the_last_good_model(images, tmp_path, monkeypatch):
-    at_step(monkeypatch, 8, lambda g: g.model.weights[0].assign(g.model.weights[0] * np.nan))
+    at_step(monkeypatch, 3, lambda g: g.model.weights[0].assign(g.model.weights[0] * np.nan))
     with pytest.raises(FloatingPointError, match="last good model"):
         training.train(images, tmp_path, recipe=RECIPE, checkpoint_minutes=0)
     for name in ("model.keras", "checkpoint.keras"):
@@ -113,7 +118,8 @@ def test_nan_stops_the_run_and_keeps_the_last_good_model(images, tmp_path, monke
         )
 
 
-def test_folders_are_never_overwritten_unasked(images, unbroken, tmp_path):
+@pytest.mark.eager
+def test_folders_are_never_overwritten_unasked(images, unbroken, tmp_path, no_export):
     folder = shutil.copytree(unbroken, tmp_path / "run")
     (folder / "notes.txt").write_text("mine")
     (folder / "report.html").write_text("of the old run")
@@ -122,7 +128,7 @@ def test_folders_are_never_overwritten_unasked(images, unbroken, tmp_path):
         training.train(images, folder, recipe=RECIPE)
     with pytest.raises(FileExistsError, match="not a run folder"):
         training.train(images, tmp_path, recipe=RECIPE, overwrite=True)
-    with pytest.raises(ValueError, match="batch_size=16, not 8"):
+    with pytest.raises(ValueError, match="batch_size=48, not 8"):
         training.train(
             images, folder, recipe=dataclasses.replace(RECIPE, batch_size=8), resume=True
         )
@@ -152,7 +158,8 @@ def test_the_best_epoch_and_patience():
     assert (progress.is_out_of(2), progress.is_out_of(3)) == (True, False)
 
 
-def test_a_run_from_release_0_1_resumes(tmp_path):
+@pytest.mark.eager
+def test_a_run_from_release_0_1_resumes(tmp_path, no_export):
     released = ROOT / "tests/released/0.1"
     folder = shutil.copytree(released / "search/best", tmp_path / "run")
     recipe = dataclasses.replace(training.load_recipe(folder / "results.json"), epochs=2)
@@ -161,10 +168,12 @@ def test_a_run_from_release_0_1_resumes(tmp_path):
     assert len(history(folder)) == 2
 
 
-@pytest.mark.parametrize("name", _recipes.PRESETS)
+@pytest.mark.parametrize("name", _presets.PRESETS)
 def test_named_recipes_build_models_of_their_size(name):
     recipe = training.load_recipe(name)
-    model = build_model(*choose(recipe), Task((28, 28, 1), numbered(10), (0, 255), False))
+    builder = choose(recipe)[1]
+    settings = training.complete_model(recipe, builder, "image", timed=False)
+    model = build_model(settings, builder, Task((28, 28, 1), numbered(10), (0, 255), False))
     size = sum(layer.count_params() for layer in model.layers if layer.name != "decoder")
     assert (size > 1e6) == (name in ("paper-capsnet", "paper-stm"))
     assert type(model.optimizer).__name__ == ("ScheduledMuon" if recipe.muon else "ScheduledAdam")

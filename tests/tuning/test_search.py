@@ -1,5 +1,4 @@
 import csv
-import dataclasses
 import gc
 import json
 import re
@@ -11,13 +10,13 @@ import keras_tuner
 import numpy as np
 import own_code
 import pytest
-from helpers import COMMAND, ROOT, TINY, TINY_OPTIONS, finish, free_port, run, save_npz, start
+from helpers import COMMAND, ROOT, TINY, finish, free_port, least_model, save_npz, start
 
 from keras_capsules import data, training, tuning
 from keras_capsules.tuning import _engine, _search
 
 RECIPE = training.Recipe(arguments=TINY, epochs=1)
-QUICK = {"routing_iterations": 1}
+PLAIN = f"{own_code.__file__}:build_plain"
 
 
 def trials(folder):
@@ -29,18 +28,18 @@ def trained(output):
     return [int(number) for number in re.findall(r"Trial (\d+): validation", output)]
 
 
-def command(folder, count):
+def tune(folder, count):
+    """The arguments of a search whose trials are quick."""
     source = save_npz(folder / "data.npz")
-    options = [
-        "--epochs",
-        1,
-        "--max-trials",
-        count,
-        "--space",
-        "routing_iterations=1",
-        *TINY_OPTIONS,
-    ]
-    return [*COMMAND, "tune", source, "--output-dir", folder / "search", *options]
+    options = ["--epochs", 1, "--max-trials", count, "--space", "activation=softmax,sigmoid"]
+    return ["tune", source, "--model", PLAIN, "--output-dir", folder / "search", *options]
+
+
+def routed(input_shape, num_classes):
+    """Its routing has a gradient of its own, which TensorFlow would keep with its graph."""
+    return least_model(
+        "vector", input_shape, num_classes, {"routing_iterations": 2}, l2_weight=0.01
+    )
 
 
 def live_graphs():
@@ -90,8 +89,9 @@ def test_the_space_follows_the_input_and_the_user():
 
 
 @pytest.mark.slow
-def test_a_killed_search_resumes_and_its_best_setting_repeats(tmp_path):
-    process = start(*command(tmp_path, 7))
+@pytest.mark.eager
+def test_a_killed_search_resumes_and_its_best_setting_repeats(tmp_path, cli, no_export):
+    process = start(*COMMAND, *tune(tmp_path, 7))
     assert any(line.startswith("Trial 2") for line in process.stdout)
     process.kill()
     process.communicate()
@@ -100,13 +100,20 @@ def test_a_killed_search_resumes_and_its_best_setting_repeats(tmp_path):
     finished = {int(t["trial_id"]): t["score"] for t in stored if t["status"] == "COMPLETED"}
     assert {0, 1} <= set(finished)
 
-    assert sorted([*finished, *trained(run(*command(tmp_path, 7)).stdout)]) == list(range(7))
+    assert sorted([*finished, *trained(cli(*tune(tmp_path, 7)))]) == list(range(7))
     rows, best = trials(folder), json.loads((folder / "best.json").read_text())
-    defaults = {"num_shared_matrices": "5", "absent_weight": "0.5", "positive_margin": "0.9"}
-    assert defaults.items() <= rows[0].items()
+    assert (rows[0]["activation"], rows[0]["learning_rate"]) == ("softmax", "0.001")  # the defaults
     assert best["val_accuracy"] == max(float(row["val_accuracy"]) for row in rows)
     assert (folder / "trials.png").read_bytes().startswith(b"\x89PNG")
-    run(*COMMAND, "train", "--recipe", folder / "best.json", "--output-dir", tmp_path / "again")
+    cli(
+        "train",
+        "--recipe",
+        folder / "best.json",
+        "--import",
+        own_code.__file__,
+        "--output-dir",
+        tmp_path / "again",
+    )
     first, again = (
         json.loads((f / "results.json").read_text()) for f in (folder / "best", tmp_path / "again")
     )
@@ -114,10 +121,29 @@ def test_a_killed_search_resumes_and_its_best_setting_repeats(tmp_path):
     assert first["validation_accuracy"] == again["validation_accuracy"] == best["val_accuracy"]
 
 
+# Each worker begins its first trial only when the other has one too, however late that starts.
+TOGETHER = """
+import os, pathlib, sys, time, types
+from keras_tuner.src.distribute import oracle_chief
+from _keras_capsules_cli import main
+from keras_capsules.tuning import _engine
+arrivals, fit = pathlib.Path(sys.argv[1]), _engine.Tuner._fit
+def together(*arguments):
+    (arrivals / os.environ["KERASTUNER_TUNER_ID"]).touch()
+    while len(list(arrivals.iterdir())) < 2:
+        time.sleep(0.05)
+    return fit(*arguments)
+_engine.Tuner._fit = together
+oracle_chief.time = types.SimpleNamespace(sleep=lambda seconds: time.sleep(1))  # in place of 20
+sys.exit(main(sys.argv[2:]))
+"""
+
+
 @pytest.mark.slow
 def test_a_chief_with_two_workers(tmp_path):
     address = {"KERASTUNER_ORACLE_IP": "127.0.0.1", "KERASTUNER_ORACLE_PORT": str(free_port())}
-    arguments = command(tmp_path, 6)
+    (arrivals := tmp_path / "arrivals").mkdir()
+    arguments = [sys.executable, "-c", TOGETHER, arrivals, *tune(tmp_path, 6)]
     chief, *workers = finish(
         *(
             start(*arguments, env={**address, "KERASTUNER_TUNER_ID": name})
@@ -134,15 +160,15 @@ def test_a_chief_with_two_workers(tmp_path):
 @pytest.mark.slow
 def test_a_diverged_trial_fails_and_other_searches_are_refused(tmp_path, monkeypatch):
     images, folder = data.load(save_npz(tmp_path / "data.npz")), tmp_path / "search"
-    fixed = declared(tuning.STMHyperModel((8, 8, 1), 3)).values
     options = {
-        "recipe": dataclasses.replace(RECIPE, augment=[]),  # whose one graph is kept on purpose
+        "model": routed,
+        "recipe": training.Recipe(epochs=1, augment=[]),  # whose one graph is kept on purpose
         "algorithm": "random",
-        "space": {**fixed, **QUICK, "learning_rate": [0.01, 1e30, 0.02]},
+        "space": {"learning_rate": [0.01, 1e30, 0.02]},
     }
     assert images._fingerprint
     images.test = None  # a trial that looked at it would fail
-    monkeypatch.setattr(_search, "train", lambda *args, **kwargs: None)
+    monkeypatch.setattr(_search, "_retrain", lambda *args, **kwargs: None)
     graphs = live_graphs()
     tuning.search(images, folder, max_trials=3, verbose=False, **options)
     assert live_graphs() <= graphs
@@ -153,14 +179,15 @@ def test_a_diverged_trial_fails_and_other_searches_are_refused(tmp_path, monkeyp
     with pytest.raises(ValueError, match="other data"):
         tuning.search(data.load(save_npz(tmp_path / "other.npz", seed=1)), folder, **options)
     with pytest.raises(ValueError, match="other space"):
-        tuning.search(images, folder, **{**options, "space": QUICK})
+        tuning.search(images, folder, **{**options, "space": {"learning_rate": [0.01, 0.02]}})
     assert before == {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 @pytest.mark.slow
+@pytest.mark.eager
 def test_hyperband_promotes_trials_to_more_epochs(tmp_path, monkeypatch):
-    monkeypatch.setattr(_search, "train", lambda *args, **kwargs: None)
-    recipe = training.Recipe(model="capsnet", arguments={**TINY, **QUICK}, epochs=3)
+    monkeypatch.setattr(_search, "_retrain", lambda *args, **kwargs: None)
+    recipe = training.Recipe(model="capsnet", arguments={**TINY, "routing_iterations": 1}, epochs=3)
     images = data.load(save_npz(tmp_path / "data.npz", count=40))
     tuning.search(images, tmp_path / "search", recipe=recipe, algorithm="hyperband", max_trials=5)
     rows = trials(tmp_path / "search")
@@ -169,7 +196,8 @@ def test_hyperband_promotes_trials_to_more_epochs(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_search_from_release_0_1_resumes(tmp_path, capsys):
+@pytest.mark.eager
+def test_a_search_from_release_0_1_resumes(tmp_path, capsys, no_export):
     released = ROOT / "tests/released/0.1"
     folder = shutil.copytree(released / "search", tmp_path / "search")
     images = data.load(released / "data.npz")
@@ -182,7 +210,8 @@ def test_a_search_from_release_0_1_resumes(tmp_path, capsys):
 
 @pytest.mark.parametrize("kind", ["stm", "matrix"])
 @pytest.mark.slow
-def test_the_scripts(kind, tmp_path, monkeypatch):
+@pytest.mark.eager
+def test_the_scripts(kind, tmp_path, monkeypatch, no_export):
     source, folder = (
         save_npz(tmp_path / "data.npz", count=60, shape=(17, 17, 1)),
         tmp_path / "search",
@@ -211,10 +240,13 @@ def test_the_scripts(kind, tmp_path, monkeypatch):
     assert (best["default_val_accuracy"], best["val_accuracy"]) == (scores[0], max(scores))
     results = json.loads((folder / "best/results.json").read_text())
     assert results["settings"]["learning_rate"] == rates[scores.index(max(scores))]
+    assert results["validation_accuracy"] == best["val_accuracy"]
+    defaults = {"num_shared_matrices": "5", "absent_weight": "0.5", "positive_margin": "0.9"}
+    assert kind == "matrix" or defaults.items() <= rows[0].items()
 
 
 def test_a_builders_arguments_can_be_searched():
-    space = {"width": (2, 200), "decode": ["no", "yes"], "absent_weight": [0.2, 0.4]}
+    space = {"width": (2, 200), "decode": [False, True], "absent_weight": [0.2, 0.4]}
     hypermodel = tuning.CapsuleHyperModel((12, 10, 1), 3, model=own_code.build, space=space)
     hp = declared(hypermodel)
     assert hp.values == {"width": 6, "decode": "true", "absent_weight": 0.4, "learning_rate": 0.005}
@@ -224,7 +256,8 @@ def test_a_builders_arguments_can_be_searched():
     assert model.loss.absent_weight == 0.2
 
 
-def test_each_trial_trains_a_copy_of_a_given_model(tmp_path, monkeypatch):
+@pytest.mark.eager
+def test_each_trial_trains_a_copy_of_a_given_model(tmp_path, no_export):
     images, folder = data.load(save_npz(tmp_path / "data.npz")), tmp_path / "search"
     model, recipe = own_code.build_plain((12, 10, 1), 3), training.Recipe(epochs=1, batch_size=8)
     before, space = model.get_weights(), {"learning_rate": [1e-9, 0.05]}
@@ -249,10 +282,11 @@ def test_a_builder_that_reuses_its_layers_is_refused(tmp_path):
     assert not (tmp_path / "search").exists()
 
 
+@pytest.mark.eager
 def test_a_trial_that_ran_out_of_memory_is_tried_again(tmp_path, monkeypatch, capsys):
     import tensorflow as tf
 
-    monkeypatch.setattr(_search, "train", lambda *args, **kwargs: None)
+    monkeypatch.setattr(_search, "_retrain", lambda *args, **kwargs: None)
     images, folder = data.load(save_npz(tmp_path / "data.npz")), tmp_path / "search"
     options = {"model": own_code.build_plain, "recipe": training.Recipe(epochs=1), "max_trials": 2}
     fit = _engine.Tuner._fit
@@ -281,14 +315,15 @@ def test_a_trial_that_ran_out_of_memory_is_tried_again(tmp_path, monkeypatch, ca
 
 @pytest.mark.parametrize("algorithm", ["bayesian", "random"])
 def test_no_setting_is_tried_twice_and_a_small_space_runs_out(algorithm, tmp_path, monkeypatch):
-    def scored(tuner, trial, recipe, *rest):
-        score = recipe.arguments["routing_iterations"] / 10 + recipe.learning_rate
+    def scored(tuner, trial, space, *rest):
+        settings = space.settings_at(trial.hyperparameters.values)
+        score = settings.arguments["routing_iterations"] / 10 + settings.learning_rate
         return [{"val_accuracy": score, "loss": 0, "val_loss": 0}]
 
     monkeypatch.setattr(_engine.Tuner, "_fit", scored)
-    monkeypatch.setattr(_search, "train", lambda *args, **kwargs: None)
-    names = tuning.STMHyperModel((12, 10, 1), 3, recipe=RECIPE)._space
-    fixed = {name: rule[0] for name, rule in names.items()}
+    monkeypatch.setattr(_search, "_retrain", lambda *args, **kwargs: None)
+    names = tuning.STMHyperModel((12, 10, 1), 3, recipe=RECIPE)._space.parameters
+    fixed = {name: parameter.rule[0] for name, parameter in names.items()}
     space = {**fixed, "routing_iterations": [1, 2, 3, 4, 5], "learning_rate": [0.001, 0.01]}
     images = data.load(save_npz(tmp_path / "data.npz"))
     options = {"recipe": RECIPE, "space": space, "algorithm": algorithm, "verbose": False}

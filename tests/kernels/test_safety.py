@@ -23,9 +23,9 @@ from helpers import (
 
 import keras_capsules as kc
 from keras_capsules import _compat, layers, routing
+from keras_capsules.kernels import _elementwise, _formulas, _route, _running, _transform
 from keras_capsules.ops._windows import Windows
 from keras_capsules.ops.fast import _convolution
-from keras_capsules.ops.fast.fused import _elementwise, _route, _routings, _running, _transform
 
 VECTORS, MATRICES = (4, 5, 2, 3), (4, 5, 2, 17)
 LAYERS = {
@@ -89,7 +89,7 @@ def test_the_routing_kernel_checks_each_buffer_itself(wrong, words):
     poses, activations, kernel, betas, offsets = tensors((7, 20, 16), *{**shapes, **wrong}.values())
     children = _route.Children(poses, activations, kernel, numpy(offsets), None, None)
     with pytest.raises(ValueError, match=f"needs {words} of shape"):
-        _routings.em(children, betas, betas, routing.EM()._settings())
+        _formulas.em(children, betas, betas, routing.EM()._settings())
 
 
 @needs_tensorflow
@@ -99,10 +99,10 @@ def test_so_do_the_other_kernels_also_where_a_graph_leaves_a_size_open():
     x, by_channel, weights = tensors((3, 5, 32), (3, 32), (32, 1))
     with pytest.raises(ValueError, match="needs spatial weights"):
         _elementwise.gated(x, by_channel, weights[:16])
-    axes = _convolution._plans((6, 7), (3, 3), (1, 1), "same")
+    axes = _convolution.plan_axes((6, 7), (3, 3), (1, 1), "same")
     for kernel, words in (((3, 3, 32, 16), "features"), ((3, 2, 16, 16), "a kernel")):
         with pytest.raises(ValueError, match=f"needs {words}"):
-            _transform.convolve(*tensors((2, 6, 7, 16), kernel), axes, None)
+            _transform._convolve(*tensors((2, 6, 7, 16), kernel), axes, None)
     spec = [tf.TensorSpec((None, 5, 32)), tf.TensorSpec((None, 32))]
     graph = tf.function(lambda a, b: _elementwise.gated(a, b, weights), spec)
     assert graph(x, by_channel).shape == x.shape
@@ -117,7 +117,7 @@ def test_a_gaussian_pass_within_windows_gives_each_child_to_one_thread(monkeypat
     windows = Windows((9, 8), 2, (3, 3), (1, 1), "valid")
     poses, activations, kernel = tensors((5, 144, 16), (5, 144), (windows.size, 3, 4, 4))
     method = _route.Method(
-        formula=_routings._bayes_step,
+        formula=_formulas._bayes_step,
         constants=np.full((2, 1, 1), 3),
         gaussian=True,
         across_windows=False,
@@ -156,16 +156,17 @@ def test_a_fork_waits_for_a_compilation_and_leaves_the_lock_free():
     assert not _running._compiling.locked()
 
 
-@pytest.mark.parametrize("size", [3e3, 1e5, 1e20])
 @pytest.mark.parametrize("name", LAYERS)
-def test_large_capsules_give_the_plain_answer(name, size):
+def test_large_capsules_give_the_plain_answer(name):
     make, shape = LAYERS[name]
-    fast, plain, x = make(), make(algorithm="direct"), normal(5, *shape) * np.float32(size)
-    if shape == MATRICES:
+    fast, plain = make(), make(algorithm="direct")
+    batches = [normal(5, *shape) * np.float32(size) for size in (3e3, 1e5, 1e20)]
+    for x in batches if shape == MATRICES else ():
         x[..., 16] = np.random.default_rng(0).uniform(0.1, 1, x.shape[:-1])
-    build(x, fast, plain)
+    build(batches[0], fast, plain)
     plain.set_weights(fast.get_weights())
-    assert_close(compute(fast, x), compute(plain, x), 1e-3)
+    for x in batches:
+        assert_close(compute(fast, x), compute(plain, x), 1e-3)
 
 
 @needs_tensorflow

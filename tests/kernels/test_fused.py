@@ -13,6 +13,7 @@ import pytest
 from helpers import (
     assert_close,
     build,
+    least_model,
     needs_tensorflow,
     normal,
     numpy,
@@ -23,7 +24,7 @@ from helpers import (
 )
 
 from keras_capsules import layers, routing
-from keras_capsules.ops.fast.fused import _running, _squash
+from keras_capsules.kernels import _route, _running, _squashing
 
 pytestmark = needs_tensorflow
 
@@ -83,9 +84,15 @@ def test_values_and_gradients_equal_the_plain_form(seed, calls):
 
 
 @pytest.mark.parametrize("seed", range(5, 15))
-def test_so_do_those_of_a_layer_that_is_cut_into_blocks(seed, monkeypatch):
-    monkeypatch.setattr("keras_capsules.ops.fast.fused._route._CACHED_POSE_FLOATS", 400)
+def test_so_do_those_of_a_layer_that_is_cut_into_blocks(seed, calls, monkeypatch):
+    graphs, usual = [], _route._graph
+    monkeypatch.setattr(
+        _route, "_graph", lambda *a, **k: graphs.append(usual(*a, **k)) or graphs[-1]
+    )
+    monkeypatch.setattr(_route, "_CACHED_POSE_FLOATS", 8 * _running.lanes())
     assert_equals_the_plain_form(*random_case(seed))
+    assert calls
+    assert min(len(graph.blocks) for graph in graphs) > 1
 
 
 AROUND = {
@@ -146,14 +153,21 @@ def test_nan_is_not_hidden_and_stays_in_its_sample(seed):
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="names x86 processors")
-@pytest.mark.parametrize("processor", ["x86-64", "haswell"])
-def test_older_processors_give_the_same_answers(processor, monkeypatch):
+@pytest.mark.parametrize(
+    ("processor", "seeds", "names"),
+    [
+        ("x86-64", (1, 2), ("e_squash", "transform")),
+        ("haswell", (8,), ("attention", "squash", "tiled transform")),
+    ],
+)
+def test_older_processors_give_the_same_answers(processor, seeds, names, monkeypatch):
+    """Both get the same code, for vectors of 8, so they share the cases."""
     if processor == "haswell" and "+avx2" not in _running.target().features:
         pytest.skip("needs AVX2")
     monkeypatch.setattr(_running, "target", lambda: _running.Target(processor, "", 8))
-    for seed in (1, 2, 8):
+    for seed in seeds:
         assert_equals_the_plain_form(*random_case(seed))
-    for make, shape, tolerance in AROUND.values():
+    for make, shape, tolerance in map(AROUND.get, names):
         assert_equals_the_plain_form(make, normal(*shape), tolerance)
 
 
@@ -181,6 +195,7 @@ def test_threads_share_a_convolution(batch, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["tiled transform", "attention", "squash", 1, 3])
+@pytest.mark.as_installed
 def test_one_graph_serves_new_data_and_batch_sizes(name):
     import tensorflow as tf
 
@@ -206,7 +221,7 @@ def test_a_program_does_not_keep_its_arrays():
     arrays, alive = [x, x.copy().reshape(1, -1)], weakref.ref(x.base)
     gc.disable()
     try:
-        program = _running.Program([_squash._squash("squash", 2, arrays)], arrays)
+        program = _running.Program([_squashing._squash("squash", 2, arrays)], arrays)
         program.run(arrays)
         assert_close(arrays[1], np.full(x.shape, 2**0.5 / 3))
         del x, arrays
@@ -267,10 +282,14 @@ def test_votes_that_a_routing_has_changed_are_not_bypassed():
 
 
 @pytest.mark.parametrize("kind", ["stm", "matrix"])
+@pytest.mark.as_installed
 def test_keras_steps_take_the_kernels_and_other_graphs_do_not(kind, calls, tmp_path):
     import tensorflow as tf
 
-    model, x = tiny_model(kind), np.abs(normal(5, 20, 19, 3)) * 50
+    x, routed = np.abs(normal(5, 20, 19, 3)) * 50, {"routing_iterations": 2}
+    model = (
+        tiny_model(kind, **routed) if kind == "stm" else least_model(kind, x.shape[1:], 4, routed)
+    )
     model.compile()
     for step in (
         lambda: model.fit(x, np.arange(5) % 4, verbose=0),
