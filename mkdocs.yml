@@ -1,17 +1,12 @@
+# Zensical builds the site from this file: `zensical serve`, or `zensical build --strict`.
 site_name: keras-capsules
 site_description: Capsule networks for Keras 3
-strict: true
 use_directory_urls: false
 
 theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer]
-
-validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
 
 markdown_extensions:
   - pymdownx.highlight
