@@ -78,17 +78,13 @@ def predict(name: str, batch: int, steps: int) -> Work:
     return partial(model(name).predict, batches(x, batch), verbose=0), len(x)
 
 
-def at_commit(commit: str, make: Callable[..., Work]) -> Work:
-    """`make()` on that commit's library, in a process that has not yet imported the library."""
-    with tempfile.TemporaryDirectory() as folder:
-        archive = str(Path(folder, "library.zip"))
-        command = ["git", "archive", "--output", archive, commit, "keras_capsules"]
-        subprocess.run(command, cwd=Path(__file__).parent.parent, check=True)
-        sys.path.insert(0, archive)
-        work = make()
-        if not sys.modules["keras_capsules"].__file__.startswith(archive):
-            raise RuntimeError(f"The present library was imported in place of {commit}'s.")
-        return work
+def from_archive(archive: str, make: Callable[..., Work]) -> Work:
+    """`make()` on the library in a zip file, in a process that has not yet imported the library."""
+    sys.path.insert(0, archive)
+    work = make()
+    if not sys.modules["keras_capsules"].__file__.startswith(archive):
+        raise RuntimeError(f"The present library was imported in place of the one in {archive}.")
+    return work
 
 
 def without_kernels(make: Callable[..., Work], *arguments: Any) -> Work:
@@ -207,6 +203,19 @@ def run_group(group: str, contenders: dict[str, Callable[[], Work]], rounds: int
         )
 
 
+def run_against(commit: str, groups: list[str], rounds: int) -> None:
+    # The archive outlives the contenders, because the library imports some modules on first use.
+    with tempfile.TemporaryDirectory() as folder:
+        archive = str(Path(folder, "library.zip"))
+        command = ["git", "archive", "--output", archive, commit, "keras_capsules"]
+        subprocess.run(command, cwd=Path(__file__).parent.parent, check=True)
+        for group in groups:
+            for name, make in GROUPS[group].items():
+                if not name.startswith(("textbook", "ordinary ops", "GFLOP")):
+                    pair = {commit: partial(from_archive, archive, make), name: make}
+                    run_group(group, pair, rounds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
@@ -218,14 +227,12 @@ def main() -> None:
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # the contenders share one GPU
     print("| Group | Contender | Images a second | Ratio (range) | Peak GB |")
     print("| --- | --- | --- | --- | --- |")
-    for group in args.groups or GROUPS:
-        if args.against is None:
-            run_group(group, GROUPS[group], args.rounds)
-            continue
-        for name, make in GROUPS[group].items():
-            if not name.startswith(("textbook", "ordinary ops", "GFLOP")):
-                pair = {args.against: partial(at_commit, args.against, make), name: make}
-                run_group(group, pair, args.rounds)
+    groups = args.groups or list(GROUPS)
+    if args.against is not None:
+        run_against(args.against, groups, args.rounds)
+        return
+    for group in groups:
+        run_group(group, GROUPS[group], args.rounds)
 
 
 if __name__ == "__main__":
