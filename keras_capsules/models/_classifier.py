@@ -406,9 +406,8 @@ class CapsuleClassifier(_compat.Model):
         given = _finite_batch(_inputs.by_name(super().train_on_batch, args, kwargs))
         _inputs.check_class_weight(self.multi_label, given["class_weight"])
         if self.compiled and not self.schedule_steps and _schedules.has_ended(self.optimizer):
-            _schedules.plan_optimizer(
-                self, Plan()
-            )  # or it would go on at the last fit's final rate
+            # Or it would go on at the last fit's final rate.
+            _schedules.plan_optimizer(self, Plan())
         logs = super().train_on_batch(**given)
         forget_measurements(self)
         return logs

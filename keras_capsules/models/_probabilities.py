@@ -32,7 +32,7 @@ def score_features(scores: Tensor, multi_label: bool, xp: ModuleType = np) -> li
 def _logits(
     scores: Tensor, calibration: Sequence[float], multi_label: bool, xp: ModuleType = np
 ) -> Tensor:
-    """A calibration is the weights of the two `features`, and perhaps an offset for each class."""
+    """A calibration is a weight for each of `score_features`, and perhaps an offset per class."""
     linear, logarithmic, *offsets = calibration
     first, second = score_features(scores, multi_label, xp)
     logits = linear * first + logarithmic * second
@@ -55,7 +55,7 @@ def to_probabilities(
 def probabilities_in_graph(
     scores: Tensor, calibration: Sequence[float], multi_label: bool
 ) -> Tensor:
-    """`from_scores` for an export."""
+    """`to_probabilities` for an export."""
     logits = _logits(scores, calibration, multi_label, ops)
     return ops.sigmoid(logits) if multi_label else ops.softmax(logits)
 

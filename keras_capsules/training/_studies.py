@@ -27,9 +27,8 @@ def cross_validate(study: Run) -> Results:
     if study.chief and results is None:
         folder.begin(plan_of(study.settings, study.data), study.overwrite)
         for fold in folds if study.overwrite else ():
-            if (
-                fold.folder.path.is_dir() and not fold.folder.plan.exists()
-            ):  # the user's files remain
+            # The user's files remain.
+            if fold.folder.path.is_dir() and not fold.folder.plan.exists():
                 write_json(fold.folder.plan, plan_of(fold.settings, fold.data))
 
     found = []

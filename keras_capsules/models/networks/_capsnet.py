@@ -45,15 +45,8 @@ class CapsNet(CapsuleClassifier):
     """
 
     stored_arguments = (
-        *(
-            "stem",
-            "stem_filters",
-            "primary_types",
-            "primary_dim",
-            "class_dim",
-            "routing_iterations",
-        ),
-        *("leaky", "learn_prior", "sharpness", "anneal", "algorithm"),
+        *("stem", "stem_filters", "primary_types", "primary_dim", "class_dim"),
+        *("routing_iterations", "leaky", "learn_prior", "sharpness", "anneal", "algorithm"),
         *("reconstruction_weight", "pixel_range", "standardize", "flip_average"),
     )
 

@@ -8,6 +8,7 @@ from keras_capsules._backend import register
 from keras_capsules.models import _stems
 from keras_capsules.models._classifier import CapsuleClassifier, Policy
 from keras_capsules.models._rebuilding import keras_keywords
+from keras_capsules.models.networks._capsnet import CapsNet
 from keras_capsules.models.networks._vector_encoder import VectorEncoder
 from keras_capsules.ops import activation_name
 
@@ -41,17 +42,8 @@ class STMCapsNet(CapsuleClassifier):
     """
 
     stored_arguments = (
-        *(
-            "stem",
-            "stem_filters",
-            "primary_types",
-            "primary_dim",
-            "class_dim",
-            "routing_iterations",
-        ),
-        *("leaky", "learn_prior", "sharpness", "anneal", "algorithm"),
+        *CapsNet.stored_arguments,
         *("attention", "num_shared_matrices", "per_type", "activation", "l2_weight"),
-        *("reconstruction_weight", "pixel_range", "standardize", "flip_average"),
     )
 
     def __init__(
