@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 _DATA = (
-    "a folder of class folders; a CSV, .npz, .npy or .mat file; a folder of such files, or of "
-    "UCR, IDX or smallNORB files; or a tensorflow-datasets name"
+    "a folder of class folders; a CSV, .xlsx, .npz, .npy or .mat file; a folder of such files, "
+    "or of UCR, IDX or smallNORB files; or a tensorflow-datasets name"
 )
 _MODEL = "a run folder, a .keras file, a SavedModel, or a .tflite or .onnx file"
 _ANY_SCALE = "score samples whose values are far from those that the model was trained on"
@@ -76,7 +76,9 @@ def _add_reading(add: Callable[..., object]) -> None:
     add("--label-column", metavar="NAME", help="a table's labels: a heading, A,B,C, first or last")
     add("--file-column", metavar="NAME", help="a table's column of file names")
     add("--split-column", metavar="NAME", help="a table's column of splits, or none")
-    add("--group-column", metavar="NAME", help="patients or the like; each stays in one split")
+    add("--group-column", metavar="NAME", help="patients or the like, or none (default: found)")
+    add("--group-pattern", metavar="REGEX", help="its first bracket is a file's group; or none")
+    add("--label-pattern", metavar="REGEX", help="its first bracket is the class in a file's name")
     add("--label-separator", metavar="TEXT", help="between several labels in a cell, or none")
     add("--sample-kind", choices=("signal", "image", "volume"), help="default: from the data")
     add("--layout", metavar="NAME", help="the reader, such as folders (default: from the data)")
@@ -98,6 +100,7 @@ def _add_loading(parser: argparse.ArgumentParser) -> None:
         metavar="SIDES",
         help="the same for any kind of sample: STEPS, H,W or D,H,W",
     )
+    add("--resize", choices=("pad", "stretch"), help="default: pad, which keeps proportions")
     add("--channels", type=int, choices=(1, 3), help="default: from the data")
     add("--validation-fraction", type=float, metavar="F", help="if DATA has none (default: 0.1)")
     add("--test-fraction", type=float, metavar="F", help="if DATA has none (default: 0.1)")

@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import io
 import itertools
 import json
 import os
@@ -11,6 +10,7 @@ import shlex
 import shutil
 import sys
 import tempfile
+import types
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +21,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 FORMAT_VERSION = 1
 STAGING_PREFIX = ".staging-"
 LOCK_NAME = ".keras-capsules.lock"
+
+_FORMULA = tuple("=+-@\t\r")
 
 
 @contextlib.contextmanager
@@ -94,23 +96,27 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def csv_line(cells: Iterable[object]) -> str:
-    """One CSV row. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    line = io.StringIO()
-    csv.writer(line).writerow(
-        f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
-        for cell in cells
+def _csv(rows: Iterable[Iterable[object]]) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    lines: list[str] = []
+    csv.writer(types.SimpleNamespace(write=lines.append)).writerows(
+        [f"'{x}" if isinstance(x, str) and x.startswith(_FORMULA) else x for x in row]
+        for row in rows
     )
-    return line.getvalue().removesuffix("\r\n") + "\n"
+    return "".join(line.removesuffix("\r\n") + "\n" for line in lines)
+
+
+def csv_line(cells: Iterable[object]) -> str:
+    return _csv([cells])
+
+
+def write_rows(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    write_text(path, _csv(rows))
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    lines: list[Sequence[object]] = [
-        columns,
-        *([row.get(name) for name in columns] for row in rows),
-    ]
-    write_text(path, "".join(map(csv_line, lines)))
+    write_rows(path, [columns, *([row.get(name) for name in columns] for row in rows)])
 
 
 def is_occupied(path: Path) -> bool:

@@ -117,26 +117,52 @@ def _model_defaults(model: str, kind: str, has_sharpness: bool) -> dict[str, Any
 
 
 def load_data(
-    load: Callable[[dict[str, Any]], T], arguments: dict[str, Any], is_same: Callable[[T], bool]
+    load: Callable[[dict[str, Any]], T], arguments: Mapping[str, Any], is_same: Callable[[T], bool]
 ) -> T:
-    """Until 0.2, a `label_column` that the data does not have was ignored, and stored."""
-    try:
-        return load(arguments)
-    except ValueError:
-        if arguments.get("label_column") is not None:
+    """Until 0.2 samples were stretched, no groups were looked for, and copies were not minded.
+
+    A user's own layout could bring groups. A `label_column` that the data does not have was
+    ignored, and stored.
+    """
+    then = {"resize": "stretch", "copies": "ignored", **arguments}
+    named = then.get("group_column") or then.get("group_pattern")
+    usual = then if named else {**then, "group_column": "none"}
+    others = [then] * (not named) + [{**usual, "label_column": None}] * bool(
+        then.get("label_column")
+    )
+
+    def another() -> T | None:
+        for attempt in others:
             with contextlib.suppress(ValueError):
-                if is_same(found := load({**arguments, "label_column": None})):
+                if is_same(found := load(attempt)):
                     return found
-        raise
+        return None
+
+    try:
+        data = load(usual)
+    except ValueError:
+        if (found := another()) is None:
+            raise
+        return found
+    return data if is_same(data) else another() or data
+
+
+def gives_its_folds(stored: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool:
+    """Whether data with a stored study's splits has its folds too. Until 0.2, copies were apart."""
+    ignored = "form" not in stored or "copies" in stored["data"]
+    return not (stored["settings"].get("folds") and ignored) or "copies" in arguments
 
 
 def other_reading(stored: Mapping[str, Any]) -> str:
     """Why unchanged data may not give the samples of this run or search. Empty if it must."""
-    if "sample_kind" in stored["settings"] or stored["settings"].get("defaults", 1) > 1:
+    if "form" in stored:
         return ""
+    if "sample_kind" in stored["settings"] or stored["settings"].get("defaults", 1) > 1:
+        cause = "0.2, which kept no list of its samples, and misread some layouts and files"
+    else:
+        cause = "0.1, which misread some layouts and ordered files differently on Windows"
     return (
-        "It was begun with release 0.1, which misread some layouts and ordered files "
-        "differently on Windows, so unchanged data can give other samples today. Its model, "
-        "results, report and exports still work. To train further, start a new run, which "
-        "--backbone can start from this model."
+        f"It was begun with release {cause}. So the data or the options have changed, or today "
+        "they give other samples. Its model, results, report and exports still work. To train "
+        "further, start a new run, which --backbone can start from this model."
     )

@@ -1,9 +1,9 @@
 """What is classified: a sample's shape and scale, the classes, and the forms of labels."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 import keras
 import numpy as np
@@ -102,6 +102,56 @@ _MOST_CHANNELS = 4
 MEASURED = ("calibration", "value_scale")
 """A model's attributes that hold for its present weights alone."""
 
+PROVENANCE = ("reading", "seen")
+"""A model's attributes that say how its training samples were read, and which they were."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a sample of another size is brought to a model's shape.
+
+    Attributes:
+        resize: `"stretch"` fills the shape. `"pad"` fits an image into it, and resamples a signal
+            or a volume before it is padded or cropped.
+        spacing: For each side, the seconds or millimetres from one value to the next.
+        zoom: For each side, the factor for a sample whose file states no spacing.
+    """
+
+    resize: str = "stretch"
+    spacing: tuple[float, ...] = ()
+    zoom: tuple[float, ...] = ()
+
+
+class ReadShape(tuple[int, ...]):
+    """A sample's shape that knows its `reading`, and passes it on to a model built for it."""
+
+    reading: Reading | None = None
+
+    @classmethod
+    def of(cls, shape: Sequence[int], reading: Reading | None) -> Self:
+        found = cls(shape)
+        found.reading = reading
+        return found
+
+
+def stored_provenance(owner: object) -> dict[str, Any]:
+    """As JSON values, for those of the attributes that are set."""
+    reading, seen = (getattr(owner, name, None) for name in PROVENANCE)
+    stated = {
+        k: v if k == "resize" else list(v) for k, v in vars(reading or Reading()).items() if v
+    }
+    return {**({"reading": stated} if reading else {}), **({"seen": list(seen)} if seen else {})}
+
+
+def restored_provenance(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `stored_provenance`."""
+    given = stored.get("reading") or {}
+    stated: dict[str, Any] = {k: v if k == "resize" else tuple(v) for k, v in given.items()}
+    return {
+        "reading": Reading(**stated) if stated else None,
+        "seen": tuple(stored.get("seen") or ()) or None,
+    }
+
 
 @dataclass(frozen=True)
 class Task:
@@ -112,6 +162,8 @@ class Task:
     raw_values: bool = False  # trained on values as they were stored, and not on 8-bit pixels
     calibration: Sequence[float] | None = None
     value_scale: Sequence[float] | None = None  # of its training samples: see below
+    reading: Reading | None = None  # without one, samples are stretched
+    seen: Sequence[str] | None = None  # marks of the samples that it knows: see `data.Seen`
 
     @property
     def num_classes(self) -> int:
@@ -156,7 +208,13 @@ def checked_task(
     bounds = [_checks.number("pixel_range", value, low=-math.inf) for value in pixel_range]
     if len(bounds) != 2 or bounds[0] >= bounds[1]:
         raise ValueError(f"`pixel_range` must be (lowest, highest). Received: {pixel_range!r}")
-    return Task(shape, names, (bounds[0], bounds[1]), _checks.flag("multi_label", multi_label))
+    several, reading = _checks.flag("multi_label", multi_label), reading_of(input_shape)
+    return Task(shape, names, (bounds[0], bounds[1]), several, reading=reading)
+
+
+def reading_of(owner: object) -> Reading | None:
+    """That of a model or a `ReadShape`."""
+    return getattr(owner, "reading", None)
 
 
 def describe(model: keras.Model) -> Task:
@@ -168,7 +226,8 @@ def describe(model: keras.Model) -> Task:
     low, high = getattr(model, "pixel_range", EIGHT_BITS)
     multi_label, raw = (getattr(model, name, False) for name in ("multi_label", "raw_values"))
     measured = {name: tuple(getattr(model, name, None) or ()) or None for name in MEASURED}
-    return Task(tuple(shape), list(names), (low, high), multi_label, raw, **measured)
+    known: dict[str, Any] = measured | {name: getattr(model, name, None) for name in PROVENANCE}
+    return Task(tuple(shape), list(names), (low, high), multi_label, raw, **known)
 
 
 def forget_measurements(model: keras.Model) -> None:

@@ -76,6 +76,7 @@ def reads_a_private_attribute_of_another(name, text):
     """One that no class or module of its own package defines. `_compat` offers two as hooks."""
     read = {n.attr for n in nodes(text, ast.Attribute) if is_private(n.attr)}
     hooks = {"_position", "_constructed_as"}  # the second is set before the constructor runs
+    hooks |= {"_replace"}  # which is public in a named tuple
     return name != "_compat.py" and read - DEFINED[package(name)] - hooks
 
 

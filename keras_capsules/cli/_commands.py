@@ -3,7 +3,16 @@
 from argparse import Namespace
 
 from keras_capsules import _exhaustion
-from keras_capsules.cli import _compare, _importing, _inspect, _report, _train, _use
+from keras_capsules.cli import (
+    _compare,
+    _evaluate,
+    _export,
+    _importing,
+    _inspect,
+    _predict,
+    _report,
+    _train,
+)
 
 
 def run_command(args: Namespace) -> None:
@@ -11,9 +20,9 @@ def run_command(args: Namespace) -> None:
         "inspect": _inspect.inspect,
         "train": _train.train,
         "tune": _train.tune,
-        "evaluate": _use.evaluate,
-        "predict": _use.predict,
-        "export": _use.export,
+        "evaluate": _evaluate.evaluate,
+        "predict": _predict.predict,
+        "export": _export.export,
         "report": _report.report,
         "compare": _compare.compare,
     }

@@ -22,7 +22,9 @@ def inspect(args: Namespace) -> None:
             raise ValueError("\n".join([str(error), *(str(w.message) for w in caught)])) from error
     low, high = loaded.pixel_range
     kind = "8-bit pixels" if loaded.train.images.dtype == "uint8" else "kept as they are stored"
-    remarks = [f"Warning: {w.message}" for w in caught if w.category is UserWarning]
+    remarks = list(
+        dict.fromkeys(f"Warning: {w.message}" for w in caught if w.category is UserWarning)
+    )
     lines = [f"Layout: {loaded.layout}", loaded, f"Shape: {loaded.image_shape}"]
     lines.append(f"Values: {low:g} to {high:g}, {kind}")
     if loaded.train.groups is not None:

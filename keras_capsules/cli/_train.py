@@ -63,6 +63,8 @@ def _recipe(
         check_size(args.image_size, recipe.batch_size)
     if recipe.folds:  # a fold's settings can start a new cross-validation
         loading.pop("fold", None)
+    if plan is None:  # only a run that was begun so goes on without regard to copies
+        loading.pop("copies", None)
     if recipe.backbone and plan is None and "large_image_size" not in loading:
         loading |= _photo_size(recipe.backbone, recipe.backbone_size)
     return recipe, build, {"seed": recipe.seed, **loading, **given(args, data.load)}
@@ -97,7 +99,7 @@ def train(args: Namespace) -> None:
         )
     run = functools.partial(
         training.train,
-        data_of(read_json(RunFolder(folder).plan), loading) if resumed else reload(loading),
+        data_of(read_json(RunFolder(folder).plan), loading, folder) if resumed else reload(loading),
         model=build,
         recipe=recipe,
         resume=args.resume,
@@ -123,7 +125,7 @@ def tune(args: Namespace) -> None:
     with tuning.held(folder):  # refuse before a long load
         stored = tuning.stored_search(folder)
     tuning.search(
-        data_of(stored, loading) if stored else reload(loading),
+        data_of(stored, loading, folder) if stored else reload(loading),
         folder,
         model=build,
         recipe=recipe,

@@ -2,14 +2,15 @@
 
 from keras_capsules.data._classes import renumber
 from keras_capsules.data._contract import Contents, Layout, Options, Part
-from keras_capsules.data._decoding import Form
 from keras_capsules.data._feeding import as_dataset
-from keras_capsules.data._images import UnreadableImageError
-from keras_capsules.data._load import load, load_for_scoring
+from keras_capsules.data._load import completed, load, load_for_scoring
+from keras_capsules.data._record import read_record, write_record
+from keras_capsules.data._resizing import Form
 from keras_capsules.data._runs import (
     batches_by_step,
     fingerprint,
     fold_of,
+    form_of,
     has_harmless_shifts,
     has_upright_last_side,
     load_arguments,
@@ -21,10 +22,11 @@ from keras_capsules.data._runs import (
     usual_augment,
     wants_standardizing,
 )
-from keras_capsules.data._sample_files import read_image
+from keras_capsules.data._seen import Seen, part_of, without_seen
 from keras_capsules.data._split import ImageData, Split
 from keras_capsules.data._store import blocks
 from keras_capsules.data._unlabelled import files_at, samples_in
+from keras_capsules.data.formats import UnreadableImageError, read_image
 from keras_capsules.data.layouts import register_layout
 
 __all__ = [

@@ -1,6 +1,5 @@
 """From a layout's labels to class numbers, or to a multi-hot row for each sample."""
 
-import collections
 import dataclasses
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
@@ -10,8 +9,11 @@ from numpy.typing import ArrayLike
 
 from keras_capsules.data._contract import Contents
 from keras_capsules.data._names import class_name, listing, sorted_names
+from keras_capsules.data._pool import Roster
 
 Numbered = tuple[dict[str, np.ndarray], list[str]]
+
+_ALPHABET = 10  # letters that occur in both cases
 
 
 def numbered(contents: Contents, origin: str) -> Contents:
@@ -31,9 +33,17 @@ def numbered(contents: Contents, origin: str) -> Contents:
     else:
         arrays = {split: _checked(y, f"{origin} ({split})") for split, y in given.items()}
         labels, names = _from_arrays(arrays, contents.class_names, origin)
-    _warn_of_case(names)
+    notes = list(contents.notes)
+    if len(merged := _without_case(names, labels)) < len(names) and not contents.class_names:
+        spellings = listing([name for name in names if name not in merged])
+        notes.append(f"Letter case makes no class of its own, so these are merged: {spellings}.")
+        labels = {
+            split: renumber(y, names, merged, _spelled_as(names, merged))
+            for split, y in labels.items()
+        }
+        names = merged
     parts = {s: dataclasses.replace(part, labels=labels[s]) for s, part in contents.parts.items()}
-    return dataclasses.replace(contents, parts=parts, class_names=names)
+    return dataclasses.replace(contents, parts=parts, class_names=names, notes=notes)
 
 
 def _checked(labels: ArrayLike, where: str) -> np.ndarray:
@@ -51,10 +61,10 @@ def _checked(labels: ArrayLike, where: str) -> np.ndarray:
 
 def _from_lists(labels: Mapping[str, Sequence[Sequence[Hashable]]]) -> Numbered:
     rows = [row for part in labels.values() for row in part]
-    spelled = {label: class_name(label) for label in {label for row in rows for label in row}}
-    names = sorted_names(spelled.values())
+    written = {label: class_name(label) for label in {label for row in rows for label in row}}
+    names = sorted_names(written.values())
     place = {name: index for index, name in enumerate(names)}
-    number = {label: place[name] for label, name in spelled.items()}
+    number = {label: place[name] for label, name in written.items()}
     single = all(len(row) == 1 for row in rows)
     encoded = {}
     for split, part in labels.items():
@@ -74,7 +84,11 @@ def _from_arrays(
         raise ValueError(f"The splits of {origin} hold labels of different forms. Use one form.")
     first = next(iter(labels.values()))
     if first.ndim == 1 and (names is None or first.dtype.kind in "SUO"):
-        return _from_lists({split: y[:, None].tolist() for split, y in labels.items()})
+        if any(y.dtype.kind == "O" for y in labels.values()):  # which may not sort
+            return _from_lists({split: y[:, None].tolist() for split, y in labels.items()})
+        kinds = {split: np.unique(y, return_inverse=True) for split, y in labels.items()}
+        numbers, found = _from_lists({s: kind[:, None].tolist() for s, (kind, _) in kinds.items()})
+        return {split: numbers[split][which] for split, (_, which) in kinds.items()}, found
     names = [str(n) for n in range(first.shape[1])] if names is None else list(names)
     for y in labels.values():
         if (y.shape[1] != len(names)) if y.ndim == 2 else not 0 <= y.min() <= y.max() < len(names):
@@ -86,15 +100,38 @@ def _from_arrays(
     return {split: y.astype("int32") for split, y in labels.items()}, names
 
 
-def _warn_of_case(names: Sequence[str]) -> None:
-    spellings = collections.Counter(name.casefold() for name in names)
-    alike = [name for name in names if spellings[name.casefold()] > 1]
-    if any(len(name) > 1 for name in alike):  # the letters a and A are often classes of their own
-        warnings.warn(
-            f"The classes {listing(alike)} differ only in letter case, and are kept apart. If they "
-            "mean the same, spell them alike.",
-            stacklevel=5,
+def _without_case(names: Sequence[str], labels: Mapping[str, np.ndarray]) -> list[str]:
+    """Each class in its most frequent spelling. In an alphabet, `a` and `A` are two classes."""
+    counts = sum(class_counts(y, len(names)) for y in labels.values())
+    usual: dict[str, str] = {}
+    for place in np.argsort(np.negative(counts), kind="stable"):
+        usual.setdefault(names[place].casefold(), names[place])
+    letters = [name for name in names if len(name) == 1 and name not in usual.values()]
+    return sorted_names([*usual.values(), *(letters if len(letters) >= _ALPHABET else ())])
+
+
+def _spelled_as(names: Sequence[str], merged: Sequence[str]) -> dict[str, str]:
+    usual = {name.casefold(): name for name in merged}
+    return {name: usual[name.casefold()] for name in names if name not in merged}
+
+
+def warn_of_contradictions(roster: Roster, names: Sequence[str]) -> None:
+    labels = roster.labels.reshape(len(roster), -1)
+    if len(rows := np.flatnonzero((labels != labels[roster.copies]).any(axis=1))):
+        pair = (rows[0], roster.copies[rows[0]])
+        shown = " and ".join(
+            f"{roster.names[k]} ({spelled(roster.labels[k], names)})" for k in pair
         )
+        warnings.warn(
+            f"{len(rows):,} sample(s) are copies of one with a different label, such as {shown}. "
+            "A run names them all in samples.csv. Check their labels.",
+            stacklevel=4,
+        )
+
+
+def spelled(label: np.ndarray, names: Sequence[str]) -> str:
+    """One sample's class, or its several."""
+    return "|".join(names[int(k)] for k in (np.flatnonzero(label) if np.ndim(label) else [label]))
 
 
 def class_counts(labels: np.ndarray, classes: int) -> np.ndarray:

@@ -12,7 +12,7 @@ class Options:
 
     Attributes:
         layout, sample_kind, image_size, file_column, label_column, split_column, group_column,
-            label_separator, viewpoints: As in `data.load`.
+            label_separator, label_pattern, viewpoints: As in `data.load`.
     """
 
     layout: str | None = None
@@ -23,6 +23,7 @@ class Options:
     split_column: str | None = None
     group_column: str | None = None
     label_separator: str | None = None
+    label_pattern: str | None = None
     viewpoints: str | None = None
 
 
@@ -58,6 +59,8 @@ class Contents:
         digits: Refuse mirroring.
         standardize: Have runs standardise each sample.
         crop: Train on random squares of this side, and score the central one.
+        group_heading: The column or array that the groups come from, if the user did not name it.
+            `load` then takes them only if they look like patients, and `""` is no group.
     """
 
     parts: dict[str, Part]
@@ -68,6 +71,7 @@ class Contents:
     digits: bool = False
     standardize: bool = False
     crop: int | None = None
+    group_heading: str | None = None
 
 
 class Layout:

@@ -13,9 +13,9 @@ import numpy as np
 from keras import ops
 
 from keras_capsules.data._augment import augmented
+from keras_capsules.data._resizing import resized
 from keras_capsules.data._split import Split
 from keras_capsules.data._store import blocks
-from keras_capsules.data._values import resized
 from keras_capsules.task import kind_of
 
 _SAMPLES, _DRAWS = 400, 24

@@ -1,11 +1,22 @@
-"""The names that people give to splits, folders and classes, and names in messages."""
+"""The names that people give to files, splits, folders and classes, and names in messages."""
 
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
+PICTURES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".gif", ".jp2", ".j2k", ".jpx", ".avif"),
+    *(".dcm", ".dicom", ".ima", ".nii", ".nii.gz"),
+)
+FAMILIES = (PICTURES, (".npy",), (".wav",), (".mat",), (".csv", ".tsv", ".txt"))
+"""The suffixes of samples. Beside files of an earlier family, those of a later one are notes."""
+SUFFIXES = tuple(suffix for family in FAMILIES for suffix in family)
+MEDIA = (*PICTURES, ".npy", ".wav")
+"""Those of files that are hardly ever anything but samples."""
+
 SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
 }
@@ -15,6 +26,21 @@ _STORAGE = re.compile(
     "(image|img|picture|pic|photo|file|scan|part|batch|shard|chunk|vol|volume|fold|folder|set"
     "|dataset|input|mask|label|annotation|jpeg|jpg|png|dicom|jpegimage)s?|data"
 )
+# Those that say most come first. The last ones may as well head a column of classes.
+_GROUP_WORDS = (
+    *("patient", "pat", "pid", "participant", "donor", "subject", "subj", "person", "speaker"),
+    *("writer", "user", "animal", "case", "study", "exam", "slide", "specimen", "lesion"),
+    *("series", "video", "recording", "session", "group"),
+)
+_GROUP_HEADING = re.compile(
+    f"({'|'.join(_GROUP_WORDS)})s?((?:instance)?(?:u?id|idx|no|nr|num|number|code|name|key)s?)?"
+)
+
+
+def is_stray(name: str) -> bool:
+    """Whether a file or folder was left by an operating system or a tool."""
+    litter = ("__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini")
+    return name.startswith((".", "~$")) or name.lower() in litter
 
 
 def words(name: str) -> list[str]:
@@ -40,10 +66,27 @@ def is_storage(name: str) -> bool:
     return bool(kinds) and kinds[-1] and (all(kinds) or found[-1].isdigit())
 
 
+def _as_group_heading(name: str) -> re.Match[str] | None:
+    return _GROUP_HEADING.fullmatch("".join(w for w in words(name) if not split_in_name(w)))
+
+
+def group_rank(name: str) -> int | None:
+    """For the name of a column or an array of groups, a number that is lowest for patients."""
+    return (found := _as_group_heading(name)) and _GROUP_WORDS.index(found[1])
+
+
+def is_surely_group(name: str) -> bool:
+    """As `patient` and `lesion_id` are, whereas `lesion` may be a class."""
+    found = _as_group_heading(name)
+    if found is None or found[1] in ("animal", "group"):
+        return False
+    return found[2] not in (None, "name", "code") or found[1] in _GROUP_WORDS[:5]
+
+
 def class_name(label: object) -> str:
     """One spelling for each class: 3, 3.0 and "3" are the same, and so are Unicode's forms."""
     text = label.decode() if isinstance(label, bytes) else str(label)
-    text = unicodedata.normalize("NFC", text).strip()
+    text = unicodedata.normalize("NFC", text).strip().replace("\N{MINUS SIGN}", "-")
     spelled_out = re.fullmatch(r"-?\d+(\.\d+|(\.\d+)?[eE][-+]\d\d)", text)
     return str(int(float(text))) if spelled_out and float(text).is_integer() else text
 

@@ -1,7 +1,8 @@
 """What runs and searches need of loaded data, beyond its public attributes."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from keras_capsules._backend import Tensor
 from keras_capsules.data import _erasing
 from keras_capsules.data._augment import USUAL
 from keras_capsules.data._folds import fold_of
-from keras_capsules.data._load import load
+from keras_capsules.data._load import divided, read
+from keras_capsules.data._record import as_recorded
+from keras_capsules.data._resizing import Form
 from keras_capsules.data._split import ImageData, Split, is_sideways
 from keras_capsules.data._store import blocks, store
 from keras_capsules.task import few_dozen
@@ -59,7 +62,7 @@ def transformed(
         batches = (split.images[at : at + _AT_ONCE] for at in range(0, len(split), _AT_ONCE))
         rows = (row for batch in batches for row in function(batch))
         samples = store(rows, len(split), shape, "float32")
-        setattr(result, name, Split(samples, split.labels, data._source))
+        setattr(result, name, Split(samples, split._roster, data._source))
     return result
 
 
@@ -89,9 +92,18 @@ def fingerprint(data: ImageData) -> str:
     return data._fingerprint
 
 
-def reload(arguments: dict[str, Any]) -> ImageData:
-    """`load`, for arguments that may also name a fold."""
-    whole = load(**{name: value for name, value in arguments.items() if name != "fold"})
+def form_of(data: ImageData) -> Form:
+    return data._pool.form
+
+
+def reload(
+    arguments: Mapping[str, Any], form: Form | None = None, record: Path | None = None
+) -> ImageData:
+    """`load`, for arguments that may also name a fold, or with a stored run's form and splits."""
+    pool = read(arguments, form)
+    if record is not None:
+        return divided(*as_recorded(pool, record))
+    whole = divided(pool)
     return fold_of(whole, *arguments["fold"]) if "fold" in arguments else whole
 
 

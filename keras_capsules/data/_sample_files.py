@@ -1,93 +1,85 @@
-"""Files that hold one sample each: finding them, and the one way in which they are read."""
+"""Finding the files that hold one sample each."""
 
+import collections
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from keras_capsules._files import PathLike
-from keras_capsules.data import _images, _scans, _values
-from keras_capsules.data._images import Encoded
-from keras_capsules.task import kind_of
+from keras_capsules.data._names import FAMILIES, MEDIA, PICTURES, SUFFIXES, is_stray
+from keras_capsules.data.formats import is_dicom
 
-PICTURES = (
-    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".gif", ".jp2", ".j2k", ".jpx", ".avif"),
-    *(".dcm", ".dicom", ".nii", ".nii.gz"),
-)
-SUFFIXES = (*PICTURES, ".npy")
-
-
-def is_stray(name: str) -> bool:
-    """Whether a file or folder was left by an operating system or a tool."""
-    return name.startswith(".") or name.lower() in ("__macosx", "@eadir", "$recycle.bin")
+_RANKS = {suffix: rank for rank, family in enumerate(FAMILIES) for suffix in family}
+_FEW_NOTES = 4  # a folder of no more text or MATLAB files may hold anything
 
 
 def in_order(folder: Path) -> list[Path]:
     """A folder's entries by code point. Paths themselves sort without case on Windows."""
-    entries = (path for path in folder.iterdir() if not is_stray(path.name))
-    return sorted(entries, key=lambda path: path.name)
+    return [folder / entry.name for entry in _entries(folder)]
+
+
+def _entries(folder: PathLike) -> list[os.DirEntry[str]]:
+    entries = (entry for entry in os.scandir(folder) if not is_stray(entry.name))
+    return sorted(entries, key=lambda entry: entry.name)
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [path for path in in_order(folder) if path.is_dir()]
+    return [folder / entry.name for entry in _entries(folder) if entry.is_dir()]
 
 
-def sample_files(folder: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Iterator[Path]:
+def all_files(folder: Path) -> Iterator[str]:
     """Those in and below `folder`, in a fixed order."""
-    for path in in_order(folder):
-        if not path.is_dir():
-            if path.name.lower().endswith(suffixes):
-                yield path
-        elif not (path.is_symlink() and folder.resolve().is_relative_to(path.resolve())):
-            yield from sample_files(path, suffixes)
+    above = "" if folder == Path() else os.path.join(folder, "")
+    for entry in _entries(folder):
+        if not entry.is_dir():
+            yield above + entry.name
+        elif not (entry.is_symlink() and folder.resolve().is_relative_to(Path(entry).resolve())):
+            yield from all_files(folder / entry.name)
 
 
-def suffixes_in(folder: Path) -> tuple[str, ...]:
-    """Beside pictures, `.npy` files are someone's notes."""
-    return PICTURES if any(sample_files(folder, PICTURES)) else SUFFIXES
+def suffix_of(file: str) -> str:
+    name = file.lower()
+    return ".nii.gz" if name.endswith(".nii.gz") else os.path.splitext(name)[1]
 
 
-class Header(NamedTuple):
-    shape: tuple[int, ...]
-    deep: bool  # it has more than 8 bits
-    measured: bool  # its format is one for measurements
+def _rank(file: str) -> int | None:
+    """Its place in `FAMILIES`."""
+    rank = _RANKS.get(suffix_of(file))
+    return FAMILIES.index(PICTURES) if rank is None and is_dicom(file) else rank
 
 
-def header(file: Encoded, kind: str | None = None) -> Header:
-    with _scans.opened(file, kind) as scan:
-        if scan is not None:
-            return Header(scan.shape, scan.deep, True)
-    return Header(*_images.header(file), False)
+def samples_among(files: Sequence[str]) -> list[str]:
+    """The files of the first family that is not far outnumbered. The others are someone's notes."""
+    ranks = list(map(_rank, files))
+    counts = collections.Counter(rank for rank in ranks if rank is not None)
+    best = min((r for r, count in counts.items() if 4 * count >= max(counts.values())), default=-1)
+    return [file for file, rank in zip(files, ranks, strict=True) if rank == best]
 
 
-def read_image(
-    file: PathLike | bytes, image_shape: Sequence[int], *, raw_values: bool = False
-) -> np.ndarray:
-    """Prepare one image, signal or volume file exactly as training does.
+def holds_samples(folder: Path) -> bool:
+    notes = 0
+    for file in all_files(folder):
+        if (rank := _rank(file)) is not None:
+            notes += 1
+            if notes > _FEW_NOTES or FAMILIES[rank][0] in MEDIA:
+                return True
+    return False
 
-    It is turned upright, laid over white if transparent, converted to grey or RGB, and stretched
-    to size.
 
-    Args:
-        file: A path, or the bytes of an image or DICOM file.
-        image_shape: With the channel axis, such as a model's `image_shape`.
-        raw_values: Keep the stored values, as for a model whose `raw_values` is true. Otherwise
-            they are brought to 8 bits. A signal always keeps them.
+def kinds_of(files: Sequence[str]) -> str:
+    """As in `12 .png and 3 .txt files`."""
+    suffixes = (suffix if suffix[1:2].isalpha() else "other" for suffix in map(suffix_of, files))
+    counts = [f"{n:,} {suffix}" for suffix, n in collections.Counter(suffixes).most_common(4)]
+    return f"{' and '.join(counts)} file{'s' * (len(files) > 1)}"
 
-    Returns:
-        uint8 pixels of that shape, or float32 values.
-    """
-    kind = kind_of(image_shape)
-    raw = raw_values or kind == "signal"
-    with _scans.opened(file, kind) as scan:
-        if scan is not None:
-            if len(scan.shape) != len(image_shape):
-                raise ValueError(f"its shape is {scan.shape}, but {kind}s are needed")
-            values = scan.values()
-            span = _values.span_of(values, "it")
-            white = None if raw else _values.white_of(span, "it")
-            white = 65535 if white and span.dtype == np.uint16 else white
-            return _images.fit_array(_values.converted(values, white), image_shape)
-    return _images.decode(file, image_shape, raw)
+
+def no_samples(folder: Path, files: Sequence[str]) -> str:
+    """Why these files, which are all in a folder, give no samples."""
+    if not files:
+        return f"{folder} is empty."
+    if samples_among(files):
+        return f"{folder} holds {kinds_of(files)}, but the other samples are of another kind."
+    return (
+        f"{folder} holds {kinds_of(files)}, which cannot be read as samples. Unpack archives, and "
+        f"convert other files to one of {', '.join(SUFFIXES)}."
+    )

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from keras import ops
-from numpy.typing import ArrayLike
 
 from keras_capsules import _checks
 from keras_capsules._backend import Tensor, import_tensorflow, tensorflow
@@ -19,10 +17,11 @@ from keras_capsules.data._augment import AUGMENTATIONS, augmented, crop
 from keras_capsules.data._classes import class_counts
 from keras_capsules.data._contract import Contents
 from keras_capsules.data._feeding import as_dataset
-from keras_capsules.data._store import blocks
+from keras_capsules.data._pool import SPLITS, Division, Pool, Roster
+from keras_capsules.data._store import blocks, rows_of
 from keras_capsules.data._values import span_of
 from keras_capsules.evaluation import aligned_table
-from keras_capsules.task import EIGHT_BITS, Samples, kind_of, spelled
+from keras_capsules.task import EIGHT_BITS, ReadShape, Samples, kind_of, spelled
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -36,31 +35,34 @@ class Split:
             Above 512 MB, and for a large `.npy` file, this is not an array but an object on disk
             that can be indexed like one.
         labels: Class numbers `(count,)`, or multi-hot rows `(count, classes)`.
-        groups: Each sample's group, or None.
+        groups: Each sample's patient, lesion or the like, or None if none were found.
         names: Each sample's file within the source, or its array and its row from 1, as `test:7`.
     """
 
     def __init__(
         self,
         images: Samples,
-        labels: np.ndarray,
+        roster: Roster,
         source: Contents,
-        groups: np.ndarray | None = None,
-        *,
-        names: ArrayLike | None = None,
     ) -> None:
         self.images = images
-        self.labels = labels
-        self.groups = groups
-        self.names = np.array(
-            [*map(str, range(1, len(labels) + 1))] if names is None else names, object
-        )
+        self.labels = roster.labels
+        self.groups = roster.groups
+        self.names = roster.names
+        self._roster = roster
         self._digits = source.digits
         self._size = (source.crop,) * 2 if source.crop else images.shape[1:-1]
         self._classes = len(source.class_names or ())
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def units(self) -> np.ndarray | None:
+        """What an interval draws as one: each sample's group, or without groups its copies."""
+        _, first, which = np.unique(self._roster.copies, return_index=True, return_inverse=True)
+        plain = self.groups is not None or len(first) == len(self)
+        return self.groups if plain else self.names[first[which]]
 
     def dataset(
         self,
@@ -157,13 +159,35 @@ def is_sideways(split: Split) -> bool:
     return str(split.names[0]).lower().endswith((".nii", ".nii.gz"))
 
 
+def split_of(pool: Pool, rows: np.ndarray, centred: bool = True) -> Split:
+    """`centred` takes the middle of samples that training crops at random."""
+    images = rows_of(pool.images, rows)
+    if centred and (side := pool.source.crop):
+        middle = slice(start := (images.shape[1] - side) // 2, start + side)
+        images = images[:][:, middle, middle]
+    return Split(images, pool.roster[rows], pool.source)
+
+
+def _remarks(roster: Roster, division: Division) -> Iterator[str]:
+    if len(later := np.flatnonzero(roster.copies != np.arange(len(roster)))):
+        copy, original = roster.names[[later[0], roster.copies[later[0]]]]
+        yield f"{len(later):,} sample(s) are copies of others, as {copy} is of {original}."
+    if leaks := [row for row in sorted(division.dropped) if roster.hashes[row]]:
+        yield (
+            f"{len(leaks):,} sample(s) are dropped to keep the splits apart. For example, "
+            f"{roster.names[leaks[0]]} is {division.dropped[leaks[0]]}. A run lists them in "
+            "samples.csv."
+        )
+
+
 class ImageData:
     """What `load` returns. `print` it to see the shape, and each class's counts.
 
     Attributes:
         train, validation, test: A `Split` each.
         class_names: In the order of the class numbers.
-        image_shape: Of one sample in a batch, with its channel axis.
+        image_shape: Of one sample in a batch, with its channel axis. A model that is built for it
+            records how the samples were read.
         sample_kind: `"signal"`, `"image"` or `"volume"`.
         pixel_range: `(0, 255)` for 8-bit pixels, and otherwise the training values' own range.
         layout: The name of the reader that was used.
@@ -171,29 +195,22 @@ class ImageData:
         multi_label: Whether an image may have several labels.
     """
 
-    def __init__(
-        self,
-        splits: dict[str, Split],
-        source: Contents,
-        arguments: dict[str, Any],
-        *,
-        layout: str = "",
-    ) -> None:
+    def __init__(self, pool: Pool, division: Division) -> None:
         self.train, self.validation, self.test = (
-            splits[name] for name in ("train", "validation", "test")
+            split_of(pool, division.rows[name], centred=name != "train") for name in SPLITS
         )
-        self.class_names = list(source.class_names or ())
-        self.image_shape: tuple[int, ...] = self.test.images.shape[1:]
+        self.class_names = list(pool.source.class_names or ())
+        self.image_shape = ReadShape.of(self.test.images.shape[1:], pool.form.reading)
         self.multi_label: bool = self.train.labels.ndim == 2
         self.sample_kind = kind_of(self.image_shape)
         self.pixel_range = EIGHT_BITS
         if self.train.images.dtype != np.uint8:
             span = span_of(self.train.images, "The training data")
             self.pixel_range = (span.low, span.high if span.high > span.low else span.low + 1)
-        self.layout, self.notes = layout, list(source.notes)
-        self._neighbours_overlap = any(part.order is not None for part in source.parts.values())
-        self._source = dataclasses.replace(source, parts={})
-        self._arguments = arguments
+        self.layout = pool.layout
+        self.notes = [*pool.source.notes, *_remarks(pool.roster, division)]
+        self._pool, self._division, self._source = pool, division, pool.source
+        self._arguments = pool.arguments
 
     @functools.cached_property
     def _fingerprint(self) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_capsules.task import Samples
 
-MEMORY_LIMIT = 2**29  # bytes for one split
+MEMORY_LIMIT = 2**29  # bytes for the samples of one source
 MAPPING_FROM = 2**24  # values: a smaller `.npy` file is simply read
 _BLOCK = 2**21  # values
 
@@ -110,6 +110,27 @@ class Joined(_OnDisk):
             if (within := (start <= rows) & (rows < start + len(array))).any():
                 result[within] = array[rows[within] - start]
         return result
+
+
+class Arranged(Rows):
+    """Samples in memory, in an order in which each of the `runs` of rows is one slice."""
+
+    def __init__(self, samples: Samples, runs: Sequence[np.ndarray]) -> None:
+        rest = np.flatnonzero(~np.isin(np.arange(len(samples)), np.concatenate(runs)))
+        order = np.concatenate([*runs, rest])
+        super().__init__(in_memory(Rows(samples, order, np.asarray)), np.argsort(order), np.asarray)
+
+    def view(self, rows: np.ndarray) -> np.ndarray | None:
+        places = self._rows[rows]
+        if len(places) and (np.diff(places) == 1).all():
+            return self._array[places[0] : places[-1] + 1]
+        return None
+
+
+def rows_of(samples: Samples, rows: np.ndarray) -> Samples:
+    """Without a copy."""
+    view = samples.view(rows) if isinstance(samples, Arranged) else None
+    return Rows(samples, rows, np.asarray) if view is None else view
 
 
 def in_memory(samples: Samples) -> np.ndarray:

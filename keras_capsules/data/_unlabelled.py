@@ -1,53 +1,75 @@
 """The samples to classify at a path: files, the rows of a table, or the rows of an array."""
 
+import dataclasses
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from keras_capsules.data import _decoding, _sample_files, _store
+from keras_capsules.data import _decoding, _gathering, _sample_files, _store, formats
 from keras_capsules.data._contract import Options
-from keras_capsules.data._decoding import Form
 from keras_capsules.data._names import listing
-from keras_capsules.data.layouts import _arrays, _value_table
-from keras_capsules.data.layouts.tables import _choosing, _value_rows
-from keras_capsules.task import Samples
+from keras_capsules.data._resizing import Form
+from keras_capsules.data.formats import Encoded
+from keras_capsules.data.layouts import _arrays, _choosing, _value_table
+from keras_capsules.data.tables import _value_rows
+from keras_capsules.data.tables._text import Table, is_value
+from keras_capsules.task import Samples, kind_of
+
+_SPARE = 4  # columns of a recording that hold its times or remarks
 
 
-def files_at(path: Path) -> list[Path]:
+def files_at(path: Path, form: Form) -> list[Encoded]:
+    """For a model of volumes, the DICOM slices of each series are one."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
     if not path.is_dir():
         return [path]
-    if found := list(_sample_files.sample_files(path, _sample_files.suffixes_in(path))):
-        return found
-    raise ValueError(f"{path} holds no {', '.join(_sample_files.SUFFIXES)} file.")
+    files = list(_sample_files.all_files(path))
+    if not (found := _sample_files.samples_among(files)):
+        raise ValueError(_sample_files.no_samples(path, files))
+    return list(formats.series_among(found) if kind_of(form.shape) == "volume" else found)
 
 
 def samples_in(
-    file: Path, form: Form, pixel_range: Sequence[float]
+    file: Encoded, form: Form, pixel_range: Sequence[float]
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Each sample's name, which for a row ends in its number, and its values."""
-    if arrays := _arrays_in(file, form.shape):
+    if arrays := _arrays_in(Path(str(file)), form.shape):
         for name, array in arrays.items():
             if not array.shape or not math.prod(array.shape):
                 raise ValueError(f"{name} is empty. Give an array with a row for each sample.")
             one = array.shape in (form.shape, form.shape[:-1]) or len(array.shape) == 1
             array = array[:][None] if one else array
             own = _form_for(form, pixel_range, array.dtype != np.uint8)
-            rows = _decoding.fitted_rows(array, np.arange(len(array)), own, name, stretch=False)
+            rows = _decoding.fitted_rows(array, own, name)
             samples = (row for block in _store.blocks(rows) for row in block)
             for number, sample in enumerate(samples, start=1):
                 yield name if one else f"{name}:{number}", sample
         return
-    own = _form_for(form, pixel_range, not form.raw and _sample_files.header(file).deep)
-    yield str(file), _sample_files.read_image(file, own.shape, raw_values=own.raw)
+    header = formats.header(file, kind_of(form.shape))
+    own = _form_for(form, pixel_range, header.deep)
+    sample = formats.read_sample(file, own)[0]
+    if _gathering.is_cropped(header, form):
+        warnings.warn(f"{file!s} is larger than the model's samples, and is cropped.", stacklevel=2)
+    yield str(file), sample
 
 
 def _form_for(form: Form, pixel_range: Sequence[float], deep: bool) -> Form:
     """A model that was built by hand with a range beyond 8 bits takes deep values as they are."""
-    return Form(form.shape, form.raw or (deep and pixel_range[1] > 255))
+    return dataclasses.replace(form, raw=form.raw or (deep and pixel_range[1] > 255))
+
+
+def _is_recording(file: Path, shape: tuple[int, ...]) -> bool:
+    """Whether a text file is one sample, and no table with a sample in each row."""
+    rows = [row for row in Table(file).head if any(map(is_value, row.cells))]
+    width = max((len(row.cells) for row in rows), default=0)
+    if kind_of(shape) != "signal":
+        return len(shape) == 3 and width == shape[1] and len(rows) == min(shape[0], len(rows) or 1)
+    one_row = len(rows) <= shape[1] and abs(width - math.prod(shape)) > 1
+    return bool(rows) and (one_row or width <= min(shape[1] + _SPARE, math.prod(shape) - 1))
 
 
 def _arrays_in(file: Path, shape: tuple[int, ...]) -> dict[str, Samples]:
@@ -67,7 +89,7 @@ def _arrays_in(file: Path, shape: tuple[int, ...]) -> dict[str, Samples]:
             f"{file}:{name}" if len(chosen) > 1 else str(file): _arrays.npz_array(file, name)
             for name in chosen
         }
-    if not _choosing.tables_at(file):
+    if not file.is_file() or not _choosing.tables_at(file) or _is_recording(file, shape):
         return {}
     rows = _value_rows.read(file, Options())
     values = rows.values.reshape(len(rows.values), -1)

@@ -1,17 +1,15 @@
-"""Whether stored numbers are 8-bit pixels in another guise, and changing their size."""
+"""Whether stored numbers are 8-bit pixels in another guise."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
 
 from keras_capsules.data._store import blocks
 from keras_capsules.task import Samples
 
 _LARGEST = 1e18  # whose square float32 still holds
-_GREY = np.array([[0.299], [0.587], [0.114]], "float32")
 
 
 @dataclass(frozen=True)
@@ -86,19 +84,3 @@ def converted(values: np.ndarray, white: int | None) -> np.ndarray:
     if white == 65535:
         return np.rint(values / np.float32(257)).astype("uint8")
     return np.rint(values * np.float32(255 / white)).astype("uint8")
-
-
-def resized(sample: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """Stretch each axis linearly, averaging where it shrinks, and change grey to RGB or back."""
-    x, channels = sample.astype("float32", copy=False), sample.shape[-1]
-    if channels != shape[-1]:
-        if len(shape) == 2 or {channels, shape[-1]} != {1, 3}:
-            raise ValueError(f"{channels} channel(s) cannot be converted to {shape[-1]}")
-        x = np.repeat(x, 3, -1) if channels == 1 else x @ _GREY
-    for axis, size in enumerate(shape[:-1]):
-        if x.shape[axis] != size:
-            x = np.moveaxis(x, axis, 0)
-            sheet = Image.fromarray(np.ascontiguousarray(x).reshape(len(x), -1))
-            sheet = sheet.resize((sheet.width, size), Image.Resampling.BILINEAR)
-            x = np.moveaxis(np.asarray(sheet).reshape(size, *x.shape[1:]), 0, axis)
-    return np.rint(x).astype("uint8") if sample.dtype == np.uint8 else x

@@ -33,7 +33,9 @@ class Labelled(Protocol):
     images: Samples
     labels: np.ndarray
     names: np.ndarray
-    groups: np.ndarray | None
+
+    @property
+    def units(self) -> np.ndarray | None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,12 +62,13 @@ class Predictions:
             split.labels,
             scores,
             to_probabilities(scores, model.calibration, model.multi_label),
-            None if split.groups is None else split.groups.astype(str),
+            None if (units := split.units) is None else units.astype(str),
         )
 
     @classmethod
     def out_of_fold(cls, folds: Sequence[Self]) -> Self:
-        parts = [fold._rows() for fold in folds]
+        grouped = any(fold.groups is not None for fold in folds)  # some folds may have no copies
+        parts = [({"groups": fold.samples} if grouped else {}) | fold._rows() for fold in folds]
         rows: dict[str, Any] = {
             name: np.concatenate([part[name] for part in parts]) for name in parts[0]
         }

@@ -1,5 +1,6 @@
 """One way to score images with a model in any of its stored forms."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from keras_capsules._files import read_json
 from keras_capsules.export import _onnx, _saved_model, _serving, _tflite
 from keras_capsules.models import load_model
-from keras_capsules.task import Samples, Task, describe, rescale
+from keras_capsules.task import Reading, Samples, Task, describe, rescale, restored_provenance
 
 
 @dataclass
@@ -23,6 +24,8 @@ class Predictor:
     raw_values: bool = False
     calibration: list[float] | None = None
     value_scale: list[float] | None = None
+    reading: Reading | None = None
+    seen: Sequence[str] | None = None
 
     def scores(self, images: Samples) -> np.ndarray:
         """Class scores for raw values, or for 8-bit pixels whatever range the model takes."""
@@ -33,7 +36,7 @@ class Predictor:
 def predictor_of(model: keras.Model, task: Task | None = None) -> Predictor:
     task = task or describe(model)
     run = _serving.Served(model, for_export=False, task=task).traced()
-    return Predictor(run, task.image_shape, **_serving.description(task))
+    return _with(run, task.image_shape, _serving.description(task))
 
 
 def load_predictor(path: Path) -> Predictor:
@@ -66,4 +69,5 @@ def _described(run: _serving.Runner, shape: tuple[int, ...], file: Path) -> Pred
 def _with(run: _serving.Runner, shape: tuple[int, ...], content: dict[str, Any]) -> Predictor:
     fields = {key: content[key] for key in ("class_names", "pixel_range", "multi_label")}
     optional = content.keys() & {"raw_values", "calibration", "value_scale"}
-    return Predictor(run, shape, **fields, **{key: content[key] for key in optional})
+    fields |= {key: content[key] for key in optional} | restored_provenance(content)
+    return Predictor(run, shape, **fields)

@@ -13,7 +13,7 @@ from keras_capsules._files import is_occupied
 from keras_capsules.export._float32 import in_float32
 from keras_capsules.metrics import CapsuleAccuracy
 from keras_capsules.models import CapsuleClassifier, probabilities_in_graph, to_probabilities
-from keras_capsules.task import Samples, Task, describe
+from keras_capsules.task import Samples, Task, describe, stored_provenance
 
 TOLERANCE = 1e-4
 SCORING_BATCH = 32
@@ -114,6 +114,7 @@ def description(task: Task) -> dict[str, Any]:
         **({"raw_values": True} if task.raw_values else {}),
         **({"value_scale": list(task.value_scale)} if task.value_scale else {}),
         **({"calibration": list(task.calibration)} if task.calibration else {}),
+        **stored_provenance(task),
     }
 
 

@@ -35,7 +35,18 @@ from keras_capsules.models._poses import ClassActivations, ClassScores, poses_of
 from keras_capsules.models._scaling import scaling_for
 from keras_capsules.models._schedules import Plan
 from keras_capsules.routing import Routing
-from keras_capsules.task import MEASURED, checked_task, describe, forget_measurements, to_targets
+from keras_capsules.task import (
+    MEASURED,
+    PROVENANCE,
+    Reading,
+    ReadShape,
+    checked_task,
+    describe,
+    forget_measurements,
+    restored_provenance,
+    stored_provenance,
+    to_targets,
+)
 
 Encoder: TypeAlias = Callable[[Tensor], Tensor | tuple[Tensor, Tensor]]
 Policy: TypeAlias = str | keras.DTypePolicy | None
@@ -107,6 +118,9 @@ class CapsuleClassifier(_compat.Model):
     calibration: tuple[float, ...] | None = None
     value_scale: Sequence[float] | None = None
     check_samples: np.ndarray | None = None
+    # How its training samples were read, and marks of those that it has learned from.
+    reading: Reading | None = None
+    seen: Sequence[str] | None = None
 
     # Building. Weights files name the attributes that hold layers and metrics, so those must stay.
 
@@ -159,7 +173,7 @@ class CapsuleClassifier(_compat.Model):
             super().__init__(image, scores, **kwargs)
 
         self.encoder = encoder if isinstance(encoder, keras.layers.Layer) else None
-        self.image_shape = task.image_shape
+        self.image_shape, self.reading = task.image_shape, task.reading
         self.num_classes = task.num_classes
         self.class_names = task.class_names
         self.multi_label = task.multi_label
@@ -179,6 +193,14 @@ class CapsuleClassifier(_compat.Model):
         self._add_margins(margin_start, margin_end, rising=activations is not None)
         self._add_decoder(reconstruction_weight, decoder_units, reconstruction_size)
         self._add_terms()
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return ReadShape.of(self._image_shape, self.reading)
+
+    @image_shape.setter
+    def image_shape(self, shape: Sequence[int]) -> None:
+        self._image_shape = tuple(shape)
 
     def _storable(self, encoder: Encoder, image_shape: tuple[int, ...]) -> Encoder:
         """A function cannot be saved, so it becomes a model unless a subclass brings it."""
@@ -611,6 +633,7 @@ class CapsuleClassifier(_compat.Model):
             **_rebuilding.config_of(self, self._constructed_as),
             "frozen_layers": _rebuilding.frozen_places(self._parts()),
             **{name: list(value) for name in MEASURED if (value := getattr(self, name))},
+            **stored_provenance(self),
         }
 
     @classmethod
@@ -620,8 +643,9 @@ class CapsuleClassifier(_compat.Model):
         config = _migrate.classifier_config(cls, config)
         frozen = config.pop("frozen_layers", [])
         measured = {name: tuple(config.pop(name)) for name in MEASURED if name in config}
+        known = restored_provenance({name: config.pop(name, None) for name in PROVENANCE})
         model = _rebuilding.rebuild(cls, config, custom_objects)
-        for name, value in measured.items():
+        for name, value in (measured | known).items():
             setattr(model, name, value)
         _rebuilding.freeze(model._parts(), _migrate.freeze_named_layers(model._parts(), frozen))
         return model

@@ -1,7 +1,7 @@
 """`.keras` files of any classifier: writing, reading, and proving that both work."""
 
 import contextlib
-import dataclasses
+import copy
 import functools
 import json
 import re
@@ -19,7 +19,16 @@ from keras_capsules._files import PathLike
 from keras_capsules.models import _probabilities
 from keras_capsules.models._classifier import CapsuleClassifier
 from keras_capsules.models._inspection import random_images
-from keras_capsules.task import MEASURED, Task, describe, forget_measurements
+from keras_capsules.task import (
+    MEASURED,
+    PROVENANCE,
+    ReadShape,
+    Task,
+    describe,
+    forget_measurements,
+    restored_provenance,
+    stored_provenance,
+)
 
 _TASK_MEMBER = "task.json"  # inside a plain classifier's file, where Keras ignores it
 CHECK_SAMPLES = "check_samples.npz"  # beside a run's model, which itself holds none of the data
@@ -27,14 +36,16 @@ _TOLERANCE = 1e-3
 # What differs between two copies of one network, in a config.
 _INCIDENTAL = {
     *("name", "keras_history", "input_layers", "output_layers", "pretrained"),
-    *("module", "shared_object_id", "build_config", "compile_config", *MEASURED),
+    *("module", "shared_object_id", "build_config", "compile_config", *MEASURED, *PROVENANCE),
 }
 
 
 def assign_task(model: keras.Model, task: Task) -> None:
     """Give a model the attributes from which `describe` reads `task`."""
-    for name, value in dataclasses.asdict(task).items():
-        setattr(model, name, value)
+    for name, value in vars(task).items():
+        setattr(model, name, copy.copy(value))
+    if not isinstance(model, CapsuleClassifier):  # Keras would make it a plain tuple
+        vars(model)["image_shape"] = ReadShape.of(task.image_shape, task.reading)
     set_calibration(model, task.calibration)
 
 
@@ -58,8 +69,9 @@ def save_model(model: keras.Model, file: Path) -> None:
         _compat.store_jit_as_auto(model)
     model.save(file)
     if not isinstance(model, CapsuleClassifier):  # ours keep this in their config
+        fields = {k: v for k, v in vars(describe(model)).items() if k not in PROVENANCE}
         with zipfile.ZipFile(file, "a") as archive:
-            archive.writestr(_TASK_MEMBER, json.dumps(dataclasses.asdict(describe(model))))
+            archive.writestr(_TASK_MEMBER, json.dumps(fields | stored_provenance(model)))
 
 
 def load_model(path: PathLike) -> keras.Model:
@@ -83,7 +95,7 @@ def load_model(path: PathLike) -> keras.Model:
     if file.suffix != ".keras" or not file.exists():
         raise ValueError(f"{path} is neither a .keras file nor a run folder with a finished epoch.")
     model = read_model(file, compile=False)
-    model.check_samples = _samples_beside(file)
+    model.check_samples, model.loaded_from = _samples_beside(file), file.resolve()
     return model
 
 
@@ -127,7 +139,7 @@ def _load(file: Path, compile: bool) -> keras.Model:
     with zipfile.ZipFile(file) as archive:
         if _TASK_MEMBER in archive.namelist():
             task = json.loads(archive.read(_TASK_MEMBER))
-            assign_task(model, Task(**task))
+            assign_task(model, Task(**(task | restored_provenance(task))))
             _migrate.plain_model(model, task)
     return model
 
@@ -170,8 +182,8 @@ def reloaded(model: keras.Model) -> keras.Model:
 
 def checked_copy(model: keras.Model) -> keras.Model:
     """`reloaded`, which must also give the model's answers."""
-    copy, images = reloaded(model), random_images(model, 2)
-    before, after = (ops.convert_to_numpy(ops.cast(m(images), "float32")) for m in (model, copy))
+    twin, images = reloaded(model), random_images(model, 2)
+    before, after = (ops.convert_to_numpy(ops.cast(m(images), "float32")) for m in (model, twin))
     if not np.allclose(
         after, before, rtol=_TOLERANCE, atol=_TOLERANCE * np.abs(before).max(), equal_nan=True
     ):
@@ -180,7 +192,7 @@ def checked_copy(model: keras.Model) -> keras.Model:
             "`get_config` returns all of its constructor's arguments, that all state is in "
             "weights, and that inference is not random."
         )
-    return copy
+    return twin
 
 
 def same_network(first: keras.Model, second: keras.Model) -> bool:

@@ -14,13 +14,17 @@ from keras_capsules.training._presets import load_recipe, stated_in
 from keras_capsules.training._recipe import Recipe, check_argument_names, check_recipe, is_built_in
 from keras_capsules.training._reopening import (
     OtherReadingError,
+    as_stored,
     data_of,
     finished_run,
+    inherited_by,
     predictions_of,
+    run_around,
+    seen_by,
     unchanged_data,
 )
 from keras_capsules.training._run import Run, carry_out, folder_lock
-from keras_capsules.training._run_folder import Progress, Results, RunFolder
+from keras_capsules.training._run_folder import SAMPLES, Progress, Results, RunFolder, facts_of
 from keras_capsules.training._settings import ModelSettings, Settings
 from keras_capsules.training._studies import study_table
 from keras_capsules.training._training import train

@@ -124,6 +124,7 @@ def _label(model: keras.Model, task: Task) -> None:
             "To train it on these classes, set `model.class_names = data.class_names`."
         )
     own: dict[str, Any] = {"pixel_range": _settled_range(model, task)}
+    own["seen"] = getattr(model, "seen", None)
     if task.class_names == numbered(classes):
         own["class_names"] = names
     assign_task(model, dataclasses.replace(task, **own))

@@ -1,15 +1,28 @@
-"""The data and the test predictions of a stored run."""
+"""The data and the test predictions of a stored run, and the samples that its model knows."""
 
+import contextlib
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from keras_capsules import _migrate
+import keras
+
+from keras_capsules import _compat, _migrate
 from keras_capsules._files import read_json
-from keras_capsules.data import ImageData, fingerprint, reload
+from keras_capsules.data import (
+    Form,
+    ImageData,
+    Seen,
+    completed,
+    fingerprint,
+    load_arguments,
+    reload,
+)
 from keras_capsules.evaluation import Predictions
 from keras_capsules.export import load_predictor
-from keras_capsules.training._run_folder import Results, RunFolder
+from keras_capsules.task import restored_provenance
+from keras_capsules.training._run_folder import SAMPLES, Results, RunFolder
 
 
 class OtherReadingError(ValueError):
@@ -20,9 +33,20 @@ class OtherReadingError(ValueError):
         self.source = source
 
 
-def data_of(stored: Mapping[str, Any], arguments: dict[str, Any]) -> ImageData:
-    """`data.load` for a stored run or search. The caller checks that the data is unchanged."""
+def data_of(stored: Mapping[str, Any], arguments: Mapping[str, Any], folder: Path) -> ImageData:
+    """`data.load` for the run or search in a folder. The caller checks the `fingerprint`.
+
+    Unless the arguments ask for other samples than the stored ones, it is read in the stored form,
+    and divided as `samples.csv` says.
+    """
     source, why = arguments.get("source") or "The sample", _migrate.other_reading(stored)
+    if not why:
+        if not (_ask_alike(stored["data"], arguments) and (folder / SAMPLES).is_file()):
+            return reload(arguments)
+        form = stored["form"]
+        reading = restored_provenance(form)["reading"]
+        found = Form.of(form["shape"], form["raw_values"], reading)
+        return reload({**stored["data"], **arguments}, found, folder / SAMPLES)
 
     def is_same(data: ImageData) -> bool:
         return bool(fingerprint(data) == stored["fingerprint"])
@@ -30,12 +54,31 @@ def data_of(stored: Mapping[str, Any], arguments: dict[str, Any]) -> ImageData:
     try:
         data = _migrate.load_data(reload, arguments, is_same)
     except ValueError as error:
-        if why and Path(source).exists():
+        if Path(source).exists():
             raise OtherReadingError(source, f"{why} Reading it fails: {error}") from error
         raise
-    if why and not is_same(data):
+    if not is_same(data):
         raise OtherReadingError(source, why)
     return data
+
+
+def _ask_alike(stored: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool:
+    """Whether they differ in nothing but the data's place, and in what `arguments` leave open."""
+    before, now = completed(stored), completed(arguments)
+    ignored = {"source", "skip_unreadable"}
+    return all(_as_json(before.get(key)) == _as_json(now[key]) for key in now.keys() - ignored)
+
+
+def _as_json(value: object) -> object:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def as_stored(stored: Mapping[str, Any], data: ImageData, folder: Path) -> ImageData:
+    """The run's or search's own splits of data that was loaded anew. Or else that data."""
+    arguments = load_arguments(data)
+    if fingerprint(data) == stored["fingerprint"] and _migrate.gives_its_folds(stored, arguments):
+        return data
+    return data_of(stored, arguments, folder)
 
 
 def unchanged_data(folder: RunFolder, options: Mapping[str, Any], remedy: str) -> ImageData:
@@ -43,7 +86,7 @@ def unchanged_data(folder: RunFolder, options: Mapping[str, Any], remedy: str) -
     plan = read_json(folder.plan)
     arguments = {**plan["data"], **options}
     try:
-        data = data_of(plan, arguments)
+        data = data_of(plan, arguments, folder.path)
     except OtherReadingError:
         raise
     except (OSError, ValueError) as error:
@@ -54,6 +97,46 @@ def unchanged_data(folder: RunFolder, options: Mapping[str, Any], remedy: str) -
             f"cannot be found. {remedy}"
         )
     return data
+
+
+def run_around(model: Path) -> RunFolder | None:
+    """The run that this is the folder of, or whose folder holds this model or export."""
+    folders = map(RunFolder, (model, model.parent))
+    return next((folder for folder in folders if folder.plan.is_file()), None)
+
+
+def seen_by(model: object, place: Path | None, source: str | None = None) -> Seen:
+    """What a model that was loaded from `place` has learned from, as far as that is known.
+
+    A run that kept no record has its data read again: at its own place, or else at `source`.
+    """
+    marked, folder = Seen.marked(getattr(model, "seen", None)), place and run_around(place)
+    if folder and folder.seen.is_file():
+        return Seen.load(folder.seen) | marked
+    if marked or not folder:
+        return marked
+    with warnings.catch_warnings(action="ignore"):
+        for options in ({}, {"source": source})[: 2 if source else 1]:
+            with contextlib.suppress(ValueError, OSError):
+                return Seen.of(unchanged_data(folder, options, ""))
+        with contextlib.suppress(ValueError, OSError):  # its splits are lost
+            return Seen.of_all(reload(read_json(folder.plan)["data"]))
+    return marked
+
+
+def inherited_by(model: keras.Model) -> Seen:
+    """What a model that is about to be trained knows already, itself or through its parts."""
+    found = Seen()
+    for part in _compat.all_layers(model):
+        place = getattr(part, "loaded_from", None)
+        found |= (own := seen_by(part, place))
+        if place and not own and run_around(place):
+            warnings.warn(
+                f"It is not known which samples {place} was trained on, as its run's data is gone. "
+                "If they are among this run's test samples, the score will be too high.",
+                stacklevel=2,
+            )
+    return found
 
 
 def predictions_of(folder: RunFolder, data: ImageData) -> Predictions:

@@ -9,9 +9,9 @@ import keras
 
 from keras_capsules import _signals
 from keras_capsules._backend import import_tensorflow
-from keras_capsules._files import printable, write_json
+from keras_capsules._files import printable, read_json, write_json
 from keras_capsules._locking import locked
-from keras_capsules.data import ImageData
+from keras_capsules.data import ImageData, Seen, without_seen
 from keras_capsules.evaluation import metric_cell, metric_label
 from keras_capsules.models import (
     CapsuleClassifier,
@@ -27,6 +27,7 @@ from keras_capsules.training._devices import Strategy
 from keras_capsules.training._epochs import Epochs
 from keras_capsules.training._model import starting_model
 from keras_capsules.training._recipe import is_built_in
+from keras_capsules.training._reopening import as_stored, inherited_by
 from keras_capsules.training._run_folder import Progress, Results, RunFolder, plan_of
 from keras_capsules.training._settings import Settings
 from keras_capsules.training._validation import check_monitor, warn_of_collapse
@@ -71,12 +72,14 @@ def folder_lock(folder: RunFolder, strategy: Strategy) -> contextlib.AbstractCon
 
 def carry_out(run: Run) -> Results:
     """The caller holds the `folder_lock`. Workers other than the chief get no results."""
+    if run.resume and run.folder.plan.is_file():
+        own = as_stored(read_json(run.folder.plan), run.data, run.folder.path)
+        run = dataclasses.replace(run, data=own)
     check(run)
     check_monitor(run.settings.monitor, run.data.validation)
     if run.resume and (results := run.folder.finished(run.settings)):
         return _revisit(run, results)
-    _introduce(run)
-    model, progress = _start(run)
+    run, model, progress = _start(run)
     _fit(run, model, progress)
     if not run.chief:
         return {}
@@ -133,18 +136,25 @@ def checked_model(run: Run) -> tuple[keras.Model, Progress]:
     return model, progress
 
 
-def _start(run: Run) -> tuple[keras.Model, Progress]:
-    """Build or restore the model, and only then write to the folder."""
+def _start(run: Run) -> tuple[Run, keras.Model, Progress]:
+    """Build or restore the model, leave out what it knows, and only then write to the folder."""
     settings, folder = run.settings, run.folder
     keras.utils.set_random_seed(settings.seed)
     model, progress = checked_model(run)
+    earlier = Seen() if progress.step else inherited_by(model)
+    run = dataclasses.replace(run, data=without_seen(run.data, earlier))
+    kept = progress.step and folder.seen.is_file()
+    seen = Seen.load(folder.seen) if kept else earlier | Seen.of(run.data)
+    model.seen = seen.marks
+    _introduce(run)
     since = f"from step {progress.step}" if progress.step else "from the start"
     run.say(f"{model_title(model)}, {since}, in {folder.path}")
     if run.chief:
-        folder.begin(plan_of(settings, run.data), run.overwrite)
+        folder.begin(settings, run.data, run.overwrite)
+        seen.save(folder.seen)
         if progress.step and progress.step % settings.steps_per_epoch(len(run.data.train)) == 0:
             folder.publish(progress)
-    return model, progress
+    return run, model, progress
 
 
 def _fit(run: Run, model: keras.Model, progress: Progress) -> None:
@@ -194,6 +204,7 @@ def _hand_over(run: Run) -> None:
         given.set_weights(best.get_weights())
         set_calibration(given, best.calibration)
         given.value_scale, given.check_samples = best.value_scale, best.check_samples
+        given.seen = getattr(best, "seen", None)
         if isinstance(given, CapsuleClassifier):
             given.schedule_steps = None  # a later `fit` is a run of its own
     if run.chief:

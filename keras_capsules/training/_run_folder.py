@@ -22,14 +22,16 @@ from keras_capsules._files import (
     write_csv,
     write_json,
 )
-from keras_capsules.data import ImageData, fingerprint, load_arguments
+from keras_capsules.data import ImageData, fingerprint, form_of, load_arguments, write_record
 from keras_capsules.evaluation import Predictions
 from keras_capsules.models import CHECK_SAMPLES, save_model
+from keras_capsules.task import stored_provenance
 from keras_capsules.training._settings import Settings
 
 Results: TypeAlias = dict[str, Any]
 """The content of `results.json`."""
 
+SAMPLES = "samples.csv"
 _PROGRESS_MEMBER = "run_progress.json"  # inside the checkpoint, where Keras ignores it
 
 
@@ -58,9 +60,15 @@ class Progress:
 
 def plan_of(settings: Settings, data: ImageData) -> dict[str, Any]:
     """The content of `run.json`, with which `results.json` begins too."""
+    return {"settings": settings.as_json(), **facts_of(data)}
+
+
+def facts_of(data: ImageData) -> dict[str, Any]:
+    """What a run or a search stores, besides `SAMPLES`, to read its data again."""
+    form = form_of(data)
     return {
-        "settings": settings.as_json(),
         "data": load_arguments(data),
+        "form": {"shape": list(form.shape), "raw_values": form.raw, **stored_provenance(form)},
         "fingerprint": fingerprint(data),
     }
 
@@ -79,6 +87,8 @@ class RunFolder:
         self.predictions = path / "predictions.npz"
         self.table = path / "predictions.csv"
         self.samples = path / CHECK_SAMPLES
+        self.record = path / SAMPLES
+        self.seen = path / "seen.npz"
 
     def fold(self, number: int) -> "RunFolder":
         return RunFolder(self.path / f"fold-{number}")
@@ -140,13 +150,18 @@ class RunFolder:
         results = read_json(self.results) if self.results.exists() else None
         return results if results and results["settings"]["epochs"] == settings.epochs else None
 
-    def begin(self, plan: dict[str, Any], overwrite: bool) -> None:
-        """Record the plan. `overwrite` first removes a run's own files, and no others."""
+    def begin(self, settings: Settings, data: ImageData, overwrite: bool) -> None:
+        """Record the plan and the samples. `overwrite` first removes a run's own files only."""
+        plan = plan_of(settings, data)
         if overwrite and self.plan.is_file():
             for number in range(self._stored_folds()):
                 self.fold(number + 1).remove()
         self._clear(overwrite)
+        if self.record.exists() and read_json(self.plan)["fingerprint"] != plan["fingerprint"]:
+            self.record.unlink()
         write_json(self.plan, plan)
+        if not self.record.exists():
+            write_record(data, self.record)
 
     def _stored_folds(self) -> int:
         try:
@@ -164,8 +179,9 @@ class RunFolder:
     def _clear(self, wholly: bool) -> None:
         outdated = [self.results, self.predictions, *self.path.glob(f"{STAGING_PREFIX}*")]
         # Those that may be open in another program go first, so that a refusal costs nothing.
-        viewed = [self.history, self.table, self.report]
-        rest = [self.checkpoint, self.model, self.samples, self.saved_model, self.tensorboard]
+        viewed = [self.history, self.table, self.report, self.record]
+        rest = [self.checkpoint, self.model, self.samples, self.seen]
+        rest += [self.saved_model, self.tensorboard]
         for path in viewed + outdated + rest if wholly else outdated:
             if path.is_dir():
                 shutil.rmtree(path)

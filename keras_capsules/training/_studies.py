@@ -5,12 +5,12 @@ import dataclasses
 import numpy as np
 
 from keras_capsules._files import write_json
-from keras_capsules.data import fold_of
+from keras_capsules.data import fold_of, without_seen
 from keras_capsules.evaluation import Predictions, Summary, aligned_table, metric_cell, metric_label
 from keras_capsules.training._batches import check_data
 from keras_capsules.training._builders import check_fresh_layers
 from keras_capsules.training._recipe import is_built_in
-from keras_capsules.training._reopening import predictions_of
+from keras_capsules.training._reopening import inherited_by, predictions_of
 from keras_capsules.training._run import Run, carry_out, check, checked_model, folder_lock
 from keras_capsules.training._run_folder import Results, plan_of
 from keras_capsules.training._validation import check_monitor
@@ -21,11 +21,9 @@ def cross_validate(study: Run) -> Results:
     folder, folds = study.folder, _folds_of(study)
     results = folder.finished(study.settings) if study.resume else None
     if not (study.resume and folder.plan.exists()):
-        _rehearse(
-            dataclasses.replace(folds[0], resume=False, batch_is_stated=study.batch_is_stated)
-        )
+        _rehearse(study, folds)
     if study.chief and results is None:
-        folder.begin(plan_of(study.settings, study.data), study.overwrite)
+        folder.begin(study.settings, study.data, study.overwrite)
         for fold in folds if study.overwrite else ():
             # The user's files remain.
             if fold.folder.path.is_dir() and not fold.folder.plan.exists():
@@ -70,11 +68,16 @@ def _folds_of(study: Run) -> list[Run]:
     ]
 
 
-def _rehearse(fold: Run) -> None:
-    """Refuse a model that could not be trained afresh for each fold, or not be saved."""
-    model, _ = checked_model(fold)
-    if not is_built_in(fold.builder):
-        check_fresh_layers(model, checked_model(fold)[0], "fold")
+def _rehearse(study: Run, folds: list[Run]) -> None:
+    """Refuse a model that could not be trained afresh for each fold, not be saved, or not be
+    tested because it knows the samples."""
+    first = dataclasses.replace(folds[0], resume=False, batch_is_stated=study.batch_is_stated)
+    model, _ = checked_model(first)
+    if not is_built_in(first.builder):
+        check_fresh_layers(model, checked_model(first)[0], "fold")
+    earlier = inherited_by(model)
+    for fold in folds if earlier else ():
+        without_seen(fold.data, earlier)
 
 
 def _summed_up(folds: list[Results], out_of_fold: Summary) -> Results:

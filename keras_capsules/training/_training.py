@@ -14,6 +14,7 @@ from keras_capsules.training._completion import complete
 from keras_capsules.training._devices import Strategy
 from keras_capsules.training._presets import load_recipe
 from keras_capsules.training._recipe import Recipe
+from keras_capsules.training._reopening import as_stored
 from keras_capsules.training._run import Run, carry_out, folder_lock
 from keras_capsules.training._run_folder import Results, RunFolder
 from keras_capsules.training._settings import Settings
@@ -72,7 +73,8 @@ def train(
     with folder_lock(folder, strategy):
         stored = None
         if resume and folder.plan.exists():
-            stored = Settings.stored_in(read_json(folder.plan), data.sample_kind)
+            data = as_stored(plan := read_json(folder.plan), data, folder.path)
+            stored = Settings.stored_in(plan, data.sample_kind)
         recipe = recipe or (load_recipe(folder.plan) if stored else Recipe())
         if recipe.folds:
             model = as_builder(model, data.image_shape)

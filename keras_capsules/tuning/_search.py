@@ -8,15 +8,17 @@ from typing import Any
 
 from keras_capsules import _checks
 from keras_capsules._files import PathLike, printable, write_json
-from keras_capsules.data import ImageData, fingerprint, load_arguments
+from keras_capsules.data import ImageData, load_arguments, without_seen, write_record
 from keras_capsules.evaluation import metric_label
 from keras_capsules.models import NamedModel, Space, checked_copy, weight_shapes
 from keras_capsules.training import (
+    SAMPLES,
     ModelSource,
     Recipe,
     Run,
     Settings,
     as_builder,
+    as_stored,
     carry_out,
     check_data,
     check_fresh_layers,
@@ -25,8 +27,10 @@ from keras_capsules.training import (
     checked_strategy,
     choose,
     complete,
+    facts_of,
     fit_arguments,
     folder_lock,
+    inherited_by,
     is_built_in,
     task_of,
 )
@@ -83,11 +87,17 @@ def search(
         if value is not None:
             _checks.whole(name, value)
     folder, say = Path(output_dir), print if verbose else lambda *lines, **kwargs: None
-    searched = _checked_space(data, recipe or Recipe(), model, space or {}, folder)
+    if earlier := _search_folder.stored_search(folder):
+        data = as_stored(earlier, data, folder)
+    searched = _checked_space(data, recipe or Recipe(), model, space or {}, earlier)
+    if not earlier:
+        data = without_seen(data, inherited_by(searched.first_model()))
     score = _engine.objective(searched.settings)
 
     with _search_folder.held(folder):
         _search_folder.claim(folder, searched.settings, _identity(data, searched, algorithm))
+        if not (_search_folder.is_worker() or (folder / SAMPLES).exists()):
+            write_record(data, folder / SAMPLES)
         start = f"Searching in {printable(folder)}. Repeat the command to resume."
         say(data, start, sep="\n", flush=True)
 
@@ -115,7 +125,11 @@ def search(
 
 
 def _checked_space(
-    data: ImageData, recipe: Recipe, model: ModelSource, changes: Space, folder: Path
+    data: ImageData,
+    recipe: Recipe,
+    model: ModelSource,
+    changes: Space,
+    earlier: dict[str, Any] | None,
 ) -> SearchSpace[Settings]:
     """Complete the recipe, and refuse what would fail later."""
     recipe, builder = choose(recipe, as_builder(model, data.image_shape))
@@ -123,7 +137,6 @@ def _checked_space(
         raise ValueError(
             "A search has no `folds`. Search first, then train its best.json in folds."
         )
-    earlier = _search_folder.stored_search(folder)
     stored = Settings.stored_in(earlier, data.sample_kind) if earlier else None
     epochs = recipe.epochs or max(_DEFAULT_EPOCHS, (recipe.frozen_epochs or 0) + 1)
     settings = complete(dataclasses.replace(recipe, epochs=epochs), builder, data, stored)
@@ -142,7 +155,7 @@ def _identity(data: ImageData, space: SearchSpace[Settings], algorithm: str) -> 
         for name, p in space.parameters.items()
     }
     identity: dict[str, Any] = {
-        "fingerprint": fingerprint(data),
+        **facts_of(data),
         "space": json.loads(json.dumps(rules)),
         "algorithm": algorithm,
     }

@@ -9,7 +9,7 @@ import pytest
 from keras_capsules import data
 from keras_capsules.data import _runs, _store
 from keras_capsules.data._augment import augmented
-from keras_capsules.data._values import resized
+from keras_capsules.data._resizing import resized
 from keras_capsules.data.layouts import _opening
 
 RNG = np.random.default_rng(0)

@@ -5,7 +5,7 @@ import pytest
 from layouts import COUNT, NAMES, SIGNALS, X, Y, name, pictures, table
 
 from keras_capsules import data
-from keras_capsules.data.layouts.tables import _text
+from keras_capsules.data.tables import _text
 
 
 def labels_by_row(loaded, samples=X):

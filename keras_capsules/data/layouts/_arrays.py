@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from keras_capsules.data._contract import Contents, Layout, Options, Part
-from keras_capsules.data._names import class_name, listing, option, split_in_name, words
+from keras_capsules.data._names import class_name, group_rank, listing, option, split_in_name, words
 from keras_capsules.data._store import MappedArray
 from keras_capsules.data.layouts._opening import data_files, holds, reading, require_room
 from keras_capsules.task import Samples
@@ -34,6 +34,13 @@ def _stated(names: Sequence[str], column: str | Sequence[str] | None) -> dict[st
     return _by_split(names, set(words(column)).issubset) if isinstance(column, str) else {}
 
 
+def _likely_groups(names: Sequence[str]) -> tuple[dict[str, list[str]], str | None]:
+    """The arrays that are named like `patient`, and one's name. In `a in b.npz`, it is `a`."""
+    ranks = {n: r for n in names if (r := group_rank(n.partition(" in ")[0])) is not None}
+    best = [name for name in ranks if ranks[name] == min(ranks.values())]
+    return _by_split(best, bool), best[0].partition(" in ")[0] if best else None
+
+
 def sample_arrays(names: Sequence[str]) -> dict[str, list[str]]:
     others = [name for name in names if not _LABEL_WORDS & set(words(name))]
     usual = _by_split(others, _SAMPLE_WORDS.intersection)
@@ -50,6 +57,9 @@ def from_named(
             f"{origin} has no array {options.label_column!r}. It holds {listing(names)}. Name one "
             f"of them with {option('label_column')}, or leave it out."
         )
+    heading = None
+    if options.group_column is None:
+        groups, heading = _likely_groups([n for n in names if [n] not in labels.values()])
     rest = [n for n in names if not any(n in found for found in groups.values())]
     labels = labels or _by_split(rest, _LABEL_WORDS.intersection)
     samples = sample_arrays([n for n in rest if not any(n in found for found in labels.values())])
@@ -59,26 +69,35 @@ def from_named(
     if not pairs or samples.keys() != labels.keys() or any(len(found) > 1 for found in pairs):
         raise ValueError(
             f"{origin} holds {listing(names)}. Each split needs one set of samples and one of "
-            "labels, named like x_train and y_train, test-images and test-labels, or x and y."
+            "labels, named like x_train and y_train, test-images and test-labels, or x and y. If "
+            "a file holds one sample, put it with the others in a folder for its class."
         )
     if options.group_column and any(len(groups.get(split, ())) != 1 for split in samples):
         raise ValueError(
             f"{origin} holds {listing(names)}, but {option('group_column')} needs one array named "
             f"{options.group_column!r} for each split. Add them, or correct the name."
         )
-    contents = Contents({})
+    contents = Contents({}, group_heading=heading)
     for split, (name,) in samples.items():
         part = contents.parts[split] = Part(get(name), _whole(get(labels[split][0])))
         if not part.samples.shape or not part.labels.shape or 0 in part.samples.shape[1:]:
             raise ValueError(f"{origin} holds no row for each sample in {name!r} and its labels.")
         if part.samples.dtype.kind in "OU":
             raise ValueError(f"{origin} holds no numbers in {name!r}. Save the samples as numbers.")
-        if groups:
-            part.groups = _whole(get(groups[split][0])).ravel()
+        if split in groups:
+            part.groups = _group_names(_whole(get(groups[split][0])))
+            if heading and len(part.groups) not in part.samples.shape:  # it is something else
+                part.groups = None
         contents.notes.append(f"Arrays for {split}: {name}, with the labels {labels[split][0]}.")
     if _NAMES in names:
         contents.class_names = [class_name(name) for name in _whole(get(_NAMES)).ravel()]
     return contents
+
+
+def _group_names(array: np.ndarray) -> np.ndarray:
+    if array.dtype == object:  # MATLAB's cells
+        return np.array(["".join(map(str, np.ravel(cell)[:1])) for cell in array.ravel()])
+    return array.ravel()
 
 
 def _whole(array: Any) -> np.ndarray:
@@ -149,7 +168,8 @@ class Npy(Layout):
         files = {f.stem: f for f in data_files(path if path.is_dir() else path.parent, r"\.npy$")}
         if path.is_file():  # of several sets in one folder, the one that is named
             kin = {name: file for name, file in files.items() if same_set(name, path.stem)}
-            extra = _stated(list(files), options.group_column).values()
+            stated = _stated(list(files), options.group_column)
+            extra = (stated or _likely_groups(list(files))[0]).values()
             wanted = [_NAMES, *(name for found in extra for name in found)]
             files = kin | {n: files[n] for n in wanted if n in files} if len(kin) > 1 else files
         return from_named(list(files), lambda name: npy_array(files[name]), path, options)

@@ -1,8 +1,11 @@
 """Tables of file names and labels."""
 
 import collections
+import contextlib
+import dataclasses
 import functools
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +13,9 @@ import numpy as np
 
 from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import option, split_in_name
-from keras_capsules.data.layouts import _opening
-from keras_capsules.data.layouts.tables import _choosing, _columns, _headings, _named_files
-from keras_capsules.data.layouts.tables._named_files import NamedFiles
-
-# Not sure enough to be taken for the labels, but enough to doubt that the folders are.
-_LIKELY_LABELS = ("dx", "diagnosis", "finding", "species", "breed", "grade", "level", "emotion")
+from keras_capsules.data.layouts import _choosing, _opening
+from keras_capsules.data.tables import _columns, _headings, _named_files
+from keras_capsules.data.tables._named_files import NamedFiles
 
 
 class FileTable(Layout):
@@ -26,7 +26,8 @@ class FileTable(Layout):
         tables = _choosing.leading(path)
         if options.file_column is not None:
             return bool(tables)
-        noted = path.is_dir() and _opening.has_class_folders(_opening.unwrapped(path), tables)
+        whole = [t for t in tables if _choosing.split_of(t, path) in (None, "train")]
+        noted = path.is_dir() and _opening.has_class_folders(_opening.unwrapped(path), whole)
         if not noted:
             return any(_named_files.found_in(table, options) for table in tables)
         tables = [table for table in tables if _is_readable_list(table, options)]
@@ -46,7 +47,7 @@ class FileTable(Layout):
         tables = _choosing.by_split(path, suits, "file names with labels")
         titles = set(found(tables["train"]).heading or ())
 
-        def rows(table: Path, split: str) -> tuple[Part, np.ndarray | None, str]:
+        def rows(table: Path, split: str) -> _choosing.Rows:
             own = found(table).heading
             if own and set(own) < titles and set(own).isdisjoint(labelled):
                 raise _headings.UnlabelledError  # its other columns are not the labels
@@ -59,9 +60,7 @@ class FileTable(Layout):
         return contents
 
 
-def _rows(
-    files: NamedFiles, own: str, options: Options, labelled: set[str]
-) -> tuple[Part, np.ndarray | None, str]:
+def _rows(files: NamedFiles, own: str, options: Options, labelled: set[str]) -> _choosing.Rows:
     """Adds the label columns' headings to `labelled`."""
     table = files.table.path
     columns = _columns.Columns(table, files.heading, files.frame(), options)
@@ -74,16 +73,40 @@ def _rows(
     labelled.update(map(columns.title, columns.used["labels"]))
     columns.complain(cells == "", "the row needs a file name and a label. Complete or remove it.")
     hints = columns.frame.to_numpy() if files.width < 10 else labels
-    paths = [
-        files.finder.find(cell, split, row) or str(table.parent / cell.replace("\\", "/"))
+    found = [
+        files.finder.find(cell, split, row)
         for cell, split, row in zip(
             cells, [own] * len(cells) if splits is None else splits, hints, strict=True
         )
     ]
+    if None in found:
+        files.finder.check_depth()
+    named = (str(table.parent / cell.replace("\\", "/")) for cell in cells)
+    paths = (
+        [path or name for path, name in zip(found, named, strict=True)] if None in found else found
+    )
     note = " ".join(
         [columns.note(), *(f"Line {row.line} is taken for units." for row in files.units)]
     )
-    return Part(np.array(paths, object), labels, groups), splits, note
+    groups, heading = columns.likely_groups() if groups is None else (groups, None)
+    return _choosing.Rows(Part(np.array(paths, object), labels, groups), splits, note, heading)
+
+
+def listed_splits(path: Path, wanted: set[str]) -> Iterator[tuple[str, Path, Part, str]]:
+    """For splits that have no class folders, a table of each with its samples and a note."""
+    for table in _choosing.tables_at(path):
+        if (split := _choosing.split_of(table, path)) in wanted and _is_readable_list(
+            table, Options()
+        ):
+            files: Any = _named_files.found_in(table, Options())
+            with contextlib.suppress(_headings.UnlabelledError):
+                rows = _rows(files, str(split), Options(), set())
+                yield (
+                    str(split),
+                    table,
+                    _merged(dataclasses.replace(rows.part, groups=None), path),
+                    rows.note,
+                )
 
 
 def _check_apart(contents: Contents, path: Path) -> None:
@@ -124,12 +147,12 @@ def _refuse_if_at_odds(table: Path, root: Path) -> None:
     files = _named_files.found_in(table, Options())
     titles = files.heading or [] if files else []
     sure = [title for title in titles if _headings.LABEL_HEADING.fullmatch(title)]
-    likely = sure or [title for title in titles if title.lower() in _LIKELY_LABELS]
-    if files is None or not likely:
+    likely = sure or [title for title in titles if title.lower() in _headings.LIKELY_LABELS]
+    if files is None or (files.heading and not likely):
         return
     try:
         with warnings.catch_warnings(action="ignore"):
-            part = _rows(files, "train", Options(label_column=likely[:1]), set())[0]
+            part = _rows(files, "train", Options(label_column=likely[:1] or None), set()).part
     except ValueError:
         return
     pairs = set()
@@ -137,9 +160,10 @@ def _refuse_if_at_odds(table: Path, root: Path) -> None:
         above = Path(file).parent.parts[len(root.parts) :]
         if (folders := [f for f in above if not split_in_name(f)]) and Path(file).exists():
             pairs.add((folders[0], tuple(names)))
+    column = f"the column {likely[0]!r} of" if likely else "the labels in"
     if any(len(set(side)) != len(pairs) for side in zip(*pairs, strict=True)):
         raise ValueError(
-            f"The classes in {root} may be its folders or the column {likely[0]!r} of "
-            f"{table.name}, and the two disagree. Name the column with {option('label_column')}, "
+            f"The classes in {root} may be its folders or {column} {table.name}, and the two "
+            f"disagree. Give the table's path or name its column with {option('label_column')}, "
             f"or state {option('layout')} as folders."
         )

@@ -25,7 +25,10 @@ class Matlab(Layout):
         if len(files) != 1:
             files = [file for file in files if split_in_name(file.stem)]  # not extra_32x32.mat
         if not files:
-            raise ValueError(f"{path} has no .mat file with train in its name. Name one to use.")
+            raise ValueError(
+                f"{path} has no .mat file with train in its name. Name one to use. If each holds "
+                "one sample, put each class's files in a folder of its own."
+            )
         arrays = {
             f"{name} in {file.name}" if len(files) > 1 else name: array
             for file in files

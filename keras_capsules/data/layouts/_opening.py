@@ -3,17 +3,18 @@
 import contextlib
 import gzip
 import io
+import os
 import re
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from keras_capsules.data._names import is_storage, split_in_name
-from keras_capsules.data._sample_files import in_order, sample_files, subfolders
+from keras_capsules.data._names import is_storage, option, split_in_name
+from keras_capsules.data._sample_files import holds_samples, in_order, kinds_of, subfolders
 
 MAX_BYTES = 2**35  # of one array that is read whole
-DATA_FILES = r"\.(csv|tsv|npz|npy|mat|mat\.gz)$|idx\d-ubyte(\.gz)?$|_TRAIN\.txt$"
+DATA_FILES = r"\.(csv|tsv|xlsx|npz|npy|mat|mat\.gz)$|idx\d-ubyte(\.gz)?$|_TRAIN\.txt$"
 
 _NO_CLASS = ("unknown", "unlabeled", "unlabelled")
 
@@ -90,10 +91,31 @@ def class_folders(split: Path) -> list[Path]:
 def has_class_folders(root: Path, beside: Sequence[Path]) -> bool:
     def classes(folders: list[Path]) -> int:
         plain = (f for f in folders if not split_in_name(f.name) and f.name.lower() != "images")
-        names = [folder.name for folder in plain if any(sample_files(folder))]
+        names = [folder.name for folder in plain if holds_samples(folder)]
         return 0 if all(map(is_storage, names)) else len(names)
 
     splits = [folder for folder in subfolders(root) if split_in_name(folder.name)]
     if any(classes(class_folders(folder)) > 1 for folder in splits):
         return True
     return classes(subfolders(root)) > 1 and not any(split_in_name(file.stem) for file in beside)
+
+
+def passed_over(
+    everything: Sequence[str], samples: Sequence[str], masks: Collection[str]
+) -> Iterator[str]:
+    """Notes on the files that lie among the samples, and are none."""
+    if masks:
+        example = os.path.basename(min(masks))
+        yield f"{len(masks):,} mask(s) of other images, such as {example}, are passed over."
+    if len(everything) > len(samples):
+        others = sorted(set(everything).difference(samples))
+        yield f"Not read as samples: {kinds_of(others)}, such as {os.path.basename(others[0])}."
+
+
+def without_class_folders(root: Path, files: Sequence[str]) -> ValueError:
+    return ValueError(
+        f"{root} holds {kinds_of(files)}, such as {os.path.basename(files[0])}, but no class "
+        "folders. Put each class's samples in a folder of its own, such as cats/ and dogs/, or "
+        "give a table of file names and labels. If the class is in each file's name, state "
+        f"{option('label_pattern')}, as in '^([^_]+)_'."
+    )

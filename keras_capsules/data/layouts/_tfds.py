@@ -13,7 +13,7 @@ from keras_capsules import _compat
 from keras_capsules._backend import import_tensorflow
 from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import SPLIT_NAMES
-from keras_capsules.data._sample_files import read_image
+from keras_capsules.data.formats import read_image
 from keras_capsules.data.layouts import _idx, _smallnorb
 
 if TYPE_CHECKING:

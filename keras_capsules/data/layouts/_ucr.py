@@ -9,8 +9,8 @@ import numpy as np
 from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import split_in_name
 from keras_capsules.data.layouts import _opening
-from keras_capsules.data.layouts.tables import _columns, _value_rows
-from keras_capsules.data.layouts.tables._text import Table
+from keras_capsules.data.tables import _columns, _value_rows
+from keras_capsules.data.tables._text import Table
 
 _FILES = r"_(?-i:TRAIN|TEST)\.(tsv|txt)$"
 _LABEL_FIRST = Options(label_column="first")

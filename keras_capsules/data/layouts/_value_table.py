@@ -10,10 +10,10 @@ from keras_capsules.data import _kinds
 from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import class_name, listing, option
 from keras_capsules.data._values import joint, span_of
-from keras_capsules.data.layouts import _opening
-from keras_capsules.data.layouts.tables import _choosing, _columns, _headings, _value_rows
-from keras_capsules.data.layouts.tables._text import Table
-from keras_capsules.data.layouts.tables._value_rows import ValueRows
+from keras_capsules.data.layouts import _choosing, _opening
+from keras_capsules.data.tables import _columns, _headings, _value_rows
+from keras_capsules.data.tables._text import Table
+from keras_capsules.data.tables._value_rows import ValueRows
 
 _FEW_CLASSES = 50
 
@@ -27,7 +27,8 @@ class ValueTable(Layout):
         if path.is_dir() and _opening.has_class_folders(_opening.unwrapped(path), tables):
             return False
         arrays = path.is_dir() and _opening.holds(path, r"\.npy$")
-        return any(not arrays or _holds_values(table, options) for table in tables)
+        sure = [t for t in tables if t == path or (not arrays and t.suffix.lower() != ".txt")]
+        return bool(sure) or any(_holds_values(table, options) for table in tables)
 
     def read(self, path: Path, options: Options) -> Contents:
         alone = _choosing.leading(path)
@@ -36,7 +37,7 @@ class ValueTable(Layout):
         )
         training: list[ValueRows] = []
 
-        def rows(table: Path, split: str) -> tuple[Part, np.ndarray | None, str]:
+        def rows(table: Path, split: str) -> _choosing.Rows:
             found = _value_rows.read(table, options)
             columns = _columns.Columns(table, found.heading, found.text, options)
             groups, splits = columns.groups(), columns.splits(found.stated)
@@ -44,7 +45,9 @@ class ValueTable(Layout):
             training.append(found)
             labels = columns.labels(chosen)
             columns.take("values", found.places)
-            return Part(found.values, labels, groups), splits, columns.note()
+            groups, heading = columns.likely_groups() if groups is None else (groups, None)
+            part = Part(found.values, labels, groups)
+            return _choosing.Rows(part, splits, columns.note(), heading)
 
         contents = _choosing.joined(tables, rows)
         contents.sample_kind = _shape(contents, training[0], options, str(tables["train"]))

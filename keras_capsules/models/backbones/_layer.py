@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_capsules import _compat, _config
 from keras_capsules._backend import Shape, Tensor, register
+from keras_capsules.task import stored_provenance
 
 
 @register
@@ -19,6 +20,7 @@ class Backbone(keras.layers.Layer):
         mixing: `(channels, the network's channels)`. Each pixel is multiplied by this matrix,
             which scales, reorders and repeats channels in one step.
         offset: Added to each of the network's channels.
+        seen: As for the classifier that the network was taken from.
     """
 
     def __init__(
@@ -26,12 +28,14 @@ class Backbone(keras.layers.Layer):
         network: keras.Model,
         mixing: Sequence[Sequence[float]],
         offset: Sequence[float],
+        seen: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
         self.network = network
         self.mixing = tuple(tuple(map(float, row)) for row in mixing)
         self.offset = tuple(map(float, offset))
+        self.seen = seen and tuple(seen)
         self._pass_on(self.trainable)  # on TensorFlow, assigning an equal value does nothing
         self.built = True
 
@@ -69,6 +73,7 @@ class Backbone(keras.layers.Layer):
             "network": _config.stored(self.network),
             "mixing": [list(row) for row in self.mixing],
             "offset": list(self.offset),
+            **stored_provenance(self),
         }
 
     @classmethod

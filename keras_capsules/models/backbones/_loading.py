@@ -46,7 +46,9 @@ def load_backbone(
         sides = [USUAL_SIDE] * 2 if resizable and min(shape[:-1]) < USUAL_SIDE else [*shape[:-1]]
     network = _copy_for(source.network, (*sides, channels), name)
     mixing = _to_channels(source, shape[-1], name)
-    return Backbone(network, mixing.tolist(), source.offset.tolist(), trainable=False)
+    layer = Backbone(network, mixing.tolist(), source.offset.tolist(), source.seen, trainable=False)
+    layer.loaded_from = source.loaded_from
+    return layer
 
 
 def _differ(sides: Sequence[int], wanted: Sequence[int | None]) -> bool:

@@ -26,6 +26,8 @@ class Source(NamedTuple):
     network: keras.Model
     mixing: np.ndarray
     offset: np.ndarray
+    seen: Sequence[str] | None = None  # as a classifier's
+    loaded_from: Path | None = None
 
     @property
     def fixed_size(self) -> tuple[int, ...] | None:
@@ -38,7 +40,10 @@ def find_backbone(name: str) -> Source:
     if (path / "config.json").is_file():
         return _preset(str(path.resolve()))
     if path.exists() or path.suffix == ".keras":
-        return _stored(_storage.load_model(path))
+        model = _storage.load_model(path)
+        return _stored(model)._replace(
+            seen=getattr(model, "seen", None), loaded_from=model.loaded_from
+        )
     return _application(name) if name.lower() in _applications() else _preset(name)
 
 

@@ -83,6 +83,7 @@ def plain_cnn(
     )(x)
     model = keras.Model(image, scores, name="plain_cnn")
     model.multi_label, model.pixel_range = task.multi_label, task.pixel_range
+    model.reading = task.reading
     return model
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from keras_capsules.data._contract import Options
-from keras_capsules.data._names import class_name, listing, option, words
-from keras_capsules.data.layouts.tables import _headings, _top_rows
-from keras_capsules.data.layouts.tables._finding import Finder
-from keras_capsules.data.layouts.tables._text import Row, Table, is_file_name, is_number
+from keras_capsules.data._names import MEDIA, SUFFIXES, class_name, listing, option, words
+from keras_capsules.data.tables import _headings, _top_rows
+from keras_capsules.data.tables._finding import Finder
+from keras_capsules.data.tables._text import Row, Table, is_file_name, is_number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -69,18 +69,17 @@ class NamedFiles:
 
 def found_in(path: Path, options: Options) -> NamedFiles | None:
     """None if the table names no files."""
-    table, finder = Table(path), Finder(path)
+    table = Table(path)
     rows = [row for row in table.head if len(row.cells) > 1]
     if not rows:
         return None
     cells = _candidates(path, rows, options.file_column)
-    for deep in (False, True):  # the folder around a table may be a large one
-        hits = {c: {cell for cell in cells[c] if finder.knows(cell, deep)} for c in cells}
-        if 2 * max(map(len, hits.values()), default=0) >= len(rows):
-            break
+    finder, hits = _best_finder(path, cells, len(rows))
     if not _holds_values(rows[-1]):  # beside values, a file that is gone is only a remark
         hits = {c: hits[c] | set(filter(is_file_name, cells[c])) for c in cells}
     if not (most := max(map(len, hits.values()), default=0)):
+        if not _holds_values(rows[-1]):
+            finder.check_depth()
         if options.file_column is not None:
             raise ValueError(
                 f"No cell in the column {options.file_column!r} of {path} names a file beside or "
@@ -95,6 +94,23 @@ def found_in(path: Path, options: Options) -> NamedFiles | None:
         if 2 * len(hits[c]) > most
     ]
     return _likeliest(tried, hits)
+
+
+def _best_finder(
+    path: Path, cells: dict[int, set[str]], rows: int
+) -> tuple[Finder, dict[int, set[str]]]:
+    """With the cells that it knows. The folder around a table may be a large one, so the usual
+    places come first. Text and MATLAB files are samples only where there are no others."""
+    tried = []
+    for finder in (Finder(path), Finder(path, tuple(s for s in SUFFIXES if s not in MEDIA))):
+        for deep in (False, True):
+            hits = {c: {cell for cell in cells[c] if finder.knows(cell, deep)} for c in cells}
+            if 2 * max(map(len, hits.values()), default=0) >= rows:
+                return finder, hits
+        tried.append((finder, hits))
+        if any(hits.values()):
+            break
+    return tried[0]
 
 
 def _holds_values(row: Row) -> bool:

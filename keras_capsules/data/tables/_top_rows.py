@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from keras_capsules.data._names import words
-from keras_capsules.data.layouts.tables import _headings
-from keras_capsules.data.layouts.tables._text import Row
+from keras_capsules.data.tables import _headings
+from keras_capsules.data.tables._text import Row
 
 FILE_WORDS = {"file", "files", "filename", "filenames", "filepath", "filepaths", "path", "fname"}
 FILE_WORDS |= {"image", "images", "img", "imageid", "photo", "picture", "scan"}

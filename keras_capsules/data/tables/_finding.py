@@ -7,8 +7,17 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from keras_capsules.data._names import is_storage, listing, split_in_name, words
-from keras_capsules.data._sample_files import SUFFIXES, is_stray, subfolders
+from keras_capsules.data._names import (
+    MEDIA,
+    SUFFIXES,
+    is_storage,
+    is_stray,
+    listing,
+    split_in_name,
+    words,
+)
+from keras_capsules.data._sample_files import subfolders, suffix_of
+from keras_capsules.data.formats import is_dicom
 
 _DEEPEST = 6
 _ANNOTATIONS = {"annotations", "annotation", "labels", "meta", "metadata", "csv", "csvs", "splits"}
@@ -22,14 +31,16 @@ def _fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _keys(name: str) -> Iterator[str]:
+def _keys(folder: str, name: str, suffixes: tuple[str, ...]) -> Iterator[str]:
     """The ways to write a file's name, if it is a sample's."""
-    name = _fold(name)
-    if name.endswith(SUFFIXES):
-        yield name
-        yield (stem := name.removesuffix(".gz").rpartition(".")[0])
+    folded = _fold(name)
+    if folded.endswith(suffixes):
+        yield folded
+        yield (stem := folded.removesuffix(".gz").rpartition(".")[0])
         if stem.isascii() and stem.isdigit():  # spreadsheets drop leading zeros
             yield f"/{int(stem)}"
+    elif not suffix_of(name)[1:2].isalpha() and is_dicom(os.path.join(folder, name)):
+        yield folded
 
 
 def _best(paths: list[str], name: str) -> str:
@@ -38,19 +49,29 @@ def _best(paths: list[str], name: str) -> str:
     def rank(path: str) -> tuple[bool, int]:
         own = unicodedata.normalize("NFC", os.path.basename(path))
         endings = (k for k, suffix in enumerate(SUFFIXES) if own.lower().endswith(suffix))
-        return not own.startswith(unicodedata.normalize("NFC", name)), next(endings)
+        return not own.startswith(unicodedata.normalize("NFC", name)), next(endings, 0)
 
     return paths[0] if len(paths) == 1 else min(sorted(paths), key=rank)
 
 
 class Finder:
-    def __init__(self, table: Path) -> None:
-        self._table, self._root = table, table.parent
+    def __init__(self, table: Path, suffixes: tuple[str, ...] = MEDIA) -> None:
+        self._table, self._root, self._suffixes = table, table.parent, suffixes
+        self._is_cut_short = False
         self._usual = ["", table.stem, "images"]
         if holds_only_tables(table.parent.resolve()):
             self._root = Path(os.path.normpath(table.parent / os.pardir))
             self._usual += [os.pardir, os.path.join(os.pardir, "images")]
         self._listings: dict[str, dict[str, list[str]]] = {}
+
+    def check_depth(self) -> None:
+        """For when files were not found."""
+        if self._is_cut_short:
+            raise TooDeepError(
+                f"Files that {self._table} names were not found. They are looked for at most six "
+                "folder levels below it, and some folders lie deeper. Move the table nearer to the "
+                "files, or put the folders before each name."
+            )
 
     def knows(self, cell: str, deep: bool) -> bool:
         """Whether a cell names a file in a usual place, or with `deep` anywhere below the table."""
@@ -83,7 +104,7 @@ class Finder:
         if folder not in self._listings:
             known = self._listings[folder] = {}
             for entry in os.scandir(folder or ".") if os.path.isdir(folder or ".") else ():
-                for key in _keys(entry.name) if not entry.is_dir() else ():
+                for key in _keys(folder, entry.name, self._suffixes) if not entry.is_dir() else ():
                     known.setdefault(key, []).append(os.path.join(folder, entry.name))
         found = self._lookup(self._listings[folder], name)
         return _best(found, name) if found else None
@@ -112,6 +133,7 @@ class Finder:
             above = [_fold(name) + "/" for name in Path(folder).relative_to(self._root).parts]
             again = (real := os.path.realpath(folder)) in seen
             seen.add(real)
+            self._is_cut_short |= len(above) == _DEEPEST and bool(inner)
             inner[:] = (
                 []
                 if again or len(above) == _DEEPEST
@@ -119,7 +141,7 @@ class Finder:
             )
             ways = ["".join(above[start:]) for start in range(len(above) + 1)]
             for name in () if again else (n for n in files if not is_stray(n)):
-                for key in _keys(name):
+                for key in _keys(folder, name, self._suffixes):
                     for way in ways:
                         known.setdefault(way + key, []).append(os.path.join(folder, name))
         return known
@@ -149,4 +171,8 @@ class Finder:
 
 
 class AmbiguousFileError(ValueError):
+    pass
+
+
+class TooDeepError(ValueError):
     pass

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from keras_capsules.data._contract import Options
 from keras_capsules.data._names import class_name, listing, option
-from keras_capsules.data.layouts.tables._text import Row
+from keras_capsules.data.tables._text import Row
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 LABEL_HEADING = re.compile(
     r"(label|class|classe|categor(y|ie)|target|tag)s?[ _]?(\d*|name|id)|y", re.I
 )
+# Not sure enough to be taken for the labels, but enough to doubt that anything else holds them.
+LIKELY_LABELS = ("dx", "diagnosis", "finding", "species", "breed", "grade", "level", "emotion")
 INDEX_HEADING = re.compile(r"|#|id|idx|index|no\.?|row|unnamed: \d+(\.\d+)?", re.I)
 
 _TOTALS = re.compile(r"((grand )?totals?|sum|mean|average):?", re.I)

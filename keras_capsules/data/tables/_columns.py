@@ -12,16 +12,25 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from keras_capsules.data._contract import Options
-from keras_capsules.data._names import class_name, listing, option, split_in_name, words
-from keras_capsules.data.layouts.tables import _cells
-from keras_capsules.data.layouts.tables._headings import (
+from keras_capsules.data._names import (
+    class_name,
+    group_rank,
+    is_surely_group,
+    listing,
+    option,
+    split_in_name,
+    words,
+)
+from keras_capsules.data.tables import _cells
+from keras_capsules.data.tables._headings import (
     INDEX_HEADING,
     LABEL_HEADING,
+    LIKELY_LABELS,
     UnlabelledError,
     find,
     is_counting,
 )
-from keras_capsules.data.layouts.tables._text import is_number
+from keras_capsules.data.tables._text import is_number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,14 +73,27 @@ class Columns:
             raise ValueError(f"{self.path}, line {self.frame.index[rows.argmax()]}: {problem}")
 
     def groups(self) -> np.ndarray | None:
+        """Those that the user named."""
         if self.options.group_column is None:
             return None
         column = find(self.path, self.heading, "group_column", self.options.group_column)
         self.take("groups", [column])
+        groups = self._as_groups(column)
+        self.complain(groups == "", "the row has no group. Give it one, or remove it.")
+        return groups
+
+    def likely_groups(self) -> tuple[np.ndarray | None, str | None]:
+        """Those of a column that is left over and headed like `patient`, and its heading."""
+        ranks = {c: rank for c in self.free if (rank := group_rank(self.title(c))) is not None}
+        for column in sorted(ranks, key=lambda c: (not is_surely_group(self.title(c)), ranks[c])):
+            groups = self._as_groups(column)
+            if len(set(groups.tolist()) - {""}) > 1:
+                return groups, self.title(column)
+        return None, None
+
+    def _as_groups(self, column: int) -> np.ndarray:
         cells = self.frame[column]
-        missing = (cells == "") | cells.isin([c for c in set(cells) if _cells.MISSING.fullmatch(c)])
-        self.complain(missing, "the row has no group. Give it one, or remove it.")
-        spelled = {cell: class_name(cell) for cell in set(cells)}
+        spelled = {c: "" if _cells.MISSING.fullmatch(c) else class_name(c) for c in set(cells)}
         return np.array([spelled[cell] for cell in cells])
 
     def splits(self, reserved: Sequence[int]) -> np.ndarray | None:
@@ -156,7 +178,22 @@ class Columns:
         filled = [c for c in self.free if (self.frame[c] != "").any()]
         if self.heading is None:
             return [c for c in filled if len(filled) == 1 or not is_counting(self.frame[c])]
-        return [c for c in filled if not INDEX_HEADING.fullmatch(self.title(c))]
+        titled = [c for c in self.free if self._is_labelled(c)]
+        if titled and not set(titled) & set(filled):
+            raise UnlabelledError(
+                f"The label column {self.title(titled[0])!r} of {self.path} is empty. Fill it, or "
+                f"name another with {option('label_column')}."
+            )
+        named = [c for c in filled if not INDEX_HEADING.fullmatch(self.title(c))]
+        others = [c for c in named if not is_surely_group(self.title(c))]
+        return others or [c for c in named if "patient" not in self.title(c).lower()]
+
+    def _is_labelled(self, column: int) -> bool:
+        title = self.title(column)
+        return (
+            bool(len(title) > 1 and LABEL_HEADING.fullmatch(title))
+            or title.lower() in LIKELY_LABELS
+        )
 
     def is_class_like(self, column: int) -> bool:
         values = set(self.frame[column])
@@ -171,6 +208,9 @@ class Columns:
             return columns
         if self.heading is None:
             if any(all(map(is_number, set(self.frame[c]))) for c in columns):
+                is_list = self.path.suffix.lower() == ".txt" and self.is_class_like(columns[0])
+                if is_list and not all(map(self._is_flag, columns)):
+                    return columns[:1]  # name, class, and then other facts
                 raise ValueError(
                     f"{self.path} has several columns of which some hold numbers, and no header "
                     "to say which are labels. Add a header row, such as: file,label"

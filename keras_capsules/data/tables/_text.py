@@ -5,20 +5,25 @@ from __future__ import annotations
 import collections
 import contextlib
 import csv
+import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TextIO
 
-from keras_capsules.data._sample_files import SUFFIXES
+from keras_capsules.data._names import MEDIA, SUFFIXES
+from keras_capsules.data.tables import _sheets
 
 if TYPE_CHECKING:
     import pandas as pd
 
 MAX_LINE = 2**24  # characters
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.I)
-_FORMATTED = re.compile(r"[-+\N{MINUS SIGN}(]?\d{1,3}([\s.,']\d{3})*([.,]\d+)?[-)%]?")
+_FORMATTED = re.compile(r"[-+(]?\d{1,3}([\s.,']\d{3})*([.,]\d+)?[-)%]?")
+MINUS_SIGNS = str.maketrans(dict.fromkeys("\u2212\u2010\u2011\u2012\u2013\uff0d", "-"))
+_LISTED = re.compile(rf"([^\t,;|]*?(?:{'|'.join(map(re.escape, SUFFIXES))})) +(\w[^\t]*?)\s*", re.I)
+_MOST_LISTED = 8  # words in a row that spaces part
 _SEPARATORS = "\t;,| "  # among equals, the first is taken
 _HEAD_LINES = 60
 _CELLS_AT_ONCE = 2**22
@@ -42,34 +47,47 @@ def is_value(cell: str) -> bool:
 
 
 def is_file_name(cell: str) -> bool:
-    return cell.lower().endswith(SUFFIXES)
+    return cell.lower().endswith(MEDIA)
 
 
 class Table:
     def __init__(self, path: Path) -> None:
         self.path = path
-        lines: list[str] = []
-        with self._opened() as file:
-            filled = size = 0
-            while filled < _HEAD_LINES and size < MAX_LINE and (line := file.readline(MAX_LINE)):
-                if len(line) == MAX_LINE:
-                    raise ValueError(
-                        f"{path} has a line of over {MAX_LINE:,} characters. Store such samples "
-                        "as arrays or as files of their own."
-                    )
-                lines.append(line)
-                filled, size = filled + bool(re.search(r"\w", line)), size + len(line)
+        self._text = _sheets.as_text(path) if path.suffix.lower() == ".xlsx" else None
+        lines = self._first_lines()
+        if 10 * sum(bool(_LISTED.fullmatch(line[:512])) for line in lines) > 8 * len(
+            [line for line in lines if line.strip()]
+        ):
+            with self._opened() as file:
+                self._text = "".join(map(_with_tabs, file))
+            lines = self._first_lines()
+        with self._opened():
             parsed = {mark: list(self._records(lines, mark)) for mark in _SEPARATORS}
         heads = {mark: _rows(records) for mark, records in parsed.items()}
         self.separator = max(_SEPARATORS, key=lambda mark: _fit(mark, heads[mark]))
         self.head = heads[self.separator]
         self._widest = max(map(len, parsed[self.separator]), default=0)
 
+    def _first_lines(self) -> list[str]:
+        lines: list[str] = []
+        with self._opened() as file:
+            filled = size = 0
+            while filled < _HEAD_LINES and size < MAX_LINE and (line := file.readline(MAX_LINE)):
+                if len(line) == MAX_LINE:
+                    raise ValueError(
+                        f"{self.path} has a line of over {MAX_LINE:,} characters. Store such "
+                        "samples as arrays or as files of their own."
+                    )
+                lines.append(line)
+                filled, size = filled + bool(re.search(r"\w", line)), size + len(line)
+        return lines
+
     @contextlib.contextmanager
     def _opened(self) -> Iterator[TextIO]:
         limit = csv.field_size_limit(MAX_LINE)
         try:
-            with self.path.open(encoding="utf-8-sig") as file:
+            held = None if self._text is None else io.StringIO(self._text)
+            with held or self.path.open(encoding="utf-8-sig") as file:
                 yield file
         except (UnicodeDecodeError, csv.Error) as error:
             raise ValueError(
@@ -125,10 +143,23 @@ class Table:
                 ) from None
 
 
+def _with_tabs(line: str) -> str:
+    """In a list, spaces part a file's name from its class, but may also lie within either."""
+    if (found := _LISTED.fullmatch(line[:512]) if len(line) <= 512 else None) is None:
+        return line if line.startswith("#") else "\t".join(line.split()) + "\n"
+    rest = found[2].split()
+    return "\t".join([found[1], *(rest if any(map(is_number, rest)) else [found[2]])]) + "\n"
+
+
+def _trimmed(cell: str) -> str:
+    cell = cell.strip()
+    return plain if not cell.isascii() and is_value(plain := cell.translate(MINUS_SIGNS)) else cell
+
+
 def _rows(records: list[list[str]]) -> list[Row]:
     rows = []
     for line, record in enumerate(records, start=1):
-        cells = [cell.strip() for cell in record]
+        cells = list(map(_trimmed, record))
         while cells and not cells[-1]:
             cells.pop()
         if cells and not (len(cells) == 1 and cells[0].startswith("#")):
@@ -147,7 +178,8 @@ def _fit(mark: str, rows: list[Row]) -> tuple[bool, ...]:
         return (False, mark == ",")
     freeing = 2 * sum(any(map(is_free, cells[:4] + cells[-2:])) for cells in split) >= len(split)
     equal = max(collections.Counter(map(len, split)).values())
-    wordy = sum(not is_number(cell) for cell in split[-1]) > 1  # spaces part only numbers
+    listed = equal == len(rows) and len(split[-1]) <= _MOST_LISTED
+    wordy = sum(not is_number(cell) for cell in split[-1]) > 1 and not listed
     padded = any(set(cell) & set("\t;|") or cell.strip(",") != cell for cell in split[-1])
     if mark == " " and (wordy or padded):
         return (False, False)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,10 +11,11 @@ from keras_capsules.data._contract import Contents, Options, Part
 from keras_capsules.data._names import listing, split_in_name, splits_in_name
 from keras_capsules.data._sample_files import subfolders
 from keras_capsules.data.layouts import _opening
-from keras_capsules.data.layouts.tables._finding import holds_only_tables
-from keras_capsules.data.layouts.tables._headings import UnlabelledError
+from keras_capsules.data.tables._finding import holds_only_tables
+from keras_capsules.data.tables._headings import UnlabelledError
 
-_TABLES = r"\.(csv|tsv)$"
+_LISTS = r"(train|val|test|label|list|annot|truth).*\.txt$"
+_TABLES = (r"\.(csv|tsv)$", r"\.xlsx$", _LISTS)
 
 
 def names_columns(options: Options) -> bool:
@@ -24,11 +26,18 @@ def names_columns(options: Options) -> bool:
 def tables_at(path: Path) -> list[Path]:
     """A file; a folder's tables; or those in its folders for splits or for annotations."""
     if path.is_file():
-        return _opening.named(path, r"\.(csv|tsv|txt|tab)$")
+        return _opening.named(path, r"\.(csv|tsv|txt|tab|xlsx)$")
     root = _opening.unwrapped(path)
-    inner = (f for f in subfolders(root) if split_in_name(f.name) or holds_only_tables(f))
-    found = _opening.named(root, _TABLES) or [t for f in inner for t in _opening.named(f, _TABLES)]
-    return [table for table in found if "submission" not in table.name.lower()]
+    inner = [f for f in subfolders(root) if split_in_name(f.name) or holds_only_tables(f)]
+    found: list[Path] = []
+    for kind in _TABLES:  # a later kind counts only for a split that has no table yet
+        own = _opening.named(root, kind)
+        own += [t for f in inner if not own or kind == _LISTS for t in _opening.named(f, kind)]
+        covered = {None, *(split_of(table, path) for table in found)} if found else set()
+        if not found or any(covered):
+            own = [table for table in own if "submission" not in table.name.lower()]
+            found += [table for table in own if split_of(table, path) not in covered]
+    return found
 
 
 def split_of(table: Path, root: Path) -> str | None:
@@ -41,7 +50,8 @@ def split_of(table: Path, root: Path) -> str | None:
 def leading(path: Path) -> list[Path]:
     """The tables that could hold the training data."""
     tables = tables_at(path)
-    return [t for t in tables if split_of(t, path) == "train"] or tables
+    train = [table for table in tables if split_of(table, path) == "train"]
+    return [table for table in train if "trainval" not in table.name.lower()] or train or tables
 
 
 def by_split(path: Path, suits: Callable[[Path], bool], kind: str) -> dict[str, Path]:
@@ -65,27 +75,35 @@ def by_split(path: Path, suits: Callable[[Path], bool], kind: str) -> dict[str, 
     return chosen
 
 
-def joined(
-    tables: dict[str, Path], read: Callable[[Path, str], tuple[Part, np.ndarray | None, str]]
-) -> Contents:
-    """`read` gives a table's rows, each one's split if it has a column for that, and a note."""
+class Rows(NamedTuple):
+    """What one table holds."""
+
+    part: Part
+    splits: np.ndarray | None  # each row's, if it has a column for that
+    note: str
+    group_heading: str | None  # if the user did not name it
+
+
+def joined(tables: dict[str, Path], read: Callable[[Path, str], Rows]) -> Contents:
     pieces: dict[str, list[Part]] = {}
-    notes = []
+    contents = Contents({})
     for own, table in tables.items():
         try:
-            part, splits, note = read(table, own)
+            part, splits, note, heading = read(table, own)
         except UnlabelledError:
             if own == "train":
                 raise
             warnings.warn(f"Not used, as it has no labels: {table}", stacklevel=2)
             continue
-        notes.append(note)
+        contents.notes.append(note)
+        contents.group_heading = contents.group_heading or heading
         if splits is None:
             pieces.setdefault(own, []).append(part)
             continue
         for split in dict.fromkeys(splits.tolist()):
             pieces.setdefault(split, []).append(rows_of(part, np.flatnonzero(splits == split)))
-    return Contents({split: _concatenated(parts) for split, parts in pieces.items()}, notes=notes)
+    contents.parts = {split: _concatenated(parts) for split, parts in pieces.items()}
+    return contents
 
 
 def rows_of(part: Part, rows: np.ndarray) -> Part:
@@ -99,6 +117,8 @@ def _concatenated(parts: list[Part]) -> Part:
 
     if len(parts) == 1:
         return parts[0]
-    groups = None if parts[0].groups is None else join(part.groups for part in parts)
+    groups = None
+    if any(part.groups is not None for part in parts):
+        groups = join(np.full(len(p.labels), "") if p.groups is None else p.groups for p in parts)
     labels = [row for part in parts for row in part.labels]
     return Part(join(part.samples for part in parts), labels, groups)

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from keras_capsules.data._contract import Options
-from keras_capsules.data._names import class_name
-from keras_capsules.data.layouts.tables import _headings
-from keras_capsules.data.layouts.tables._cells import MISSING
-from keras_capsules.data.layouts.tables._text import Row, Table, is_number, is_value
+from keras_capsules.data._names import class_name, group_rank
+from keras_capsules.data.tables import _headings
+from keras_capsules.data.tables._cells import MISSING
+from keras_capsules.data.tables._text import MINUS_SIGNS, Row, Table, is_number, is_value
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,7 +38,11 @@ class ValueRows:
 
 def _unpacked(cell: str) -> list[str]:
     """The numbers of a cell that holds many."""
-    pieces = re.sub(r"[\[\],;]", " ", cell).split() if len(cell) >= 2 * FEWEST_VALUES - 1 else []
+    if len(cell) < 2 * FEWEST_VALUES - 1:
+        return []
+    pieces = re.sub(
+        r"[\[\],;]", " ", cell if cell.isascii() else cell.translate(MINUS_SIGNS)
+    ).split()
     return pieces if len(pieces) >= FEWEST_VALUES and all(map(is_number, pieces[:9])) else []
 
 
@@ -58,8 +62,8 @@ def first_row(table: Table, options: Options) -> Row | None:
 
 def _is_heading(row: Row, below: Sequence[Row], options: Options) -> bool:
     def rises(cells: Sequence[str]) -> bool:
-        numbers = [float(cell.replace(",", ".")) for cell in cells[1:-1] if is_number(cell)]
-        return len(numbers) >= FEWEST_VALUES - 2 and bool((np.diff(numbers) > 0).all())
+        found = [float(cell.replace(",", ".")) for cell in cells[1:-1] if is_number(cell)]
+        return len(found) >= FEWEST_VALUES - 2 and bool((np.diff(found) > 0).all())
 
     def is_title(column: int, cell: str) -> bool:
         usual = len(cell) > 1 and _headings.LABEL_HEADING.fullmatch(cell) and not cell[-1].isdigit()
@@ -96,12 +100,17 @@ def _value_columns(
 
     numeric = [c for c in range(width) if c not in stated and is_numeric(c)]
     if heading is None:
-        return [[c for c in numeric if c or not _headings.is_counting([r.cells[0] for r in rows])]]
-    families = collections.defaultdict(list)
+        numeric = [c for c in numeric if c or not _headings.is_counting([r.cells[0] for r in rows])]
+        return [_without_gaps(numeric, stated)]
     titles = (_headings.LABEL_HEADING, _headings.INDEX_HEADING)
-    numeric = [c for c in numeric if not any(rule.fullmatch(heading[c]) for rule in titles)]
-    for column in numeric:
-        families[re.sub(r"-?\d+([.,]\d+)?(e[-+]\d+)?", "#", heading[column].lower())].append(column)
+    facts = {c for c in range(width) if any(rule.fullmatch(heading[c]) for rule in titles)}
+    facts |= stated | {c for c in range(width) if group_rank(heading[c]) is not None}
+    numeric = [c for c in numeric if c not in facts]
+    family = [re.sub(r"-?\d+([.,]\d+)?(e[-+]\d+)?", "#", title.lower()) for title in heading]
+    known, families = {family[c] for c in numeric}, collections.defaultdict(list)
+    for column in range(width):  # odd cells are named later, and must not cost their column
+        if family[column] in known and column not in facts:
+            families[family[column]].append(column)
     large = {name: found for name, found in families.items() if len(found) >= FEWEST_VALUES}
     if not large or 2 * sum(map(len, large.values())) < len(numeric):
         return [numeric]
@@ -111,6 +120,14 @@ def _value_columns(
     if len(set(map(len, large.values()))) == 1:
         return list(large.values())
     return [sorted(c for found in large.values() for c in found)]
+
+
+def _without_gaps(numeric: list[int], stated: set[int]) -> list[int]:
+    """A column amid the values is one of them, whatever its first cells hold."""
+    if len(numeric) < FEWEST_VALUES:
+        return numeric
+    inner = range(numeric[FEWEST_VALUES // 2], numeric[-FEWEST_VALUES // 2])
+    return sorted({*numeric, *inner} - stated)
 
 
 def read(path: Path, options: Options, *, gaps: bool = False) -> ValueRows:
@@ -142,7 +159,7 @@ def read(path: Path, options: Options, *, gaps: bool = False) -> ValueRows:
             f"{path} has fewer than {FEWEST_VALUES} columns of values. Check its rows."
         )
     others = sorted(set(range(width)) - set(places))
-    commas = _has_decimal_commas([row.cell(c) for row in rows for c in places[:200]])
+    commas = has_decimal_commas([row.cell(c) for row in rows for c in places[:200]])
 
     arrays, texts, count = [], [], len(_unpacked(first.cell(places[0])))
     for whole in table.body(first, 1, others + packed):
@@ -152,7 +169,7 @@ def read(path: Path, options: Options, *, gaps: bool = False) -> ValueRows:
         if packed:
             arrays.append(_from_cells(path, frame[packed[0]], count))
         else:
-            arrays.append(_numbers(path, frame[places], commas, gaps))
+            arrays.append(numbers(path, frame[places], commas, gaps))
         texts.append(frame[others].astype(object).fillna("").map(str.strip).astype(object))
     values, text = np.concatenate(arrays), pd.concat(texts)
     if _headings.ends_in_totals(path, text):
@@ -162,7 +179,7 @@ def read(path: Path, options: Options, *, gaps: bool = False) -> ValueRows:
     return ValueRows(heading, places, values, text, stated)
 
 
-def _has_decimal_commas(cells: list[str]) -> bool:
+def has_decimal_commas(cells: list[str]) -> bool:
     """Not if the commas could as well mark thousands."""
     marked = [cell for cell in cells if "," in cell]
     thousands = all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in marked)
@@ -185,7 +202,7 @@ def _complain(path: Path, rows: pd.Series, problem: str) -> None:
         raise ValueError(f"{path}, line {rows.idxmax()}: {problem}")
 
 
-def _numbers(path: Path, frame: pd.DataFrame, commas: bool, gaps: bool) -> np.ndarray:
+def numbers(path: Path, frame: pd.DataFrame, commas: bool, gaps: bool) -> np.ndarray:
     import pandas as pd
 
     empty = frame.isna().any(axis=1)
@@ -194,25 +211,25 @@ def _numbers(path: Path, frame: pd.DataFrame, commas: bool, gaps: bool) -> np.nd
     )
     worded = [c for c, dtype in frame.dtypes.items() if dtype.kind not in "iuf"]
     values = np.empty(frame.shape, "float32")
-    plain = ~frame.columns.isin(worded)
-    values[:, plain] = frame.loc[:, plain].to_numpy("float32")
+    parsed = ~frame.columns.isin(worded)
+    values[:, parsed] = frame.loc[:, parsed].to_numpy("float32")
     if worded:
         cells = pd.Series(frame[worded].to_numpy().ravel()).astype(str).str.strip()
-        numbers = pd.to_numeric(_plain(cells, commas), errors="coerce")
-        wrong = numbers.isna() & ~(cells.str.lower().eq("nan") & gaps)
+        found = pd.to_numeric(plain(cells, commas), errors="coerce")
+        wrong = found.isna() & ~(cells.str.lower().eq("nan") & gaps)
         if wrong.any():
             line = frame.index[wrong.idxmax() // len(worded)]
             raise ValueError(
                 f"{path}, line {line}: the value {cells[wrong.idxmax()]!r} is no plain number. "
                 "Write it as in 1234.5, or remove the row."
             )
-        values[:, ~plain] = numbers.to_numpy("float32").reshape(len(frame), -1)
+        values[:, ~parsed] = found.to_numpy("float32").reshape(len(frame), -1)
     return _compact(values)
 
 
-def _plain(cells: pd.Series, commas: bool) -> pd.Series:
+def plain(cells: pd.Series, commas: bool) -> pd.Series:
     """Without the marks between thousands, where a decimal mark shows which they are."""
-    cells = cells.str.replace("\N{MINUS SIGN}", "-").str.normalize("NFKC")
+    cells = cells.str.translate(MINUS_SIGNS).str.normalize("NFKC")
     marks, point = (" '.", ",") if commas else (" ',", ".")
     grouped = cells.str.fullmatch(rf"-?\d{{1,3}}([{marks}]\d{{3}})+[{point}]\d+")
     return cells.mask(grouped, cells.str.replace(f"[{marks}]", "", regex=True)).str.replace(

@@ -1,0 +1,95 @@
+"""`samples.csv`: a run's samples, and the split that each was in."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from keras_capsules._files import printable, write_rows
+from keras_capsules.data import _classes
+from keras_capsules.data._names import listing
+from keras_capsules.data._pool import SPLITS, Division, Pool
+from keras_capsules.data._split import ImageData
+from keras_capsules.data.tables._text import Table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_COLUMNS = ("name", "hash", "label", "group", "split")
+_DROPPED, _BEYOND_THE_LIMIT = "dropped", "beyond the limit"
+
+
+def write_record(data: ImageData, file: Path) -> None:
+    """The rows of each split are in the order in which the run uses them."""
+    roster, division = data._pool.roster, data._division
+    splits = {row: name for name in SPLITS for row in division.rows[name].tolist()}
+    labels = [_classes.spelled(label, data.class_names) for label in roster.labels]
+    groups = [""] * len(roster) if roster.groups is None else roster.groups.tolist()
+    hashes, copies = roster.hashes.tolist(), roster.copies.tolist()
+
+    def cells(row: int) -> tuple[object, ...]:
+        note = "" if row in splits else division.dropped.get(row, _BEYOND_THE_LIMIT)
+        if not note and (first := copies[row]) != row:
+            note = f"a copy of {roster.names[first]}"
+            note += ", with a different label" * (labels[first] != labels[row])
+        split = splits.get(row, _DROPPED)
+        return roster.names[row], hashes[row], labels[row], groups[row], split, note
+
+    rows = [*splits, *(row for row in range(len(roster)) if row not in splits)]
+    write_rows(file, [(*_COLUMNS, "note"), *map(cells, rows)])
+
+
+def read_record(file: Path) -> pd.DataFrame:
+    import pandas as pd
+
+    table, wanted = Table(file), set(_COLUMNS)
+    tops = (k for k, row in enumerate(table.head[:-1]) if wanted <= set(map(str.lower, row.cells)))
+    if (top := next(tops, None)) is None:
+        raise ValueError(f"{file} lacks the columns {listing(_COLUMNS)}. Restore it.")
+    titles = [cell.lower() for cell in table.head[top].cells]
+    frame = pd.concat(table.body(table.head[top + 1], 0)).iloc[:, : len(titles)]
+    frame = frame.set_axis(titles, axis=1).dropna(subset="split").astype(object).fillna("")
+    frame = frame.map(str.strip).replace(r"^'(?=[=+\-@])", "", regex=True)
+    return frame.assign(split=frame["split"].str.lower(), hash=frame["hash"].str.lower())
+
+
+def as_recorded(pool: Pool, file: Path) -> tuple[Pool, Division]:
+    """A sample is found by its hash, and among copies by its name. New ones are not used."""
+    record, roster = read_record(file), pool.roster
+    free = collections.defaultdict(dict)  # type: ignore[var-annotated]
+    for row, (name, key) in enumerate(zip(roster.names, roster.hashes.tolist(), strict=True)):
+        free[key][printable(name)] = row
+    named = list(zip(record["name"], record["hash"], strict=True))
+    found = [free[key].pop(name, None) for name, key in named]
+    for k, (_, key) in enumerate(named):
+        if found[k] is None and free[key]:  # it was renamed
+            found[k] = free[key].pop(next(iter(free[key])))
+    places = np.array([-1 if row is None else row for row in found])
+    splits = record["split"].to_numpy(str)
+    if lost := record["name"][(places < 0) & np.isin(splits, SPLITS)].tolist():
+        raise ValueError(f"{len(lost):,} of its samples are gone or changed: {listing(lost, 3)}.")
+    if lacking := [name for name in SPLITS if name not in splits]:
+        raise ValueError(f"{file} lists no {lacking[0]} sample. Restore it.")
+
+    groups, known = None, places >= 0
+    if (record["group"] != "").any():
+        groups = roster.names.copy()
+        groups[places[known]] = record["group"][known]
+        groups = groups.astype(str)
+    notes = record["note"] if "note" in record else record["split"]
+    left = known & (splits == _DROPPED) & (notes != _BEYOND_THE_LIMIT).to_numpy()
+    source = pool.source
+    if new := sum(map(len, free.values())):
+        note = f"{new:,} sample(s) are new since the run began, and are not used."
+        source = dataclasses.replace(source, notes=[*source.notes, note])
+    return (
+        dataclasses.replace(pool, roster=dataclasses.replace(roster, groups=groups), source=source),
+        Division(
+            {name: places[splits == name] for name in SPLITS},
+            dict(zip(places[left].tolist(), notes[left], strict=True)),
+        ),
+    )

@@ -1,0 +1,81 @@
+"""Files of plain numbers: `.npy`, `.mat`, `.wav` and text."""
+
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+
+from keras_capsules.data import _kinds
+from keras_capsules.data._values import span_of
+from keras_capsules.data.formats._scan import Scan, asking, stated_spacing
+from keras_capsules.data.tables import _recording
+
+TEXT_SUFFIXES = (".txt", ".csv", ".tsv")
+
+_RATE = re.compile("fs|sr|s?rate|sfreq|sampl(e|ing)_?(rate|freq(uency)?)", re.I)
+_TIME = re.compile(r"t|time\w*", re.I)
+
+
+def _of(array: np.ndarray, kind: str, spacing: tuple[float, ...] = ()) -> Scan:
+    shape = _kinds.with_channels(array.shape, kind, "it")
+    spacing = spacing if kind == "signal" else ()
+    deep = array.dtype != np.uint8
+    return Scan(shape, deep, lambda: np.array(array).reshape(shape), array.itemsize, spacing)
+
+
+def _kind_of(array: np.ndarray, name: str) -> str:
+    span = span_of(array, "it")
+    with asking():
+        return "signal" if array.ndim == 1 else _kinds.kind_of_array(array.shape, span, name)
+
+
+def opened_npy(name: str, kind: str | None) -> Scan:
+    array = np.lib.format.open_memmap(name, "r")
+    whole = Scan(array.shape, True, array.copy, array.itemsize)
+    return whole if array.size > whole.most_values else _of(array, kind or _kind_of(array, name))
+
+
+def opened_wav(name: str) -> Scan:
+    """From -1 to 1, whatever its number of bits."""
+    from scipy.io import wavfile
+
+    rate, stored = wavfile.read(name)
+    x = stored.astype("float32")
+    if stored.dtype.kind != "f":
+        x = x / 2 ** (8 * stored.itemsize - 1) - (stored.dtype.kind == "u")
+    return _of(x, "signal", stated_spacing(1 / rate))
+
+
+def opened_text(name: str, kind: str | None) -> Scan:
+    values, step = _recording.read(Path(name), as_signal=kind in (None, "signal"))
+    return _of(values, kind or "signal", stated_spacing(step))
+
+
+def opened_mat(name: str, kind: str | None) -> Scan:
+    """Its largest array, or its longest vectors as the channels of a signal."""
+    import scipy.io
+
+    try:
+        size = sum(math.prod(shape) for _, shape, _ in scipy.io.whosmat(name))
+    except NotImplementedError:
+        raise ValueError("it is in MATLAB's format 7.3; save it with -v7") from None
+    if size > (whole := Scan((size, 1), True, lambda: np.empty(0), 8)).most_values:
+        return whole
+    content = {k: np.asarray(v) for k, v in scipy.io.loadmat(name, squeeze_me=True).items()}
+    numbers = {k: v for k, v in content.items() if v.dtype.kind in "biuf" and v.size}
+    step = next((1 / float(v) for k, v in numbers.items() if _RATE.fullmatch(k) and not v.ndim), 0)
+    for key in [k for k, v in numbers.items() if _TIME.fullmatch(k) and v.ndim == 1]:
+        step = _recording.step_of(numbers.pop(key)) or step
+    most = max((array.size for array in numbers.values()), default=0)
+    largest = {key: numbers[key] for key in sorted(numbers) if numbers[key].size == most}
+    if most < 2:
+        raise ValueError("it holds no array of numbers outside structs and cells")
+    if all(array.ndim == 1 for array in largest.values()):
+        return _of(np.stack(list(largest.values()), 1), "signal", stated_spacing(step))
+    if len(largest) > 1:
+        raise ValueError(f"it holds {' and '.join(largest)}, and each could be the sample")
+    (array,) = largest.values()
+    if array.ndim == 2 and kind in (None, "signal") and max(array.shape) > 4 * min(array.shape):
+        array, kind = array if len(array) == max(array.shape) else array.T, "signal"
+    return _of(array, kind or _kind_of(array, name), stated_spacing(step))

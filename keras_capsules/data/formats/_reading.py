@@ -1,0 +1,178 @@
+"""The one way in which a sample's file is read, for training and for prediction."""
+
+import contextlib
+import io
+import math
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO, NamedTuple
+
+import keras
+import numpy as np
+from PIL import Image
+
+from keras_capsules._files import PathLike
+from keras_capsules.data import _identity, _resizing, _values
+from keras_capsules.data._identity import Identity
+from keras_capsules.data._resizing import Form
+from keras_capsules.data.formats import _dicom, _images, _nifti, _numbers, _tiff
+from keras_capsules.data.formats._scan import (
+    MAX_BYTES,
+    Encoded,
+    Scan,
+    UnclearKindError,
+    UnreadableImageError,
+    quietly,
+)
+from keras_capsules.task import describe, kind_of, reading_of
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    deep: bool  # it has more than 8 bits
+    measured: bool = False  # its format is one for measurements
+    alpha: bool = False  # it is RGB with a fourth channel, which is not in `shape`
+    windowed: bool = False  # it says how it is shown in 8 bits
+    spacing: tuple[float, ...] = ()
+    patient: str = ""
+    series: str = ""
+
+
+@contextlib.contextmanager
+def _opened(file: Encoded, kind: str | None) -> Iterator[Scan | Image.Image]:
+    """`kind` is what the user has stated. Errors within the block get the file's name too."""
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings(action="ignore"))  # on odd metadata
+            if isinstance(file, _dicom.Series):
+                stack.enter_context(quietly())
+                found: Scan | Image.Image = _dicom.opened_series(file)
+            elif isinstance(file, bytes):
+                found = _by_format(io.BytesIO(file), "", kind, stack)
+            else:
+                stream = stack.enter_context(open(file, "rb"))
+                found = _by_format(stream, os.fspath(file), kind, stack)
+            if isinstance(found, Scan) and math.prod(found.shape) > found.most_values:
+                raise ValueError(
+                    f"more than {found.most_values:,} values, which would take over "
+                    f"{MAX_BYTES / 2**30:g} GiB to decode; scale it down"
+                )
+            yield found
+    except (UnclearKindError, MemoryError):
+        raise
+    except Exception as error:  # the libraries raise whatever their parsers meet
+        raise UnreadableImageError(file, getattr(error, "strerror", None) or str(error)) from None
+
+
+def _by_format(
+    stream: BinaryIO, name: str, kind: str | None, stack: contextlib.ExitStack
+) -> Scan | Image.Image:
+    start, ending = stream.read(132), name.lower()
+    stream.seek(0)
+    is_dicom, is_tiff = _dicom.has_signature(start), start[:4] in _tiff.STARTS
+    if is_dicom or is_tiff or ending.endswith(_nifti.SUFFIXES):
+        stack.enter_context(quietly())
+    if is_dicom:
+        return _dicom.opened(stream)
+    if is_tiff:
+        return _tiff.opened(stream, kind, name) or _images.opened(stream)
+    if _tiff.is_deep_colour_png(start):
+        return _tiff.opened_png(stream, start)
+    if ending.endswith(_dicom.SUFFIXES):
+        raise ValueError("not a DICOM file")
+    if ending.endswith(_nifti.SUFFIXES):
+        return _nifti.opened(name)
+    if ending.endswith(".npy"):
+        return _numbers.opened_npy(name, kind)
+    if ending.endswith(".mat"):
+        return _numbers.opened_mat(name, kind)
+    if ending.endswith(".wav"):
+        return _numbers.opened_wav(name)
+    if ending.endswith(_numbers.TEXT_SUFFIXES):
+        return _numbers.opened_text(name, kind)
+    return _images.opened(stream)
+
+
+def header(file: Encoded, kind: str | None = None) -> Header:
+    with _opened(file, kind) as found:
+        if isinstance(found, Image.Image):
+            shape, alpha = _images.shape_of(found), found.mode == "RGBA"
+            return Header(shape, _images.is_deep(found), alpha=alpha)
+        measured = isinstance(file, bytes) or not os.fspath(file).lower().endswith(".png")
+        facts = found.spacing, found.patient, found.series
+        return Header(found.shape, found.deep, measured, False, bool(found.as_pixels), *facts)
+
+
+def read_sample(file: Encoded, form: Form) -> tuple[np.ndarray, Identity]:
+    """The sample in this form, and what identifies it in any."""
+    kind = kind_of(form.shape)
+    with _opened(file, kind) as found:
+        if isinstance(found, Image.Image):
+            return _of_image(found, form)
+        if len(found.shape) != len(form.shape):
+            raise ValueError(f"its shape is {found.shape}, but {kind}s are needed")
+        if found.shape[-1] != form.shape[-1] and {found.shape[-1], form.shape[-1]} != {1, 3}:
+            raise ValueError(
+                f"it has {found.shape[-1]} channel(s), but {form.shape[-1]} are needed"
+            )
+        stored = found.values()
+        span = _values.span_of(stored, "it")
+        if form.raw:
+            values = _values.converted(stored, None)
+        elif found.as_pixels:
+            values = found.as_pixels(stored)
+        else:
+            white = _values.white_of(span, "it")
+            values = _values.converted(stored, 65535 if span.dtype == np.uint16 else white)
+        return _resizing.fitted(values, form, found.spacing), _identity.of_sample(stored)
+
+
+def _of_image(image: Image.Image, form: Form) -> tuple[np.ndarray, Identity]:
+    with_alpha = form.shape[2:] == (4,) and image.mode == "RGBA"
+    if not with_alpha and form.shape[2:] not in ((1,), (3,)):
+        raise ValueError(f"an image of 1 or 3 channels, but samples of {form.shape} are needed")
+    _images.turn_upright(image)
+    if with_alpha or (form.raw and _images.is_deep(image)):
+        stored = np.atleast_3d(np.asarray(image))
+        _values.span_of(stored, "it")
+        values = _values.converted(stored, None if form.raw else 255)
+        return _resizing.fitted(values, form), _identity.of_sample(stored)
+    plain = _images.in_eight_bits(image)
+    pixels = _resizing.padded(scaled := _resizing.scaled_image(plain, form), form.shape)
+    identity = _identity.of_image(image if _images.is_deep(image) else plain, scaled)
+    return pixels.astype("float32") if form.raw else pixels, identity
+
+
+def read_image(
+    file: PathLike | bytes,
+    image_shape: keras.Model | Sequence[int],
+    *,
+    raw_values: bool = False,
+) -> np.ndarray:
+    """Prepare one image, signal or volume file exactly as a model's training did.
+
+    It is turned upright, laid over white if transparent, converted to grey or RGB, and brought to
+    size.
+
+    Args:
+        file: A path, the bytes of an image or DICOM file, or the folder of one DICOM series.
+        image_shape: The model, which knows how its samples were read. Or a shape with the channel
+            axis. The `image_shape` of loaded data knows the reading too, and any other stretches.
+        raw_values: With a shape, keep the stored values. Otherwise they are brought to 8 bits. A
+            signal always keeps them.
+
+    Returns:
+        uint8 pixels of that shape, or float32 values.
+    """
+    if isinstance(image_shape, keras.Model):
+        task = describe(image_shape)
+        form = Form.of(task.image_shape, raw_values or task.raw_values, task.reading)
+    else:
+        form = Form.of(image_shape, raw_values, reading_of(image_shape))
+    if not isinstance(file, bytes) and os.path.isdir(file):
+        slices = filter(_dicom.is_dicom, sorted(entry.path for entry in os.scandir(file)))
+        if len(found := _dicom.series_among(list(slices))) != 1:
+            raise ValueError(f"{file} holds {len(found)} DICOM series. Name a file or one series.")
+        (file,) = found
+    return read_sample(file, form)[0]

@@ -1,0 +1,82 @@
+"""What the readers of measured values return, and the errors of all readers."""
+
+import contextlib
+import importlib
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from keras_capsules._files import PathLike
+
+MAX_BYTES = 3 * 2**30  # to decode one file
+_WORKING_BYTES = 12  # for each value: three copies in float32, as it is converted and resized
+
+Encoded: TypeAlias = PathLike | bytes
+
+
+class Scan(NamedTuple):
+    """An open file, whose `values` are decoded only when they are asked for."""
+
+    shape: tuple[int, ...]  # with the channel axis
+    deep: bool  # it has more than 8 bits
+    values: Callable[[], np.ndarray]
+    value_bytes: int  # as they are decoded
+    spacing: tuple[float, ...] = ()  # for each side, in seconds or millimetres
+    as_pixels: Callable[[np.ndarray], np.ndarray] | None = None  # if it says how it is shown
+    patient: str = ""
+    series: str = ""
+
+    @property
+    def most_values(self) -> int:
+        return MAX_BYTES // (self.value_bytes + _WORKING_BYTES)
+
+
+class UnreadableImageError(ValueError):
+    """A sample's file that cannot be decoded. `reason` leaves out its name."""
+
+    def __init__(self, file: Encoded, reason: str) -> None:
+        super().__init__(f"{'an image' if isinstance(file, bytes) else file}: {reason}")
+        self.reason = reason
+
+
+class UnclearKindError(ValueError):
+    """A question about the whole data set, which skipping the file would not answer."""
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Without the libraries' remarks on odd metadata."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
+@contextlib.contextmanager
+def asking() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UnclearKindError(str(error)) from None
+
+
+def medical(module: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UnclearKindError(
+            f"DICOM and NIfTI files need {module}. Install the medical extra: "
+            'pip install "keras-capsules[medical]"'
+        ) from None
+
+
+def stated_spacing(*sizes: float) -> tuple[float, ...]:
+    """Files hold 0 or NaN where the spacing is unknown."""
+    return tuple(map(float, sizes)) if all(0 < size < np.inf for size in sizes) else ()
