@@ -34,6 +34,7 @@ def write_smallnorb(folder, suffix=""):
             "cat": rows[:, 0].astype("<i4"),
             "info": np.pad(rows[:, 1:], [(0, 0), (0, 1)]).astype("<i4"),
         }
+        matrices["dat"][:, :, :2, :2] = rows[:, :1, None, None]  # outside the central crop
         for kind, matrix in matrices.items():
             shape = [*matrix.shape, 1, 1][: max(matrix.ndim, 3)]
             magic = 0x1E3D4C55 if kind == "dat" else 0x1E3D4C54

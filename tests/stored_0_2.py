@@ -1,7 +1,9 @@
 """The models and runs of release 0.2 whose files are kept in `released`. Only its names appear."""
 
 import keras
+import numpy as np
 from helpers import TINY
+from layouts import pictures
 from stored import SHAPE, X
 
 import keras_capsules as kc
@@ -70,10 +72,21 @@ def inputs(name):
     return X.reshape(-1, *{"sharp-signal": SIGNAL, "volume": VOLUME}.get(name, SHAPE))
 
 
+def patients(root):
+    """Images of several sizes, four for each patient. The last dozen copy the first."""
+    rng = np.random.default_rng(0)
+    scans = [rng.integers(256, size=(8, 6 + i % 7, 1), dtype="uint8") for i in range(48)]
+    return pictures(
+        root, lambda i: f"{'ab'[i // 4 % 2]}/{i // 4} ({i % 4}).png", scans + scans[:12]
+    )
+
+
 def recipe(name):
     settings = {
         "stopped-run": {"arguments": NO_DECODER, "epochs": 2, "batch_size": 16},
         "search": {"arguments": NO_DECODER, "monitor": "auc"},
         "study": {"model": "cnn", "arguments": {"stem_filters": 2, "head_filters": 2}, "folds": 2},
     }
+    settings["patients-study"] = settings["study"]
+    settings["patients-run"] = {**settings["study"], "folds": None}
     return training.Recipe(**{"epochs": 1, **settings[name]})

@@ -228,9 +228,9 @@ def test_data_is_read_as_it_was_unless_that_was_wrong(name, tmp_path):
 def test_a_stored_label_column_that_had_no_effect_is_dropped():
     plan = json.loads((SECOND / "stopped-run/run.json").read_text())
     arguments = {**plan["data"], "source": str(SECOND / "wide.npz"), "label_column": "dx"}
-    assert data.fingerprint(training.data_of(plan, arguments)) == plan["fingerprint"]
+    assert data.fingerprint(training.data_of(plan, arguments, SECOND)) == plan["fingerprint"]
     with pytest.raises(ValueError, match="no array 'dx'"):
-        training.data_of({**plan, "fingerprint": "of other data"}, arguments)
+        training.data_of({**plan, "fingerprint": "of other data"}, arguments, SECOND)
 
 
 @needs_tensorflow
@@ -254,3 +254,66 @@ def test_a_run_on_misread_data_opens_but_cannot_go_on(tmp_path, monkeypatch, cli
     assert all(x in page for x in (f"{results['test_accuracy']:.2%}", "Learning curves", "<img"))
     quantised = ["--quantization", "float16", "--data", "lesions", "--label-column", "dx"]
     assert "classes agree" in cli("export", folder, "small.tflite", *quantised)
+
+
+@pytest.fixture
+def patients(tmp_path, monkeypatch):
+    """Release 0.2 stretched these images, and divided their patients and their copies."""
+    monkeypatch.chdir(tmp_path)
+    return stored_0_2.patients(tmp_path / "scans")
+
+
+@needs_tensorflow
+@pytest.mark.parametrize("by_command", [False, True])
+@pytest.mark.eager
+def test_a_run_on_stretched_images_keeps_its_splits_and_its_answers(
+    patients, tmp_path, cli, no_export, by_command
+):
+    folder = shutil.copytree(SECOND / "patients-run", tmp_path / "run")
+    before = {row["sample"]: row for row in rows(folder / "predictions.csv")}
+    shown = cli("predict", folder, *(patients / name for name in before), "--probabilities")
+    for row, wanted in zip(csv.DictReader(shown.splitlines()), before.values(), strict=True):
+        assert float(row["probability_a"]) == pytest.approx(
+            float(wanted["probability_a"]), abs=1e-4
+        )
+    content = {name: (patients / name).read_bytes() for name in map(str, _files_in(patients))}
+    trained = {content[name] for name in content.keys() - before.keys()}
+    new = {name for name in before if content[name] not in trained}
+    assert 0 < len(new) < len(before)
+    assert f"on {len(new)} test images" in cli("evaluate", folder)
+    assert f"on {len(new)} images" in cli("evaluate", folder, shutil.copytree(patients, "moved"))
+
+    if by_command:
+        cli("train", "--resume", "--epochs", 2, "--output-dir", folder)
+    else:
+        recipe = dataclasses.replace(training.load_recipe(folder / "run.json"), epochs=2)
+        training.train(data.load(patients), folder, recipe=recipe, resume=True)
+    cli("train", "--resume", "--epochs", 3, "--output-dir", folder)
+    assert len(rows(folder / "history.csv")) == 3
+    listed = {row["name"]: row["split"] for row in rows(folder / "samples.csv")}
+    assert {name for name, split in listed.items() if split == "test"} == new
+    assert {name for name, split in listed.items() if split == "dropped"} == before.keys() - new
+    assert kc.models.load_model(folder).reading is None
+
+
+def _files_in(folder):
+    return [file.relative_to(folder).as_posix() for file in folder.rglob("*.png")]
+
+
+@needs_tensorflow
+@pytest.mark.eager
+def test_a_study_goes_on_with_its_own_folds(patients, tmp_path, no_export):
+    folder = shutil.copytree(SECOND / "patients-study", tmp_path / "study")
+    before = {row["sample"] for row in rows(folder / "fold-2/predictions.csv")}
+    shutil.rmtree(folder / "fold-2")
+    for name in ("results.json", "predictions.npz"):
+        (folder / name).unlink()
+    training.train(data.load(patients), folder, resume=True)
+    listed = rows(folder / "fold-2/samples.csv")
+    assert {row["name"] for row in listed if row["split"] in ("test", "dropped")} == before
+
+
+@needs_tensorflow
+def test_a_stored_run_as_a_backbone_is_not_tested_on_its_training_data(patients, cli):
+    options = ["--backbone", SECOND / "patients-run", "--output-dir", "new"]
+    assert "has learned from" in cli("train", patients, *options, status=1)

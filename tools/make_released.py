@@ -137,8 +137,13 @@ def model_defaults(path: Path) -> None:
     path.write_text(json.dumps(found) + "\n")
 
 
-def finished_run(folder: Path, recipe: training.Recipe) -> None:
-    training.train(load(folder.with_name("wide.npz")), folder, recipe=recipe)
+def run_on_patients(folder: Path, release: Any) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        finished_run(folder, release.recipe(folder.name), release.patients(Path(scratch, "scans")))
+
+
+def finished_run(folder: Path, recipe: training.Recipe, source: Path | None = None) -> None:
+    training.train(load(source or folder.with_name("wide.npz")), folder, recipe=recipe)
     for export in list(folder.rglob("saved_model")):
         shutil.rmtree(export)
 
@@ -170,6 +175,8 @@ def parts_of_0_2(folder: Path) -> dict[str, Any]:
         "search": lambda path: search(path, folder / "wide.npz", release.recipe("search")),
         "stopped-run": lambda path: stopped_run(path, release.recipe("stopped-run")),
         "study": lambda path: finished_run(path, release.recipe("study")),
+        "patients-run": lambda path: run_on_patients(path, release),
+        "patients-study": lambda path: run_on_patients(path, release),
         "defaults.json": model_defaults,
         "readings.json": readings,
     }

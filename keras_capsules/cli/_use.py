@@ -50,7 +50,7 @@ def own_run(args: Namespace) -> RunFolder | None:
 
 
 def own_data(args: Namespace, folder: RunFolder) -> data.ImageData:
-    remedy = "Put the data back as it was, or name it as DATA where it is now."
+    remedy = "Name it where it is now. Otherwise put it back as it was."
     return unchanged_data(folder, given(args, data.load), remedy)
 
 

@@ -61,7 +61,12 @@ def of_files(parts: Sequence[Part], form: Form, skip_unreadable: bool) -> Decode
     images = _store.store(rows(), sum(len(part.labels) for part in parts), form.shape, dtype)
     _report(problems, skip_unreadable)
     hashes, sketches = zip(*identities, strict=True)
-    return Decoded(images, list(hashes), _identity.joined([x[None] for x in sketches]), isinstance(images, np.ndarray))
+    return Decoded(
+        images,
+        list(hashes),
+        _identity.joined([x[None] for x in sketches]),
+        isinstance(images, np.ndarray),
+    )
 
 
 def _report(problems: list[str], skip_unreadable: bool) -> None:

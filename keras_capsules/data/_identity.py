@@ -70,7 +70,9 @@ def sketches(block: np.ndarray) -> np.ndarray:
 def joined(blocks: Sequence[np.ndarray]) -> np.ndarray:
     """Beside samples that have a sketch, the others get one of zeros."""
     width = max(block.shape[1] for block in blocks)
-    return np.concatenate([x if x.shape[1] == width else np.zeros((len(x), width), "f") for x in blocks])
+    return np.concatenate(
+        [x if x.shape[1] == width else np.zeros((len(x), width), "f") for x in blocks]
+    )
 
 
 def of_sample(values: np.ndarray) -> Identity:

@@ -95,7 +95,9 @@ def _are_codes(firsts: Sequence[str]) -> bool:
 def _pieces(words: list[str], coded: bool, skip: bool) -> list[str]:
     """`P12slice3` has two."""
     first = words[:1] if coded or skip else _PIECE.findall(words[0])
-    rest = [p for word in words[1:] for p in ([word] if _HASH.fullmatch(word) else _PIECE.findall(word))]
+    rest = [
+        p for word in words[1:] for p in ([word] if _HASH.fullmatch(word) else _PIECE.findall(word))
+    ]
     if skip and _WITHIN_ONE.fullmatch(words[0]) and words[0].isalpha():
         return rest[1:]
     return first[skip:] + rest

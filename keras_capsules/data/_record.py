@@ -71,7 +71,10 @@ def as_recorded(pool: Pool, file: Path) -> tuple[Pool, Division]:
     places = np.array([-1 if row is None else row for row in found])
     splits = record["split"].to_numpy(str)
     if lost := record["name"][(places < 0) & np.isin(splits, SPLITS)].tolist():
-        raise ValueError(f"{len(lost):,} of its samples are gone or changed: {listing(lost, 3)}.")
+        raise ValueError(
+            f"{pool.arguments['source']} has changed since this run, or is other data: "
+            f"{len(lost):,} of the samples in {file} are missing, such as {listing(lost, 3)}."
+        )
     if lacking := [name for name in SPLITS if name not in splits]:
         raise ValueError(f"{file} lists no {lacking[0]} sample. Restore it.")
 

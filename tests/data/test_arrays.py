@@ -126,7 +126,7 @@ def test_smallnorb(tmp_path, offline_tfds, monkeypatch, form):
         assert next(iter(loaded.train.dataset()))[0].shape[1:] == (32, 32, 2)
         assert loaded.train.images.shape[1:] == (48, 48, 2)
         splits = (loaded.train, loaded.validation, loaded.test)
-        return [set(split.images[..., channel].ravel().tolist()) for split in splits]
+        return [set(split.images[:, 1:, 1:, channel].ravel().tolist()) for split in splits]
 
     assert seen("all", 1) == [{42, 43}, {92, 93}, {2, 3}]
     assert seen("novel-elevation", 1) == [{42}, {92}, {3}]

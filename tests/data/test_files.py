@@ -72,7 +72,7 @@ def test_mixed_sizes_and_modes_are_prepared_as_for_prediction(photos):
     loaded = data.load(photos)
     assert loaded.image_shape == (43, 128, 3)
     expected = [
-        (data.read_image(photos / f, (43, 128, 3)).tobytes(), f.split("/")[0]) for f in FILES
+        (data.read_image(photos / f, loaded.image_shape).tobytes(), f.split("/")[0]) for f in FILES
     ]
     assert contents(loaded) == sorted(expected)
 
@@ -81,7 +81,8 @@ def test_large_data_goes_to_disk_and_gives_the_same_batches(photos, monkeypatch)
     in_memory = data.load(photos)
     monkeypatch.setattr(_store, "MEMORY_LIMIT", 0)
     on_disk = data.load(photos)
-    assert isinstance(on_disk.train.images, _store.DiskImages)
+    assert isinstance(in_memory.train.images, np.ndarray)
+    assert not isinstance(on_disk.train.images, np.ndarray)
     assert on_disk._fingerprint == in_memory._fingerprint
     batches = (
         d.train.dataset(batch_size=7, shuffle=True).as_numpy_iterator()

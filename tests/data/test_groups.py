@@ -1,10 +1,13 @@
-"""No patient and no sample in two splits."""
+"""No patient in two splits."""
+
+import itertools
 
 import numpy as np
 import pytest
 from layouts import NAMES, SPLITS, X, Y, name, pictures, table
 
 from keras_capsules import data
+from keras_capsules.data import _groups
 
 
 def splits(loaded):
@@ -46,21 +49,132 @@ def test_a_tables_group_column(tmp_path):
         data.load(file, group_column="who")
 
 
-def test_given_splits_that_share_a_group_get_a_warning(tmp_path):
+def test_given_splits_that_share_a_group_lose_its_training_samples(tmp_path):
     pictures(tmp_path, lambda i: f"{i}.png")
-    heading = ("file", "who", "label", "split")
-    file = table(tmp_path / "t.csv", heading, lambda i: (f"{i}.png", i // 2, name(i), SPLITS[i]))
-    with pytest.warns(UserWarning, match="1 group.*'19'.*--split-column none"):
-        data.load(file, group_column="who")
-    loaded = data.load(file, group_column="who", split_column="none")
-    assert not set(loaded.test.groups) & {*loaded.train.groups, *loaded.validation.groups}
+    heading = ("file", "Patient ID", "label", "split")
+    file = table(tmp_path / "t.csv", heading, lambda i: (f"{i}.png", i // 4, name(i), SPLITS[i]))
+    loaded = data.load(file)
+    rows = [[int(name[:-4]) for name in split.names] for split in splits(loaded)]
+    assert rows == [[*range(28)], [*range(30, 36)], [*range(39, 48)]]
+    assert "5 sample(s) are dropped" in str(loaded)
+    table(file, heading, lambda i: (f"{i}.png", i % 9, name(i), SPLITS[i]))
+    with pytest.raises(ValueError, match=r"own splits overlap.*--split-column none"):
+        data.load(file)
 
 
-def test_copies_in_the_test_split_are_counted(tmp_path):
-    rows = [*range(38), *range(32, 42)]
-    pictures(tmp_path, lambda i: f"{'train' if i < 38 else 'test'}/{Y[rows[i]]}/{i}.png", X[rows])
-    with pytest.warns(UserWarning, match="6 of the 10 test samples are also in the training"):
-        data.load(tmp_path)
+def groups_in(names, **stated):
+    """Without files, which would only take time."""
+    classes, found = np.unique([name.split("/")[0] for name in names], return_inverse=True)
+    contents = data.Contents({"train": data.Part(names, found)}, classes.tolist())
+    stated = {"column": None, "pattern": None, **stated}
+    return _groups.find(contents, names, found, [None] * len(names), **stated)[0]
+
+
+def named(pattern, patients=24, each=5):
+    """`p` is the patient, `k` counts a patient's files, and `n` those of a class."""
+    rng = np.random.default_rng(0)
+    codes = [rng.bytes(5).hex() for _ in range(patients * each)]
+    return [
+        pattern.format(
+            c=("ill", "well")[p % 2],
+            p=p + 7,
+            k=k,
+            n=p // 2 * each + k,
+            own=codes[p],
+            any=codes[p * each + k],
+            serial=f"{rng.integers(2**16):X}",
+            side=("left", "right", "front", "back", "side")[k],
+            letter="abcde"[k],
+            site=p % 3,
+            word=f"cat_{'abcdefghijklmnopqrstuvwxyz'[p]}{'x' * (p % 3)}",
+        )
+        for p in range(patients)
+        for k in range(each)
+    ]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("{p} ({k})", "P{p}_slice{k}", "P{p}slice{k}", "case{p}_{side}", "{side}_{p}"),
+        *("{p}{letter}", "slice{k}_{p}", "{k}_Patient-{p}", "{c}_{p}_{k}", "{own}_{k}"),
+        *("site{site}_{p}_{k}", "{serial}_HE-{p}_0{k}.tif_Row_1", "IMG_{p}_jpg.rf.{any}"),
+        *("2020011{site}_{p}_{k}", "T1_{p}_{k}"),
+        *("p{p}/{k}", "site{site}/{own}/{k}", "images/{p}/visit{k}/1", "batch_{k}/{p}_{k}"),
+    ],
+)
+def test_patients_are_found_in_paths(pattern):
+    found = groups_in(named(f"{{c}}/{pattern}.png")).reshape(24, 5)
+    assert (found == found[:, :1]).all()
+    assert len(set(found[:, 0])) == 24
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("{n}", "IMG_{n:04}", "P10{n:05}", "{c} ({n})", "{n}_{c}", "{c}.{n}", "{any}"),
+        *("{word}_s_{k:06}", "{n}{p}_{any}_m", "site{site}_{n}", "site{site}/{n}"),
+        *("IMG_202001{p:02}_12000{k}", "Screenshot 2020-01-{p:02} at 1.0{k}.33"),
+    ],
+)
+def test_counters_class_names_and_a_few_sites_are_no_patients(pattern):
+    assert groups_in(named(f"{{c}}/{pattern}.png")) is None
+
+
+def test_a_few_patients_with_several_files_among_many_with_one():
+    names = [f"{'ab'[p % 2]}/{p:05}_{k}.png" for p in range(400) for k in range(1 + (p < 12))]
+    assert len(set(groups_in(names))) == 400
+
+
+@pytest.mark.parametrize(("file", "count"), [("{k}", 7), ("{c}{p}-{k}", 14)])
+def test_numbered_folders_are_shared_by_the_classes_unless_their_files_say_otherwise(file, count):
+    places = itertools.product(("cup", "cow"), range(7), range(3))
+    names = [f"{c}/{p}/{file.format(c=c, p=p, k=k)}.png" for c, p, k in places]
+    assert len(set(groups_in(names))) == count
+
+
+def test_the_options_overrule_what_is_found(tmp_path):
+    pictures(tmp_path, lambda i: f"{'ab'[i % 2]}/{i % 12}_{'uvwxyz'[i // 8]}{i}.png")
+    assert "12 groups" in str(data.load(tmp_path))
+    assert "'0' for a/0_" in str(data.load(tmp_path))
+    assert set(data.load(tmp_path, group_pattern=r"_(\D)").train.groups) < set("uvwxyz")
+    for option in ("group_pattern", "group_column"):
+        assert (loaded := data.load(tmp_path, **{option: "none"})).train.groups is None
+        assert "turned off, although there seem to be 12" in str(loaded)
+    for pattern, message in (("_(u)", "finds no group in"), ("(", "no regular expression")):
+        with pytest.raises(ValueError, match=message):
+            data.load(tmp_path, group_pattern=pattern)
+
+
+@pytest.mark.parametrize(
+    ("title", "count", "found"),
+    [("subject_id", 12, 12), ("Lesion", 12, 12), ("lesion", 4, 0), ("patient_age", 12, 0)],
+)
+def test_columns_and_arrays_are_found_by_their_names(tmp_path, title, count, found):
+    pictures(tmp_path, lambda i: f"{i}.png")
+    file = table(tmp_path / "t.csv", ("file", title, "label"), lambda i: (i, i % count, name(i)))
+    np.savez(tmp_path / "a.npz", x=X, y=Y, **{title: np.arange(len(Y)) % count})
+    for loaded in map(data.load, (file, tmp_path / "a.npz")):
+        groups = [set(() if x.groups is None else x.groups) for x in splits(loaded)]
+        assert sum(map(len, groups)) == found
+
+
+def test_too_few_patients_are_refused_and_a_missing_one_is_not(tmp_path):
+    pictures(tmp_path, lambda i: f"{i}.png")
+    heading = ("file", "patient", "label")
+    with pytest.raises(ValueError, match="2 groups are too few"):
+        data.load(table(tmp_path / "t.csv", heading, lambda i: (i, i % 2, name(i))))
+    loaded = data.load(table(tmp_path / "t.csv", heading, lambda i: (i, i // 4 or "", name(i))))
+    assert sum(len(set(split.groups)) for split in splits(loaded)) == 11 + 4
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_class_in_few_groups_reaches_training_and_the_test(tmp_path, seed):
+    slides = np.arange(len(X)) % 8
+    labels = np.where((slides < 2) & (np.arange(len(X)) < 24), 2, np.arange(len(X)) // 8 % 2)
+    np.savez(tmp_path / "a.npz", x=X, y=labels, slide=slides)
+    loaded = data.load(tmp_path / "a.npz", seed=seed)
+    assert set(loaded.train.labels) == set(loaded.test.labels) == {0, 1, 2}
 
 
 @pytest.mark.parametrize("with_table", [False, True])

@@ -49,8 +49,10 @@ def test_every_built_in_layout_claims_its_own_kind(tmp_path):
         sources[case.layout] = case.source
     sources["file-table"] = layouts.table_beside_its_images(tmp_path / ".files").source
     sources["value-table"] = layouts.pixel_table(tmp_path / ".values").source
+    sources["file-names"] = tmp_path
     for layout in registry.BUILT_IN:
-        first = next(x for x in registry.BUILT_IN if x.claims(sources[layout.name], data.Options()))
+        options = data.Options(label_pattern="(.)" if layout.name == "file-names" else None)
+        first = next(x for x in registry.BUILT_IN if x.claims(sources[layout.name], options))
         assert first is layout
 
 
@@ -134,19 +136,3 @@ def test_folders_and_a_table_that_agree_give_the_same_splits(tmp_path):
         beside = data.load(tmp_path)
     stated = data.load(tmp_path, label_column="label")
     assert len({_runs.fingerprint(loaded) for loaded in (alone, beside, stated)}) == 1
-
-
-def test_folders_that_are_no_classes_are_not_taken_in_silence(tmp_path):
-    with pytest.warns(UserWarning, match="sound like places"):
-        data.load(pictures(tmp_path / "a", lambda i: f"images_{i % 2}/{i}.png"))
-    with pytest.raises(ValueError, match="no class folders"):
-        data.load(pictures(tmp_path / "b", lambda i: f"{('train', 'test')[i % 2]}_set/{i}.png"))
-    pictures(tmp_path / "c", lambda i: f"train/{NAMES[Y[i]]}/{i}.png" if i else "test/test/0.png")
-    with pytest.warns(UserWarning, match="Not used.*'test'"):
-        assert data.load(tmp_path / "c").class_names == list(NAMES)
-
-
-def test_classes_that_differ_only_in_case_get_a_warning(tmp_path):
-    np.savez(tmp_path / "a.npz", x=X, y=np.array(["Cat", "cat", "dog"])[Y])
-    with pytest.warns(UserWarning, match="'Cat', 'cat' differ only in letter case"):
-        assert len(data.load(tmp_path / "a.npz").class_names) == 3

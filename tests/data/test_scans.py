@@ -1,14 +1,17 @@
 """Deep TIFF, DICOM and NIfTI files keep their values."""
 
+import functools
 import struct
 import sys
 
+import imagecodecs
 import nibabel
 import numpy as np
 import pydicom
 import pytest
 import tifffile
 from layouts import X, pictures
+from PIL import Image
 
 from keras_capsules import data
 
@@ -127,7 +130,136 @@ def test_damaged_and_oversized_scans_are_listed(tmp_path):
         assert words in str(error.value)
 
 
-def test_files_of_different_depths_get_a_warning(tmp_path):
+def test_files_of_different_depths_are_refused(tmp_path):
     mixed = [x.astype("uint16") * 9 if i % 3 else x for i, x in enumerate(X)]
-    with pytest.warns(UserWarning, match="16 file.* have 8 bits and 32 have more"):
+    with pytest.raises(ValueError, match=r"16 file.* have 8 bits. 32 have more.*one depth"):
         data.load(pictures(tmp_path, lambda i: f"{i % 2}/{i}.png", mixed))
+
+
+@pytest.mark.parametrize(
+    ("bands", "suffix", "write"),
+    [
+        (4, ".tif", functools.partial(tifffile.imwrite, photometric="rgb", extrasamples=[0])),
+        (4, ".tif", tifffile.imwrite),  # which calls the fourth band transparency
+        (4, ".png", lambda path, x: Image.fromarray(x).save(path)),
+        (8, ".tif", functools.partial(tifffile.imwrite, photometric="rgb", planarconfig="contig")),
+        (8, ".tif", lambda path, x: [tifffile.imwrite(path, b.T, append=True) for b in x.T]),
+    ],
+)
+def test_no_band_is_lost(tmp_path, bands, suffix, write):
+    x = samples((11, 13, bands), "uint8", high=255)
+    assert_holds(load(tmp_path, suffix, x, write), x)
+    if suffix == ".tif" and write is not tifffile.imwrite:
+        with pytest.raises(ValueError, match=f"{bands} channel.*3 are needed"):
+            data.read_image(tmp_path / "a/0.tif", (11, 13, 3))
+
+
+def test_true_transparency_is_no_band(tmp_path):
+    x = samples((11, 13, 4), "uint8", high=255)
+    x[..., 3] = 255 * (x[..., 3] > 99)
+    loaded = load(tmp_path, ".png", x, lambda path, x: Image.fromarray(x).save(path))
+    assert_holds(loaded, np.where(x[..., 3:], x[..., :3], 255))
+
+
+def test_twelve_bit_colour_pngs(tmp_path):
+    x = samples((5, 7, 3), "uint16")
+    assert_holds(
+        load(tmp_path, ".png", x, lambda p, x: p.write_bytes(imagecodecs.png_encode(x))), x
+    )
+
+
+def dataset(**tags):
+    (found := pydicom.Dataset()).update(tags)
+    return found
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_enhanced_dicom(tmp_path, shared):
+    x, slopes = samples((3, 5, 7), "uint16"), np.array([2] if shared else [1, 2, 3])
+    scales = [dataset(RescaleSlope=int(slope), RescaleIntercept=-1024) for slope in slopes]
+    groups = [dataset(PixelValueTransformationSequence=[scale]) for scale in scales]
+    tags = {f"{'Shared' if shared else 'PerFrame'}FunctionalGroupsSequence": groups}
+    loaded = load(tmp_path, ".dcm", x, functools.partial(write_dicom, **tags))
+    assert_holds(loaded, (x * slopes[:, None, None] - 1024.0)[..., None])
+
+
+@pytest.mark.parametrize(
+    ("syntax", "encode"),
+    [
+        (pydicom.uid.JPEGLosslessSV1, lambda x: imagecodecs.ljpeg_encode(x, bitspersample=12)),
+        (pydicom.uid.JPEGLSLossless, imagecodecs.jpegls_encode),
+        (pydicom.uid.JPEG2000Lossless, lambda x: imagecodecs.jpeg2k_encode(x, codecformat="j2k")),
+    ],
+)
+def test_compressed_dicom(tmp_path, syntax, encode):
+    def write(path, x):
+        write_dicom(path, x)
+        file = pydicom.dcmread(path)
+        file.PixelData = pydicom.encaps.encapsulate([bytes(encode(x))])
+        file.file_meta.TransferSyntaxUID = syntax
+        file.save_as(path)
+
+    x = samples((16, 20), "uint16")
+    assert_holds(load(tmp_path, ".dcm", x, write), x[..., None])
+
+
+@pytest.mark.parametrize("suffix", ["", ".IMA", ".2.840.17"])
+def test_dicom_under_any_name(tmp_path, suffix):
+    x = samples((5, 7), "uint16")
+    assert_holds(load(tmp_path, suffix, x, write_dicom), x[..., None])
+    rows = "".join(f"{i}{suffix},{'xy'[i // 6]}\n" for i in range(12))
+    (tmp_path / "t.csv").write_text(f"file,label\n{rows}")
+    assert_holds(data.load(tmp_path / "t.csv"), x[..., None])
+
+
+def test_monochrome1_is_inverted_after_the_rescaling(tmp_path):
+    x = samples((5, 7), "uint16", high=1000)[0]
+    write_dicom(tmp_path / "a.dcm", 2 * x + 100, "MONOCHROME1")
+    write_dicom(tmp_path / "b.dcm", x, "MONOCHROME1", RescaleSlope=2, RescaleIntercept=100)
+    for name in ("a.dcm", "b.dcm"):
+        found = data.read_image(tmp_path / name, (5, 7, 1), raw_values=True)
+        assert (found[..., 0] == 4095 - (2 * x + 100)).all()
+
+
+@pytest.mark.parametrize(
+    ("stored", "tags"),
+    [
+        (lambda x: x * 4095 / 255, {}),
+        (lambda x: 4095 - x * 4095 / 255, {"meaning": "MONOCHROME1"}),
+        (
+            lambda x: x * 2 + 900,
+            {"RescaleIntercept": -1000, "WindowCenter": 155, "WindowWidth": 510},
+        ),
+    ],
+)
+def test_deep_dicom_reaches_an_eight_bit_model_as_it_is_shown(tmp_path, stored, tags):
+    write_dicom(tmp_path / "a.dcm", np.rint(stored(X[0, ..., 0] * 1.0)).astype("uint16"), **tags)
+    assert (data.read_image(tmp_path / "a.dcm", X.shape[1:]) == X[0]).all()
+    write_dicom(tmp_path / "a.dcm", X[0, ..., 0] * np.uint16(16), BitsStored=16, HighBit=15)
+    with pytest.raises(ValueError, match="states no window"):
+        data.read_image(tmp_path / "a.dcm", X.shape[1:])
+
+
+def test_a_dicom_series_is_slices_of_one_group_or_a_volume(tmp_path):
+    x = samples((4, 5, 7), "uint16")
+    for i, volume in enumerate(x):
+        (folder := tmp_path / "ab"[i % 2] / f"x{i}").mkdir(parents=True)
+        for name, k in zip("dacb", range(4), strict=True):
+            place = {"ImagePositionPatient": [0, 0, 2.5 * k], "PixelSpacing": [1, 1]}
+            write_dicom(folder / name, volume[k], SeriesInstanceUID=f"1.{i}", **place)
+    assert_holds(slices := data.load(tmp_path), x.reshape(-1, 5, 7, 1))
+    assert set(slices.test.groups).isdisjoint(slices.train.groups)
+    assert_holds(volumes := data.load(tmp_path, sample_kind="volume"), x[..., None])
+    assert volumes.image_shape.reading.spacing == (2.5, 1, 1)
+    found = data.read_image(tmp_path / "b/x3", volumes.image_shape, raw_values=True)
+    assert (found[..., 0] == x[3]).all()
+
+
+@pytest.mark.parametrize("tag", ["PatientID", "SeriesInstanceUID"])
+def test_dicoms_own_groups(tmp_path, tag):
+    for i, x in enumerate(samples((3, 5, 7), "uint16").reshape(-1, 5, 7)):
+        (folder := tmp_path / "ab"[i % 2]).mkdir(exist_ok=True)
+        write_dicom(folder / f"{i}.dcm", x, **{"PatientID": "Anonymous", tag: f"1.{i % 12}"})
+    loaded = data.load(tmp_path)
+    for split in (loaded.train, loaded.test):
+        assert list(split.groups) == [f"1.{int(name[2:-4]) % 12}" for name in split.names]

@@ -1,6 +1,7 @@
 """Tables that are awkward, ambiguous or broken."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from layouts import COUNT, NAMES, SIGNALS, X, Y, name, pictures, table
 
@@ -221,6 +222,105 @@ def test_flags_may_be_minus_one_but_not_uncertain(folder):
 def test_two_columns_beside_signals_that_could_be_labels(tmp_path):
     heading = ("patient", *(f"s{n}" for n in range(23)), "diagnosis")
     file = table(tmp_path / "t.csv", heading, lambda i: (f"p{i // 4}", *SIGNALS[i, :, 0], name(i)))
+    assert labels_by_row(loaded := data.load(file), SIGNALS) == list(NAMES[Y])
+    assert set(loaded.train.groups).isdisjoint(loaded.test.groups)
+    file.write_text(file.read_text().replace("patient", "ward"))
     with pytest.raises(ValueError, match="unclear which holds the labels"):
         data.load(file)
-    assert labels_by_row(data.load(file, group_column="patient"), SIGNALS) == list(NAMES[Y])
+
+
+def with_minus_signs(values):
+    return [f"{v:.3f}".replace("-", "\N{MINUS SIGN}") for v in values]
+
+
+@pytest.mark.parametrize("heading", [("label", *(f"t{n}" for n in range(23))), None])
+def test_no_column_of_values_is_lost_to_its_cells(tmp_path, heading):
+    values = SIGNALS - 2000 * (np.arange(23) < 3)[:, None]
+    file = table(
+        tmp_path / "t.csv", heading, lambda i: (name(i), *with_minus_signs(values[i, :, 0]))
+    )
+    loaded = data.load(file)
+    rows = [int(row[6:]) - 1 for row in loaded.train.names]
+    np.testing.assert_allclose(loaded.train.images, values[rows], atol=1e-3)
+    table(file, heading, lambda i: (name(i), *values[i, :9, 0], "<0.1", *values[i, 10:, 0]))
+    with pytest.raises(ValueError, match=r"line \d: the value '<0.1' is no plain number"):
+        data.load(file)
+
+
+@pytest.mark.parametrize("title", ["label", "Diagnosis"])
+def test_an_empty_label_column_is_refused(folder, title):
+    file = table(folder / "t.csv", ("id", title, "ward"), lambda i: (f"s{i}", "", f"w{i % 3}"))
+    with pytest.raises(ValueError, match=f"label column '{title}' .* is empty"):
+        data.load(file)
+
+
+def write_sheets(file, **sheets):
+    with pd.ExcelWriter(file) as book:
+        for title, rows in sheets.items():
+            pd.DataFrame(rows).to_excel(book, sheet_name=title, header=False, index=False)
+    return file
+
+
+def test_a_workbook(folder):
+    rows = [("My scans", None), (None, None), ("File", "Label")]
+    rows += [(f"s{i}", name(i)) for i in range(COUNT)]
+    file = write_sheets(folder / "labels.xlsx", Sheet1=rows)
+    (folder / "~$labels.xlsx").write_text("Excel's lock")
+    assert labels_by_row(data.load(file)) == labels_by_row(data.load(folder)) == list(NAMES[Y])
+    write_sheets(file, Notes=[["from 2026"]], Scans=rows)
+    with pytest.warns(UserWarning, match="Not used: the sheet.*'Notes'"):
+        assert labels_by_row(data.load(file)) == list(NAMES[Y])
+    with pytest.raises(ValueError, match="sheets 'train', 'test'"):
+        data.load(write_sheets(file, train=rows, test=rows[:9]))
+    file.write_text("file,label")
+    with pytest.raises(ValueError, match="cannot be read"):
+        data.load(file)
+
+
+@pytest.mark.parametrize(
+    ("file", "line"),
+    [
+        ("s{i}.png", "s{i}.png {name}"),
+        ("s{i}.png", "s{i} {name}"),
+        ("s{i}.png", "s{i}.png\t{name}"),
+        ("s{i}.png", "s{i} {name} {i} 7"),
+        ("scan ({i}).png", "scan ({i}).png  {name}"),
+    ],
+)
+def test_a_list_without_a_heading(tmp_path, file, line):
+    pictures(tmp_path, lambda i: f"images/{file.format(i=i)}")
+    for split, rows in (("trainval", range(39)), ("test", range(39, COUNT))):
+        table(
+            tmp_path / f"meta/{split}.txt", None, lambda i: [line.format(i=i, name=name(i))], rows
+        )
+    assert labels_by_row(loaded := data.load(tmp_path)) == list(NAMES[Y])
+    assert len(loaded.test) == 9
+    (tmp_path / "meta/test.txt").unlink()
+    assert len(data.load(tmp_path).train) == 31
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "place"),
+    [
+        ("train/{}/images", "test/images", "test/test_annotations.txt"),
+        ("Train/{}", "Test", "Test.csv"),
+        ("{}", "{}", "test.txt"),
+    ],
+)
+def test_a_list_for_one_split_beside_class_folders(tmp_path, train, test, place):
+    pictures(tmp_path, lambda i: f"{(train if i < 39 else test).format(name(i))}/s{i}.png")
+    mark = "," if place.endswith(".csv") else "\t"
+    table(tmp_path / place, None, lambda i: (f"s{i}.png", name(i)), range(39, COUNT), mark)
+    assert labels_by_row(loaded := data.load(tmp_path)) == list(NAMES[Y])
+    assert (len(loaded.train), len(loaded.test)) == (35, 9)
+    table(tmp_path / place, None, lambda i: (f"s{i}.png", Y[i]), range(39, COUNT), mark)
+    with pytest.raises(ValueError, match=r"labels '0', '1', '2', but the class folders|disagree"):
+        data.load(tmp_path)
+
+
+def test_the_limit_of_folder_levels_is_stated(tmp_path):
+    pictures(tmp_path, lambda i: f"a/b/c/d/e/f/g/s{i}.png")
+    for cell in ("s{}", "s{}.png"):
+        file = table(tmp_path / "t.csv", ("id", "label"), lambda i, c=cell: (c.format(i), name(i)))
+        with pytest.raises(ValueError, match="at most six folder levels"):
+            data.load(file)

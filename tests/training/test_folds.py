@@ -33,7 +33,7 @@ def study(path, count=90):
 @pytest.mark.parametrize("grouped", [False, True])
 def test_folds_cover_all_samples_in_proportion_and_keep_groups_whole(tmp_path, grouped):
     data = study(tmp_path / "d.npz", 240)
-    data = data if grouped else kc.data.load(tmp_path / "d.npz")
+    data = data if grouped else kc.data.load(tmp_path / "d.npz", group_column="none")
     with np.load(tmp_path / "d.npz") as stored:
         x, y = stored["x"], stored["y"]
     folds = [_runs.fold_of(data, k + 1, 4, 0) for k in range(4)]
@@ -112,7 +112,8 @@ def test_a_cross_validation_resumes_and_sums_up(tmp_path, monkeypatch, cli):
     monkeypatch.setattr(_callbacks.Checkpointer, "on_train_begin", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         training.train(data, run, model=model, recipe=recipe, overwrite=True)
-    assert {p.name for p in run.rglob("*") if p.is_file()} == {"run.json", "notes.txt"}
+    left = {p.name for p in run.rglob("*") if p.is_file()}
+    assert left == {"run.json", "samples.csv", "seen.npz", "notes.txt"}
     assert (run / "fold-2/run.json").exists()  # so that it is still taken for a run folder
 
 

@@ -174,9 +174,8 @@ def test_the_cnn_has_the_same_stem_and_about_as_many_parameters(shape, classes, 
 @pytest.mark.filterwarnings("ignore:.*test samples are also")  # there are only eight pictures
 def test_the_cnn_learns_several_labels_with_muon(tmp_path, no_export):
     y = np.random.default_rng(0).integers(2, size=(200, 3))
-    np.savez(
-        tmp_path / "data.npz", x=(y[:, None, None] * np.full((6, 6, 1), 200)).astype("uint8"), y=y
-    )
+    noise = np.random.default_rng(1).integers(20, size=(200, 6, 6, 3))
+    np.savez(tmp_path / "data.npz", x=(200 * y[:, None, None] + noise).astype("uint8"), y=y)
     arguments = {"stem_filters": 4, "head_filters": 8}
     recipe = training.Recipe(
         model="cnn", arguments=arguments, epochs=2, passes=4, batch_size=16, muon=True

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from keras_capsules.data._contract import Contents, Layout, Options, Part
-from keras_capsules.data._names import option, split_in_name
+from keras_capsules.data._names import is_storage, option, split_in_name
 from keras_capsules.data.layouts import _choosing, _opening
 from keras_capsules.data.tables import _columns, _headings, _named_files
 from keras_capsules.data.tables._named_files import NamedFiles
@@ -158,7 +158,8 @@ def _refuse_if_at_odds(table: Path, root: Path) -> None:
     pairs = set()
     for file, names in zip(part.samples, part.labels, strict=True):
         above = Path(file).parent.parts[len(root.parts) :]
-        if (folders := [f for f in above if not split_in_name(f)]) and Path(file).exists():
+        folders = [f for f in above if not (split_in_name(f) or is_storage(f))]
+        if folders and Path(file).exists():
             pairs.add((folders[0], tuple(names)))
     column = f"the column {likely[0]!r} of" if likely else "the labels in"
     if any(len(set(side)) != len(pairs) for side in zip(*pairs, strict=True)):

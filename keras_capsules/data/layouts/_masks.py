@@ -11,7 +11,7 @@ _WORD = (
     "|outline|contour|roi)s?"
 )
 _HINT = re.compile(_WORD, re.I)
-_MASK = re.compile(rf"(?<![a-z]){_WORD}(?:[ _-]?\d\d?)?$|^{_WORD}(?![a-z])", re.I)
+_MASK = re.compile(rf"^{_WORD}(?![a-z])|(?<![a-z]){_WORD}(?:[ _-]?\d\d?)?$", re.I)
 _IMAGE = re.compile(r"(?<![a-z])(?:image|img|orig|original|raw|sat)$|^(?:image|img)(?![a-z])", re.I)
 _FOLDER = re.compile(rf"(?:.*[ _-])?{_WORD}", re.I)
 
