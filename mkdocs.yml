@@ -39,6 +39,7 @@ nav:
       - tutorials/routing.md
   - How to:
       - data.md
+      - splits.md
       - signals.md
       - training.md
       - backbones.md

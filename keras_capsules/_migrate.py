@@ -164,5 +164,5 @@ def other_reading(stored: Mapping[str, Any]) -> str:
     return (
         f"It was begun with release {cause}. So the data or the options have changed, or today "
         "they give other samples. Its model, results, report and exports still work. To train "
-        "further, start a new run, which --backbone can start from this model."
+        "further, start a new run. On new data, --backbone can start it from this model."
     )

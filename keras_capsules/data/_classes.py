@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from keras_capsules.data._contract import Contents
-from keras_capsules.data._names import class_name, listing, sorted_names
+from keras_capsules.data._names import class_name, listing, loosely, sorted_names
 from keras_capsules.data._pool import Roster
 
 Numbered = tuple[dict[str, np.ndarray], list[str]]
@@ -34,9 +34,11 @@ def numbered(contents: Contents, origin: str) -> Contents:
         arrays = {split: _checked(y, f"{origin} ({split})") for split, y in given.items()}
         labels, names = _from_arrays(arrays, contents.class_names, origin)
     notes = list(contents.notes)
-    if len(merged := _without_case(names, labels)) < len(names) and not contents.class_names:
+    if len(merged := _usual_spellings(names, labels)) < len(names) and not contents.class_names:
         spellings = listing([name for name in names if name not in merged])
-        notes.append(f"Letter case makes no class of its own, so these are merged: {spellings}.")
+        notes.append(
+            f"These spellings are merged with a class that has nearly the same name: {spellings}."
+        )
         labels = {
             split: renumber(y, names, merged, _spelled_as(names, merged))
             for split, y in labels.items()
@@ -100,19 +102,19 @@ def _from_arrays(
     return {split: y.astype("int32") for split, y in labels.items()}, names
 
 
-def _without_case(names: Sequence[str], labels: Mapping[str, np.ndarray]) -> list[str]:
+def _usual_spellings(names: Sequence[str], labels: Mapping[str, np.ndarray]) -> list[str]:
     """Each class in its most frequent spelling. In an alphabet, `a` and `A` are two classes."""
     counts = sum(class_counts(y, len(names)) for y in labels.values())
     usual: dict[str, str] = {}
     for place in np.argsort(np.negative(counts), kind="stable"):
-        usual.setdefault(names[place].casefold(), names[place])
+        usual.setdefault(loosely(names[place]), names[place])
     letters = [name for name in names if len(name) == 1 and name not in usual.values()]
     return sorted_names([*usual.values(), *(letters if len(letters) >= _ALPHABET else ())])
 
 
 def _spelled_as(names: Sequence[str], merged: Sequence[str]) -> dict[str, str]:
-    usual = {name.casefold(): name for name in merged}
-    return {name: usual[name.casefold()] for name in names if name not in merged}
+    usual = {loosely(name): name for name in merged}
+    return {name: usual[loosely(name)] for name in names if name not in merged}
 
 
 def warn_of_contradictions(roster: Roster, names: Sequence[str]) -> None:

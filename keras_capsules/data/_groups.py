@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_capsules.data import _name_parts, _splitting
 from keras_capsules.data._contract import Contents
-from keras_capsules.data._names import is_surely_group, listing, option
+from keras_capsules.data._names import is_surely_group, listing, loosely, option
 from keras_capsules.data.formats import Header
 
 _HANDFUL = 5
@@ -33,7 +33,7 @@ class _Samples:
         """A sample without a key is a group of its own. Letter case does not matter."""
         spelled: dict[str, str] = {}
         texts = (str(key) or name for key, name in zip(keys, self.names, strict=True))
-        return np.array([spelled.setdefault(text.casefold(), text) for text in texts])
+        return np.array([spelled.setdefault(loosely(text), text) for text in texts])
 
     def are_enough(self, keys: np.ndarray) -> bool:
         """More than a handful, and more than a class's own name or its few sources would give."""
@@ -68,7 +68,8 @@ def find(
     if pattern not in (None, "none"):
         found = [_Found("--group-pattern", _by_pattern(samples, str(pattern), bool(headers)))]
     elif given is not None and not contents.group_heading:
-        found = [_Found("--group-column" if column else "the layout", given)]
+        keys = samples.filled(given.tolist()) if given.dtype.kind == "U" else given
+        found = [_Found("--group-column" if column else "the layout", keys)]
     else:
         found = _by_default(samples, contents, given, headers)
     if not found:

@@ -91,6 +91,12 @@ def class_name(label: object) -> str:
     return str(int(float(text))) if spelled_out and float(text).is_integer() else text
 
 
+def loosely(name: str) -> str:
+    """The same for names that differ only in letter case, width, spaces or a full stop."""
+    plain = name if name.isascii() else unicodedata.normalize("NFKC", name)
+    return " ".join(plain.casefold().split()).removesuffix(".") or name
+
+
 def sorted_names(names: Iterable[str]) -> list[str]:
     """Numbers by value, and otherwise by code point."""
     unique = sorted(set(names))

@@ -14,7 +14,7 @@ from PIL import Image
 
 import keras_capsules as kc
 from _keras_capsules_cli import main
-from keras_capsules import training
+from keras_capsules import training, tuning
 from keras_capsules.training import _scoring
 
 pytestmark = [needs_tensorflow, pytest.mark.eager, pytest.mark.usefixtures("no_export")]
@@ -159,7 +159,7 @@ def test_so_does_a_model_that_is_handed_over(run, tmp_path, as_stem):
                 images, tmp_path / "new", model=model, recipe=training.Recipe(folds=folds)
             )
     with pytest.raises(ValueError, match="has learned from"):
-        kc.tuning.search(images, tmp_path / "new", model=model)
+        tuning.search(images, tmp_path / "new", model=model)
 
 
 def test_runs_are_compared_by_their_samples_content(run, tmp_path, cli):

@@ -92,7 +92,7 @@ def copies_among(images):
 
 def test_what_only_looks_alike_is_no_copy():
     (photo,) = np.array(photos(1, (32, 32))) // 2
-    noisy = photo + RNG.integers(3, size=(40, *photo.shape))
+    noisy = photo + RNG.integers(5, size=(40, *photo.shape))
     assert copies_among(noisy[:5]) == 4
     assert copies_among(noisy) == 0  # as parts on a belt are
     assert copies_among([photo, photo + 40, photo * 2, photo[..., ::-1]]) == 0

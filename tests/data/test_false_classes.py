@@ -72,6 +72,10 @@ def test_a_folder_with_files_is_not_called_empty(tmp_path):
 @pytest.mark.parametrize(
     ("labels", "classes"),
     [
+        (
+            np.array(["no", "yes", "no", "yes", "no.", "\uff59es"])[np.arange(COUNT) % 6],
+            ["no", "yes"],
+        ),
         (np.array(["Y", "N", "y", "n", "Y", "N"])[np.arange(COUNT) % 6], ["N", "Y"]),
         (np.array(["Cat", "dog", "cat"])[np.minimum(Y + np.arange(COUNT) % 2, 2)], ["cat", "dog"]),
         (
@@ -85,4 +89,6 @@ def test_letter_case_makes_no_class_outside_an_alphabet(tmp_path, labels, classe
     loaded = data.load(tmp_path / "a.npz")
     assert loaded.class_names == classes
     rows = [int(row[6:]) - 1 for row in loaded.train.names]
-    assert [classes[k].lower() for k in loaded.train.labels] == [x.lower() for x in labels[rows]]
+    assert [classes[k][-1:].lower() for k in loaded.train.labels] == [
+        x.rstrip(".")[-1].lower() for x in labels[rows]
+    ]

@@ -35,6 +35,7 @@ WRITERS = {
     "times": (".csv", 2, lines("{t},{0},{1}", "Device 7\n\nTime (s),x,y\n")),
     "semicolons": (".csv", 2, with_decimal_commas(lines("{t};{0:.6f};{1:.6f}", "t;x;y\n"))),
     "an index, dates and labels": (".tsv", 1, lines("{k}\t9 May\t{0}\t1", "\tday\tmV\tlabel\n")),
+    "times last": (".csv", 2, lines("{0},{1},{t}", "n,s,seconds\n")),
     "pandas": (".csv", 2, lambda path, x: pd.DataFrame(x).to_csv(path)),
     "vectors": (
         ".mat",
@@ -96,3 +97,13 @@ def test_a_few_pictures_among_the_signals_are_named_and_not_read(tmp_path):
     (tmp_path / "ant/plot.png").touch()
     assert_right(loaded := data.load(tmp_path), "a column")
     assert "Not read as samples: 1 .png file, such as plot.png" in str(loaded)
+
+
+@pytest.mark.parametrize("line", [2, 9, 24])
+@pytest.mark.parametrize("cells", ["n/a,1", "1,#DIV/0!", "1,", ",1"])
+def test_a_bad_cell_is_named_and_costs_no_step_or_channel(tmp_path, line, cells):
+    rows = ["x,y", *(f"{a},{b}" for a, b in PAIRS[0])]
+    rows[line - 1] = cells
+    (tmp_path / "r.csv").write_text("\n".join(rows))
+    with pytest.raises(ValueError, match=f"line {line}: "):
+        data.read_image(tmp_path / "r.csv", (23, 2))

@@ -23,6 +23,7 @@ from helpers import (
 from PIL import Image
 
 import keras_capsules as kc
+from keras_capsules.task import Reading
 from keras_capsules.export import _serving, _tflite
 from keras_capsules.export._predictor import load_predictor
 
@@ -227,8 +228,10 @@ def test_a_failed_export_leaves_the_old_files_whole(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_prediction_examples_need_nothing_else(tmp_path):
+@pytest.mark.parametrize("reading", [None, Reading("pad")])
+def test_the_prediction_examples_need_nothing_else(tmp_path, reading):
     model = least_model("vector", X.shape[1:], pixel_range=(0, 1))
+    model.reading = reading
     kc.export_tflite(model, tmp_path / "model.tflite")
     kc.export_saved_model(model, tmp_path / "saved")
     Image.fromarray(X[0]).resize((45, 33)).save(file := tmp_path / "photo.png")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import statistics
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,8 @@ import numpy as np
 
 from keras_capsules.data._names import group_rank
 from keras_capsules.data.tables import _headings, _value_rows
-from keras_capsules.data.tables._text import Table, is_value
+from keras_capsules.data.tables._cells import MISSING
+from keras_capsules.data.tables._text import Row, Table, is_value
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,30 +33,46 @@ def read(path: Path, as_signal: bool) -> tuple[np.ndarray, float]:
     import pandas as pd
 
     table = Table(path)
-    last = table.head[-1].cells if table.head else []
-    numeric = [c for c, cell in enumerate(last) if is_value(cell)]
-    rows = [r for r in table.head if numeric and all(is_value(r.cell(c)) for c in numeric)]
-    if not rows:
-        raise ValueError("it holds no numbers")
-    if rows[0].cells[-len(numeric) :] == [str(k) for k in range(len(numeric))] and rows[1:]:
-        whole = all(rows[1].cell(c).lstrip("-").isdigit() for c in numeric)
-        rows = rows if whole else rows[1:]  # pandas heads its columns 0, 1, 2
-    above = [row for row in table.head if row < rows[0] and len(row.cells) == len(last)]
-    titles = _headings.titles(above[0], rows) if above else []
-    frame = pd.concat(table.body(rows[0], 0)).dropna(how="all")
-    if table.separator == "," and not titles and _has_parted_decimals(frame):
+    first, numeric, titles = _top(table)
+    frame = pd.concat(table.body(first, 0)).dropna(how="all")
+    if table.separator == "," and not any(titles) and _has_parted_decimals(frame):
         frame, numeric = (frame[0] + "." + frame[1].fillna("0")).to_frame(), [0]
+    rows = [row for row in table.head if row >= first]
     commas = _value_rows.has_decimal_commas([row.cell(c) for row in rows for c in numeric])
 
-    step, columns = 0.0, [c for c in numeric if not (titles and _is_remark(titles[c]))]
-    if as_signal and len(columns) > 1:
-        ruler = pd.to_numeric(_value_rows.plain(frame[columns[0]], commas), errors="coerce")
-        step = step_of(ruler.to_numpy())
-        if step or (titles and _RULER.fullmatch(titles[columns[0]])):
-            columns = columns[1:]
+    step, columns = 0.0, [c for c in numeric if not (any(titles) and _is_remark(titles[c]))]
+    for column in [c for c in columns if c == columns[0] or _RULER.fullmatch(titles[c])]:
+        if as_signal and len(columns) > 1:
+            cells = _value_rows.plain(frame[column].fillna(""), commas)
+            ruler = pd.to_numeric(cells, errors="coerce").dropna().to_numpy()
+            timed = _RULER.fullmatch(titles[column]) and (np.diff(ruler) >= 0).all()
+            if timed or step_of(ruler):
+                own = step_of(ruler) or np.ptp(ruler) / max(len(ruler) - 1, 1)
+                step = step if own == 1 else float(own)  # 1 is the step of a row's number
+                columns.remove(column)
     values = _value_rows.numbers(path, frame[columns], commas, gaps=False).astype("float32")
     lying = as_signal and values.shape[1] > 4 * len(values)
     return values.T if lying else values, step
+
+
+def _top(table: Table) -> tuple[Row, list[int], list[str]]:
+    """The first row of values, the columns that hold them, and each column's title."""
+
+    def could_be_value(cell: str) -> bool:
+        return is_value(cell) or bool(MISSING.fullmatch(cell))
+
+    rows = [row for row in table.head if any(map(could_be_value, row.cells))]
+    width = max(statistics.multimode(len(row.cells) for row in rows), default=0)
+    rows = [row for row in rows if len(row.cells) == width or all(map(is_value, row.cells))]
+    numeric = [c for c in range(width) if 2 * sum(is_value(r.cell(c)) for r in rows) > len(rows)]
+    if not numeric:
+        raise ValueError("it holds no numbers")
+    top = [cell for cell in rows[0].cells if cell]
+    counted = top == [str(k) for k in range(len(top))] and rows[1:]
+    if counted and not all(rows[1].cell(c).lstrip("-").isdigit() for c in numeric):
+        rows = rows[1:]  # pandas heads its columns 0, 1, 2
+    above = [row for row in table.head if row < rows[0] and len(row.cells) == width]
+    return rows[0], numeric, _headings.titles(above[0], rows) if above else [""] * width
 
 
 def _is_remark(title: str) -> bool:
