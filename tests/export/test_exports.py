@@ -23,9 +23,9 @@ from helpers import (
 from PIL import Image
 
 import keras_capsules as kc
-from keras_capsules.task import Reading
 from keras_capsules.export import _serving, _tflite
 from keras_capsules.export._predictor import load_predictor
+from keras_capsules.task import Reading
 
 X, Y = separable(64, (20, 19, 3), 4)
 IMAGES = X.astype("float32")
