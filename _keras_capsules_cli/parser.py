@@ -102,7 +102,12 @@ def _add_loading(parser: argparse.ArgumentParser) -> None:
     )
     add("--resize", choices=("pad", "stretch"), help="default: pad, which keeps proportions")
     add("--channels", type=int, choices=(1, 3), help="default: from the data")
-    add("--validation-fraction", type=float, metavar="F", help="if DATA has none (default: 0.1)")
+    add(
+        "--validation-fraction",
+        type=float,
+        metavar="F",
+        help="default: 0.1; 0 keeps the last epoch",
+    )
     add("--test-fraction", type=float, metavar="F", help="if DATA has none (default: 0.1)")
     _add_reading(add)
 

@@ -67,6 +67,8 @@ def _samples(args: Namespace, model: Predictor, name: str) -> Scored:
 def _of_its_run(args: Namespace, model: Predictor, own: data.ImageData, name: str) -> Scored:
     loaded = without_seen(own, Seen()) if name == "test" else own
     split, left = getattr(loaded, name), len(own.test) - len(loaded.test)
+    if not len(split):
+        raise ValueError(f"{args.model} was trained without {name} data. Leave out --split.")
     split.labels = _use.labels_for(split, loaded, model.class_names, args.class_map, own=True)
     remark = f"Left out: {left:,} sample(s) that copy one that the model has learned from."
     return split, f"{name} {kind_of(model.image_shape)}s", remark if left else ""

@@ -38,8 +38,7 @@ def _samples_to_check_on(args: Namespace, model: keras.Model) -> dict[str, Any]:
     loaded = own or reload(options, form_for(task))
     typical, _ = next(loaded.train.dataset(batch_size=256, shuffle=True).as_numpy_iterator())
     samples = {"representative_images": rescale(typical, task.pixel_range)}
-    if labelled:
-        held_out = loaded.validation
+    if labelled and len(held_out := loaded.validation):
         labels = labels_for(held_out, loaded, task.class_names, args.class_map, own is not None)
         samples["validation_data"] = rescale(held_out.images, task.pixel_range), labels
     return samples

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 Page: TypeAlias = tuple[dict[str, str], list["Section"]]
 """The facts at its top, and its sections."""
 
+_UNVALIDATED = "none, so the last epoch is kept, and its probabilities are not calibrated"
+
 
 def report(args: Namespace) -> None:
     from keras_capsules.plotting import report_page
@@ -55,16 +57,15 @@ def _of_run(folder: RunFolder, options: dict[str, Any]) -> Page:
 
     model = load_model(folder.path)
     kind = kind_of(describe(model).image_shape)
-    settings, samples = Settings.stored_in(read_json(folder.plan), kind), f"{kind}s"
+    settings, samples = Settings.stored_in(plan := read_json(folder.plan), kind), f"{kind}s"
     results = read_json(folder.results) if folder.results.is_file() else None
-    history = _history(folder, settings.monitor)
-    watched = history[f"val_{settings.monitor}"]
-    best = max(reversed(range(len(watched))), key=watched.__getitem__)
+    validates = plan["data"].get("validation_fraction") != 0
+    history = _history(folder, ["val_accuracy", f"val_{settings.monitor}"] if validates else [])
     facts = {
         "Model": model_title(model),
         "Data": "",
         "Settings": _settings(settings, folder, model),
-        "Validation accuracy": f"{history['val_accuracy'][best]:.2%}",
+        "Validation accuracy": _validated(history, settings.monitor) if validates else _UNVALIDATED,
         "Test accuracy": f"{results['test_accuracy']:.2%}"
         if results
         else "not scored, as the run is unfinished",
@@ -77,22 +78,29 @@ def _of_run(folder: RunFolder, options: dict[str, Any]) -> Page:
         return facts, [*_stored_metrics(folder, settings), curves]
 
     facts["Data"] = f"{len(loaded.train):,} training {str(loaded).splitlines()[0]}"
-    facts["Validation accuracy"] += f" on {len(loaded.validation):,} {samples}"
-    scored = validation = Predictions.of(predictor_of(model), loaded.validation)
+    if not (validates or results):  # the test split waits for the end of the run
+        return facts, [plotting.Section("Learning curves", "", plotting.learning_curves(history))]
+    name = "validation" if validates else "test"
+    shown = getattr(loaded, name)
+    facts["Validation accuracy"] += f" on {len(shown):,} {samples}" if validates else ""
+    scored = answers = Predictions.of(predictor_of(model), shown)
     what, effect = f"validation {samples}", None
     if results:
         facts["Test accuracy"] += f" on {len(loaded.test):,} {samples}"
-        scored, what, effect = (
-            predictions_of(folder, loaded),
-            f"test {samples}",
-            results.get("routing"),
-        )
+        scored, what = predictions_of(folder, loaded), f"test {samples}"
+        effect = results.get("routing")
     effect = effect or routing_effect(model, loaded.validation.images, loaded.validation.labels)
     return facts, [
         *plotting.metrics_sections(scored, scored.summary(settings.seed), what),
         *plotting.routing_sections(effect),
-        *plotting.model_sections(model, history, loaded.validation.images, validation),
+        *plotting.model_sections(model, history, shown.images, answers, name),
     ]
+
+
+def _validated(history: dict[str, list[float]], monitor: str) -> str:
+    watched = history[f"val_{monitor}"]
+    best = max(reversed(range(len(watched))), key=watched.__getitem__)
+    return f"{history['val_accuracy'][best]:.2%}"
 
 
 def _stored_metrics(folder: RunFolder, settings: Settings) -> list["Section"]:
@@ -104,14 +112,14 @@ def _stored_metrics(folder: RunFolder, settings: Settings) -> list["Section"]:
     return [*plotting.metrics_sections(found, found.summary(settings.seed), "test samples")]
 
 
-def _history(folder: RunFolder, monitor: str) -> dict[str, list[float]]:
+def _history(folder: RunFolder, needed: list[str]) -> dict[str, list[float]]:
     import pandas as pd
 
     try:
         table = pd.read_csv(folder.history, sep=None, engine="python", encoding="utf-8-sig")
         table = table.rename(columns=lambda name: name.strip().lower()).dropna(how="all")
         table = table.select_dtypes("number").dropna(axis=1, how="all")
-        if lacking := {"val_accuracy", f"val_{monitor}"} - set(table):
+        if lacking := set(needed or ["loss"]) - set(table):
             raise ValueError(f"it has no column {min(lacking)} of numbers")
     except (ValueError, csv.Error) as error:
         damage = f"{folder.history} is empty or damaged ({error}). Resuming writes it again."

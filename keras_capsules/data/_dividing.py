@@ -26,13 +26,18 @@ def divide(
 ) -> Division:
     """`given` are the splits that are settled. The others are taken from its training rows."""
     roster, dropped = as_minded(roster, arguments), dict[int, str]()
+    validates = arguments["validation_fraction"] > 0
+    if not validates and "validation" in given:
+        both = np.sort(np.concatenate([given["train"], given["validation"]]))
+        given, order = {**given, "train": both, "validation": both[:0]}, None
     rows = _kept_apart(roster, given, dropped)
     _require_training(roster, given["train"], rows["train"], dropped)
     rows = {name: found for name, found in rows.items() if len(found)}
     train = roster[own := rows["train"]]
     if order is not None:
         order = np.searchsorted(own, order[np.isin(order, own)])
-    fractions = {n: arguments[f"{n}_fraction"] for n in ("test", "validation") if n not in rows}
+    wanted = ("test", "validation") if validates else ("test",)
+    fractions = {name: arguments[f"{name}_fraction"] for name in wanted if name not in rows}
     seed = arguments["seed"]
     found = split_off(
         train.labels, train.groups, train.copies, fractions, classes=classes, seed=seed, order=order
@@ -44,7 +49,7 @@ def divide(
     for name, at in rows.items():
         if not len(at):
             raise ValueError(f"No readable image is left for the {name} split. Add more images.")
-    return Division(rows, dropped)
+    return Division({"validation": own[:0], **rows}, dropped)
 
 
 def _kept_apart(

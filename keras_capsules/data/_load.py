@@ -62,7 +62,8 @@ def load(
             keep their size. Image files get their median size, with at most 128 a side. Other
             files get that of the largest, for volumes with at most 64 a side.
         channels: 1 or 3. By default 3 if any training image has colour.
-        validation_fraction, test_fraction: The shares of the training data to set aside.
+        validation_fraction, test_fraction: The shares of the training data to set aside. With a
+            `validation_fraction` of 0, the source's own validation data is trained on too.
         limit: The most training samples to use.
         seed: For the splits, which are stratified (for SVHN, contiguous).
         skip_unreadable: Warn of unreadable files and go on without them.
@@ -130,8 +131,10 @@ def completed(given: Mapping[str, Any]) -> dict[str, Any]:
         "limit": None if found["limit"] is None else _checks.whole("limit", found["limit"]),
         "seed": _checks.whole("seed", found["seed"], minimum=0),
         "skip_unreadable": bool(found["skip_unreadable"]),
-        **{key: _fraction(key, found[key]) for key in ("validation_fraction", "test_fraction")},
     }
+    _checks.positive("test_fraction", found["test_fraction"])
+    for key in ("validation_fraction", "test_fraction"):
+        found[key] = _checks.number(key, found[key], high=0.9)
     _checks.choice("resize", found.get("resize", "pad"), ("pad", "stretch"))
     for size in (found["image_size"], found.get("large_image_size")):
         if size and math.prod(size) > _MOST_PLACES:
@@ -206,7 +209,7 @@ def _warn_of_idle_options(contents: Contents, arguments: dict[str, Any]) -> None
     reasons = {
         f"{split}_fraction": f"the data has its own {split} split"
         for split in ("validation", "test")
-        if split in contents.parts and arguments[f"{split}_fraction"] != _USUAL_FRACTION
+        if split in contents.parts and arguments[f"{split}_fraction"] not in (_USUAL_FRACTION, 0)
     }
     arrays = all(_decoding.is_array(part.samples) for part in contents.parts.values())
     if arguments["skip_unreadable"] and arrays:
@@ -249,7 +252,3 @@ def load_for_scoring(
     if not len(rows := np.flatnonzero(pool.roster.hashes != "")):
         raise ValueError(f"No readable image is left in {name}. Add more images.")
     return split_of(pool, rows), key == (wanted or "test")
-
-
-def _fraction(name: str, value: float) -> float:
-    return _checks.number(name, _checks.positive(name, value), high=0.9)

@@ -75,7 +75,7 @@ def as_recorded(pool: Pool, file: Path) -> tuple[Pool, Division]:
             f"{pool.arguments['source']} has changed since this run, or is other data: "
             f"{len(lost):,} of the samples in {file} are missing, such as {listing(lost, 3)}."
         )
-    if lacking := [name for name in SPLITS if name not in splits]:
+    if lacking := [name for name in ("train", "test") if name not in splits]:
         raise ValueError(f"{file} lists no {lacking[0]} sample. Restore it.")
 
     groups, known = None, places >= 0

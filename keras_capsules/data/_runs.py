@@ -14,7 +14,7 @@ from keras_capsules.data._folds import fold_of
 from keras_capsules.data._load import divided, read
 from keras_capsules.data._record import as_recorded
 from keras_capsules.data._resizing import Form
-from keras_capsules.data._split import ImageData, Split, is_sideways
+from keras_capsules.data._split import ImageData, Split, is_sideways, split_of
 from keras_capsules.data._store import blocks, store
 from keras_capsules.task import few_dozen
 
@@ -73,8 +73,9 @@ def training_blocks(data: ImageData) -> Iterator[np.ndarray]:
 def typical_samples(data: ImageData) -> np.ndarray:
     """A few dozen, of each class in turn. Validation samples come first, as they are unseen."""
     wanted, found = few_dozen(data.image_shape), []
-    for split in (data.validation, data.train):
-        if split.images.shape[1:] == data.image_shape and wanted:
+    for name in ("validation", "train"):
+        if wanted and len(rows := data._division.rows[name]):
+            split = split_of(data._pool, rows)
             kinds = np.unique(split.labels, axis=0, return_inverse=True)[1].ravel()
             by_kind = np.argsort(kinds, kind="stable")
             turns = np.arange(len(kinds)) - np.searchsorted(kinds[by_kind], kinds[by_kind])

@@ -45,7 +45,7 @@ class _Use:
         return type(self)(self.marks | other.marks, np.vstack([self.sketches, other.sketches]))
 
     def copied_in(self, roster: Roster) -> np.ndarray:
-        found = np.array([mark in self.marks for mark in _sample_marks(roster)])
+        found = np.array([mark in self.marks for mark in _sample_marks(roster)], bool)
         if (known := len(self.sketches)) and roster.sketches.size:
             _, first, which = np.unique(roster.hashes, return_index=True, return_inverse=True)
             alike = _copies.alike(np.vstack([self.sketches, roster.sketches[first]]))

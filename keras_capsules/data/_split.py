@@ -184,7 +184,7 @@ class ImageData:
     """What `load` returns. `print` it to see the shape, and each class's counts.
 
     Attributes:
-        train, validation, test: A `Split` each.
+        train, validation, test: A `Split` each. With a `validation_fraction` of 0, one is empty.
         class_names: In the order of the class numbers.
         image_shape: Of one sample in a batch, with its channel axis. A model that is built for it
             records how the samples were read.

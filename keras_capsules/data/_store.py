@@ -122,9 +122,8 @@ class Arranged(Rows):
 
     def view(self, rows: np.ndarray) -> np.ndarray | None:
         places = self._rows[rows]
-        if len(places) and (np.diff(places) == 1).all():
-            return self._array[places[0] : places[-1] + 1]
-        return None
+        start = places[0] if len(places) else 0
+        return self._array[start : start + len(places)] if (np.diff(places) == 1).all() else None
 
 
 def rows_of(samples: Samples, rows: np.ndarray) -> Samples:

@@ -23,7 +23,7 @@ def routing_effect(
 
     Switched off, every softmax of every routing is uniform. The couplings are the last layer's.
     """
-    if not any(isinstance(layer, RoutedLayer) for layer in _compat.all_layers(model)):
+    if not (len(labels) and any(isinstance(x, RoutedLayer) for x in _compat.all_layers(model))):
         return None
     task, count = describe(model), min(len(labels), _MOST_SAMPLES)
     order = np.random.default_rng(0).permutation(len(labels))[:count]

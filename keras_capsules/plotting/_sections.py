@@ -70,19 +70,23 @@ def confusion_sections(found: Predictions, what: str) -> Iterator[Section]:
 
 
 def model_sections(
-    model: keras.Model, history: Mapping[str, Sequence[float]], images: Samples, found: Predictions
+    model: keras.Model,
+    history: Mapping[str, Sequence[float]],
+    images: Samples,
+    found: Predictions,
+    split: str = "validation",
 ) -> Iterator[Section]:
-    """`images` are the validation data as they were loaded, and `found` the answers on them."""
+    """`images` are that split's data as they were loaded, and `found` the answers on them."""
     task = describe(model)
     first_of_each_kind = np.unique(found.labels, axis=0, return_index=True)[1]
     examples = rescale(images[np.sort(first_of_each_kind[:_EXAMPLES])], task.pixel_range)
     yield Section(
         "Learning curves",
-        "Training figures include augmentation. The pictures below use the validation data. "
+        f"Training figures include augmentation. The pictures below use the {split} data. "
         "Volumes are shown by their middle slice, and signals by their first channels.",
         _results.learning_curves(history),
     )
-    yield from confusion_sections(found, "validation data")
+    yield from confusion_sections(found, f"{split} data")
     yield from _of_mistakes(model, images, found)
     if _inside.has_decoder(model) and _inside.detail(model, examples) >= _LEAST_DETAIL:
         yield Section(

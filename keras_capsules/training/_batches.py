@@ -26,6 +26,8 @@ def task_of(data: ImageData) -> Task:
 def check_data(settings: Settings, data: ImageData) -> None:
     """Refuse settings or data that would fail later, before anything is written."""
     _memory.check_classes(len(data.class_names), len(data.validation))
+    if settings.patience and not len(data.validation):
+        raise ValueError("`patience` needs validation data. Leave it out, or set some aside.")
     batches_by_step(data, settings.batch_size, settings.augment, settings.seed, balance=False)
     for name in data.class_names:
         if name != name.encode(errors="replace").decode():
@@ -68,7 +70,7 @@ def fit_arguments(
 
     return {
         "x": _for_backend(training, None),
-        "validation_data": _for_backend(validation, len(bounds) - 1),
+        "validation_data": _for_backend(validation, len(bounds) - 1) if len(held_out) else None,
         "shuffle": False,
     }
 

@@ -86,7 +86,7 @@ class Checkpointer(keras.callbacks.Callback):
         self._stop_if_interrupted()
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        self._require(math.isfinite(logs["val_loss"]))
+        self._require(math.isfinite(logs.get("val_loss", logs["loss"])))
         self._progress.history.append({"epoch": epoch + 1, **_numbers(logs)})
         self._save()
         if self._chief:
@@ -162,12 +162,11 @@ class Display(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         name = self._progress.monitor
-        watched = "" if name == "accuracy" else f"  {name} {logs[f'val_{name}']:.3f}"
-        self._show(
-            f"loss {logs['loss']:<#7.3g} accuracy {logs['accuracy']:.1%}  "
-            f"validation {logs['val_accuracy']:.2%}{watched}",
-            end="\n",
-        )
+        line = f"loss {logs['loss']:<#7.3g} accuracy {logs['accuracy']:.1%}"
+        if "val_accuracy" in logs:
+            watched = "" if name == "accuracy" else f"  {name} {logs[f'val_{name}']:.3f}"
+            line += f"  validation {logs['val_accuracy']:.2%}{watched}"
+        self._show(line, end="\n")
 
     def _show(self, text: str, end: str) -> None:
         line = f"{self._title}  {text}{self._time_left()}"

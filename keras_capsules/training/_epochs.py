@@ -114,7 +114,7 @@ class Epochs:
         if isinstance(model, CapsuleClassifier):
             model.schedule_steps, model.schedule_pace = total, pace
         plan_optimizer(model, Plan(progress.step - first, total, pace))
-        if settings.monitor != "accuracy":
+        if settings.monitor != "accuracy" and len(data.validation):
             callbacks = [Monitor(settings.monitor, data.validation), *callbacks]
         while progress.step < last:
             if progress.is_out_of(settings.patience):

@@ -64,7 +64,7 @@ class Head:
                 head = cls(whole, model, backbone)
         except Exception:  # a user's builder may be absent, or fail in any way on such input
             return None
-        images = rescale(data.validation.images[:2], describe(whole).pixel_range).astype("float32")
+        images = rescale(data.test.images[:2], describe(whole).pixel_range).astype("float32")
         both = whole(images), model(ops.cast(head._extractor(images), "float32"))
         first, second = (ops.convert_to_numpy(ops.cast(x, "float32")) for x in both)
         agree = np.abs(first - second).max() <= _TOLERANCE[settings.precision] * np.abs(first).max()

@@ -111,12 +111,14 @@ def _introduce(run: Run) -> None:
     advice = [_advice.unused_gpu(), _advice.slow_precision(settings.precision)]
     if not settings.backbone and is_built_in(run.builder):
         advice.append(_advice.few_photos(run.data))
+    kept = f"Best epoch: by validation {metric_label(settings.monitor)} (--monitor)."
+    if not len(run.data.validation):
+        kept = "Without validation data, the last epoch is kept, and is not calibrated."
     run.say(
         run.data,
         f"Device: {device}, with {keras.config.backend()}",
         *advice,
-        f"Augmentation: {','.join(settings.augment) or 'none'} (--augment). "
-        f"Best epoch: by validation {metric_label(settings.monitor)} (--monitor).",
+        f"Augmentation: {','.join(settings.augment) or 'none'} (--augment). {kept}",
         settings.timed and "The timing of events counts (--no-timed).",
     )
 
@@ -215,11 +217,12 @@ def _hand_over(run: Run) -> None:
 def _conclude(run: Run, results: Results, progress: Progress) -> None:
     summary = {key: results[f"test_{key}"] for key in ("metrics", "intervals")}
     headline = ("balanced_accuracy", "macro_f1", "auc")
+    held_out = results["validation_accuracy"]
+    validated = "" if held_out is None else f", validation {held_out:.2%}"
     run.say(
         ", ".join(f"{metric_label(name)} {metric_cell(summary, name)}" for name in headline),
         f"Test accuracy: {results['test_accuracy']:.2%} on {len(run.data.test):,} "
-        f"{run.data.sample_kind}s "
-        f"(epoch {results['best_epoch']}, validation {results['validation_accuracy']:.2%})",
+        f"{run.data.sample_kind}s (epoch {results['best_epoch']}{validated})",
     )
     warn_of_collapse(progress, run.data)
 

@@ -45,10 +45,10 @@ class Progress:
     may_stop: bool = False  # whether the schedules were set for a run that may end early
 
     def _score(self, row: dict[str, float]) -> float:
-        return row[f"val_{self.monitor}"]
+        return row.get(f"val_{self.monitor}", 0.0)
 
     def best(self) -> dict[str, float]:
-        """The latest of the epochs with the highest validation score."""
+        """The latest of the epochs with the highest validation score. Without any, the last."""
         return max(reversed(self.history), key=self._score)
 
     def is_out_of(self, patience: int | None) -> bool:

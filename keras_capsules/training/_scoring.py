@@ -25,8 +25,11 @@ from keras_capsules.training._run_folder import Progress, Results, RunFolder
 def calibrated(folder: RunFolder, data: ImageData) -> keras.Model:
     """The best model, with a calibration and its data's scale, which its file gains too."""
     best, held_out = read_model(folder.model, compile=True), data.validation
-    scores = predictor_of(best).scores(held_out.images)
-    set_calibration(best, fit_calibration(scores, held_out.labels, data.multi_label))
+    calibration = None
+    if len(held_out):
+        scores = predictor_of(best).scores(held_out.images)
+        calibration = fit_calibration(scores, held_out.labels, data.multi_label)
+    set_calibration(best, calibration)
     samples = (rescale(block, best.pixel_range) for block in training_blocks(data))
     best.value_scale = measured_scale(extremes(samples))
     if isinstance(best, CapsuleClassifier):
@@ -41,6 +44,8 @@ def scored(folder: RunFolder, data: ImageData, progress: Progress, seed: int) ->
     predictions = Predictions.of(predictor_of(best), data.test)
     folder.write_predictions(predictions)
     summary, watched = predictions.summary(seed), f"val_{progress.monitor}"
+    if best.calibration is None:  # there is no before and after
+        del summary["metrics"]["calibration_error_before"]
     effect = routing_effect(best, data.validation.images, data.validation.labels)
     return {
         "versions": {
@@ -54,11 +59,11 @@ def scored(folder: RunFolder, data: ImageData, progress: Progress, seed: int) ->
         "epochs_run": len(progress.history),
         "best_epoch": progress.best()["epoch"],
         "training_seconds": round(progress.seconds, 1),
-        "validation_accuracy": progress.best()["val_accuracy"],
-        f"validation_{progress.monitor}": progress.best()[watched],
+        "validation_accuracy": progress.best().get("val_accuracy"),
+        f"validation_{progress.monitor}": progress.best().get(watched),
         "test_accuracy": accuracy_of(predictions.scores, data.test.labels, data.multi_label),
         **{f"test_{key}": part for key, part in summary.items()},
-        "calibration": list(best.calibration),
+        "calibration": best.calibration and list(best.calibration),
         **({"routing": effect} if effect else {}),
     }
 

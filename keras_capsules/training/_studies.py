@@ -92,7 +92,9 @@ def _summed_up(folds: list[Results], out_of_fold: Summary) -> Results:
         },
         "training_seconds": round(sum(fold["training_seconds"] for fold in folds), 1),
         **{
-            key: round(float(np.mean([fold[key] for fold in folds])), 6)
+            key: None
+            if folds[0][key] is None
+            else round(float(np.mean([fold[key] for fold in folds])), 6)
             for key in ("validation_accuracy", "test_accuracy")
         },
         "test_metrics": {name: float(np.mean(found)) for name, found in values.items()},

@@ -34,7 +34,8 @@ def monitored_value(name: str, scores: np.ndarray, labels: np.ndarray, multi_lab
 
 def check_monitor(name: str, validation: Split) -> None:
     labels = validation.labels
-    if name in ("auc", "average_precision", "macro_specificity") and (labels == labels[0]).all():
+    needs_two = name in ("auc", "average_precision", "macro_specificity")
+    if needs_two and len(labels) and (labels == labels[0]).all():
         raise ValueError(
             f"The validation samples all have the same label, so {name} is not defined on them. "
             "Raise the validation fraction, or monitor accuracy."
@@ -54,7 +55,7 @@ def warn_of_collapse(progress: Progress, data: ImageData) -> None:
     """Compare the monitored metric with what a model scores that does not look at the samples."""
     name, truth = progress.monitor, truth_of(data.validation, data)
     kinds, counts = np.unique(truth, axis=0, return_counts=True)
-    if len(kinds) == 1:
+    if len(kinds) < 2:
         return
     flat = np.full(truth.shape, 0.5)
     constant = np.broadcast_to(kinds[counts.argmax()], truth.shape)

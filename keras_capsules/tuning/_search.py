@@ -133,6 +133,8 @@ def _checked_space(
 ) -> SearchSpace[Settings]:
     """Complete the recipe, and refuse what would fail later."""
     recipe, builder = choose(recipe, as_builder(model, data.image_shape))
+    if not len(data.validation):
+        raise ValueError("A search needs validation data. Raise the validation fraction.")
     if recipe.folds:
         raise ValueError(
             "A search has no `folds`. Search first, then train its best.json in folds."

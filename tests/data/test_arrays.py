@@ -298,3 +298,15 @@ def test_labels_follow_the_models_class_names():
     assert renumber(np.array([0, 1]), ["b", "c"], ["c", "a", "b"]).tolist() == [2, 0]
     with pytest.raises(ValueError, match="does not know the classes 'd'"):
         renumber(np.array([0, 1]), ["b", "d"], ["a", "b"])
+
+
+def test_unknown_viewpoints_are_refused(tmp_path):
+    write_smallnorb(tmp_path)
+    (file,) = tmp_path.glob("*training-info.mat")
+    info = np.frombuffer(file.read_bytes(), "<i4").copy()
+    info[5:].reshape(-1, 4)[:, 1:] = -1
+    file.write_bytes(info.tobytes())
+    assert len(data.load(tmp_path).train)
+    for viewpoints in ("novel-azimuth", "novel-elevation"):
+        with pytest.raises(ValueError, match="does not state the viewpoints of its train images"):
+            data.load(tmp_path, viewpoints=viewpoints)

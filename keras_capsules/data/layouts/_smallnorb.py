@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from keras_capsules.data._contract import Contents, Layout, Options, Part
+from keras_capsules.data._names import option
 from keras_capsules.data.layouts._opening import data_files, holds, reading, unzipped
 
 VIEWPOINTS = ("all", "novel-azimuth", "novel-elevation")
@@ -59,6 +60,12 @@ def _read(folder: Path, files: Sequence[Path]) -> dict[str, dict[str, np.ndarray
 
 def prepare(splits: Mapping[str, Mapping[str, np.ndarray]], viewpoints: str | None) -> Contents:
     """Halve the stereo pairs, choose the viewpoints, and hold out one instance of each class."""
+    for split, columns in splits.items():
+        if viewpoints is not None and (columns[viewpoints.removeprefix("novel-")] < 0).any():
+            raise ValueError(
+                f"This copy of smallNORB does not state the viewpoints of its {split} images, so "
+                f"{option('viewpoints')} cannot choose among them. Use the official files."
+            )
 
     def familiar(split: str) -> np.ndarray:
         if viewpoints == "novel-azimuth":
