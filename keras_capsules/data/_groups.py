@@ -183,6 +183,7 @@ def _recurring_numbers(samples: _Samples, classes: Sequence[str]) -> Iterator[li
             yield keys
         elif len(sizes) > _HANDFUL:
             rare.append(keys)
+    yield _name_parts.by_name(stems, strata)
     yield from rare[:1]
 
 

@@ -77,7 +77,8 @@ def load(
         group_pattern: The same as a regular expression, whose first bracket finds the group in a
             file's name, or else in its path.
         label_separator: What parts several labels in one cell, or `"none"`.
-        label_pattern: A regular expression, whose first bracket finds the class in a file's name.
+        label_pattern: A regular expression, whose first bracket finds the class in a file's name,
+            or else in its path.
         resize: `"pad"`, the default, keeps an image's proportions, a signal's rate and a volume's
             spacing. `"stretch"` makes every sample fill the shape.
         sample_kind: `"signal"`, `"image"` or `"volume"`, where the axes leave that open.

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from keras_capsules.data._names import split_in_name
 
 _DEEPEST = 4  # folders or numbers
+_GAPS = 1.25  # a counter's range, as a multiple of the numbers that occur
 
 _BATCH = re.compile(r"(.*[ _-])?(images|part|batch|shard|chunk)[ _-]?\d*", re.I)
 _CALLED = re.compile(
@@ -18,6 +19,8 @@ _WITHIN_ONE = re.compile(r"(slice|frame|tile|patch|crop|view|aug|rot|visit|scan|
 _VARIANT = re.compile(
     r"left|right|front|back|side|cc|mlo|flair|aug(mented)?|flip(ped)?|rot(ated)?|copy", re.I
 )
+_COUNTED = re.compile(r"[\W_]*([^\W\d_]\D*?)[\W_]*(\d{1,9})\)?")
+_CAMERA = re.compile(r"img\w?|image|dsc\w?|dji|gopr|pxl|p|pict?|photo|scan|screenshot", re.I)
 _DATE = r"(?<!\d)(19|20)\d\d[-_.]?(0[1-9]|1[0-2])[-_.]?([0-2]\d|3[01])"
 _MOMENT = re.compile(_DATE + r"\D{0,4}\d\d?[-_.:]?\d\d[-_.:]?\d\d\d*")
 _DAY = re.compile(_DATE + r"(?!\d)")
@@ -55,6 +58,12 @@ def _told_apart(keys: list[str], names: Sequence[str]) -> list[str]:
     return starts if all(starts) and len(pairs) == len(set(starts)) == len(set(folders)) else keys
 
 
+def is_called_patient(name: str) -> bool:
+    return bool(
+        (found := _CALLED.fullmatch(name)) and (found[1] or "p").lower().startswith(("pat", "case"))
+    )
+
+
 def by_word(names: Sequence[str], classes: Sequence[str]) -> list[str]:
     """A number that is called a patient's or the like, wherever it stands in the file's name."""
     own = {name.casefold() for name in classes}
@@ -77,10 +86,24 @@ def by_number(stems: Sequence[str]) -> Iterator[list[str]]:
     for skip in (True, False) if counted else (False, True):
         pieces = [_pieces(own, coded, skip) for own in words]
         for count in range(1, _DEEPEST):
-            keys = [_key(own, count, coded and not skip, skip and counted) for own in pieces]
-            if not any(keys):
+            found = [_key(own, count, coded and not skip) for own in pieces]
+            known = {key for key, followed in found if followed or (skip and counted)} - {""}
+            if not known:
                 break
-            yield keys
+            yield [key if key in known else "" for key, _ in found]  # `57` belongs to `57 (2)`
+
+
+def by_name(stems: Sequence[str], labels: Sequence[int]) -> list[str]:
+    """What stands before a counter, as in `anna_3`, if the counter runs nearly without gaps. The
+    numbers of a search's or a catalogue's results, as in `tabby_000631`, do not."""
+    found = [_COUNTED.fullmatch(stem) for stem in stems]
+    keys = [m[1] if m and not _CAMERA.fullmatch(m[1]) else "" for m in found]
+    counters = collections.defaultdict(set)
+    for key, label, match in zip(keys, labels, found, strict=True):
+        if key and match:
+            counters[key, label].add(int(match[2]))
+    gapless = [x for x in counters.values() if max(x) - min(x) < _GAPS * len(x) and len(x) > 1]
+    return keys if 2 * sum(map(len, gapless)) > len(stems) else [""] * len(stems)
 
 
 def _are_codes(firsts: Sequence[str]) -> bool:
@@ -89,7 +112,8 @@ def _are_codes(firsts: Sequence[str]) -> bool:
     if all(word.isupper() for word in counts) and len(set(map(len, counts))) == 1:
         return all(word.isalpha() for word in counts)
     shapes = collections.Counter(re.sub(r"\d+", "0", re.sub(r"\D+", "a", w)) for w in firsts)
-    return sum(200 * count > len(firsts) for count in shapes.values()) > 4
+    hexadecimal = all(re.fullmatch(r"[\da-fA-F]+", word) for word in counts)
+    return sum(200 * count > len(firsts) for count in shapes.values()) > (2 if hexadecimal else 4)
 
 
 def _pieces(words: list[str], coded: bool, skip: bool) -> list[str]:
@@ -103,12 +127,10 @@ def _pieces(words: list[str], coded: bool, skip: bool) -> list[str]:
     return first[skip:] + rest
 
 
-def _key(pieces: list[str], count: int, coded: bool, varied: bool) -> str:
+def _key(pieces: list[str], count: int, coded: bool) -> tuple[str, bool]:
+    """The first numbers, and whether anything else in the name varies."""
     numbers = [k for k, piece in enumerate(pieces) if piece[-1].isdigit() or (coded and not k)]
     if len(numbers) < count:
-        return ""
-    if numbers[count - 1] == len(pieces) - 1 and not (
-        varied or any(map(_VARIANT.fullmatch, pieces))
-    ):
-        return ""
-    return "_".join(pieces[k] for k in numbers[:count])
+        return "", False
+    followed = numbers[count - 1] < len(pieces) - 1 or any(map(_VARIANT.fullmatch, pieces))
+    return "_".join(pieces[k] for k in numbers[:count]), followed

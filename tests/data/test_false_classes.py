@@ -44,6 +44,7 @@ def test_faces_with_masks_are_samples(tmp_path):
         (lambda i: f"{'again/' * (i % 2)}{name(i)}/{i}", "again holds 24 of the 48"),
         (lambda i: f"{name(i) if i > 5 else 'examples'}/{i}", "examples does not sound like a"),
         (lambda i: f"{name(i) if i % 2 else 'masks'}/{i // 2}", "the others' masks"),
+        (lambda i: f"Patient {i % 2}/{i}", "sound like patients"),
     ],
 )
 def test_folders_that_are_no_classes_are_refused(tmp_path, place, message):
@@ -92,3 +93,12 @@ def test_letter_case_makes_no_class_outside_an_alphabet(tmp_path, labels, classe
     assert [classes[k][-1:].lower() for k in loaded.train.labels] == [
         x.rstrip(".")[-1].lower() for x in labels[rows]
     ]
+
+
+def test_classes_within_patients_folders(tmp_path):
+    pictures(tmp_path, lambda i: f"{9000 + i // 4}/{name(i)}/{i}.png")
+    with pytest.raises(ValueError, match="sound like patients") as error:
+        data.load(tmp_path)
+    loaded = data.load(tmp_path, label_pattern=str(error.value).split(" as '")[1].split("'")[0])
+    assert loaded.class_names == list(NAMES)
+    assert list(loaded.test.groups) == [file[:4] for file in loaded.test.names]

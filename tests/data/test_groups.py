@@ -86,6 +86,7 @@ def named(pattern, patients=24, each=5):
             side=("left", "right", "front", "back", "side")[k],
             letter="abcde"[k],
             site=p % 3,
+            copy=f" ({k})" * bool(k),
             word=f"cat_{'abcdefghijklmnopqrstuvwxyz'[p]}{'x' * (p % 3)}",
         )
         for p in range(patients)
@@ -99,7 +100,7 @@ def named(pattern, patients=24, each=5):
         *("{p} ({k})", "P{p}_slice{k}", "P{p}slice{k}", "case{p}_{side}", "{side}_{p}"),
         *("{p}{letter}", "slice{k}_{p}", "{k}_Patient-{p}", "{c}_{p}_{k}", "{own}_{k}"),
         *("site{site}_{p}_{k}", "{serial}_HE-{p}_0{k}.tif_Row_1", "IMG_{p}_jpg.rf.{any}"),
-        *("2020011{site}_{p}_{k}", "T1_{p}_{k}"),
+        *("2020011{site}_{p}_{k}", "T1_{p}_{k}", "{word}_{k}", "{c}-{word} ({n})", "IMG_{p}{copy}"),
         *("p{p}/{k}", "site{site}/{own}/{k}", "images/{p}/visit{k}/1", "batch_{k}/{p}_{k}"),
     ],
 )
@@ -113,7 +114,7 @@ def test_patients_are_found_in_paths(pattern):
     "pattern",
     [
         *("{n}", "IMG_{n:04}", "P10{n:05}", "{c} ({n})", "{n}_{c}", "{c}.{n}", "{any}"),
-        *("{word}_s_{k:06}", "{n}{p}_{any}_m", "site{site}_{n}", "site{site}/{n}"),
+        *("{word}_s_{k}{k}", "{n}{p}_{any}_m", "site{site}_{n}", "site{site}/{n}"),
         *("IMG_202001{p:02}_12000{k}", "Screenshot 2020-01-{p:02} at 1.0{k}.33"),
     ],
 )

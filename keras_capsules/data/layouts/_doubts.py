@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from keras_capsules.data._name_parts import is_called_patient
 from keras_capsules.data._names import is_storage, listing, option
 from keras_capsules.data._sample_files import holds_samples, subfolders
 from keras_capsules.data.layouts import _masks
@@ -30,8 +31,16 @@ def _doubt(files: Mapping[Path, Sequence[str]]) -> str | None:
     if all(is_storage(name) or _masks.is_mask_folder(name) for name in names) and not all(
         "mask" in name.lower() for name in names
     ):
-        return "those are places where files are kept. Give the table that holds the labels."
+        return (
+            "those are places where files are kept. Give the table that holds the labels, or the "
+            "folder that holds the class folders."
+        )
     inner = {folder: [f.name for f in subfolders(folder) if holds_samples(f)] for folder in files}
+    if _are_patients(names, {name for own in inner.values() for name in own}):
+        return (
+            "those sound like patients. Give a table of file names and labels. If the classes are "
+            f"the folders within them, state {option('label_pattern')} as '([^/]+)/[^/]+$'."
+        )
     for folder, own in files.items():
         others = [other for other in files if other != folder]
         flat = not any(len(inner[other]) > 1 for other in others)
@@ -48,6 +57,14 @@ def _doubt(files: Mapping[Path, Sequence[str]]) -> str | None:
         if _masks.is_mask_folder(folder.name) and _are_named_after_others(folder, files):
             return f"{folder.name} seems to hold the others' masks. Move it out of that folder."
     return None
+
+
+def _are_patients(names: Sequence[str], inner: set[str]) -> bool:
+    """As in patient_7, or in 10253/healthy beside many more such numbers."""
+    numbers = [int(found[1]) for name in names if (found := re.fullmatch(r"\D{0,3}(\d+)", name))]
+    counted = all(name.isdigit() for name in names) and max(numbers) <= len(names)
+    numbered = len(numbers) == len(names) and not counted
+    return all(map(is_called_patient, names)) or (numbered and 4 <= 2 * len(inner) < len(names))
 
 
 def _are_named_after_others(folder: Path, files: Mapping[Path, Sequence[str]]) -> bool:

@@ -30,7 +30,7 @@ class FileNames(Layout):
         masks, contents, missed = _masks.masks_among(files, str(path)), Contents({}), []
         for file in (file for file in files if file not in masks):
             *above, name = Path(file).relative_to(path).parts
-            if (found := rule.search(name)) and found[1]:
+            if (found := rule.search(name) or rule.search("/".join([*above, name]))) and found[1]:
                 split = next(filter(None, map(split_in_name, above)), "train")
                 part = contents.parts.setdefault(split, Part([], []))
                 part.samples.append(file)
@@ -43,7 +43,7 @@ class FileNames(Layout):
                 "pattern, or move those files away."
             )
         first = next(iter(contents.parts.values()))
-        example = f"{first.labels[0][0]!r} in {os.path.basename(first.samples[0])}"
+        example = f"{first.labels[0][0]!r} in {os.path.relpath(first.samples[0], path)}"
         contents.notes.append(f"The classes come from the files' names, as {example}.")
         contents.notes += _opening.passed_over(everything, files, masks)
         return contents
