@@ -100,7 +100,11 @@ def _add_loading(parser: argparse.ArgumentParser) -> None:
         metavar="SIDES",
         help="the same for any kind of sample: STEPS, H,W or D,H,W",
     )
-    add("--resize", choices=("pad", "stretch"), help="default: pad, which keeps proportions")
+    add(
+        "--resize",
+        choices=("pad", "crop", "stretch"),
+        help="default: pad; crop for a backbone's photos",
+    )
     add("--channels", type=int, choices=(1, 3), help="default: from the data")
     add(
         "--validation-fraction",

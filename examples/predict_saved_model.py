@@ -19,7 +19,7 @@ folder = args.model / "saved_model" if (args.model / "saved_model").is_dir() els
 about = json.loads((folder / "assets.extra/classes.json").read_text())
 if about.get("raw_values"):
     parser.error("this model takes values as they are stored: pass it float32 arrays of them")
-pad = about.get("reading", {}).get("resize") == "pad"
+way = about.get("reading", {}).get("resize", "stretch")
 low, high = about["pixel_range"]
 model = tf.saved_model.load(str(folder))
 serve = model.signatures["serving_default"]
@@ -27,7 +27,10 @@ _, height, width, channels = serve.inputs[0].shape
 
 for file in args.images:
     image = tf.io.decode_image(tf.io.read_file(file), channels=3, expand_animations=False)
-    image = tf.image.resize(image, (height, width), antialias=True, preserve_aspect_ratio=pad)
+    if way == "crop":
+        scale = min(image.shape[0] / height, image.shape[1] / width)
+        image = tf.image.resize_with_crop_or_pad(image, round(height * scale), round(width * scale))
+    image = tf.image.resize(image, (height, width), "bilinear", way == "pad", antialias=True)
     border = tf.concat([image[0], image[-1], image[:, 0], image[:, -1]], axis=0)
     colour = tf.sort(border, axis=0)[len(border) // 2]
     image = tf.image.resize_with_crop_or_pad(image - colour, height, width) + colour

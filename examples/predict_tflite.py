@@ -9,7 +9,7 @@ from ai_edge_litert.interpreter import Interpreter
 from PIL import Image, ImageOps
 
 
-def read_image(file: str, height: int, width: int, channels: int, pad: bool) -> np.ndarray:
+def read_image(file: str, height: int, width: int, channels: int, way: str) -> np.ndarray:
     """Pixels in 0..255, prepared as in training."""
     image = ImageOps.exif_transpose(Image.open(file))
     if image.mode.startswith("I"):  # 16 bits
@@ -17,9 +17,11 @@ def read_image(file: str, height: int, width: int, channels: int, pad: bool) -> 
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("L" if channels == 1 else "RGB")
+    if way == "crop":
+        image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
     scales = sorted([height / image.height, width / image.width])
     sizes = [tuple(max(round(side * scale), 1) for side in image.size) for scale in scales]
-    size = sizes[0] if pad and sizes[1] != (width, height) else (width, height)
+    size = sizes[0] if way == "pad" and sizes[1] != (width, height) else (width, height)
     pixels = np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BILINEAR), "float32"))
     border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
     result = np.full((height, width, channels), np.sort(border, axis=0)[len(border) // 2])
@@ -36,12 +38,12 @@ args = parser.parse_args()
 about = json.loads(args.model.with_suffix(".classes.json").read_text())
 if about.get("raw_values"):
     parser.error("this model takes values as they are stored: pass it float32 arrays of them")
-pad = about.get("reading", {}).get("resize") == "pad"
+way = about.get("reading", {}).get("resize", "stretch")
 low, high = about["pixel_range"]
 run = Interpreter(str(args.model)).get_signature_runner()
 shape = run.get_input_details()["image"]["shape"][1:]
 
 for file in args.images:
-    pixels = read_image(file, *shape, pad)
+    pixels = read_image(file, *shape, way)
     scores = run(image=low + (high - low) * pixels[None] / 255)["scores"][0]
     print(file, about["class_names"][scores.argmax()], f"{scores.max():.4f}")

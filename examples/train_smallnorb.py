@@ -1,6 +1,7 @@
-"""Train matrix capsules on smallNORB's stereo pairs, prepared as in the paper."""
+"""Train a named recipe on all five training toys of smallNORB, prepared as in the paper."""
 
 import argparse
+import dataclasses
 import os
 import platform
 import sys
@@ -23,18 +24,19 @@ parser.add_argument("--data", default="smallnorb", help="or a folder with the si
 parser.add_argument(
     "--viewpoints", choices=("all", "novel-azimuth", "novel-elevation"), default="all"
 )
-parser.add_argument("--full", action="store_true", help="the 310K model in place of the 68K one")
-parser.add_argument("--epochs", type=int, default=50)
+parser.add_argument("--recipe", default="smallnorb-matrix", help="or smallnorb, or smallnorb-cnn")
+parser.add_argument("--full", action="store_true", help="the paper's network, of 310K weights")
+parser.add_argument("--epochs", type=int, help="default: the recipe's")
 parser.add_argument("--limit", type=int, help="the most training images to use")
 parser.add_argument("--output-dir", default="runs/smallnorb")
 parser.add_argument("--resume", action="store_true")
 args = parser.parse_args()
 
-size = {} if args.full else {"conv_filters": 64, "capsule_types": (8, 16, 16)}
 try:
-    recipe = training.Recipe(model="matrix", arguments=size, epochs=args.epochs)
+    recipe = training.load_recipe("paper-matrix" if args.full else args.recipe)
+    recipe = dataclasses.replace(recipe, epochs=args.epochs or (50 if args.full else recipe.epochs))
     training.distribution_strategy()
-    pairs = load(args.data, viewpoints=args.viewpoints, limit=args.limit)
+    pairs = load(args.data, viewpoints=args.viewpoints, limit=args.limit, validation_fraction=0)
     training.train(pairs, args.output_dir, recipe=recipe, resume=args.resume)
 except (ValueError, OSError) as error:
     sys.exit(f"error: {error}")

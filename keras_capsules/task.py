@@ -111,8 +111,8 @@ class Reading:
     """How a sample of another size is brought to a model's shape.
 
     Attributes:
-        resize: `"stretch"` fills the shape. `"pad"` fits an image into it, and resamples a signal
-            or a volume before it is padded or cropped.
+        resize: `"stretch"` fills the shape, and `"crop"` fills it with an image's middle. `"pad"`
+            fits an image into it, and resamples a signal or a volume before it is padded or cut.
         spacing: For each side, the seconds or millimetres from one value to the next.
         zoom: For each side, the factor for a sample whose file states no spacing.
     """

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 import residual_capsules
 import robustness
+import smallnorb
 import stm_tables
+from formats import write_smallnorb
 from helpers import TINY, normal, numpy, save_npz
 
 from keras_capsules import data
@@ -110,3 +112,22 @@ def test_a_residual_block_adds_its_input():
     block, x = keras.Model(capsules, residual_capsules.block(capsules)), normal(2, 5, 4)
     assert 0 < np.linalg.norm(numpy(block(x)) - x, axis=-1).max() < 1
     assert residual_capsules.build((12, 12, 1), 3, blocks=1).output_shape == (None, 3)
+
+
+def test_models_are_compared_at_a_familiar_error_that_all_reach():
+    curves = [[[0.3, 0.5], [0.11, 0.4], [0.02, 0.2]], [[0.2, 0.6], [0.1, 0.3], [0.15, 0.1]]]
+    assert smallnorb.matched(curves) == [[0.11, 0.4], [0.1, 0.3]]
+
+
+def test_settings_are_scored_on_toys_that_were_left_out(tmp_path, monkeypatch, capsys, no_export):
+    write_smallnorb(tmp_path)
+    for file in tmp_path.glob("*testing*"):
+        file.unlink()
+    monkeypatch.setattr(smallnorb, "SETTINGS", {"CNN": {"tiny": {"stem_filters": 2}}})
+    monkeypatch.setattr(smallnorb, "LEFT_OUT", [(9,)])
+    monkeypatch.setattr("keras_capsules.data.layouts._registered", {})
+    options = ["settings", str(tmp_path), "--epochs=1", f"--output={tmp_path / 'rows.json'}"]
+    monkeypatch.setattr(sys, "argv", ["", *options])
+    smallnorb.main()
+    (score,) = json.loads((tmp_path / "rows.json").read_text()).values()
+    assert capsys.readouterr().out == f"CNN, tiny, 1 epochs: {score:.1%}\n"

@@ -17,6 +17,7 @@ from keras_capsules.task import Reading, kind_of, spelled
 
 _LARGEST_INFERRED_SIDE = {"signal": math.inf, "image": 128, "volume": 64}
 _LONGEST = 2  # times the median: a signal or a volume that is larger still is cropped
+_WIDEST_PHOTO = 1.8
 _PROBED = 32  # files that are read to see how they use their range, or their fourth channel
 
 
@@ -27,7 +28,7 @@ class Wishes(NamedTuple):
     kind: str | None
     size: Sequence[int] | None
     channels: int | None
-    resize: str
+    resize: str | None
     large_size: Sequence[int] | None
 
     def granted(
@@ -45,8 +46,8 @@ class Wishes(NamedTuple):
                 f"{self.origin} holds {found}s of {shape[-1]} channel(s), which cannot be "
                 f"converted to {channels}. Leave out {option('channels')}."
             )
-        sides, reading = size or shape[:-1], Reading(self.resize)
-        if self.resize == "pad" and found != "image":
+        sides, reading = size or shape[:-1], Reading(self.resize or "pad")
+        if self.resize != "stretch" and found != "image":
             zoom = sides / extent
             spacing = () if usual is None else tuple((usual / zoom).tolist())
             reading = Reading("pad", spacing, tuple(zoom.tolist()))
@@ -78,22 +79,32 @@ def of_files(
     shapes, usual = np.array([header.shape for header in training]), None
     kind, sizes = kind_of(shapes[0]), shapes[:, :-1]
     extent = np.median(sizes, axis=0)
-    if wishes.resize == "pad" and (spacings := [x.spacing for x in training if x.spacing]):
+    if wishes.resize != "stretch" and (spacings := [x.spacing for x in training if x.spacing]):
         usual = np.median(spacings, axis=0)
         sizes = sizes * np.array([header.spacing or usual for header in training]) / usual
         if kind == "image":  # its pixels become square
             extent = np.median(sizes, axis=0) * usual / usual.min()
-    if wishes.resize == "pad" and kind != "image":
+    if wishes.resize != "stretch" and kind != "image":
         extent = np.rint(np.minimum(sizes.max(axis=0), _LONGEST * np.median(sizes, axis=0)))
     largest = _LARGEST_INFERRED_SIDE[kind]
     sides = np.maximum(np.rint(extent * min(largest / extent.max(), 1)), 1).astype(int).tolist()
     if wishes.large_size and kind == "image" and extent.max() > largest:
         sides = list(wishes.large_size)
+        if not (wishes.resize or wishes.size) and _are_photos(training, sides):
+            wishes = wishes._replace(resize="crop")
     bands = shapes[:, -1]
     channels = int(bands.max() if set(bands) <= {1, 3} else np.bincount(bands).argmax())
     if channels == 3 and not wishes.channels and _alpha_is_a_band(files):
         channels = 4
     return wishes.granted((*sides, channels), _needs_raw(files), np.maximum(extent, 1), usual)
+
+
+def _are_photos(training: Sequence[Header], frame: Sequence[int]) -> bool:
+    """In colour, and nearly all of ordinary proportions. A pretrained network knows such images
+    without a border, and scored two points less on padded ones."""
+    ratios = np.array([x.shape[0] / x.shape[1] for x in training]) / (frame[0] / frame[1])
+    colour = np.array([x.shape[2] == 3 and not (x.measured or x.alpha) for x in training])
+    return bool((colour & (np.maximum(ratios, 1 / ratios) <= _WIDEST_PHOTO)).mean() >= 0.9)
 
 
 def _probed(files: Sequence[tuple[Encoded, Header]], channels: int = 0) -> Iterator[np.ndarray]:

@@ -39,7 +39,7 @@ def gather(
     order = None if order is None else given["train"][np.asarray(order)]
 
     spans = [_values.span_of(array, origin) for array in arrays]
-    resize, large = arguments.get("resize") or "pad", arguments.get("large_image_size")
+    resize, large = arguments.get("resize"), arguments.get("large_image_size")
     wishes = _forms.Wishes(origin, kind, size, arguments.get("channels"), resize, large)
     if contents.crop:
         form = Form(arrays[0].shape[1:], False, Reading())
@@ -117,6 +117,11 @@ def _about_reading(form: Form, headers: Sequence[Header]) -> list[str]:
         series
     ):
         notes.append("Each DICOM slice is a sample (--sample-kind volume makes each series one).")
+    if form.reading.resize == "crop":
+        return [
+            *notes,
+            "The images keep their proportions, and their edges are cropped (--resize).",
+        ]
     if len({(x.shape[:-1], x.spacing * (kind != "image")) for x in headers}) < 2:
         return notes
     if form.reading.resize == "stretch":

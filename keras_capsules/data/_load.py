@@ -80,7 +80,8 @@ def load(
         label_pattern: A regular expression, whose first bracket finds the class in a file's name,
             or else in its path.
         resize: `"pad"`, the default, keeps an image's proportions, a signal's rate and a volume's
-            spacing. `"stretch"` makes every sample fill the shape.
+            spacing. `"crop"` keeps only the middle of an image, and is the default for colour
+            photos at a `large_image_size`. `"stretch"` makes every sample fill the shape.
         sample_kind: `"signal"`, `"image"` or `"volume"`, where the axes leave that open.
         layout: The name of the reader to use, where several could apply.
         large_image_size: `(height, width)` in place of the default size, only where the images are
@@ -136,7 +137,7 @@ def completed(given: Mapping[str, Any]) -> dict[str, Any]:
     _checks.positive("test_fraction", found["test_fraction"])
     for key in ("validation_fraction", "test_fraction"):
         found[key] = _checks.number(key, found[key], high=0.9)
-    _checks.choice("resize", found.get("resize", "pad"), ("pad", "stretch"))
+    _checks.choice("resize", found.get("resize", "pad"), ("pad", "crop", "stretch"))
     for size in (found["image_size"], found.get("large_image_size")):
         if size and math.prod(size) > _MOST_PLACES:
             raise ValueError(

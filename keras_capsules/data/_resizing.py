@@ -33,6 +33,9 @@ def fitted(sample: np.ndarray, form: Form, spacing: Sequence[float] = ()) -> np.
     *frame, channels = form.shape
     if form.reading.resize == "stretch":
         return stretched(sample, form.shape)
+    if form.reading.resize == "crop":
+        kept = _within(np.divide(frame, spacing or 1).tolist(), sample.shape[:2])
+        return stretched(sample[_middle(sample.shape[:2], kept)], form.shape)
     if len(frame) == 2:
         size = _within(np.multiply(sample.shape[:2], spacing or 1).tolist(), frame)
     else:
@@ -49,6 +52,10 @@ def scaled_image(image: Image.Image, form: Form) -> np.ndarray:
     *size, channels = form.shape
     if form.reading.resize == "pad":
         size = _within((image.height, image.width), size)
+    if form.reading.resize == "crop":
+        sides = (image.height, image.width)
+        rows, columns = _middle(sides, _within(size, sides))
+        image = image.crop((columns.start, rows.start, columns.stop, rows.stop))
     return _scaled(image, (*size, channels))
 
 

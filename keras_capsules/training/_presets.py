@@ -25,6 +25,19 @@ _PAPER_2017: dict[str, Any] = {
     "augment": ("shift",),
 }
 
+_COMPACT_MATRIX = {
+    "stem": "compact",
+    "conv_filters": 16,
+    "capsule_types": (8, 8, 8),
+    "temperature": 8,
+}
+_SMALLNORB: dict[str, Any] = {
+    "epochs": 16,
+    "batch_size": 64,
+    "muon": True,
+    "augment": ("light", "cutout"),
+}
+
 PRESETS = {
     "svhn": Recipe(epochs=30, augment=("shift", "light", "cutout"), monitor="accuracy"),
     "svhn-residual": Recipe(
@@ -56,18 +69,21 @@ PRESETS = {
     ),
     "matrix-mnist-compact": Recipe(
         model="matrix",
-        arguments={
-            "stem": "compact",
-            "conv_filters": 16,
-            "capsule_types": (8, 8, 8),
-            "temperature": 8,
-        },
+        arguments=_COMPACT_MATRIX,
         epochs=5,
         batch_size=64,
         learning_rate=0.015,
         muon=True,
         augment=("warp", "shift"),
     ),
+    "smallnorb": Recipe(arguments={"reconstruction_weight": 0}, **_SMALLNORB),
+    "smallnorb-matrix": Recipe(
+        model="matrix",
+        arguments={**_COMPACT_MATRIX, "routing_iterations": 2},
+        learning_rate=0.015,
+        **_SMALLNORB,
+    ),
+    "smallnorb-cnn": Recipe(model="cnn", **_SMALLNORB),
     "paper-capsnet": Recipe(model="capsnet", **_PAPER_2017),
     "paper-stm": Recipe(**_PAPER_2017),
     "paper-matrix": Recipe(model="matrix", arguments={"stem": "paper"}, epochs=300),

@@ -189,7 +189,6 @@ def test_the_smallnorb_example(tmp_path, monkeypatch, cli, no_export):
         "Metrics",
         "ROC curves",
         "Reliability",
-        "What routing does",
         "Learning curves",
         "Confusion matrix",
         "Worst mistakes",

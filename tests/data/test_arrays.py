@@ -308,5 +308,5 @@ def test_unknown_viewpoints_are_refused(tmp_path):
     file.write_bytes(info.tobytes())
     assert len(data.load(tmp_path).train)
     for viewpoints in ("novel-azimuth", "novel-elevation"):
-        with pytest.raises(ValueError, match="does not state the viewpoints of its train images"):
+        with pytest.raises(ValueError, match="does not state the viewpoints"):
             data.load(tmp_path, viewpoints=viewpoints)

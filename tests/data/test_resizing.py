@@ -4,6 +4,7 @@ import nibabel
 import numpy as np
 import pytest
 from layouts import pictures
+from PIL import Image
 from scipy.io import wavfile
 
 import keras_capsules as kc
@@ -58,6 +59,23 @@ def test_a_model_that_is_built_for_the_data_reads_as_it_was_read(boxes, tmp_path
     again = kc.models.load_model(tmp_path / "m.keras")
     for knowing in (model, again, again.image_shape, kc.models.plain_cnn(loaded.image_shape, 2)):
         assert (data.read_image(boxes / "b/1.png", knowing) == by_name(loaded)["b/1.png"]).all()
+
+
+@pytest.mark.parametrize(
+    ("width", "channels", "way"), [(200, 3, "crop"), (200, 1, "pad"), (400, 3, "pad")]
+)
+def test_only_ordinary_photos_are_cropped_for_a_backbone(tmp_path, width, channels, way):
+    x = RNG.integers(256, size=(20, 140, width, channels), dtype="uint8")
+    written(tmp_path, ".png", lambda path, i: Image.fromarray(x[i].squeeze()).save(path))
+    loaded = data.load(tmp_path, large_image_size=(140, 140))
+    assert loaded.image_shape.reading.resize == way
+    assert data.load(tmp_path).image_shape.reading.resize == "pad"
+    np.savez(tmp_path / "a.npz", x=x, y=np.arange(20) % 2)
+    middle = x[0, :, width // 2 - 70 : width // 2 + 70]
+    for source, name in ((tmp_path, "a/0.png"), (tmp_path / "a.npz", "train:1")):
+        options = {"layout": "folders"} if source.is_dir() else {}
+        cropped = data.load(source, image_size=(140, 140), resize="crop", **options)
+        assert (by_name(cropped)[name] == middle).all()
 
 
 def test_images_of_one_size_are_not_padded_for_a_rounding(tmp_path):

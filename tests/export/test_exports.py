@@ -228,7 +228,7 @@ def test_a_failed_export_leaves_the_old_files_whole(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("reading", [None, Reading("pad")])
+@pytest.mark.parametrize("reading", [None, Reading("pad"), Reading("crop")])
 def test_the_prediction_examples_need_nothing_else(tmp_path, reading):
     model = least_model("vector", X.shape[1:], pixel_range=(0, 1))
     model.reading = reading

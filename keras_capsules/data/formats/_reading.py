@@ -140,6 +140,7 @@ def _of_image(image: Image.Image, form: Form) -> tuple[np.ndarray, Identity]:
         return _resizing.fitted(values, form), _identity.of_sample(stored)
     plain = _images.in_eight_bits(image)
     pixels = _resizing.padded(scaled := _resizing.scaled_image(plain, form), form.shape)
+    scaled = scaled[:0] if form.reading.resize == "crop" else scaled  # a part will not do
     identity = _identity.of_image(image if _images.is_deep(image) else plain, scaled)
     return pixels.astype("float32") if form.raw else pixels, identity
 

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,9 @@ from keras_capsules.data._names import option
 from keras_capsules.data.layouts._opening import data_files, holds, reading, unzipped
 
 VIEWPOINTS = ("all", "novel-azimuth", "novel-elevation")
+
+Images = Mapping[str, np.ndarray]
+"""One split's `pairs`, `category`, `instance`, `elevation` and `azimuth`."""
 
 _FILES = r"(training|testing)-(dat|cat|info)\.mat(\.gz)?$"
 _CLASSES = ["animal", "human", "airplane", "truck", "car"]
@@ -29,11 +32,14 @@ class SmallNorb(Layout):
 
     def read(self, path: Path, options: Options) -> Contents:
         folder = path if path.is_dir() else path.parent
-        return prepare(_read(folder, data_files(folder, _FILES)), options.viewpoints)
+        splits = {split: read_split(folder, split) for split in ("train", "test")}
+        return prepare(splits, options.viewpoints)
 
 
-def _read(folder: Path, files: Sequence[Path]) -> dict[str, dict[str, np.ndarray]]:
-    def matrix(split: str, kind: str) -> np.ndarray:
+def read_split(folder: Path, split: str) -> dict[str, np.ndarray]:
+    files = data_files(folder, _FILES)
+
+    def matrix(kind: str) -> np.ndarray:
         ending = f"{split}ing-{kind}.mat"
         path = next((f for f in files if f.name.removesuffix(".gz").endswith(ending)), None)
         if path is None:
@@ -45,47 +51,51 @@ def _read(folder: Path, files: Sequence[Path]) -> dict[str, dict[str, np.ndarray
             start = 8 + 4 * max(rank, 3)
             return np.frombuffer(content, _DTYPES[magic], math.prod(shape), start).reshape(shape)
 
-    splits = {}
-    for split in ("train", "test"):
-        info = matrix(split, "info")
-        splits[split] = {
-            "pairs": np.moveaxis(matrix(split, "dat"), 1, 3),
-            "category": matrix(split, "cat"),
-            "instance": info[:, 0],
-            "elevation": info[:, 1],
-            "azimuth": info[:, 2] * 10,
-        }
-    return splits
-
-
-def prepare(splits: Mapping[str, Mapping[str, np.ndarray]], viewpoints: str | None) -> Contents:
-    """Halve the stereo pairs, choose the viewpoints, and hold out one instance of each class."""
-    for split, columns in splits.items():
-        if viewpoints is not None and (columns[viewpoints.removeprefix("novel-")] < 0).any():
-            raise ValueError(
-                f"This copy of smallNORB does not state the viewpoints of its {split} images, so "
-                f"{option('viewpoints')} cannot choose among them. Use the official files."
-            )
-
-    def familiar(split: str) -> np.ndarray:
-        if viewpoints == "novel-azimuth":
-            return np.isin(splits[split]["azimuth"], _FAMILIAR_AZIMUTHS)
-        return splits[split]["elevation"] < _FAMILIAR_ELEVATIONS
-
-    def part(split: str, keep: np.ndarray) -> Part:
-        if viewpoints is not None:
-            keep = keep & (familiar(split) if split == "train" else ~familiar(split))
-        pairs = splits[split]["pairs"][keep]
-        corners = sum(pairs[:, i::2, j::2].astype("uint16") for i in (0, 1) for j in (0, 1))
-        halved = np.asarray((corners + 2) // 4, "uint8")
-        return Part(halved, splits[split]["category"][keep].astype("int32"))
-
-    held_out = splits["train"]["instance"] == splits["train"]["instance"].max()
-    parts = {
-        "train": part("train", ~held_out),
-        "validation": part("train", held_out),
-        "test": part("test", np.ones(len(splits["test"]["category"]), bool)),
+    info = matrix("info")
+    return {
+        "pairs": np.moveaxis(matrix("dat"), 1, 3),
+        "category": matrix("cat"),
+        "instance": info[:, 0],
+        "elevation": info[:, 1],
+        "azimuth": info[:, 2] * 10,
     }
+
+
+def are_familiar(images: Images, viewpoints: str) -> np.ndarray:
+    angles = images[viewpoints.removeprefix("novel-")]
+    if (angles < 0).any():
+        raise ValueError(
+            "This copy of smallNORB does not state the viewpoints of all its images, so "
+            f"{option('viewpoints')} cannot choose among them. Use the official files."
+        )
+    if viewpoints == "novel-azimuth":
+        return np.isin(angles, _FAMILIAR_AZIMUTHS)
+    return angles < _FAMILIAR_ELEVATIONS
+
+
+def part(images: Images, rows: np.ndarray) -> Part:
+    """The stereo pairs are halved."""
+    pairs = images["pairs"][rows]
+    corners = sum(pairs[:, i::2, j::2].astype("uint16") for i in (0, 1) for j in (0, 1))
+    return Part(np.asarray((corners + 2) // 4, "uint8"), images["category"][rows].astype("int32"))
+
+
+def contents_of(parts: dict[str, Part]) -> Contents:
     return Contents(
         parts, _CLASSES, sample_kind="image", augment=("light",), standardize=True, crop=32
+    )
+
+
+def prepare(splits: Mapping[str, Images], viewpoints: str | None) -> Contents:
+    """Choose the viewpoints, and hold out one instance of each class."""
+    train, test = splits["train"], splits["test"]
+    seen = are_familiar(train, viewpoints) if viewpoints else np.True_
+    unseen = ~are_familiar(test, viewpoints) if viewpoints else np.ones(len(test["pairs"]), bool)
+    held_out = train["instance"] == train["instance"].max()
+    return contents_of(
+        {
+            "train": part(train, seen & ~held_out),
+            "validation": part(train, seen & held_out),
+            "test": part(test, unseen),
+        }
     )
