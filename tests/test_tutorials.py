@@ -7,6 +7,7 @@ import shutil
 
 import backbones
 import jupytext
+import numpy as np
 import pytest
 from helpers import ROOT, needs_tensorflow, separable
 from PIL import Image
@@ -51,7 +52,7 @@ def test_photos(follow, tmp_path):
     backbones.save_network(tmp_path / "tiny.keras")
     tiny = "tiny.keras --backbone-size 32 --epochs 8 --frozen-epochs 7 --batch-size 8"
     names = follow("tutorials/photos.md", **{"hf://timm/resnet18.a1_in1k": tiny})
-    assert names["names"] == ["0", "1"]
+    assert names["about"]["class_names"] == ["0", "1"]
     assert names["probabilities"].sum() == pytest.approx(1, abs=1e-4)
     assert (tmp_path / "runs/photos/report.html").exists()
 
@@ -62,7 +63,8 @@ def test_photos(follow, tmp_path):
 def test_study(follow, cli, tmp_path):
     follow("tutorials/study.md", **{"--epochs 20": "--epochs 1", "--folds 3": "--folds 2"})
     study = json.loads((tmp_path / "runs/cnn/results.json").read_text())
-    assert (len(study["folds"]), study["data"]["group_column"]) == (2, "patient")
+    assert len(study["folds"]) == 2
+    assert len(set(np.load(tmp_path / "runs/capsules/predictions.npz")["groups"])) == 90
     assert (tmp_path / "runs/capsules/report.html").exists()
     assert "other test samples" not in cli("compare", "runs/capsules", "runs/cnn")
 

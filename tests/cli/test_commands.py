@@ -102,7 +102,7 @@ def test_the_report_is_one_page_in_which_names_stay_text(project, cli, tmp_path,
     assert "--overwrite" in cli("report", folder, status=1)
     assert "not a run folder" in cli("report", tmp_path, status=1)
     other = save_npz(tmp_path / "other.npz")
-    assert "not the data" in cli("report", folder, "--overwrite", "--data", other, status=1)
+    assert "is other data" in cli("report", folder, "--overwrite", "--data", other, status=1)
     assert (folder / "report.html").read_text("utf-8") == page
 
 

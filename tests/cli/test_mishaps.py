@@ -92,7 +92,9 @@ def test_the_scripts_that_train_set_what_the_commands_do_before_tensorflow_loads
     expected = {name: os.environ.pop(name) for name in names}
 
     scripts = [*ROOT.glob("examples/*.py"), *ROOT.glob("tuning/*.py")]
-    scripts = [s for s in scripts if re.search(r"\.(fit|train|search)\(", s.read_text("utf-8"))]
+    scripts = [
+        s for s in scripts if re.search(r"(?<!Ops)\.(fit|train|search)\(", s.read_text("utf-8"))
+    ]
     assert len(scripts) >= 9
     for script in scripts:
         found = json.loads(run(sys.executable, "-c", UNTIL_TENSORFLOW, script).stdout)

@@ -194,3 +194,23 @@ def test_samples_have_the_same_names_however_the_source_is_spelled(
         for source in sources:
             found = {found for split in splits(data.load(source)) for found in split.names}
             assert found == {place(i) for i in range(len(Y))}, source
+
+
+@pytest.mark.parametrize(
+    ("heading", "options"),
+    [
+        (("image", "patient", "label"), {}),
+        (("image", "patient"), {}),
+        (("image", "who"), {"group_column": "who"}),
+        (("image", "patient"), {"label_pattern": "^(...)"}),
+    ],
+)
+def test_a_table_beside_class_folders_gives_their_groups(tmp_path, monkeypatch, heading, options):
+    pictures(tmp_path, lambda i: f"{name(i)}/{name(i)}{i}.png")
+    table(tmp_path / "t.csv", heading, lambda i: (f"{name(i)}{i}", i // 4, name(i))[: len(heading)])
+    monkeypatch.chdir(tmp_path)
+    for source in (tmp_path, "."):
+        for split in splits(data.load(source, **options)):
+            assert list(split.groups) == [str(int(file[7:-4]) // 4) for file in split.names]
+    with pytest.raises(ValueError, match="'ward'"):
+        data.load(tmp_path, group_column="ward")

@@ -131,7 +131,7 @@ def test_blobs_hold_no_detail(model, monkeypatch):
 
 
 def test_a_report_names_each_mistake_and_leaves_out_blobs(model):
-    split = SimpleNamespace(images=IMAGES, labels=LABELS, groups=None, names=list("ABCDEFGHIJKL"))
+    split = SimpleNamespace(images=IMAGES, labels=LABELS, units=None, names=list("ABCDEFGHIJKL"))
     found = Predictions.of(_predictor.predictor_of(model), split)
     sections = list(_sections.model_sections(model, {"loss": [1]}, IMAGES, found))
     assert "Reconstructions" not in [section.heading for section in sections]  # it is untrained

@@ -7,12 +7,12 @@ from pathlib import Path
 from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import listing, option, split_in_name
 from keras_capsules.data._sample_files import all_files, no_samples, samples_among
-from keras_capsules.data.layouts import _masks, _opening
+from keras_capsules.data.layouts import _masks, _opening, _side_tables
 
 
 class FileNames(Layout):
     name = "file-names"
-    options = ("label_pattern",)
+    options = ("label_pattern", "group_column")
 
     def claims(self, path: Path, options: Options) -> bool:
         return options.label_pattern is not None and path.is_dir()
@@ -46,4 +46,5 @@ class FileNames(Layout):
         example = f"{first.labels[0][0]!r} in {os.path.relpath(first.samples[0], path)}"
         contents.notes.append(f"The classes come from the files' names, as {example}.")
         contents.notes += _opening.passed_over(everything, files, masks)
+        _side_tables.add_groups(contents, path, options)
         return contents

@@ -1,11 +1,8 @@
 """Tables of file names and labels."""
 
 import collections
-import contextlib
-import dataclasses
 import functools
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +27,11 @@ class FileTable(Layout):
         noted = path.is_dir() and _opening.has_class_folders(_opening.unwrapped(path), whole)
         if not noted:
             return any(_named_files.found_in(table, options) for table in tables)
-        tables = [table for table in tables if _is_readable_list(table, options)]
-        if tables and _choosing.names_columns(options):
-            return True
-        for table in tables:
-            _refuse_if_at_odds(table, _opening.unwrapped(path))
+        lists = list(filter(None, (readable_list(table, options) for table in tables)))
+        if lists and _choosing.names_columns(options):
+            return not all(_lacks_labels(files, options) for files in lists)
+        for files in lists:
+            _refuse_if_at_odds(files, _opening.unwrapped(path))
         return False
 
     def read(self, path: Path, options: Options) -> Contents:
@@ -51,16 +48,16 @@ class FileTable(Layout):
             own = found(table).heading
             if own and set(own) < titles and set(own).isdisjoint(labelled):
                 raise _headings.UnlabelledError  # its other columns are not the labels
-            return _rows(found(table), split, options, labelled)
+            return rows_in(found(table), split, options, labelled)
 
         labelled: set[str] = set()
         contents = _choosing.joined(tables, rows)
         _check_apart(contents, path)
-        contents.parts = {split: _merged(part, path) for split, part in contents.parts.items()}
+        contents.parts = {split: merged(part, path) for split, part in contents.parts.items()}
         return contents
 
 
-def _rows(files: NamedFiles, own: str, options: Options, labelled: set[str]) -> _choosing.Rows:
+def rows_in(files: NamedFiles, own: str, options: Options, labelled: set[str]) -> _choosing.Rows:
     """Adds the label columns' headings to `labelled`."""
     table = files.table.path
     columns = _columns.Columns(table, files.heading, files.frame(), options)
@@ -81,32 +78,15 @@ def _rows(files: NamedFiles, own: str, options: Options, labelled: set[str]) -> 
     ]
     if None in found:
         files.finder.check_depth()
-    named = (str(table.parent / cell.replace("\\", "/")) for cell in cells)
-    paths = (
-        [path or name for path, name in zip(found, named, strict=True)] if None in found else found
-    )
+    paths = [
+        path or str(table.parent / cell.replace("\\", "/"))
+        for path, cell in zip(found, cells, strict=True)
+    ]
     note = " ".join(
         [columns.note(), *(f"Line {row.line} is taken for units." for row in files.units)]
     )
     groups, heading = columns.likely_groups() if groups is None else (groups, None)
     return _choosing.Rows(Part(np.array(paths, object), labels, groups), splits, note, heading)
-
-
-def listed_splits(path: Path, wanted: set[str]) -> Iterator[tuple[str, Path, Part, str]]:
-    """For splits that have no class folders, a table of each with its samples and a note."""
-    for table in _choosing.tables_at(path):
-        if (split := _choosing.split_of(table, path)) in wanted and _is_readable_list(
-            table, Options()
-        ):
-            files: Any = _named_files.found_in(table, Options())
-            with contextlib.suppress(_headings.UnlabelledError):
-                rows = _rows(files, str(split), Options(), set())
-                yield (
-                    str(split),
-                    table,
-                    _merged(dataclasses.replace(rows.part, groups=None), path),
-                    rows.note,
-                )
 
 
 def _check_apart(contents: Contents, path: Path) -> None:
@@ -120,7 +100,7 @@ def _check_apart(contents: Contents, path: Path) -> None:
                 )
 
 
-def _merged(part: Part, path: Path) -> Part:
+def merged(part: Part, path: Path) -> Part:
     """A file with several rows has all their labels."""
     first: dict[str, int] = {}
     labels = collections.defaultdict(set)
@@ -134,25 +114,34 @@ def _merged(part: Part, path: Path) -> Part:
     return Part(files, [sorted(labels[file]) for file in files], groups)
 
 
-def _is_readable_list(table: Path, options: Options) -> bool:
+def readable_list(table: Path, options: Options) -> NamedFiles | None:
     """Beside class folders, a table may be anything."""
     try:
-        return _named_files.found_in(table, options) is not None
+        return _named_files.found_in(table, options)
     except ValueError:
-        return False
+        return None
 
 
-def _refuse_if_at_odds(table: Path, root: Path) -> None:
+def _lacks_labels(files: NamedFiles, options: Options) -> bool:
+    """As one does that only names the patients."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            rows_in(files, "train", options, set())
+    except ValueError as error:
+        return isinstance(error, _headings.UnlabelledError) and options.label_column is None
+    return False
+
+
+def _refuse_if_at_odds(files: NamedFiles, root: Path) -> None:
     """Folders and labels may name the classes differently, but must sort the files alike."""
-    files = _named_files.found_in(table, Options())
-    titles = files.heading or [] if files else []
+    table, titles = files.table.path, files.heading or []
     sure = [title for title in titles if _headings.LABEL_HEADING.fullmatch(title)]
     likely = sure or [title for title in titles if title.lower() in _headings.LIKELY_LABELS]
-    if files is None or (files.heading and not likely):
+    if titles and not likely:
         return
     try:
         with warnings.catch_warnings(action="ignore"):
-            part = _rows(files, "train", Options(label_column=likely[:1] or None), set()).part
+            part = rows_in(files, "train", Options(label_column=likely[:1] or None), set()).part
     except ValueError:
         return
     pairs = set()

@@ -14,7 +14,7 @@ from keras_capsules.data._names import (
     words,
 )
 from keras_capsules.data._sample_files import all_files, no_samples, samples_among, subfolders
-from keras_capsules.data.layouts import _doubts, _file_table, _masks, _opening
+from keras_capsules.data.layouts import _doubts, _masks, _opening, _side_tables
 from keras_capsules.data.layouts._opening import DATA_FILES, class_folders, named, unwrapped
 
 Classes = dict[str, list[tuple[str, Path]]]  # for each split, its classes' names and folders
@@ -24,6 +24,7 @@ _SPLIT_LISTS = r"^(train|val|test).*\.txt$"
 
 class Folders(Layout):
     name = "folders"
+    options = ("group_column",)
 
     def claims(self, path: Path, options: Options) -> bool:
         return path.is_dir()
@@ -34,7 +35,7 @@ class Folders(Layout):
         root = unwrapped(path)
         classes = _splits_within_classes(root) or _classes(root)
         contents, wanted = Contents({}), {"train", "validation", "test"} - classes.keys()
-        listed = list(_file_table.listed_splits(path, wanted))
+        listed = list(_side_tables.listed_splits(path, wanted))
         elsewhere = {file for _, _, part, _ in listed for file in part.samples}
         found = _samples_in(classes, elsewhere, contents.notes)
         if options.layout is None:
@@ -50,8 +51,13 @@ class Folders(Layout):
         for split, table, part, note in listed:
             _add_listed(contents, split, table, part)
             contents.notes.append(note)
+        grouped = _side_tables.add_groups(contents, path, options)
         used = [*(table for _, table, _, _ in listed), *map(Path, elsewhere)]
-        _warn_of_the_rest(root, [f for own in classes.values() for _, f in own] + used, options)
+        _warn_of_the_rest(
+            root,
+            [f for own in classes.values() for _, f in own] + used,
+            bool(grouped or options.layout),
+        )
         return contents
 
 
@@ -153,13 +159,13 @@ def _split_folders(root: Path) -> dict[str, Path]:
     return {split: folders[0] for split, folders in found.items()}
 
 
-def _warn_of_the_rest(root: Path, used: list[Path], options: Options) -> None:
+def _warn_of_the_rest(root: Path, used: list[Path], settled: bool) -> None:
     """`used` are the class folders, and the tables and files of splits that have none."""
     tops = {place.parts[len(root.parts)] for place in used if place.is_relative_to(root)}
     if unused := [folder.name for folder in subfolders(root) if folder.name not in tops]:
         warnings.warn(f"Not used, as no split with classes: {listing(unused)}", stacklevel=5)
     beside = [file for file in named(root, f"{DATA_FILES}|{_SPLIT_LISTS}") if file.name not in tops]
-    if beside and options.layout is None:
+    if beside and not settled:
         warnings.warn(
             f"The classes come from the folders in {root}. To use {beside[0].name} instead, give "
             f"its path or name its label column; or to silence this, state {option('layout')} as "
