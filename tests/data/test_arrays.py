@@ -125,6 +125,7 @@ def test_smallnorb(tmp_path, offline_tfds, monkeypatch, form):
         assert loaded.image_shape == (32, 32, 2)
         assert next(iter(loaded.train.dataset()))[0].shape[1:] == (32, 32, 2)
         assert loaded.train.images.shape[1:] == (48, 48, 2)
+        assert set(loaded.test.groups) == {f"{name} 0" for name in loaded.class_names}
         splits = (loaded.train, loaded.validation, loaded.test)
         return [set(split.images[:, 1:, 1:, channel].ravel().tolist()) for split in splits]
 

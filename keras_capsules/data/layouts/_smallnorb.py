@@ -92,10 +92,13 @@ def prepare(splits: Mapping[str, Images], viewpoints: str | None) -> Contents:
     seen = are_familiar(train, viewpoints) if viewpoints else np.True_
     unseen = ~are_familiar(test, viewpoints) if viewpoints else np.ones(len(test["pairs"]), bool)
     held_out = train["instance"] == train["instance"].max()
-    return contents_of(
-        {
-            "train": part(train, seen & ~held_out),
-            "validation": part(train, seen & held_out),
-            "test": part(test, unseen),
-        }
-    )
+    chosen = {
+        "train": (train, seen & ~held_out),
+        "validation": (train, seen & held_out),
+        "test": (test, unseen),
+    }
+    parts = {name: part(*choice) for name, choice in chosen.items()}
+    for name, (images, rows) in chosen.items():  # an interval counts toys, and not their views
+        toys = zip(parts[name].labels, images["instance"][rows], strict=True)
+        parts[name].groups = [f"{_CLASSES[category]} {instance}" for category, instance in toys]
+    return contents_of(parts)
