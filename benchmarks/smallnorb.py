@@ -35,9 +35,9 @@ SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
         "1 shared matrix": {"num_shared_matrices": 1},
     },
     "CNN": {
-        "plain": {},
-        "cutout": {"cutout": True},
-        "L2 of 1e-3": {"l2_weight": 1e-3},
+        "plain": {"dropout": 0},
+        "cutout": {"dropout": 0, "cutout": True},
+        "L2 of 1e-3": {"dropout": 0, "l2_weight": 1e-3},
         "dropout of 0.3": {"dropout": 0.3},
     },
 }

@@ -83,7 +83,7 @@ PRESETS = {
         learning_rate=0.015,
         **_SMALLNORB,
     ),
-    "smallnorb-cnn": Recipe(model="cnn", **_SMALLNORB),
+    "smallnorb-cnn": Recipe(model="cnn", arguments={"dropout": 0.3}, **_SMALLNORB),
     "paper-capsnet": Recipe(model="capsnet", **_PAPER_2017),
     "paper-stm": Recipe(**_PAPER_2017),
     "paper-matrix": Recipe(model="matrix", arguments={"stem": "paper"}, epochs=300),
