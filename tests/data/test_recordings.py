@@ -107,3 +107,11 @@ def test_a_bad_cell_is_named_and_costs_no_step_or_channel(tmp_path, line, cells)
     (tmp_path / "r.csv").write_text("\n".join(rows))
     with pytest.raises(ValueError, match=f"line {line}: "):
         data.read_image(tmp_path / "r.csv", (23, 2))
+
+
+def test_a_doubt_about_the_kind_of_a_files_sample_is_heard(tmp_path):
+    for i, x in enumerate(np.random.default_rng(0).normal(size=(12, 7, 7))):
+        (tmp_path / "ab"[i % 2]).mkdir(exist_ok=True)
+        np.save(tmp_path / "ab"[i % 2] / f"{i}.npy", x)
+    with pytest.warns(UserWarning, match="are read as signals.*--sample-kind"):
+        data.load(tmp_path)

@@ -44,7 +44,6 @@ def _opened(file: Encoded, kind: str | None) -> Iterator[Scan | Image.Image]:
     """`kind` is what the user has stated. Errors within the block get the file's name too."""
     try:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(warnings.catch_warnings(action="ignore"))  # on odd metadata
             if isinstance(file, _dicom.Series):
                 stack.enter_context(quietly())
                 found: Scan | Image.Image = _dicom.opened_series(file)
@@ -73,6 +72,8 @@ def _by_format(
     is_dicom, is_tiff = _dicom.has_signature(start), start[:4] in _tiff.STARTS
     if is_dicom or is_tiff or ending.endswith(_nifti.SUFFIXES):
         stack.enter_context(quietly())
+    elif not ending.endswith(".npy"):  # whose only warnings are ours, on the kind of sample
+        stack.enter_context(warnings.catch_warnings(action="ignore"))  # on odd metadata
     if is_dicom:
         return _dicom.opened(stream)
     if is_tiff:
