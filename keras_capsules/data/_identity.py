@@ -12,10 +12,11 @@ import numpy as np
 import xxhash
 from PIL import Image
 
+from keras_capsules.data._resizing import GREY
+
 _WAVES = 10  # along each side
 SKETCH = _WAVES**2 - 1 + 3
 _SMALLEST_SIDE, _ENOUGH = 16, 64
-_GREY = np.array([0.299, 0.587, 0.114], "float32")
 
 
 class Identity(NamedTuple):
@@ -51,8 +52,8 @@ def _waves(side: int) -> np.ndarray:
 
 @functools.lru_cache(maxsize=512)
 def _along_rows(width: int, channels: int) -> np.ndarray:
-    grey, colours = (_GREY, np.eye(3)) if channels == 3 else (np.ones(1), np.ones((1, 3)))
-    waves = np.kron(_waves(width), grey[:, None])
+    grey, colours = (GREY, np.eye(3)) if channels == 3 else (np.ones((1, 1)), np.ones((1, 3)))
+    waves = np.kron(_waves(width), grey)
     return np.hstack([waves, np.tile(colours, (width, 1)) / width]).astype("float32")
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from keras_capsules.task import Reading, kind_of
 
-_GREY = np.array([[0.299], [0.587], [0.114]], "float32")
+GREY = np.array([[0.299], [0.587], [0.114]], "float32")
 _ROUNDING = 1e-6
 
 
@@ -128,7 +128,7 @@ def resized(sample: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     if channels != shape[-1]:
         if len(shape) == 2 or {channels, shape[-1]} != {1, 3}:
             raise ValueError(f"{channels} channel(s) cannot be converted to {shape[-1]}")
-        x = np.repeat(x, 3, -1) if channels == 1 else x @ _GREY
+        x = np.repeat(x, 3, -1) if channels == 1 else x @ GREY
     for axis, size in enumerate(shape[:-1]):
         if x.shape[axis] != size:
             x = np.moveaxis(x, axis, 0)

@@ -143,8 +143,7 @@ def _unpacked(waves: np.ndarray, shades: np.ndarray) -> np.ndarray:
 
 def part_of(split: Split, kept: np.ndarray) -> Split:
     rows = np.flatnonzero(kept)
-    roster = dataclasses.replace(split._roster, labels=split.labels)[rows]
-    return Split(rows_of(split.images, rows), roster, Contents({}))
+    return Split(rows_of(split.images, rows), split._roster[rows], Contents({}))
 
 
 def without_seen(data: ImageData, earlier: Seen) -> ImageData:

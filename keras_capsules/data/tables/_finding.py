@@ -67,7 +67,7 @@ class Finder:
     def check_depth(self) -> None:
         """For when files were not found."""
         if self._is_cut_short:
-            raise TooDeepError(
+            raise ValueError(
                 f"Files that {self._table} names were not found. They are looked for at most six "
                 "folder levels below it, and some folders lie deeper. Move the table nearer to the "
                 "files, or put the folders before each name."
@@ -171,8 +171,4 @@ class Finder:
 
 
 class AmbiguousFileError(ValueError):
-    pass
-
-
-class TooDeepError(ValueError):
     pass

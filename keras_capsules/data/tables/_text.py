@@ -145,7 +145,7 @@ class Table:
 
 def _with_tabs(line: str) -> str:
     """In a list, spaces part a file's name from its class, but may also lie within either."""
-    if (found := _LISTED.fullmatch(line[:512]) if len(line) <= 512 else None) is None:
+    if (found := _LISTED.fullmatch(line) if len(line) <= 512 else None) is None:
         return line if line.startswith("#") else "\t".join(line.split()) + "\n"
     rest = found[2].split()
     return "\t".join([found[1], *(rest if any(map(is_number, rest)) else [found[2]])]) + "\n"
