@@ -30,6 +30,13 @@ def test_masks_are_passed_over(tmp_path, image, mask):
     assert "48 mask(s)" in str(loaded)
 
 
+def test_masks_are_passed_over_in_the_working_folder(tmp_path, monkeypatch):
+    pictures(tmp_path, lambda i: f"mask_{name(i)}_{i}.png", X // 128)
+    monkeypatch.chdir(pictures(tmp_path, lambda i: f"{name(i)}_{i}.png"))
+    loaded = data.load(".", label_pattern="^([a-z]+)_")
+    assert (count(loaded), "mask" in loaded.class_names) == (COUNT, False)
+
+
 def test_faces_with_masks_are_samples(tmp_path):
     pictures(tmp_path, lambda i: f"{('no_mask/{}', 'mask/{}_mask')[i % 2].format(i // 2)}.png")
     assert count(data.load(tmp_path)) == COUNT

@@ -29,7 +29,7 @@ def bare_name(file: str) -> str:
 def masks_among(files: Sequence[str], folder: str) -> set[str]:
     """Those that are named after another file in or below `folder`, and marked as a mask by their
     own name or by their folder's. In a folder called `masks`, any name will do."""
-    start = len(os.path.join(folder, ""))
+    start = 0 if folder == os.curdir else len(os.path.join(folder, ""))
     if not (hinted := [file for file in files if _HINT.search(file, start)]):
         return set()
     marked, sure = set(), set()
