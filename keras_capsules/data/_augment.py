@@ -96,7 +96,17 @@ def _draw_warp(rng: Rng, count: int, size: Sequence[int]) -> list[np.ndarray]:
     return [cos / tall, -sin / wide, sin / tall, cos / wide]
 
 
-def _warp(samples: Tensor, *matrix: Tensor) -> Tensor:
+def _draw_turn(most: float, rng: Rng, count: int, size: Sequence[int]) -> list[np.ndarray]:
+    angles = np.radians(rng.uniform(-most, most, count))
+    return [np.cos(angles), -np.sin(angles), np.sin(angles), np.cos(angles)]
+
+
+def _reflected(place: Tensor, middle: float) -> Tensor:
+    """Back into the sample, as if its borders were mirrors."""
+    return ops.abs(ops.mod(place + 2 * middle, max(4 * middle, 1)) - 2 * middle)
+
+
+def _warp(samples: Tensor, *matrix: Tensor, reflect: bool = False) -> Tensor:
     """Read each value from where a matrix takes it about the centre, within each slice."""
     places, middles = _places(samples), [(side - 1) / 2 for side in samples.shape[1:-1]][-2:]
     offsets = [at - middle for at, middle in zip(places[-2:], middles, strict=True)]
@@ -106,6 +116,8 @@ def _warp(samples: Tensor, *matrix: Tensor) -> Tensor:
         sources = [
             matrix[2 * k] * offsets[0] + matrix[2 * k + 1] * offsets[1] + middles[k] for k in (0, 1)
         ]
+    if reflect:  # a turn empties whole corners, which repeated borders would fill with streaks
+        sources = list(map(_reflected, sources, middles))
     warped = _between(samples, places[:-2], sources)
     return ops.round(warped) if _has_pixels(samples) else warped
 
@@ -156,11 +168,14 @@ class Augmentation(NamedTuple):
     apply: Callable[..., Tensor]
 
 
+_turn = functools.partial(_warp, reflect=True)
+TURNS = {"turn": 180.0, "jitter": 22.5}  # in degrees, either way
 AUGMENTATIONS = {
     "shift": Augmentation(_draw_shift, _shift),
     "flip": Augmentation(_draw_flip, _flip),
     "mirror": Augmentation(_draw_mirror, _flip),
     "warp": Augmentation(_draw_warp, _warp),
+    **{k: Augmentation(functools.partial(_draw_turn, most), _turn) for k, most in TURNS.items()},
     "light": Augmentation(_draw_light, _light),
     "cutout": Augmentation(_draw_cutout, _cutout),
 }

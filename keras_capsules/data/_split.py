@@ -13,7 +13,7 @@ from keras import ops
 
 from keras_capsules import _checks
 from keras_capsules._backend import Tensor, import_tensorflow, tensorflow
-from keras_capsules.data._augment import AUGMENTATIONS, augmented, crop
+from keras_capsules.data._augment import AUGMENTATIONS, TURNS, augmented, crop
 from keras_capsules.data._classes import class_counts
 from keras_capsules.data._contract import Contents
 from keras_capsules.data._feeding import as_dataset
@@ -78,8 +78,9 @@ class Split:
             batch_size: Images in each batch. The last may be short.
             shuffle: Use a new order on each pass.
             augment: Any of `"shift"` (up to a tenth of each side), `"flip"` (left to right),
-                `"mirror"` (along any axis), `"warp"` (turn and stretch a little), `"light"`
-                (brightness and contrast) and `"cutout"` (blank a third of each side).
+                `"mirror"` (along any axis), `"warp"` (turn and stretch a little), `"turn"` (by any
+                angle), `"jitter"` (turn by up to 22.5°), `"light"` (brightness and contrast) and
+                `"cutout"` (blank a third of each side).
             seed: For the order and the augmentation.
         """
         import_tensorflow(
@@ -138,6 +139,8 @@ class Split:
             raise ValueError(f"`augment` must be a list of names, such as [{augment!r}].")
         for name in augment:
             _checks.choice("augment", name, AUGMENTATIONS)
+            if name in TURNS and len(self._size) == 1:
+                raise ValueError(f"A signal cannot be turned. Leave {name!r} out of `augment`.")
         if self._digits and (mirroring := {"flip", "mirror"} & set(augment)):
             raise ValueError(
                 f"These images are digits, which mirroring spoils. Leave out `{min(mirroring)}`."

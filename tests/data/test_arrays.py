@@ -7,6 +7,7 @@ import pytest
 from formats import serve_downloads, write_idx, write_smallnorb, write_svhn
 from helpers import separable
 from PIL import Image
+from scipy import ndimage
 
 from keras_capsules import data
 from keras_capsules.data._augment import augmented
@@ -293,6 +294,30 @@ def test_warp_turns_and_stretches_about_the_centre():
     assert np.abs(places[0]).max() < 0.1
     assert 10 < np.abs(np.angle(places[1], deg=True)).max() < 14.5
     assert (np.abs(places[1]).min(), np.abs(places[1]).max()) == pytest.approx((18, 22), abs=0.4)
+
+
+@pytest.mark.parametrize(("name", "most"), [("turn", 180), ("jitter", 22.5)])
+def test_turns_keep_the_centre_and_the_size(name, most):
+    images = np.zeros((200, 41, 61, 2), "uint8")
+    images[:, 19:22, 29:32, 0] = images[:, 19:22, 39:42, 1] = 255  # the centre, and 10 to its right
+    turned = np.asarray(augmented(images, [name], np.random.default_rng(0)))[:, 5:-5, 15:-15]
+    rows, columns = np.mgrid[-15:16, -15:16]
+    places = np.einsum("nhwc,hw->cn", turned, columns + 1j * rows) / turned.sum(axis=(1, 2)).T
+    degrees = np.angle(places[1], deg=True)
+    assert np.abs(places[0]).max() < 0.1
+    assert np.abs(places[1]) == pytest.approx(10, abs=0.1)
+    assert (degrees.min(), degrees.max()) == pytest.approx((-most, most), rel=0.04)
+
+
+def test_a_turn_fills_the_corners_with_reflections(tmp_path):
+    image = np.random.default_rng(0).normal(size=(1, 9, 12, 1)).astype("float32")
+    degrees = np.random.default_rng(3).uniform(-180, 180)
+    turned = augmented(image, ["turn"], np.random.default_rng(3))
+    expected = ndimage.rotate(image, -degrees, (1, 2), reshape=False, order=1, mode="mirror")
+    np.testing.assert_allclose(turned, expected, atol=1e-4)
+    signals = data.load(npz(tmp_path, x=np.random.default_rng(0).normal(size=(len(Y), 50)), y=Y))
+    with pytest.raises(ValueError, match="signal cannot be turned"):
+        signals.train.dataset(augment=["turn"])
 
 
 def test_labels_follow_the_models_class_names():
