@@ -124,7 +124,8 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
     add(
         "--model",
         metavar="NAME",
-        help="stm (default), capsnet, matrix, efficient, inverted, variational, cnn (a plain "
+        help="stm (default), capsnet, matrix, efficient, inverted, variational, equivariant, "
+        "cnn (a plain "
         "baseline), a name that an --import registers, or my_file.py:build",
     )
     add("--recipe", metavar="NAME", help="a named recipe, or a JSON file such as best.json")
@@ -149,7 +150,8 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
         "--augment",
         type=_augmentations,
         metavar="LIST",
-        help="none, or any of shift,flip,mirror,warp,light,cutout (default: shift; standardised "
+        help="none, or any of shift,flip,mirror,warp,turn,jitter,light,cutout "
+        "(default: shift; standardised "
         "signals: shift,light; photos with a backbone: flip,warp,shift; each only if it keeps the "
         "classes apart)",
     )

@@ -19,7 +19,17 @@ from typing import Any
 
 import numpy as np
 
-MODELS = ("capsnet", "stm", "compact", "matrix", "efficient", "inverted", "variational", "cnn")
+MODELS = (
+    "capsnet",
+    "stm",
+    "compact",
+    "matrix",
+    "efficient",
+    "inverted",
+    "variational",
+    "equivariant",
+    "cnn",
+)
 WITH_TEXTBOOK = ("capsnet", "stm", "matrix")
 TOLERANCES = {  # for the scores and for the gradients
     "float32": (1e-4, 1e-2),

@@ -50,6 +50,10 @@ def build(name: str, form: str, small: bool) -> Any:
         model = kc.models.VariationalCapsNet(
             SHAPE, CLASSES, conv_filters=matrix[0], capsule_types=matrix[1]
         )
+    elif name == "equivariant":
+        model = kc.EquivariantCapsNet(
+            SHAPE, CLASSES, orientations=4, stem_filters=4 if small else None
+        )
     elif name == "inverted":
         model = kc.models.InvertedCapsNet(
             SHAPE,

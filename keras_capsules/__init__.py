@@ -16,6 +16,7 @@ from keras_capsules.models import (
     CapsNet,
     CapsuleClassifier,
     EfficientCapsNet,
+    EquivariantCapsNet,
     MatrixCapsNet,
     STMCapsNet,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "CapsNet",
     "CapsuleClassifier",
     "EfficientCapsNet",
+    "EquivariantCapsNet",
     "MatrixCapsNet",
     "STMCapsNet",
     "data",

@@ -82,12 +82,22 @@ _BEFORE_IT_EXISTED: dict[str, object] = {
     "muon": False,
     "timed": False,
 }
+# And so does an argument for which a model gets a default.
+_BEFORE_THE_DEFAULT: dict[str, dict[str, object]] = {
+    "stm": {"loss": None},
+    "cnn": {"average_over_places": False},
+}
 
 
 def settings(stored: Mapping[str, Any], sample_kind: str) -> dict[str, Any]:
     """The `settings` of a run or a search. Until 0.2 they did not state the kind of sample."""
     found = {**_BEFORE_IT_EXISTED, **stored}
-    return found if "sample_kind" in stored else _settings_of_0_1_or_0_2(found, sample_kind)
+    if "sample_kind" not in stored:
+        found = _settings_of_0_1_or_0_2(found, sample_kind)
+    if "model_defaults" in found:
+        before = _BEFORE_THE_DEFAULT.get(found["model"], {})
+        found["model_defaults"] = {**before, **found["model_defaults"]}
+    return found
 
 
 def _settings_of_0_1_or_0_2(stored: Mapping[str, Any], sample_kind: str) -> dict[str, Any]:

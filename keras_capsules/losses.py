@@ -99,6 +99,8 @@ class CrossEntropyLoss(keras.losses.Loss):
     Args:
         multi_label: Each class has a probability of its own.
         from_logits: The probabilities are the scores' softmax, or with `multi_label` their sigmoid.
+        scale: With `from_logits`, a factor on the scores. Capsule lengths lie too close together
+            to be logits as they are, and train well with 10.
         name: As in Keras.
     """
 
@@ -107,15 +109,20 @@ class CrossEntropyLoss(keras.losses.Loss):
         *,
         multi_label: bool = False,
         from_logits: bool = False,
+        scale: float = 1.0,
         name: str = "cross_entropy_loss",
         **kwargs: Any,
     ) -> None:
         super().__init__(name=name, **kwargs)
         self.multi_label = _checks.flag("multi_label", multi_label)
         self.from_logits = _checks.flag("from_logits", from_logits)
+        self.scale = _checks.positive("scale", scale)
+        if self.scale != 1 and not self.from_logits:
+            raise ValueError("`scale` applies to logits. Set from_logits=True, or leave it out.")
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         targets = to_targets(y_true, y_pred.shape, self.dtype)
+        y_pred = y_pred if self.scale == 1 else y_pred * self.scale
         # Keras's own functions would look behind scores that come from a sigmoid.
         if self.from_logits and self.multi_label:
             return ops.sum(ops.softplus(y_pred) - targets * y_pred, axis=-1)
@@ -127,5 +134,9 @@ class CrossEntropyLoss(keras.losses.Loss):
         return -ops.sum(terms, axis=-1)
 
     def get_config(self) -> dict[str, Any]:
-        own = {"multi_label": self.multi_label, "from_logits": self.from_logits}
+        own = {
+            "multi_label": self.multi_label,
+            "from_logits": self.from_logits,
+            "scale": self.scale,
+        }
         return {**super().get_config(), **own}

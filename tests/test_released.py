@@ -183,10 +183,12 @@ def test_a_stored_run_keeps_the_defaults_that_it_had(tmp_path, no_export):
 def test_the_second_releases_defaults_are_recovered(kind, backbone):
     """`defaults.json` holds what that release gave each of its models."""
     plan = json.loads((SECOND / "stopped-run/run.json").read_text())
+    added_since = {"stm": {"loss": None}, "cnn": {"average_over_places": False}}
     for model, cases in json.loads((SECOND / "defaults.json").read_text()).items():
         settings = {**plan["settings"], "model": model, "backbone": backbone, "defaults": 2}
         found = training.Settings.stored_in({"settings": settings}, kind).model_defaults
-        assert found == cases[f"{kind}{' with a backbone' * bool(backbone)}"], model
+        then = cases[f"{kind}{' with a backbone' * bool(backbone)}"]
+        assert found == {**added_since.get(model, {}), **then}, model
 
 
 def test_a_stored_word_for_a_switch_keeps_the_meaning_that_it_had():

@@ -71,6 +71,15 @@ def test_study(follow, cli, tmp_path):
 
 @pytest.mark.slow
 @needs_tensorflow
+def test_turning(follow, tmp_path):
+    names = follow("tutorials/turning.md")
+    assert (names["model"].predict(names["images"]).argmax(axis=1) == names["hook"]).all()
+    assert names["turns"] == pytest.approx([0, 50, 170, 290], abs=10)
+    assert (tmp_path / "runs/parts/report.html").exists()
+
+
+@pytest.mark.slow
+@needs_tensorflow
 def test_routing(follow, tmp_path):
     results = follow("tutorials/routing.md", **{"epochs=5": "epochs=1"})["results"]
     assert results["test_accuracy"] > 0.5

@@ -16,6 +16,8 @@ from keras_capsules.models import to_probabilities
 from keras_capsules.task import rescale
 
 _CHECKED_TOGETHER = 256
+_COLUMNS = ("file", "class_name", "score")
+_ANGLE_COLUMNS = {"angles": "angle", "angle_certainty": "angle_certainty"}
 
 
 def predict(args: Namespace) -> None:
@@ -40,21 +42,27 @@ def predict(args: Namespace) -> None:
         if model.calibration is None:
             warnings.warn(UNCALIBRATED, stacklevel=1)
         extra += [f"probability_{name}" for name in model.class_names]
-    sys.stdout.write(csv_line(["file", "class_name", "score", *extra]))
     remaining, is_first = images(), True
     while batch := list(itertools.islice(remaining, SCORING_BATCH)):
         names, samples = zip(*batch, strict=True)
         values = np.stack([rescale(x, model.pixel_range).astype("float32") for x in samples])
         if is_first or len(batch) == SCORING_BATCH:  # a few last photos may all be dark
             check_scale(args, model, values, names[0] + " and what follows" * (len(names) > 1))
-        found, is_first = model.scores(values), False
+        outputs = model.outputs(values)
+        angles = {column: outputs[k] for k, column in _ANGLE_COLUMNS.items() if k in outputs}
+        if is_first:
+            sys.stdout.write(csv_line([*_COLUMNS, *angles, *extra]))
+        found, is_first = outputs["scores"], False
         calibrated = to_probabilities(found, model.calibration, model.multi_label)
-        for file, scores, probabilities in zip(names, found, calibrated, strict=True):
+        for row, (file, scores) in enumerate(zip(names, found, strict=True)):
             chosen = np.flatnonzero(scores > 0.5) if model.multi_label else [scores.argmax()]
-            numbers = [scores.max(), *(scores if args.scores else [])]
-            numbers += list(probabilities) if args.probabilities else []
+            numbers = [scores.max(), *(each[row, scores.argmax()] for each in angles.values())]
+            numbers += list(scores) if args.scores else []
+            numbers += list(calibrated[row]) if args.probabilities else []
             label = "|".join(model.class_names[k] for k in chosen)
             sys.stdout.write(csv_line([file, label, *(round(float(x), 4) for x in numbers)]))
+    if is_first:
+        sys.stdout.write(csv_line([*_COLUMNS, *extra]))
     if unreadable:
         message = "\n".join([f"{len(unreadable)} image(s) cannot be read:", *unreadable])
         if not args.skip_unreadable:

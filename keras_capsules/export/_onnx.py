@@ -59,8 +59,8 @@ def export_onnx(
 ) -> dict[str, float]:
     """Write an ONNX file, which ONNX Runtime must show to agree with Keras. Needs the onnx extra.
 
-    It takes `image` (float32, any batch size) and returns `scores`, `poses` and, from a calibrated
-    model, `probabilities`. Its metadata `keras_capsules` holds the class names, as JSON.
+    It takes `image` (float32, any batch size) and returns the outputs of a SavedModel, without
+    `class_id` and `class_name`. Its metadata `keras_capsules` holds the class names, as JSON.
 
     Args:
         model: As for `export_saved_model`.

@@ -27,10 +27,12 @@ class Predictor:
     reading: Reading | None = None
     seen: Sequence[str] | None = None
 
+    def outputs(self, images: Samples) -> _serving.Outputs:
+        """For raw values, or for 8-bit pixels whatever range the model takes."""
+        return _serving.in_batches(self.run, images, lambda x: rescale(x, self.pixel_range))
+
     def scores(self, images: Samples) -> np.ndarray:
-        """Class scores for raw values, or for 8-bit pixels whatever range the model takes."""
-        outputs = _serving.in_batches(self.run, images, lambda x: rescale(x, self.pixel_range))
-        return outputs["scores"]
+        return self.outputs(images)["scores"]
 
 
 def predictor_of(model: keras.Model, task: Task | None = None) -> Predictor:

@@ -44,8 +44,9 @@ def export_saved_model(
     """Write a SavedModel, which is loaded back and compared with Keras before it takes its name.
 
     Its `serving_default` signature takes `image` (float32, in the model's pixel range) and returns
-    `scores`, `poses`, `class_id`, `class_name` and, from a calibrated model, `probabilities`. It
-    computes in float32, and holds no decoder.
+    `scores`, `poses`, `class_id`, `class_name` and, from a calibrated model, `probabilities`. An
+    equivariant model adds `angles` and `angle_certainty`. It computes in float32, and holds no
+    decoder.
 
     Args:
         model: A `CapsuleClassifier`, or a plain Keras classifier, which gives no `poses`. Its

@@ -12,11 +12,18 @@ from keras_capsules._backend import Tensor, exporting, tensorflow
 from keras_capsules._files import is_occupied
 from keras_capsules.export._float32 import in_float32
 from keras_capsules.metrics import CapsuleAccuracy
-from keras_capsules.models import CapsuleClassifier, probabilities_in_graph, to_probabilities
+from keras_capsules.models import (
+    CapsuleClassifier,
+    float_array,
+    probabilities_in_graph,
+    to_probabilities,
+)
+from keras_capsules.ops import pose_angles
 from keras_capsules.task import Samples, Task, describe, stored_provenance
 
 TOLERANCE = 1e-4
 SCORING_BATCH = 32
+_OUTPUTS = ("scores", "poses", "probabilities", "angles", "angle_certainty")
 
 Outputs = dict[str, np.ndarray]
 Runner = Callable[[np.ndarray], Mapping[str, Tensor]]  # a model in any form, on one batch
@@ -43,7 +50,7 @@ def check_request(model: keras.Model, paths: list[Path], overwrite: bool) -> Tas
 
 
 class Served:
-    """A classifier as a function from images to `scores`, and any `poses` and `probabilities`.
+    """A classifier as a function from images to those of `_OUTPUTS` that it has.
 
     With `for_export` it computes in float32 and without transformed weights, which a converter
     would store at several times the size. The model itself is left as it is.
@@ -55,10 +62,11 @@ class Served:
         self.image_shape = self.task.image_shape
         self.network = in_float32(network, self.image_shape) if for_export else network
         self._for_export = for_export
+        self._has_angles = isinstance(model, CapsuleClassifier) and model.has_angles
 
     def __call__(self, images: Tensor) -> dict[str, Tensor]:
         with exporting(self._for_export):
-            outputs = _named(self.network(images, training=False))
+            outputs = self._named(self.network(images, training=False))
         outputs = {name: keras.ops.cast(value, "float32") for name, value in outputs.items()}
         if calibration := self.task.calibration:
             scores, several = outputs["scores"], self.task.multi_label
@@ -68,11 +76,14 @@ class Served:
     def traced(self) -> Runner:
         if tf := tensorflow():
             return tf.function(self.__call__, autograph=False, reduce_retracing=True)
-        return lambda images: _named(self.network.predict_on_batch(images))
+        return lambda images: self._named(self.network.predict_on_batch(images))
 
-
-def _named(outputs: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
-    return outputs if isinstance(outputs, dict) else {"scores": outputs}
+    def _named(self, outputs: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
+        named = outputs if isinstance(outputs, dict) else {"scores": outputs}
+        if not self._has_angles:
+            return named
+        angles, certainty = pose_angles(named["poses"])
+        return {**named, "angles": angles, "angle_certainty": certainty}
 
 
 @contextlib.contextmanager
@@ -129,8 +140,8 @@ def in_batches(
     # A lone sample goes with its copy: see `kernels._lone`.
     results = [run(batch if len(batch) > 1 else batch.repeat(2, axis=0)) for batch in batches]
     return {
-        name: np.concatenate([np.asarray(x[name], "float32") for x in results])[: len(images)]
-        for name in ("scores", "poses", "probabilities")
+        name: np.concatenate([float_array(x[name]) for x in results])[: len(images)]
+        for name in _OUTPUTS
         if name in results[0]
     }
 
@@ -140,6 +151,10 @@ def compare(exported: Outputs, expected: Outputs, task: Task, *, exact: bool) ->
     if "probabilities" in expected:  # a steep calibration magnifies what the scores may differ by
         own = to_probabilities(exported["scores"], task.calibration, task.multi_label)
         expected = {**expected, "probabilities": own}
+    if "angles" in expected:  # so does a short pose, and 360 degrees are the same as 0
+        own, certainty = map(float_array, pose_angles(exported["poses"]))
+        own = own + 360 * np.round((exported["angles"] - own) / 360)
+        expected = {**expected, "angles": own, "angle_certainty": certainty}
     for name, values in expected.items():
         error = np.abs(exported[name] - values).max() / max(np.abs(values).max(), 1)
         if not np.isfinite(error) or (exact and error > TOLERANCE):

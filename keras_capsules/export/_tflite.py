@@ -57,8 +57,8 @@ def export_tflite(
 ) -> dict[str, float]:
     """Write a TFLite file, which is loaded back and compared with Keras before it takes its name.
 
-    It uses builtin ops only, takes `image` (float32, any batch size) and returns `scores`,
-    `poses` and, from a calibrated model, `probabilities`. The class names go beside it:
+    It uses builtin ops only, takes `image` (float32, any batch size) and returns the outputs of
+    a SavedModel, without `class_id` and `class_name`. The class names go beside it:
     `model.tflite` gets `model.classes.json`.
 
     Args:

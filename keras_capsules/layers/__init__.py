@@ -4,6 +4,7 @@ from keras_capsules.layers._attention import SAttention
 from keras_capsules.layers._base import Call, Layer, recorded_calls
 from keras_capsules.layers._conv import ConvCapsule
 from keras_capsules.layers._dense import DenseCapsule, SharedCapsule
+from keras_capsules.layers._equivariant import EquivariantCapsule, EquivariantConv
 from keras_capsules.layers._heads import (
     CapsuleDecoder,
     CapsuleLength,
@@ -29,6 +30,8 @@ __all__ = [
     "ConvCapsule",
     "ConvMatrixCapsule",
     "DenseCapsule",
+    "EquivariantCapsule",
+    "EquivariantConv",
     "PrimaryCapsule",
     "PrimaryMatrixCapsule",
     "SAttention",

@@ -20,7 +20,7 @@ def _grid_and_types(shape: Shape) -> tuple[Shape, int]:
     return (tuple(shape[1:2]), 1) if len(shape) == 3 else (tuple(shape[1:-2]), shape[-2])
 
 
-class _FullRouting(VectorRoutedLayer):
+class FullRouting(VectorRoutedLayer):
     def __init__(self, num_capsules: int, capsule_dim: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.num_capsules = _checks.whole("num_capsules", num_capsules)
@@ -60,7 +60,7 @@ class _FullRouting(VectorRoutedLayer):
 
 
 @register
-class DenseCapsule(_FullRouting):
+class DenseCapsule(FullRouting):
     """Capsules with one matrix for each child and parent (Sabour, Frosst and Hinton, 2017).
 
         v = routing(û),   û_ij = u_i · kernel[i, j]
@@ -109,7 +109,7 @@ class DenseCapsule(_FullRouting):
 
 
 @register
-class SharedCapsule(_FullRouting):
+class SharedCapsule(FullRouting):
     """Capsules whose neighbouring children share matrices (Wen, Xue and Ji, 2023).
 
         v = routing(û),   û_ij = u_i · kernel[region(i), j]

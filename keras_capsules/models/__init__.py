@@ -2,7 +2,13 @@
 
 from keras_capsules.models._classifier import CapsuleClassifier
 from keras_capsules.models._inputs import checked_input
-from keras_capsules.models._inspection import couplings_of, in_batches, last_call, random_images
+from keras_capsules.models._inspection import (
+    couplings_of,
+    float_array,
+    in_batches,
+    last_call,
+    random_images,
+)
 from keras_capsules.models._metric_labels import for_any_labels, label_form
 from keras_capsules.models._optimization import scheduled_optimizer, select_for_muon, unwrapped
 from keras_capsules.models._probabilities import (
@@ -45,6 +51,7 @@ from keras_capsules.models.backbones._sources import find_backbone
 from keras_capsules.models.networks import _catalog  # registers the built-in names
 from keras_capsules.models.networks._capsnet import CapsNet
 from keras_capsules.models.networks._efficient_capsnet import EfficientCapsNet
+from keras_capsules.models.networks._equivariant_capsnet import EquivariantCapsNet
 from keras_capsules.models.networks._inverted_capsnet import InvertedCapsNet
 from keras_capsules.models.networks._matrix_capsnet import MatrixCapsNet
 from keras_capsules.models.networks._plain_cnn import plain_cnn
@@ -55,6 +62,7 @@ __all__ = [
     "CapsNet",
     "CapsuleClassifier",
     "EfficientCapsNet",
+    "EquivariantCapsNet",
     "InvertedCapsNet",
     "MatrixCapsNet",
     "STMCapsNet",

@@ -16,7 +16,7 @@ from keras import ops
 from keras_capsules import _checks, _compat, _migrate, kernels
 from keras_capsules._backend import Tensor, dtype_policy, register, tensorflow
 from keras_capsules._files import PathLike
-from keras_capsules.layers import CapsuleDecoder, follows_a_stack, mask_capsules
+from keras_capsules.layers import CapsuleDecoder, EquivariantCapsule, follows_a_stack, mask_capsules
 from keras_capsules.losses import MarginLoss, SpreadLoss
 from keras_capsules.metrics import CapsuleAccuracy
 from keras_capsules.models import (
@@ -34,6 +34,7 @@ from keras_capsules.models._metric_labels import Metrics, for_any_labels
 from keras_capsules.models._poses import ClassActivations, ClassScores, poses_of, with_poses
 from keras_capsules.models._scaling import scaling_for
 from keras_capsules.models._schedules import Plan
+from keras_capsules.ops import pose_angles
 from keras_capsules.routing import Routing
 from keras_capsules.task import (
     MEASURED,
@@ -557,6 +558,37 @@ class CapsuleClassifier(_compat.Model):
         """
         both = self.scores_and_poses()
         return _inspection.in_batches(self, lambda x: both(x)["poses"], images, batch_size)
+
+    def angles(
+        self, images: Input, *, batch_size: int = 32, return_certainty: bool = False
+    ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
+        """How each image is turned, as each class's capsule sees it: `(batch, classes)`.
+
+        The encoder must end in a `layers.EquivariantCapsule`. An angle is in degrees from 0 to 360,
+        anticlockwise from a direction that the model chose for the class. So compare angles only
+        within a class, and read that of the predicted one.
+
+        Args:
+            images: An array, or a dataset of batches.
+            batch_size: How many of an array's images to take at once.
+            return_certainty: Also return how certain each angle is, as in `ops.pose_angles`.
+        """
+        if not self.has_angles:
+            raise ValueError(
+                "This model's poses hold no angle. That needs EquivariantCapsNet, or an encoder "
+                "that ends in a layers.EquivariantCapsule."
+            )
+        poses = self.poses(images, batch_size=batch_size)
+        degrees, certainty = map(_inspection.float_array, pose_angles(poses))
+        return (degrees, certainty) if return_certainty else degrees
+
+    @property
+    def has_angles(self) -> bool:
+        """Whether the poses turn with the image, so that `angles` applies."""
+        last: Any = _compat.source_of(self._poses)
+        while getattr(last, "outputs", None):
+            last = _compat.source_of(last.outputs[-1])
+        return isinstance(last, EquivariantCapsule)
 
     def couplings(self, images: Input, *, batch_size: int = 32) -> np.ndarray:
         """How the last routed layer's children chose: `(batch, *grid, types, classes)`.

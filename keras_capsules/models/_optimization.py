@@ -5,7 +5,12 @@ import keras
 from keras_capsules import _checks, _compat, layers
 from keras_capsules.optimizers import ScheduledAdam, ScheduledMuon
 
-_CONVOLUTIONS = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+_CONVOLUTIONS = (
+    keras.layers.Conv1D,
+    keras.layers.Conv2D,
+    keras.layers.Conv3D,
+    layers.EquivariantConv,
+)
 _PRIMARY = (layers.PrimaryCapsule, layers.PrimaryMatrixCapsule)
 
 

@@ -32,6 +32,7 @@ from keras_capsules.ops._squash import (
     squash,
     widen,
 )
+from keras_capsules.ops._turns import Turns, halved, pose_angles, turned_filters
 from keras_capsules.ops._variational_bayes_routing import (
     LOG_2_PI_E,
     digamma,
@@ -45,6 +46,7 @@ __all__ = [
     "e_squash",
     "em_routing",
     "inverted_attention_routing",
+    "pose_angles",
     "self_attention_routing",
     "squash",
     "variational_bayes_routing",

@@ -15,12 +15,14 @@ class Sharing:
     """A matrix for each region of a grid, or with `per_type` for each region and child type.
 
     A *group* is the children that share a matrix. With one region the grid may have any size.
+    With `copies`, the matrices are that many turned copies of the first ones.
     """
 
     grid: Shape
     types: int
     regions: int
     per_type: bool
+    copies: int = 1
 
     @property
     def num_matrices(self) -> int:

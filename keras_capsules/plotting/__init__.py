@@ -3,6 +3,7 @@
 Each function returns a Matplotlib `Figure`, to show in a notebook or to write with `savefig`.
 """
 
+from keras_capsules.plotting._angles import angles
 from keras_capsules.plotting._curves import comparison
 from keras_capsules.plotting._inside import (
     attention,
@@ -24,6 +25,7 @@ from keras_capsules.plotting._sections import (
 from keras_capsules.plotting._sheet import contact_sheet
 
 __all__ = [
+    "angles",
     "attention",
     "confusion_matrix",
     "couplings",

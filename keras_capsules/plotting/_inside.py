@@ -13,7 +13,14 @@ from matplotlib.image import AxesImage
 from keras_capsules._backend import Tensor
 from keras_capsules.layers import RoutedLayer, SAttention, SharedCapsule
 from keras_capsules.models import CapsuleClassifier, couplings_of, in_batches, last_call
-from keras_capsules.plotting._panels import caption, few_images, grid, middle_slice, overlay, show
+from keras_capsules.plotting._panels import (
+    below_inputs,
+    few_images,
+    grid,
+    middle_slice,
+    overlay,
+    show,
+)
 from keras_capsules.routing import tells_couplings
 from keras_capsules.task import Samples, describe
 
@@ -78,7 +85,7 @@ def reconstructions(model: CapsuleClassifier, images: Samples) -> Figure:
     """
     _require_decoder(model)
     images = few_images(describe(model), images)
-    figure, panels = _below_inputs(model, images, _predicted(model, images), "decoded")
+    figure, panels = below_inputs(describe(model), images, _predicted(model, images), "decoded")
     for panel, image in zip(panels, model.reconstruct(images), strict=True):
         show(panel, image, model.pixel_range)
     return figure
@@ -143,10 +150,12 @@ def couplings(model: keras.Model, images: Samples) -> Figure:
     task = describe(model)
     images = few_images(task, images)
     chosen, shares = _predicted(model, images), couplings_of(model, images, len(images))
+    if getattr(model, "has_angles", False):  # the orientations count as further types
+        shares = shares.reshape(*shares.shape[:3], -1, shares.shape[-1])
     if shares.ndim == len(task.image_shape) + 2 and shares.shape[-1] == task.num_classes:
         maps = shares.mean(axis=-2)[np.arange(len(images)), ..., chosen]
         return _heat_maps(model, images, chosen, maps, "coupling", 1 / task.num_classes)
-    figure, panels = _below_inputs(model, images, chosen, "children")
+    figure, panels = below_inputs(describe(model), images, chosen, "children")
     even = 1 / shares.shape[-1]
     style = {**_scale(shares, even), "aspect": "auto"}
     for panel, values in zip(
@@ -203,20 +212,6 @@ def _predicted(model: keras.Model, images: np.ndarray) -> np.ndarray:
     return model.predict(images, verbose=0).argmax(axis=1)
 
 
-def _below_inputs(
-    model: keras.Model, images: np.ndarray, chosen: np.ndarray, label: str
-) -> tuple[Figure, np.ndarray]:
-    """A row of images titled with their predicted classes, and the empty panels below."""
-    task = describe(model)
-    figure, (inputs, below) = grid(2, len(images), height=1.4)
-    for panel, image, k in zip(inputs, images, chosen, strict=True):
-        show(panel, image, task.pixel_range)
-        panel.set_title(f"predicted:\n{caption(task.class_names[k])}", size=9)
-    inputs[0].set_ylabel("input")
-    below[0].set_ylabel(label)
-    return figure, below
-
-
 def _heat_maps(
     model: keras.Model,
     images: np.ndarray,
@@ -225,7 +220,7 @@ def _heat_maps(
     label: str,
     even: float | None = None,
 ) -> Figure:
-    figure, panels = _below_inputs(model, images, chosen, label)
+    figure, panels = below_inputs(describe(model), images, chosen, label)
     style = _scale(maps, even)
     for panel, image, values in zip(panels, images, maps, strict=True):
         drawn = overlay(panel, image, describe(model).pixel_range, values, **style)

@@ -37,6 +37,19 @@ def grid(rows: int, columns: int, *, height: float = 1.3) -> tuple[Figure, np.nd
     return figure, panels
 
 
+def below_inputs(
+    task: Task, images: np.ndarray, chosen: np.ndarray, label: str
+) -> tuple[Figure, np.ndarray]:
+    """A row of images titled with their predicted classes, and the empty panels below."""
+    figure, (inputs, below) = grid(2, len(images), height=1.4)
+    for panel, image, k in zip(inputs, images, chosen, strict=True):
+        show(panel, image, task.pixel_range)
+        panel.set_title(f"predicted:\n{caption(task.class_names[k])}", size=9)
+    inputs[0].set_ylabel("input")
+    below[0].set_ylabel(label)
+    return figure, below
+
+
 def middle_slice(sample: np.ndarray) -> np.ndarray:
     """Of a volume. Any other sample is returned as it is."""
     return sample[len(sample) // 2] if sample.ndim == 4 else sample

@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from keras_capsules.evaluation import Predictions, Summary, chosen, class_table, overall_table
-from keras_capsules.plotting import _curves, _inside, _results
+from keras_capsules.plotting import _angles, _curves, _inside, _results
 from keras_capsules.task import Samples, describe, rescale
 
-_EXAMPLES, _MISTAKES = 8, 16
+_EXAMPLES, _MISTAKES, _TURNED_CLASSES = 8, 16, 3
 _LEAST_DETAIL = 0.05
 _STRETCHED = "The grid is stretched over the image, so places are approximate."
 
@@ -88,6 +88,8 @@ def model_sections(
     )
     yield from confusion_sections(found, f"{split} data")
     yield from _of_mistakes(model, images, found)
+    if getattr(model, "has_angles", False):
+        yield from _of_angles(model, images, found)
     if _inside.has_decoder(model) and _inside.detail(model, examples) >= _LEAST_DETAIL:
         yield Section(
             "Reconstructions",
@@ -119,6 +121,23 @@ def model_sections(
             "Positions with the same number use the same matrices.",
             _inside.shared_regions(model),
         )
+
+
+def _of_angles(model: keras.Model, images: Samples, found: Predictions) -> Iterator[Section]:
+    """Angles compare only within a class, so each picture has the samples of one."""
+    predicted = found.scores.argmax(axis=1)
+    classes, counts = np.unique(predicted, return_counts=True)
+    heading: str | None = "Angles"
+    note = (
+        "Each picture has samples with one predicted class. The arrow shows the angle, and its "
+        "length the certainty. Below, each sample is turned back by its angle. The model chose "
+        "which way is 0° for each class. The angle of a symmetric object means nothing."
+    )
+    for chosen_class in classes[np.argsort(-counts, kind="stable")[:_TURNED_CLASSES]]:
+        rows = np.flatnonzero(predicted == chosen_class)[:_EXAMPLES]
+        shown = rescale(images[rows], describe(model).pixel_range)
+        yield Section(heading, note, _angles.angles(model, shown))
+        heading, note = None, ""
 
 
 def _of_mistakes(model: keras.Model, images: Samples, found: Predictions) -> Iterator[Section]:

@@ -1,5 +1,6 @@
 """How a layer turns its children's votes into parents. Subclass `Routing` for a way of your own."""
 
+from keras_capsules.routing._axes import ignores_axes
 from keras_capsules.routing._dynamic import Dynamic
 from keras_capsules.routing._em import EM
 from keras_capsules.routing._inverted_attention import InvertedAttention

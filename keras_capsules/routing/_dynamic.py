@@ -137,7 +137,7 @@ class Dynamic(StoredByName):
         )
 
     def _in_ordinary_ops(self, votes: Votes, gains: fast.Gains, training: bool) -> Tensor:
-        prior = None if self.prior is None else ops.convert_to_tensor(self.prior)
+        prior = None if self.prior is None else self.per_matrix(self.prior)
         activation = ACTIVATIONS[self.activation]
         settings = fast.DynamicSettings(
             self.iterations, activation, self.leaky, prior, gains, training

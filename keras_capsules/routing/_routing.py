@@ -123,7 +123,20 @@ class Routing(keras.layers.Layer):
         Args:
             votes_shape: As `build` receives it.
         """
-        return votes_shape[1] if self._sharing is None else self._sharing.num_matrices
+        sharing = self._sharing
+        return votes_shape[1] if sharing is None else sharing.num_matrices // sharing.copies
+
+    def per_matrix(self, values: Tensor) -> Tensor:
+        """For `fast_call`: the values for each matrix of `Votes.kernel`.
+
+        An equivariant layer's kernel holds each of its matrices once for every orientation.
+
+        Args:
+            values: `(matrices, ...)`, such as a weight.
+        """
+        values = ops.convert_to_tensor(values)
+        copies = 1 if self._sharing is None else self._sharing.copies
+        return values if copies == 1 else ops.concatenate([values] * copies)
 
     def per_child(self, values: Tensor, votes: Tensor) -> Tensor:
         """Repeat each matrix's values for the children that share it: `(children, ...)`.
@@ -132,7 +145,7 @@ class Routing(keras.layers.Layer):
             values: `(matrices, ...)`, such as a weight.
             votes: As `call` receives them.
         """
-        values = ops.convert_to_tensor(values)
+        values = self.per_matrix(values)
         if self._sharing is None:
             return values
         return self._sharing.per_child(values, ops.shape(votes)[1])

@@ -57,7 +57,8 @@ class SelfAttention(StoredByName):
         def with_bias(attended: Tensor) -> Tensor:
             matrices, parents, inner, dim = votes.kernel.shape
             pooled = ops.reshape(ops.sum(votes.groups(), axis=2), (-1, matrices * inner))
-            biased = ops.swapaxes(votes.kernel * self.bias[:, :, None, None], 1, 2)
+            bias = self.per_matrix(self.bias)
+            biased = ops.swapaxes(votes.kernel * bias[:, :, None, None], 1, 2)
             extra = ops.matmul(pooled, ops.reshape(biased, (matrices * inner, parents * dim)))
             return ACTIVATIONS[self.activation](attended + ops.reshape(extra, (-1, parents, dim)))
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
-from keras_capsules import _compat, layers
-from keras_capsules.losses import MarginLoss, SpreadLoss
+from keras_capsules import _checks, _compat, layers
+from keras_capsules.losses import CrossEntropyLoss, MarginLoss, SpreadLoss
 from keras_capsules.metrics import CapsuleAccuracy
 from keras_capsules.models import (
     CapsuleClassifier,
@@ -20,13 +20,15 @@ from keras_capsules.models import (
 from keras_capsules.optimizers import ScheduledAdam, ScheduledMuon
 
 _PLAIN_LEARNING_RATE = 1e-3
+_LENGTH_SCALE = 10.0
+_FEW_CLASSES = 20  # up to which the margin loss is as good as cross-entropy
 
 
 def compile_for_run(
     model: keras.Model,
     rate: float | None,
     muon: bool,
-    margins: Mapping[str, float],
+    loss_arguments: Mapping[str, Any],
     multi_label: bool,
 ) -> None:
     """A compiled model keeps its loss, metrics and kind of optimiser, whose state starts anew."""
@@ -45,6 +47,12 @@ def compile_for_run(
         _adjust(own, rate, muon)
     if options.get("loss") is None:
         options["loss"] = _default_loss(model, multi_label)
+    margins = dict(loss_arguments)
+    if (name := margins.pop("loss", None)) == "auto":
+        many = not (margins or multi_label) and model.output_shape[-1] > _FEW_CLASSES
+        name = "cross_entropy" if many else None
+    if name is not None:
+        options["loss"] = _named_loss(name, options["loss"], multi_label)
     if margins:
         options["loss"] = _with_margins(options["loss"], margins)
 
@@ -114,6 +122,24 @@ def _default_loss(model: keras.Model, multi_label: bool) -> keras.losses.Loss:
         f"No default loss suits the last layer of `{model.name}`. End it with {ending}, or compile "
         "it with its loss."
     )
+
+
+def _named_loss(name: str, own: object, multi_label: bool) -> object:
+    """The loss on capsule lengths that the setting `loss` names."""
+    _checks.choice("loss", name, ("auto", "margin", "cross_entropy"))
+    if not isinstance(own, MarginLoss):
+        raise ValueError(
+            "The setting `loss` is for models whose scores are capsule lengths, and whose own loss "
+            "is MarginLoss. Leave it out."
+        )
+    if name == "margin":
+        return own
+    if multi_label:
+        raise ValueError(
+            "Cross-entropy on capsule lengths picks one class, but the data has several labels "
+            "for a sample. Set loss=margin."
+        )
+    return CrossEntropyLoss(from_logits=True, scale=_LENGTH_SCALE)
 
 
 def _with_margins(loss: object, margins: Mapping[str, float]) -> MarginLoss:

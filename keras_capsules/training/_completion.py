@@ -1,7 +1,7 @@
 """The one place where a recipe's open settings are decided, for the model and the data.
 
-The loss is no setting: it is the model's own. So is the rate, unless the recipe or the model's
-registered defaults state one.
+The loss and the rate are the model's own, unless the recipe or the model's registered defaults
+state others.
 """
 
 import dataclasses
@@ -60,10 +60,12 @@ def complete(
     passes = recipe.passes or (-(-_SHORTEST_SIGNAL_EPOCH // batches) if kind == "signal" else 1)
     epochs, frozen = _epochs(recipe, recipe.epochs or usual.get("epochs"), batches * passes, kind)
     augment = usual.get("augment") if recipe.augment is None else recipe.augment
-    if frozen == epochs and augment:
+    adapt = augment if callable(augment) else None
+    if frozen == epochs and augment and not adapt:
         _checks.doubt("`augment` has no effect, as only fine-tuning epochs are augmented.")
-    if augment is None:
+    if augment is None or adapt:
         augment = () if frozen == epochs else _augment(data, recipe.backbone is not None, timed)
+        augment = adapt(augment, model.model_arguments) if adapt and frozen != epochs else augment
     if isinstance(augment, str):
         raise ValueError(f"`augment` must be a list of names, such as [{augment!r}].")
     fine_tuning_rate = recipe.fine_tuning_rate or _FINE_TUNING_RATE

@@ -74,7 +74,7 @@ def build_model(
 ) -> keras.Model:
     """A new compiled model, with the task's classes. `stem` stands in for the backbone."""
     named, arguments = _config.named_parameters(builder.build), settings.model_arguments
-    margins = {k: arguments.pop(k) for k in LOSS_ARGUMENTS if k in arguments and k not in named}
+    of_loss = {k: arguments.pop(k) for k in LOSS_ARGUMENTS if k in arguments and k not in named}
     facts: dict[str, Any] = {"class_names": task.class_names, "multi_label": task.multi_label}
     if task.raw_values:
         facts["pixel_range"] = task.pixel_range
@@ -97,7 +97,7 @@ def build_model(
             f"precision={settings.precision!r} cannot change a model that is built already. Call "
             f"keras.config.set_dtype_policy({settings.precision!r}) before you build it."
         )
-    compile_for_run(model, settings.peak_rate, settings.muon, margins, task.multi_label)
+    compile_for_run(model, settings.peak_rate, settings.muon, of_loss, task.multi_label)
     return model
 
 

@@ -13,8 +13,12 @@ from keras_capsules.training._settings import Settings
 _IN_EVERY_RUN = {"model", "arguments", "epochs", "batch_size", "augment", "patience", "seed"}
 
 
+_WIDE = {"stem_filters": 32, "l2_weight": 2e-5}
+_FASHION: dict[str, Any] = {"epochs": 56, "batch_size": 256, "augment": ("shift", "flip", "cutout")}
+
+
 def _wide_stm(stem: str, arguments: Mapping[str, Any], **settings: Any) -> Recipe:
-    shared = {"stem": stem, "stem_filters": 32, "primary_types": 8, "l2_weight": 2e-5}
+    shared = {"stem": stem, "primary_types": 8, **_WIDE}
     return Recipe(arguments={**shared, **arguments}, muon=True, **settings)
 
 
@@ -47,12 +51,13 @@ PRESETS = {
         augment=("warp", "shift", "light", "cutout"),
         monitor="accuracy",
     ),
-    "fashion-mnist": _wide_stm(
-        "residual",
-        {"flip_average": True},
-        epochs=56,
-        batch_size=256,
-        augment=("shift", "flip", "cutout"),
+    "fashion-mnist": _wide_stm("residual", {"flip_average": True}, **_FASHION),
+    "fashion-mnist-cnn": Recipe(
+        model="cnn",
+        arguments={"stem": "residual", **_WIDE},
+        learning_rate=5e-3,
+        muon=True,
+        **_FASHION,
     ),
     "cifar10": _wide_stm(
         "residual",
@@ -83,7 +88,9 @@ PRESETS = {
         learning_rate=0.015,
         **_SMALLNORB,
     ),
-    "smallnorb-cnn": Recipe(model="cnn", arguments={"dropout": 0.3}, **_SMALLNORB),
+    "smallnorb-cnn": Recipe(
+        model="cnn", arguments={"dropout": 0.3, "average_over_places": False}, **_SMALLNORB
+    ),
     "paper-capsnet": Recipe(model="capsnet", **_PAPER_2017),
     "paper-stm": Recipe(**_PAPER_2017),
     "paper-matrix": Recipe(model="matrix", arguments={"stem": "paper"}, epochs=300),

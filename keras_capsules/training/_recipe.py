@@ -11,7 +11,7 @@ from keras_capsules import _checks, _config
 from keras_capsules.evaluation import OVERALL_METRICS
 from keras_capsules.models import UNNAMED, NamedModel, model_names, named_model
 
-LOSS_ARGUMENTS = ("positive_margin", "negative_margin", "absent_weight")
+LOSS_ARGUMENTS = ("loss", "positive_margin", "negative_margin", "absent_weight")
 
 _FROM_DATA = {"input_shape", "num_classes", "class_names", "multi_label", "pixel_range", "dtype"}
 _COUNTS = {
@@ -36,7 +36,9 @@ class Recipe:
     Attributes:
         model: One of `models.model_names()`. `"stm"` and `"capsnet"` default to the compact stem.
             For a model that was handed to a run, the run records `"custom"` or `"file.py:build"`.
-        arguments: For the model's builder and for its `MarginLoss`, as JSON values.
+        arguments: For the model's builder and for its `MarginLoss`, as JSON values. Where the
+            scores are capsule lengths, `loss` may be `"margin"`, `"cross_entropy"` or `"auto"`,
+            which is cross-entropy for more than 20 classes.
         epochs: By default enough for 1,000 steps (signals: 1,500), but from 10 to 100.
         passes: Over the training data in each epoch. By default 1, and for signals, which often
             come in dozens, enough for 100 steps.

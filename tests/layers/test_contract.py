@@ -34,6 +34,8 @@ CASES = {
     "shared": ("SharedCapsule", (3, 7), {**ROUTING, "num_shared_matrices": 4}, (6, 5, 2, 4)),
     "per_type": ("SharedCapsule", (3, 7), {"per_type": True}, (6, 5, 2, 4)),
     "conv": ("ConvCapsule", (3, 7, 3), {**ROUTING, "strides": (2, 1)}, (6, 5, 2, 4)),
+    "turning_conv": ("EquivariantConv", (3, 3), {"strides": 2, "activation": "tanh"}, (7, 6, 2)),
+    "turning": ("EquivariantCapsule", (3, 7), {**ROUTING, "mirror": True}, (2, 3, 8, 2, 4)),
     "attention": ("SAttention", (), {"reduction": 2, "kernel_initializer": "he_normal"}, (3, 5, 6)),
     "length": ("CapsuleLength", (), {}, (3, 5)),
     "normalization": ("CapsuleNormalization", (), {}, (3, 2, 5)),
@@ -83,8 +85,9 @@ def test_shape_config_and_independent_samples(case):
 )
 def test_zero_and_huge_input_stay_finite(case, dtype, xla):
     layer, x = make(case, dtype=dtype)
-    # These two only pass values on, and so cannot go past float16's range.
-    huge = 1e3 if case in ("mask", "decoder") and dtype == "mixed_float16" else 1e30
+    # These do not bound their values, and so cannot go past float16's range.
+    unbounded = case in ("mask", "decoder", "turning_conv")
+    huge = 1e3 if unbounded and dtype == "mixed_float16" else 1e30
     x *= np.array([0, 1e3, huge], "float32").reshape(3, *[1] * (x.ndim - 1))
     assert all(np.isfinite(a).all() for a in value_and_gradients(layer, x, xla=xla, training=True))
 

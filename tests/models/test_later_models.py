@@ -66,6 +66,8 @@ def test_cross_entropy_on_every_form_of_label(from_logits):
     for given in (labels, targets):
         found = numpy(loss(given, logits if from_logits else single))
         assert found == pytest.approx(-np.log(single[np.arange(5), labels]).mean(), rel=1e-5)
+    scaled = losses.CrossEntropyLoss(from_logits=True, scale=10)
+    assert numpy(scaled(labels, logits / 10)) == pytest.approx(found, rel=1e-5)
     loss = losses.CrossEntropyLoss(multi_label=True, from_logits=from_logits)
     expected = -np.log(np.where(targets, each, 1 - each)).sum(1).mean()
     assert numpy(loss(targets, logits if from_logits else each)) == pytest.approx(

@@ -16,7 +16,7 @@ import keras_capsules as kc
 from keras_capsules import data, layers, models, routing, training
 from keras_capsules.export._predictor import load_predictor
 from keras_capsules.models import _registry
-from keras_capsules.task import kind_of
+from keras_capsules.task import Task, kind_of
 from keras_capsules.training import _scoring
 
 SHAPE, NAMES = (12, 10, 1), ["ant", "bee", "=cow"]
@@ -124,6 +124,7 @@ def test_a_subclassed_plain_model_runs_and_muon_replaces_the_scheduled_adam(imag
 def test_a_registered_model_brings_its_recipe(images, tmp_path, monkeypatch, no_export):
     monkeypatch.setattr(_registry, "_models", dict(_registry._models))
     built_in = ["capsnet", "stm", "matrix", "cnn", "efficient", "inverted", "variational"]
+    built_in.append("equivariant")
     defaults = {"arguments": {"width": 3}, "batch_size": 50, "epochs": 1, "learning_rate": 0.03}
     models.register_model("mine", own_code.build, recipe=defaults)
     assert models.model_names() == [*built_in, "mine"]
@@ -144,14 +145,22 @@ def test_a_registered_model_brings_its_recipe(images, tmp_path, monkeypatch, no_
             models.register_model(*arguments)
 
 
-@pytest.mark.parametrize("shape", [(20, 19, 3), (40, 2), (9, 8, 7, 1)])
-@pytest.mark.parametrize("name", models.model_names())
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        (name, shape)
+        for name in models.model_names()
+        for shape in [(20, 19, 3), (40, 2), (9, 8, 7, 1)]
+        if name != "equivariant" or len(shape) == 3
+    ],
+)
 def test_every_named_model_builds_from_its_entry(name, shape):
-    entry = _registry.named_model(name)
-    recipe = entry.recipe_for(kind_of(shape), backbone=False, timed=False)
-    model = entry.build(shape, 4, **recipe["arguments"])
+    recipe, entry = training.choose(training.Recipe(model=name))
+    settings = training.complete_model(recipe, entry, kind_of(shape), False)
+    model = training.build_model(settings, entry, Task(shape, list("abcd"), (0, 255), False))
     assert (model.input_shape, model.output_shape) == ((None, *shape), (None, 4))
-    assert training.Recipe(model=name, **recipe).model == name
+    defaults = entry.recipe_for(kind_of(shape), backbone=False, timed=False)
+    assert training.Recipe(model=name, **defaults).model == name
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,18 @@
 """The built-in models' names, with the commands' defaults and the search space of each."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import keras
 
 from keras_capsules import layers
 from keras_capsules.layers import MAX_ROUTING_WEIGHTS
+from keras_capsules.losses import MarginLoss
 from keras_capsules.models._registry import SPECIAL_CASES, Space, register_model
 from keras_capsules.models.networks._capsnet import CapsNet
 from keras_capsules.models.networks._efficient_capsnet import EfficientCapsNet
+from keras_capsules.models.networks._equivariant_capsnet import EquivariantCapsNet
 from keras_capsules.models.networks._inverted_capsnet import InvertedCapsNet
 from keras_capsules.models.networks._matrix_capsnet import MatrixCapsNet
 from keras_capsules.models.networks._plain_cnn import plain_cnn
@@ -37,7 +40,18 @@ def _stm_space(build: Callable[..., keras.Model]) -> Space:
     counts: list[int | None] = [n for n in (1, 2, 3, 5, 8, 12, 16) if n <= math.prod(grid)]
     if math.prod((*grid, types, dim, *head.output.shape[1:])) <= MAX_ROUTING_WEIGHTS:
         counts.insert(0, None)
-    return {"num_shared_matrices": counts, **_VECTOR_SPACE, "l2_weight": (1e-7, 1e-3)}
+    space = {"num_shared_matrices": counts, **_VECTOR_SPACE, "l2_weight": (1e-7, 1e-3)}
+    has_margins = isinstance(model.loss, MarginLoss)
+    return {name: rule for name, rule in space.items() if has_margins or name not in _MARGINS}
+
+
+def _with_jitter(usual: Sequence[str], arguments: Mapping[str, object]) -> Sequence[str]:
+    """Turns up to halfway to the next orientation. With four of those, any turn is one of them."""
+    return ("turn" if arguments.get("orientations", 4) == 4 else "jitter", *usual)
+
+
+def _for_the_stem(usual: Sequence[str], arguments: Mapping[str, object]) -> Sequence[str]:
+    return _with_jitter(usual, arguments) if arguments.get("stem") == "equivariant" else usual
 
 
 _MATRIX_SPACE = {
@@ -47,20 +61,26 @@ _MATRIX_SPACE = {
     "margin_end": (0.5, 1.0),
 }
 _PUBLISHED = {"arguments": {"sharpness": None}}
-_COMPACT = {
+_COMPACT: dict[str, Any] = {
     "arguments": {"stem": "compact", "sharpness": 1.0},
     **dict.fromkeys(SPECIAL_CASES, _PUBLISHED),  # the sharpness was chosen on small images
 }
 # An event counts wherever it comes.
 _ONE_REGION = {"arguments": {"num_shared_matrices": 1, "sharpness": None}}
 _NO_REGIONS = {"arguments": {"num_shared_matrices": None, "sharpness": None}}
+_BY_PLACE = {"average_over_places": False}
 _FEW_TYPES = {"arguments": {"capsule_types": (8, 8, 8)}, "batch_size": 16, "learning_rate": 1e-2}
 
 register_model("capsnet", CapsNet, recipe=_COMPACT, space=_VECTOR_SPACE)
 register_model(
     "stm",
     STMCapsNet,
-    recipe={**_COMPACT, "signal": _ONE_REGION, "timed": _NO_REGIONS},
+    recipe={
+        **_COMPACT,
+        "arguments": {**_COMPACT["arguments"], "loss": "auto"},
+        "signal": _ONE_REGION,
+        "timed": _NO_REGIONS,
+    },
     space=_stm_space,
 )
 register_model(
@@ -72,7 +92,13 @@ register_model(
 register_model(
     "cnn",
     plain_cnn,
-    recipe={"learning_rate": 1e-2, "timed": {"arguments": {"average_over_time": False}}},
+    recipe={
+        "arguments": {"average_over_places": True},  # as STM-CapsNet shares its matrices
+        "learning_rate": 1e-2,
+        "augment": _for_the_stem,
+        **{case: {"arguments": _BY_PLACE} for case in SPECIAL_CASES},
+        "timed": {"arguments": {**_BY_PLACE, "average_over_time": False}},
+    },
     space={"dropout": (0.0, 0.5), "l2_weight": (1e-6, 3e-3)},
 )
 register_model(
@@ -96,4 +122,13 @@ register_model(
         "volume": {"arguments": {"conv_filters": 32}},
     },
     space={"routing_iterations": [1, 2, 3, 4]},
+)
+register_model(
+    "equivariant",
+    EquivariantCapsNet,
+    recipe={
+        "arguments": {"orientations": 8, "sharpness": 1.0, "loss": "auto"},
+        "augment": _with_jitter,
+    },
+    space={"routing_iterations": [1, 2, 3], "l2_weight": (1e-6, 3e-3)},
 )

@@ -1,0 +1,236 @@
+"""Layers whose output turns with the image."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_capsules import _checks, _compat, kernels
+from keras_capsules._backend import Shape, Tensor, register
+from keras_capsules.layers._base import KernelLayer
+from keras_capsules.layers._dense import FullRouting
+from keras_capsules.layers._routed import fixed_shape
+from keras_capsules.ops import Sharing, Turns, halved, turned_filters
+from keras_capsules.routing import ignores_axes
+
+ORIENTATIONS = (4, 8, 16)
+# A loss on lengths grows whichever part of a pose is largest. With this head start that is the
+# angle's pair, unless the class is symmetric. Otherwise the angle might stay as noise.
+_ANGLE_GAIN = 4.0
+
+
+@register
+class EquivariantConv(KernelLayer):
+    """A convolution with each filter at several orientations (Weiler, Hamprecht and Storath, 2018).
+
+        y[k] = Σ_l x[l] ⋆ ψ_k^(l - k)
+
+    Turning the input by one orientation turns the output's maps, and moves each one place along
+    the axis of orientations. That holds exactly for quarter turns, and with `mirror` for
+    reflections. It holds only nearly for the turns in between, as those do not map pixels onto
+    pixels. Layers that treat all orientations alike keep the property. Keras's activations, `Dense`
+    and `BatchNormalization` do, and its strides and pooling do not.
+
+    Input: images `(batch, height, width, channels)`, or features
+    `(batch, height, width, orientations, channels)`.
+    Output: `(batch, height, width, orientations, filters)`. An image is padded with its mean
+    colour, and features with zeros.
+
+    Args:
+        filters: The number of filters at each orientation.
+        kernel_size: An odd number.
+        orientations: 4, 8 or 16.
+        mirror: Also reflect each filter, which doubles the axis of orientations.
+        strides: 2 halves each side, rounded up. Features are averaged down before the convolution.
+        activation, use_bias, kernel_initializer, kernel_regularizer: As in Keras.
+
+    >>> EquivariantConv(6, 5, orientations=8)(keras.ops.ones((1, 12, 10, 3))).shape
+    TensorShape([1, 12, 10, 8, 6])
+    """
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: int,
+        *,
+        orientations: int = 8,
+        mirror: bool = False,
+        strides: int = 1,
+        activation: str | Callable[[Tensor], Tensor] | None = None,
+        use_bias: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.filters = _checks.whole("filters", filters)
+        self.kernel_size = _checks.whole("kernel_size", kernel_size)
+        if self.kernel_size % 2 == 0:
+            raise ValueError(
+                "`kernel_size` must be odd, so that a filter turns about a pixel. "
+                f"Received: {kernel_size!r}"
+            )
+        self.orientations = int(_checks.choice("orientations", orientations, ORIENTATIONS))
+        self.mirror = _checks.flag("mirror", mirror)
+        self.strides = int(_checks.choice("strides", strides, (1, 2)))
+        if self.strides == 2 and self.kernel_size == 1:
+            raise ValueError("`strides=2` needs a `kernel_size` of at least 3. Received: 1")
+        self.activation = keras.activations.get(activation)
+        self.use_bias = _checks.flag("use_bias", use_bias)
+        self._turns = Turns(self.orientations, self.mirror)
+
+    def __call__(self, inputs: Tensor, *args: object, **kwargs: Any) -> Tensor:
+        _check_mirror(self, inputs)
+        return super().__call__(inputs, *args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "activation": keras.activations.serialize(self.activation)}
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        count = len(self._turns)
+        if len(input_shape) < 4 or tuple(input_shape[3:-1]) not in ((), (count,)):
+            raise self._shape_error(
+                "takes images (batch, height, width, channels), or features (batch, height, width, "
+                f"{count}, channels) from a layer with the same `orientations` and `mirror`",
+                input_shape,
+            )
+        if None in input_shape[1:]:
+            raise self._shape_error("needs a fixed size: give the model a full shape", input_shape)
+        sides = (-(-side // self.strides) for side in input_shape[1:3])
+        return (input_shape[0], *sides, count, self.filters)
+
+    def build(self, input_shape: Shape) -> None:
+        self.compute_output_shape(input_shape)
+        channels = (math.prod(input_shape[3:-1]), input_shape[-1])
+        terms = (self._turns.basis(self.kernel_size, self.kernel_size).shape[-1], *channels)
+        self.input_spec = fixed_shape(input_shape, 3)
+        self.kernel = self.add_weight(
+            name="kernel",
+            shape=(*terms, self.filters),
+            initializer=self._initializer(math.sqrt(2 / math.prod(terms))),
+            regularizer=self.kernel_regularizer,
+        )
+        if self.use_bias:
+            self.bias = self.add_weight(name="bias", shape=(self.filters,), initializer="zeros")
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        convolve = self._of_image if len(inputs.shape) == 4 else self._of_features
+        maps = kernels.in_company(lambda x: convolve(x, training), inputs, training)
+        features = ops.reshape(maps, (-1, *maps.shape[1:3], len(self._turns), self.filters))
+        return self.activation(features + self.bias if self.use_bias else features)
+
+    def _filters(self, size: Sequence[int]) -> Tensor:
+        return turned_filters(ops.convert_to_tensor(self.kernel), self._turns, size)
+
+    def _of_image(self, images: Tensor, training: bool) -> Tensor:
+        """On an even side, a stride's steps keep the image's centre only between the pixels."""
+        size = [self.kernel_size + (self.strides == 2 and n % 2 == 0) for n in images.shape[1:3]]
+        mean, reach = ops.mean(images, axis=(1, 2), keepdims=True), (self.kernel_size // 2,) * 2
+        padded = ops.pad(images - mean, [(0, 0), reach, reach, (0, 0)]) + mean
+        return ops.conv(padded, self._filters(size), self.strides, "valid", "channels_last")
+
+    def _of_features(self, features: Tensor, training: bool) -> Tensor:
+        maps = ops.reshape(features, (-1, *features.shape[1:3], math.prod(features.shape[3:])))
+        maps = halved(maps) if self.strides == 2 else maps
+        arguments = (maps, self._filters([self.kernel_size] * 2), (1, 1), "same")
+        if training and kernels.convolution_pays(*arguments):
+            return kernels.convolve(*arguments, training=True)
+        return ops.conv(*arguments, "channels_last")
+
+
+@register
+class EquivariantCapsule(FullRouting):
+    """Capsules whose poses turn with the image (after Lenssen, Fey and Libuschewski, 2018).
+
+        v = routing(û),   û_ij = u_i · kernel[type(i), j] · R(orientation(i))
+
+    A child votes in its own frame, and the vote is then turned by the child's orientation. Turning
+    the image by one orientation leaves each parent's length as it is, and turns its pose by R.
+    This layer is exact in that, so the whole network is as exact as its `EquivariantConv` layers.
+    `ops.pose_angles` reads the angle from a pose.
+
+    Input: `(batch, height, width, orientations, types, dim)`, or with one type
+    `(batch, height, width, orientations, dim)`.
+    Output: `(batch, num_capsules, capsule_dim)`.
+
+    Args:
+        num_capsules: The number of parents.
+        capsule_dim: Numbers in each parent, at least 2.
+        mirror: As in the `EquivariantConv` layers before it.
+        routing: A `routing.Routing` object. By default `routing.Dynamic`. The layer tries it on
+            turned votes, and refuses one whose result depends on the axes of a pose.
+        routing_iterations, activation, leaky, learn_prior, sharpness, anneal, algorithm,
+            vote_scale, normalize, kernel_initializer, kernel_regularizer: As in `SharedCapsule`.
+
+    >>> EquivariantCapsule(10, 16)(keras.ops.ones((1, 4, 4, 8, 3, 6))).shape
+    TensorShape([1, 10, 16])
+    """
+
+    def __init__(
+        self, num_capsules: int, capsule_dim: int, *, mirror: bool = False, **kwargs: Any
+    ) -> None:
+        _checks.whole("capsule_dim", capsule_dim, minimum=2)
+        super().__init__(num_capsules, capsule_dim, **kwargs)
+        self.mirror = _checks.flag("mirror", mirror)
+        self.supports_masking = False
+        self._check_pairing()
+        if not self._routing_is_implied and not ignores_axes(self.routing, self.capsule_dim):
+            raise ValueError(
+                f"{type(self.routing).__name__} cannot route in EquivariantCapsule `{self.name}`: "
+                "its result depends on the axes of a pose or on the order of the children, so it "
+                "would not turn with the image. Use a routing that looks only at lengths and dot "
+                "products, such as routing.Dynamic() or routing.SelfAttention()."
+            )
+
+    def __call__(self, inputs: Tensor, *args: object, **kwargs: Any) -> Tensor:
+        _check_mirror(self, inputs)
+        return super().__call__(inputs, *args, **kwargs)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        counts = [len(Turns(n, self.mirror)) for n in ORIENTATIONS]
+        if (
+            len(input_shape) not in (5, 6)
+            or None in input_shape[1:]
+            or input_shape[3] not in counts
+        ):
+            raise self._shape_error(
+                "takes capsules (batch, height, width, orientations, types, dim) of a fixed size, "
+                "with or without the axis of types: put an EquivariantConv before it",
+                input_shape,
+            )
+        return super().compute_output_shape(input_shape)
+
+    def build(self, input_shape: Shape) -> None:
+        self.compute_output_shape(input_shape)
+        places, types = math.prod(input_shape[1:4]), math.prod(input_shape[4:-1])
+        self._turns = Turns(input_shape[3] // (2 if self.mirror else 1), self.mirror)
+        self.input_spec = fixed_shape(input_shape, 3)
+        shape = (types, self.num_capsules, input_shape[-1], self.capsule_dim)
+        # Neighbours are alike and share a matrix, so their votes add up almost in step.
+        self._add_scaled_matrices(shape, types * places**1.5, self.num_capsules)
+        count = len(self._turns)
+        sharing = Sharing(tuple(input_shape[1:3]), count * types, 1, per_type=True, copies=count)
+        self._build_routing((places * types, *shape[1::2]), sharing=sharing)
+
+    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
+        """Turning the few matrices costs less than turning the many votes."""
+        _, parents, inner, dim = self.kernel.shape
+        children = ops.reshape(inputs, (-1, math.prod(inputs.shape[1:-1]), inner))
+        rows = ops.reshape(self._matrices(), (1, -1, dim))
+        gains = np.where(np.arange(dim) < 2, _ANGLE_GAIN, 1).astype("float32")
+        turned = ops.matmul(rows, self._turns.pose_matrices(dim) * gains)
+        return {
+            "children": self._children(children, None),
+            "kernel": ops.reshape(turned, (-1, parents, inner, dim)),
+        }
+
+
+def _check_mirror(layer: EquivariantConv | EquivariantCapsule, inputs: Tensor) -> None:
+    """The shapes cannot tell 16 orientations from 8 and their reflections."""
+    for earlier in _compat.layers_behind(inputs) or []:
+        if isinstance(earlier, EquivariantConv) and earlier.mirror != layer.mirror:
+            raise ValueError(
+                f"`{layer.name}` has mirror={layer.mirror}, but `{earlier.name}` before it has "
+                f"mirror={earlier.mirror}. Give both the same."
+            )
