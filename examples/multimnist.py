@@ -1,6 +1,6 @@
-"""MultiMNIST, scaled down: name two overlapping digits, and reconstruct each one alone.
+"""MultiMNIST: name two overlapping digits, and reconstruct each one alone.
 
-The model is built from the public layers, as its decoder has a target for each digit.
+The decoder is added from the public layers, as it has a target for each digit.
 """
 
 import argparse
@@ -22,17 +22,22 @@ import quiet_start  # noqa: F401
 
 import keras
 import numpy as np
-from experiment import Results, adam, load
+from experiment import Results, load
 from matplotlib.figure import Figure
 
 import keras_capsules as kc
 
-SHIFT, BATCH = 4, 64
+SHIFT, BATCH = 4, 128
+BORDER = 2  # nearly always blank. Without it, the stem starts at full resolution
+STEM: dict[str, Any] = {"stem": "compact", "l2_weight": 0, "pixel_range": (0, 1)}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", default="mnist")
-parser.add_argument("--steps", type=int, default=2500)
-parser.add_argument("--test-images", type=int, default=10_000)
+parser.add_argument("--steps", type=int, default=10_000)
+parser.add_argument("--learning-rate", type=float, default=5e-3)
+parser.add_argument("--split", choices=("test", "validation"), default="test", help="to score")
+parser.add_argument("--models", nargs="+", choices=("capsules", "CNN"), default=["capsules", "CNN"])
+parser.add_argument("--test-images", type=int, default=20_000, help="pairs to score")
 parser.add_argument("--output", type=Path, default=Path("runs/multimnist.json"))
 
 
@@ -49,31 +54,33 @@ def overlap(split: kc.data.Split, count: int, rng: np.random.Generator) -> tuple
     return digits.sum(axis=0).clip(0, 1), digits, split.labels[chosen]
 
 
-def stem(x: Any) -> Any:
-    for filters, strides in ((16, 1), (48, 2), (48, 1), (96, 2), (96, 1), (96, 2)):
-        x = keras.layers.Conv2D(filters, 3, strides, "same", use_bias=False)(x)
-        x = keras.layers.ReLU()(keras.layers.BatchNormalization(momentum=0.9)(x))
-    return x
+def muon(network: keras.Model, args: argparse.Namespace) -> keras.optimizers.Optimizer:
+    """For the convolutions that read features. Adam trains the rest."""
+    optimizer = kc.optimizers.ScheduledMuon(learning_rate=args.learning_rate)
+    convolutions = [x for x in network.layers if isinstance(x, keras.layers.Conv2D)]
+    optimizer.select(layer.kernel for layer in convolutions[1:])
+    optimizer.plan(0, args.steps)
+    return optimizer
 
 
-def build(name: str, shape: tuple[int, ...], classes: int, steps: int) -> tuple[Any, Any]:
+def build(name: str, shape: Any, classes: int, args: argparse.Namespace) -> tuple[Any, Any]:
     """The model to train, which also takes the two labels; and the classifier inside it."""
     image, labels = keras.Input(shape), [keras.Input((), dtype="int32") for _ in range(2)]
+    inner = keras.layers.Cropping2D(BORDER)(image)
     if name == "CNN":
-        hidden = keras.layers.Dense(128, "relu")(keras.layers.Flatten()(stem(image)))
-        scores = keras.layers.Dense(classes, "sigmoid")(hidden)
-        model = keras.Model(image, scores)
-        model.compile(adam(steps), "binary_crossentropy")
+        network = kc.models.plain_cnn(inner.shape[1:], classes, multi_label=True, **STEM)
+        model = keras.Model(image, network(inner))
+        model.compile(muon(network, args), "binary_crossentropy")
         return model, model
-    poses = kc.layers.DenseCapsule(classes, 16)(kc.layers.PrimaryCapsule(10, 8, 1)(stem(image)))
-    scores = kc.layers.CapsuleLength()(poses)
-    decoder = kc.layers.CapsuleDecoder(shape, hidden_units=(256, 256))
-    decoded = [decoder(kc.layers.CapsuleMask()([poses, label])) for label in labels]
-    model = keras.Model([image, *labels], [scores, *decoded])
-    weight = 0.005 * np.prod(shape)  # on each digit's summed squared error
+    network = kc.STMCapsNet(inner.shape[1:], classes, sharpness=1, reconstruction_weight=0, **STEM)
+    found = network.scores_and_poses()(inner)
+    decoder = kc.layers.CapsuleDecoder(shape, hidden_units=(128, 256))
+    decoded = [decoder(kc.layers.CapsuleMask()([found["poses"], label])) for label in labels]
+    model = keras.Model([image, *labels], [found["scores"], *decoded])
+    weight = float(0.0005 * np.prod(shape))  # on each digit's summed squared error
     losses = [kc.losses.MarginLoss(), "mse", "mse"]
-    model.compile(adam(steps), losses, loss_weights=[1, float(weight), float(weight)])
-    return model, keras.Model(image, scores)
+    model.compile(muon(network, args), losses, loss_weights=[1, weight, weight])
+    return model, keras.Model(image, found["scores"])
 
 
 def draw(images: Any, digits: Any, decoded: Any, guesses: Any, path: Path) -> None:
@@ -94,8 +101,8 @@ def draw(images: Any, digits: Any, decoded: Any, guesses: Any, path: Path) -> No
 
 def measure(name: str, data: kc.data.ImageData, args: argparse.Namespace) -> dict[str, Any]:
     rng, classes = np.random.default_rng(0), len(data.class_names)
-    images, digits, labels = overlap(data.test, args.test_images, rng)
-    model, classifier = build(name, images.shape[1:], classes, args.steps)
+    images, digits, labels = overlap(getattr(data, args.split), args.test_images, rng)
+    model, classifier = build(name, images.shape[1:], classes, args)
 
     def batches() -> Iterator[Any]:
         while True:
@@ -122,7 +129,7 @@ def measure(name: str, data: kc.data.ImageData, args: argparse.Namespace) -> dic
 def main() -> None:
     args = parser.parse_args()
     results, data = Results(args), load(args.data)
-    for name in ("capsules", "CNN"):
+    for name in args.models:
         row = results.row(name, partial(measure, name, data, args))
         print(
             f"{name} ({row['parameters']:,} parameters): {row['digits_missed']:.1%} of digits "
