@@ -103,7 +103,7 @@ def halved(maps: Tensor) -> Tensor:
     odd = [side % 2 for side in maps.shape[1:3]]
     if any(odd):
         maps = ops.pad(maps, [(0, 0), *((n, n) for n in odd), (0, 0)])
-    return ops.average_pool(maps, [2 + n for n in odd], 2, "valid", "channels_last")
+    return ops.average_pool(maps, tuple(2 + n for n in odd), 2, "valid", "channels_last")
 
 
 def pose_angles(poses: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,4 +121,5 @@ def pose_angles(poses: Tensor) -> tuple[Tensor, Tensor]:
     """
     poses = widen(poses)
     degrees = ops.arctan2(poses[..., 1], poses[..., 0]) * (180 / math.pi)
-    return ops.where(degrees < 0, degrees + 360, degrees), length(poses[..., :2]) / length(poses)
+    shares = poses[..., :2] / length(poses)[..., None]  # a pose that has vanished gives 0
+    return ops.where(degrees < 0, degrees + 360, degrees), length(shares)

@@ -96,6 +96,7 @@ def pose_matrix(index, orientations, frequencies):
 @pytest.mark.parametrize(("orientations", "mirror"), [(8, False), (4, True)])
 def test_votes_are_turned_by_the_childs_orientation(orientations, mirror):
     layer, x = layers.EquivariantCapsule(6, 7, mirror=mirror), normal(1, 2, 3, 8, 4, 5)
+    build(x, layer)
     found, votes = compute(layer, x), np.zeros((2, 3, 8, 4, 6, 7), "float32")
     for row, column, k, kind, parent in np.ndindex(votes.shape[:-1]):
         own = x[0, row, column, k, kind] @ numpy(layer.kernel)[kind, parent]
@@ -157,10 +158,10 @@ def test_poses_turn_with_the_image(sides, group, route):
 
 
 def test_the_angle_is_the_first_pairs():
-    poses = np.array([[0, 3, 4], [-1, -1, 0], [1, -1e-3, 0], [0, 0, 1]], "float32")
+    poses = np.array([[0, 3, 4], [-1, -1, 0], [1, -1e-3, 0], [0, 0, 1], [0, 0, 0]], "float32")
     degrees, certainty = numpy(ops.pose_angles(poses))
-    np.testing.assert_allclose(degrees, [90, 225, 359.943, 0], atol=1e-3)
-    np.testing.assert_allclose(certainty, [0.6, 1, 1, 0], atol=1e-5)
+    np.testing.assert_allclose(degrees, [90, 225, 359.943, 0, 0], atol=1e-3)
+    np.testing.assert_allclose(certainty, [0.6, 1, 1, 0, 0], atol=1e-5)
 
 
 class WithGains(Mean):

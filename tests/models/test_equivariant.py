@@ -16,7 +16,7 @@ from keras_capsules.export import load_predictor
 from keras_capsules.training import Recipe, choose
 from keras_capsules.training._completion import complete
 
-TINY = {"stem_filters": 2, "primary_types": 2, "primary_dim": 4, "class_dim": 6}
+TINY = {"stem_filters": 4, "primary_types": 2, "primary_dim": 4, "class_dim": 6}
 
 
 def quarter_turned(images):
@@ -29,7 +29,7 @@ def assert_moved(before, after, degrees):
 
 def assert_equivariant(model, images):
     turned = quarter_turned(images)
-    np.testing.assert_allclose(compute(model, turned), compute(model, images), atol=1e-4)
+    assert_close(compute(model, turned), compute(model, images), 1e-4)
     assert_moved(model.angles(images), model.angles(turned), 90)
 
 
