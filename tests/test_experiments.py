@@ -12,6 +12,7 @@ import residual_capsules
 import robustness
 import smallnorb
 import stm_tables
+import turning
 from formats import write_smallnorb
 from helpers import TINY, normal, numpy, save_npz
 
@@ -131,3 +132,26 @@ def test_settings_are_scored_on_toys_that_were_left_out(tmp_path, monkeypatch, c
     smallnorb.main()
     (score,) = json.loads((tmp_path / "rows.json").read_text()).values()
     assert capsys.readouterr().out == f"CNN, tiny, 1 epochs: {score:.1%}\n"
+
+
+def test_an_angles_error_goes_the_short_way_round():
+    errors = turning.angle_errors(
+        np.array([350, 10, 0]), np.array([25, 5, 180]), np.array([30] * 3)
+    )
+    assert errors.tolist() == [5, 35, 150]
+
+
+def test_the_losses_are_compared_on_validation_images(digits, monkeypatch, capsys):
+    options = ["--classes=2", "--images=5", "--steps=2", "--models=equivariant"]
+    output = digits.with_name("rows.json")
+    monkeypatch.setattr(sys, "argv", ["", "losses", str(digits), *options, f"--output={output}"])
+    turning.main()
+    held_out = np.count_nonzero(data.load(digits).validation.labels < 2)
+    rows = json.loads(output.read_text())
+    assert list(rows) == [
+        f"{digits}, 2 classes, 10 and {held_out} images, equivariant, {loss}, 2 steps"
+        for loss in ("margin", "cross_entropy")
+    ]
+    assert capsys.readouterr().out == "".join(
+        f"{k}: {v['accuracy']:.1f}%\n" for k, v in rows.items()
+    )

@@ -76,7 +76,8 @@ class Served:
     def traced(self) -> Runner:
         if tf := tensorflow():
             return tf.function(self.__call__, autograph=False, reduce_retracing=True)
-        return lambda images: self._named(self.network.predict_on_batch(images))
+        predict = self.network.predict_on_batch
+        return lambda images: keras.tree.map_structure(float_array, self._named(predict(images)))
 
     def _named(self, outputs: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
         named = outputs if isinstance(outputs, dict) else {"scores": outputs}
@@ -140,7 +141,7 @@ def in_batches(
     # A lone sample goes with its copy: see `kernels._lone`.
     results = [run(batch if len(batch) > 1 else batch.repeat(2, axis=0)) for batch in batches]
     return {
-        name: np.concatenate([float_array(x[name]) for x in results])[: len(images)]
+        name: np.concatenate([np.asarray(x[name], "float32") for x in results])[: len(images)]
         for name in _OUTPUTS
         if name in results[0]
     }

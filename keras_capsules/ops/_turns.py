@@ -87,11 +87,14 @@ def turned_filters(weights: Tensor, turns: Turns, size: Sequence[int]) -> Tensor
     """
     functions, inputs, channels, filters = weights.shape
     count = len(turns)
-    basis = ops.cast(turns.basis(*size).reshape(count, -1, functions), weights.dtype)
-    order = turns.relative() if inputs > 1 else np.zeros((count, 1), "int32")
-    seen = ops.reshape(ops.take(weights, order.ravel(), axis=1), (functions, count, -1))
-    kernel = ops.reshape(ops.matmul(basis, ops.swapaxes(seen, 0, 1)), (count, -1, filters))
-    return ops.reshape(ops.swapaxes(kernel, 0, 1), (*size, inputs * channels, count * filters))
+    basis = np.moveaxis(turns.basis(*size), 0, 2).reshape(-1, functions)
+    # A product of two plain matrices, as TFLite's converter makes no constant of a batched one.
+    turned = ops.matmul(ops.cast(basis, weights.dtype), ops.reshape(weights, (functions, -1)))
+    turned = ops.reshape(turned, (-1, count * inputs, channels * filters))
+    seen = turns.relative() if inputs > 1 else np.zeros((count, 1), "int32")
+    order = (seen + inputs * np.arange(count, dtype="int32")[:, None]).T.ravel()
+    kernel = ops.reshape(ops.take(turned, order, axis=1), (-1, count, channels, filters))
+    return ops.reshape(ops.swapaxes(kernel, 1, 2), (*size, inputs * channels, count * filters))
 
 
 def halved(maps: Tensor) -> Tensor:

@@ -105,6 +105,11 @@ def test_every_export_turns_with_the_image(side, dtype, tmp_path):
             angles, certainty = model.angles(x, return_certainty=True)
             assert_moved(angles, upright["angles"], 0)
             assert_close(upright["angle_certainty"], certainty, 1e-3)
+    if dtype is None:  # which works only if the convolutions' kernels are constants in the file
+        report = kc.export_tflite(
+            model, tmp_path / "q.tflite", quantization="int8", max_accuracy_loss=100
+        )
+        assert report["max_difference"] < 0.05
 
 
 @pytest.mark.slow

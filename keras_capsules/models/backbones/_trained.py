@@ -19,7 +19,8 @@ def without_head(model: keras.Model) -> tuple[keras.Model, float, float]:
     features = _last_map(model, pixels)
     if not (network := keras.Model(pixels, features, name="features")).trainable_weights:
         raise ValueError(
-            f"`{model.name}` has no convolution before its head, so it cannot be a backbone."
+            f"`{model.name}` has no ordinary convolution before its head, so it cannot be a "
+            "backbone."
         )
     scales_itself = any(isinstance(layer, PixelScaling) for layer in model.layers)
     low, high = (0, 1) if scales_itself else task.pixel_range
