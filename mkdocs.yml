@@ -36,6 +36,7 @@ nav:
   - Tutorials:
       - tutorials/photos.md
       - tutorials/study.md
+      - tutorials/turning.md
       - tutorials/routing.md
   - How to:
       - data.md
