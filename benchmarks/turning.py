@@ -161,7 +161,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=100, help="for training, of each class")
     parser.add_argument("--steps", type=int, default=500, help="for losses")
     parser.add_argument("--models", nargs="+", default=["equivariant", "stm"], help="for losses")
-    parser.add_argument("--seconds", type=float, default=40, help="for models")
+    parser.add_argument("--seconds", type=float, default=30, help="for models")
     parser.add_argument("--seeds", type=int, default=3, help="for models")
     parser.add_argument(
         "--split", choices=("test", "validation"), default="test", help="for digits"
