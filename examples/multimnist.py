@@ -28,7 +28,7 @@ from matplotlib.figure import Figure
 import keras_capsules as kc
 
 SHIFT, BATCH = 4, 128
-BORDER = 2  # nearly always blank. Without it, the stem starts at full resolution
+BORDER = 2  # nearly always blank, and cut off so that the stem starts at full resolution
 STEM: dict[str, Any] = {"stem": "compact", "l2_weight": 0, "pixel_range": (0, 1)}
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -155,7 +155,7 @@ def couplings(model: keras.Model, images: Samples) -> Figure:
     if shares.ndim == len(task.image_shape) + 2 and shares.shape[-1] == task.num_classes:
         maps = shares.mean(axis=-2)[np.arange(len(images)), ..., chosen]
         return _heat_maps(model, images, chosen, maps, "coupling", 1 / task.num_classes)
-    figure, panels = below_inputs(describe(model), images, chosen, "children")
+    figure, panels = below_inputs(task, images, chosen, "children")
     even = 1 / shares.shape[-1]
     style = {**_scale(shares, even), "aspect": "auto"}
     for panel, values in zip(

@@ -60,12 +60,14 @@ def complete(
     passes = recipe.passes or (-(-_SHORTEST_SIGNAL_EPOCH // batches) if kind == "signal" else 1)
     epochs, frozen = _epochs(recipe, recipe.epochs or usual.get("epochs"), batches * passes, kind)
     augment = usual.get("augment") if recipe.augment is None else recipe.augment
-    adapt = augment if callable(augment) else None
-    if frozen == epochs and augment and not adapt:
+    if augment is None or callable(augment):
+        if frozen == epochs:
+            augment = ()
+        else:
+            names = _augment(data, recipe.backbone is not None, timed)
+            augment = names if augment is None else augment(names, model.model_arguments)
+    elif frozen == epochs and augment:
         _checks.doubt("`augment` has no effect, as only fine-tuning epochs are augmented.")
-    if augment is None or adapt:
-        augment = () if frozen == epochs else _augment(data, recipe.backbone is not None, timed)
-        augment = adapt(augment, model.model_arguments) if adapt and frozen != epochs else augment
     if isinstance(augment, str):
         raise ValueError(f"`augment` must be a list of names, such as [{augment!r}].")
     fine_tuning_rate = recipe.fine_tuning_rate or _FINE_TUNING_RATE
