@@ -11,7 +11,7 @@ _DATA = (
     "a folder of class folders; a CSV, .xlsx, .npz, .npy or .mat file; a folder of such files, "
     "or of UCR, IDX or smallNORB files; or a tensorflow-datasets name"
 )
-_MODEL = "a run folder, a .keras file, a SavedModel, or a .tflite or .onnx file"
+_MODEL = "a run or a study, a .keras file, a SavedModel, or a .tflite or .onnx file"
 _ANY_SCALE = "score samples whose values are far from those that the model was trained on"
 _METRICS = (
     "accuracy",
@@ -175,12 +175,22 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
     add(
         "--backbone",
         metavar="NAME",
-        help="a KerasHub preset such as hf://timm/resnet18.a1_in1k, a name in keras.applications, "
-        "a preset's folder, a .keras file or a run folder",
+        help="a KerasHub preset such as hf://facebook/dinov2-small or hf://timm/resnet18.a1_in1k, "
+        "a name in keras.applications, a preset's folder, a .keras file or a run folder",
     )
-    add("--backbone-size", type=int, metavar="SIDE", help="of the images it sees (default: 160)")
+    add(
+        "--backbone-size",
+        type=int,
+        metavar="SIDE",
+        help="of the images it sees (default: about 160)",
+    )
     add("--frozen-epochs", type=int, metavar="N", help="how many of the epochs train only the head")
-    add("--fine-tuning-rate", type=float, metavar="RATE", help="for the others (default: 2e-4)")
+    add(
+        "--fine-tuning-rate",
+        type=float,
+        metavar="RATE",
+        help="for the others (default: 2e-4; a transformer: 1e-5)",
+    )
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -221,6 +231,14 @@ def make_parser() -> argparse.ArgumentParser:
     add("--resume", action="store_true", help="go on with the run in --output-dir")
     add("--overwrite", action="store_true", help="replace the run in --output-dir")
     add("--folds", type=int, metavar="K", help="cross-validate over all the samples")
+    add("--seeds", type=int, metavar="N", help="repeat it with N seeds, on the same splits")
+    add(
+        "--sensitivity",
+        type=float,
+        metavar="SHARE",
+        help="choose the threshold that finds this share of the validation positives, such as 0.9",
+    )
+    add("--positive-class", metavar="NAME", help="what to find (default: from the classes' names)")
     add("--patience", type=int, metavar="N", help="stop after N epochs without improvement")
     add("--tensorboard", action="store_true", help="write logs into the run folder")
     add("--checkpoint-minutes", type=float, default=3.0, metavar="M", help="default: 3")
@@ -244,16 +262,34 @@ def make_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("source", nargs="?", metavar="DATA", help=f"{_DATA} (default: the run's)")
     evaluate.add_argument("--split", choices=("train", "validation", "test"), help="default: test")
     evaluate.add_argument("--any-scale", action="store_true", help=_ANY_SCALE)
+    add = evaluate.add_argument
+    add("--output-dir", type=Path, metavar="DIR", help="write results, predictions and a report")
+    add("--overwrite", action="store_true", help="replace the evaluation in --output-dir")
     _add_class_map(evaluate)
     _add_reading(evaluate.add_argument)
 
-    add = command("predict", "classify samples, and write CSV to standard output").add_argument
-    add("model", type=Path, metavar="MODEL", help=_MODEL)
-    add("images", type=Path, nargs="+", metavar="FILE_OR_FOLDER", help="also a table or an array")
-    add("--scores", action="store_true", help="add a column for each class")
-    add("--probabilities", action="store_true", help="add each class's calibrated probability")
-    add("--skip-unreadable", action="store_true", help="succeed even if some images are bad")
-    add("--any-scale", action="store_true", help=_ANY_SCALE)
+    def on_samples(name: str, summary: str) -> Callable[..., object]:
+        add = command(name, summary).add_argument
+        add("model", type=Path, metavar="MODEL", help=_MODEL)
+        add(
+            "images",
+            type=Path,
+            nargs="+",
+            metavar="FILE_OR_FOLDER",
+            help="also a table or an array",
+        )
+        add("--skip-unreadable", action="store_true", help="succeed even if some images are bad")
+        add("--any-scale", action="store_true", help=_ANY_SCALE)
+        return add
+
+    option = on_samples("predict", "classify samples, and write CSV to standard output")
+    option("--scores", action="store_true", help="add a column for each class")
+    option("--probabilities", action="store_true", help="add each class's calibrated probability")
+
+    option = on_samples("explain", "draw which parts of each sample made its class")
+    option("--output-dir", type=Path, default=Path("maps"), metavar="DIR", help="default: maps")
+    option("--class", dest="class_name", metavar="NAME", help="default: the predicted class")
+    option("--overwrite", action="store_true", help="replace the maps in --output-dir")
 
     export = command("export", "write a TFLite file, an ONNX file or a SavedModel")
     add = export.add_argument
@@ -272,9 +308,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--data", dest="source", metavar="DATA", help="the run's data, if it has moved")
     add("--overwrite", action="store_true", help="replace the page")
 
-    add = command("compare", "set finished runs side by side, in a table and a plot").add_argument
+    add = command(
+        "compare", "set runs or evaluations side by side, in a table and a plot"
+    ).add_argument
     add("runs", type=Path, nargs="+", metavar="RUN", help="each is compared with the first")
     add("--metric", choices=_METRICS, metavar="METRIC", help="default: the first run's --monitor")
     add("--output", type=Path, metavar="FILE", help="default: a new comparison.png")
-    add("--overwrite", action="store_true", help="replace the picture")
+    add("--table", type=Path, metavar="FILE", help="also write the table, as .csv, .md or .tex")
+    add("--overwrite", action="store_true", help="replace the picture and the table")
     return parser

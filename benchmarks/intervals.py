@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 from scipy import special, stats
 
-from keras_capsules.evaluation import summarize
-from keras_capsules.evaluation._predictions import Predictions
+from keras_capsules.evaluation import Findings, Predictions, summarize
 
 METRICS = ("accuracy", "balanced_accuracy", "auc")
 
@@ -82,7 +81,7 @@ def false_alarms(study: Study, trials: int, metric: str) -> float:
     rng, parted = np.random.default_rng(0), 0
     for _ in range(trials):
         first, second = study.models(rng, 2)
-        difference: Any = first.difference(second, metric)
+        difference: Any = Findings([first]).difference(Findings([second]), metric)
         parted += not difference[1][0] <= 0 <= difference[1][1]
     return parted / trials
 

@@ -99,9 +99,9 @@ def losses(args: argparse.Namespace) -> None:
 
 
 def equal_time(args: argparse.Namespace) -> None:
-    splits = few_of_each(args, "test")
+    splits = few_of_each(args, args.split)
     for label, (name, arguments) in MODELS.items():
-        key = f"{title(args, splits)}, {label}, {args.seconds} s"
+        key = f"{title(args, splits)} for {args.split}, {label}, {args.seconds} s"
 
         def step_time(name: str = name, arguments: dict[str, Any] = arguments) -> float:
             model = built(name, arguments, splits[0], TIMED_STEPS)
@@ -164,7 +164,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=30, help="for models")
     parser.add_argument("--seeds", type=int, default=3, help="for models")
     parser.add_argument(
-        "--split", choices=("test", "validation"), default="test", help="for digits"
+        "--split", choices=("test", "validation"), default="test", help="for models and digits"
     )
     parser.add_argument("--output", type=Path, default=Path("runs/turning.json"))
     args = parser.parse_args()

@@ -78,6 +78,7 @@ def plain_model(model: keras.Model, task: Mapping[str, Any]) -> None:
 # A setting that is added gets an entry here, with the value that runs had before it existed.
 _BEFORE_IT_EXISTED: dict[str, object] = {
     **dict.fromkeys(("folds", "backbone", "backbone_size", "frozen_epochs", "fine_tuning_rate")),
+    **dict.fromkeys(("fold_seed", "seeds", "sensitivity", "positive_class")),
     "monitor": "accuracy",
     "muon": False,
     "timed": False,

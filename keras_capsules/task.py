@@ -72,6 +72,14 @@ def is_sparse(labels: Tensor, scores_shape: Shape) -> bool:
     return len(labels.shape) < len(scores_shape) or labels.shape[-1] == 1 != scores_shape[-1]
 
 
+def turns(labels: np.ndarray) -> np.ndarray:
+    """How many samples with the same label come before each."""
+    kinds = np.unique(labels, axis=0, return_inverse=True)[1].ravel()
+    by_kind = np.argsort(kinds, kind="stable")
+    found = np.arange(len(kinds)) - np.searchsorted(kinds[by_kind], kinds[by_kind])
+    return np.asarray(found[np.argsort(by_kind)])
+
+
 def to_targets(labels: Tensor, scores_shape: Shape, dtype: str = "float32") -> Tensor:
     """Labels in the scores' shape. A label out of range raises, or where it cannot, gives NaN."""
     labels, classes = ops.cast(labels, dtype), scores_shape[-1]
@@ -99,7 +107,7 @@ def to_targets(labels: Tensor, scores_shape: Shape, dtype: str = "float32") -> T
 
 _MOST_CHANNELS = 4
 
-MEASURED = ("calibration", "value_scale")
+MEASURED = ("calibration", "value_scale", "thresholds")
 """A model's attributes that hold for its present weights alone."""
 
 PROVENANCE = ("reading", "seen")
@@ -164,6 +172,7 @@ class Task:
     value_scale: Sequence[float] | None = None  # of its training samples: see below
     reading: Reading | None = None  # without one, samples are stretched
     seen: Sequence[str] | None = None  # marks of the samples that it knows: see `data.Seen`
+    thresholds: Sequence[float | None] | None = None  # see `models.deciding`
 
     @property
     def num_classes(self) -> int:

@@ -1,5 +1,7 @@
 """Tiny pretrained networks, made on the spot."""
 
+import json
+
 import keras
 import numpy as np
 from helpers import randomize
@@ -35,4 +37,23 @@ def save_network(path):
     )
     randomize(network.layers[1])
     network.save(path)
+    return network
+
+
+def save_transformer(path, kind, **options):
+    """A preset with patches of 4 pixels, whose own size is 12. Returns KerasHub's network."""
+    import keras_hub
+
+    if kind == "vit":
+        network = keras_hub.models.ViTBackbone((12, 12, 3), 4, 2, 2, 10, 14)
+    else:
+        sizes = {"image_shape": (12, 12, 3), "position_embedding_shape": (12, 12)}
+        network = keras_hub.models.DINOV2Backbone(4, 2, 10, 2, 14, **sizes, **options)
+    rng = np.random.default_rng(0)
+    for weight in network.weights:
+        if "position_embeddings" not in weight.name:  # DINOv2 keeps two tables that must agree
+            weight.assign(rng.normal(0, 0.4, weight.shape))
+    network.save_to_preset(path)
+    stated = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
+    (path / "preprocessor_config.json").write_text(json.dumps(stated))
     return network

@@ -6,6 +6,7 @@ from keras_capsules import _exhaustion
 from keras_capsules.cli import (
     _compare,
     _evaluate,
+    _explain,
     _export,
     _importing,
     _inspect,
@@ -22,6 +23,7 @@ def run_command(args: Namespace) -> None:
         "tune": _train.tune,
         "evaluate": _evaluate.evaluate,
         "predict": _predict.predict,
+        "explain": _explain.explain,
         "export": _export.export,
         "report": _report.report,
         "compare": _compare.compare,

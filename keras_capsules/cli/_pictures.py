@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from keras_capsules._files import printable, staged, unused_paths
+from keras_capsules.cli._options import checked_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -16,11 +17,7 @@ def target(args: Namespace, usual: str) -> Path:
     if output is None:
         names = (path.with_suffix(".png") for path in unused_paths(Path(usual)))
         return next(path for path in names if not path.exists())
-    if output.suffix.lower() != ".png" or output.is_dir():
-        raise ValueError(f"--output must name a .png file, not {output}.")
-    if output.exists() and not args.overwrite:
-        raise FileExistsError(f"{output} exists. Choose another --output, or pass --overwrite.")
-    return output
+    return checked_file(output, "--output", (".png",), args.overwrite)
 
 
 def write(figure: "Figure", output: Path) -> None:

@@ -8,13 +8,17 @@ import keras
 
 from keras_capsules import data
 from keras_capsules._files import read_json, write_text
-from keras_capsules.cli._options import given
-from keras_capsules.evaluation import Predictions
+from keras_capsules.cli import _methods
+from keras_capsules.cli._evaluation_folder import is_evaluation
+from keras_capsules.cli._options import checked_file, given
+from keras_capsules.data import samples_named
+from keras_capsules.evaluation import Findings, Predictions, asking
 from keras_capsules.export import predictor_of
 from keras_capsules.models import load_model, model_title, read_model, routing_effect, unwrapped
 from keras_capsules.task import describe, kind_of
 from keras_capsules.training import (
     OtherReadingError,
+    Results,
     RunFolder,
     Settings,
     finished_run,
@@ -29,6 +33,8 @@ if TYPE_CHECKING:
 Page: TypeAlias = tuple[dict[str, str], list["Section"]]
 """The facts at its top, and its sections."""
 
+_ENDINGS = (".html", ".htm")
+_MOVED = "Name the unchanged data with --data."
 _UNVALIDATED = "none, so the last epoch is kept, and its probabilities are not calibrated"
 
 
@@ -36,20 +42,26 @@ def report(args: Namespace) -> None:
     from keras_capsules.plotting import report_page
 
     folder = RunFolder(args.run)
-    in_folds = folder.fold(1).plan.is_file()
-    if not (folder.plan.is_file() and (folder.history.is_file() or in_folds)):
+    if is_evaluation(folder) and folder.report.is_file():
+        _of_evaluation(args, folder)
+        return
+    if not (folder.plan.is_file() and (folder.history.is_file() or folder.parts())):
         raise ValueError(
             f"{args.run} is not a run folder with a finished epoch. Name the folder that "
             "`keras-capsules train` wrote."
         )
-    output = args.output or folder.report
-    if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
-        raise ValueError(f"--output must name an .html file, not {output}.")
-    if output.exists() and not args.overwrite:
-        raise FileExistsError(f"{output} exists. Choose another --output, or pass --overwrite.")
-    facts, sections = _of_folds(folder) if in_folds else _of_run(folder, given(args, data.load))
+    output = checked_file(args.output or folder.report, "--output", _ENDINGS, args.overwrite)
+    facts, sections = (_of_study if folder.parts() else _of_run)(folder, given(args, data.load))
     write_text(output, report_page(args.run.resolve().name, facts, sections))
     print(f"Wrote {output}")
+
+
+def _of_evaluation(args: Namespace, folder: RunFolder) -> None:
+    """`evaluate` has drawn it already, while it had the samples."""
+    if args.output:
+        output = checked_file(args.output, "--output", _ENDINGS, args.overwrite)
+        write_text(output, folder.report.read_text("utf-8"))
+    print(f"The report is {args.output or folder.report}")
 
 
 def _of_run(folder: RunFolder, options: dict[str, Any]) -> Page:
@@ -65,13 +77,13 @@ def _of_run(folder: RunFolder, options: dict[str, Any]) -> Page:
         "Model": model_title(model),
         "Data": "",
         "Settings": _settings(settings, folder, model),
-        "Validation accuracy": _validated(history, settings.monitor) if validates else _UNVALIDATED,
+        "Validation accuracy": _validated(folder, results) if validates else _UNVALIDATED,
         "Test accuracy": f"{results['test_accuracy']:.2%}"
         if results
         else "not scored, as the run is unfinished",
     }
     try:
-        loaded = unchanged_data(folder, options, "Name the unchanged data with --data.")
+        loaded = unchanged_data(folder, options, _MOVED)
     except OtherReadingError as error:
         facts["Data"] = f"No samples are shown. {error}"
         curves = plotting.Section("Learning curves", "", plotting.learning_curves(history))
@@ -83,24 +95,30 @@ def _of_run(folder: RunFolder, options: dict[str, Any]) -> Page:
     name = "validation" if validates else "test"
     shown = getattr(loaded, name)
     facts["Validation accuracy"] += f" on {len(shown):,} {samples}" if validates else ""
-    scored = answers = Predictions.of(predictor_of(model), shown)
-    what, effect = f"validation {samples}", None
+    answers = Predictions.of(predictor_of(model), shown)
+    findings, what, effect, methods = (
+        Findings([answers], settings.seed),
+        f"validation {samples}",
+        None,
+        [],
+    )
     if results:
         facts["Test accuracy"] += f" on {len(loaded.test):,} {samples}"
-        scored, what = predictions_of(folder, loaded), f"test {samples}"
-        effect = results.get("routing")
+        findings = Findings([predictions_of(folder, loaded)], settings.seed)
+        what, effect = f"test {samples}", results.get("routing")
+        methods = [plotting.Section("Methods", _methods.of_run(folder, findings), None)]
     effect = effect or routing_effect(model, loaded.validation.images, loaded.validation.labels)
     return facts, [
-        *plotting.metrics_sections(scored, scored.summary(settings.seed), what),
+        *methods,
+        *plotting.metrics_sections(findings, what),
         *plotting.routing_sections(effect),
         *plotting.model_sections(model, history, shown.images, answers, name),
     ]
 
 
-def _validated(history: dict[str, list[float]], monitor: str) -> str:
-    watched = history[f"val_{monitor}"]
-    best = max(reversed(range(len(watched))), key=watched.__getitem__)
-    return f"{history['val_accuracy'][best]:.2%}"
+def _validated(folder: RunFolder, results: Results | None) -> str:
+    best = results["validation_accuracy"] if results else None
+    return f"{folder.progress(folder.model).best()['val_accuracy'] if best is None else best:.2%}"
 
 
 def _stored_metrics(folder: RunFolder, settings: Settings) -> list["Section"]:
@@ -108,8 +126,8 @@ def _stored_metrics(folder: RunFolder, settings: Settings) -> list["Section"]:
 
     if not folder.predictions.is_file():
         return []
-    found = Predictions.load(folder.predictions)
-    return [*plotting.metrics_sections(found, found.summary(settings.seed), "test samples")]
+    findings = Findings([Predictions.load(folder.predictions)], settings.seed)
+    return [*plotting.metrics_sections(findings, "test samples")]
 
 
 def _history(folder: RunFolder, needed: list[str]) -> dict[str, list[float]]:
@@ -127,26 +145,45 @@ def _history(folder: RunFolder, needed: list[str]) -> dict[str, list[float]]:
     return dict(table.to_dict("list"))
 
 
-def _of_folds(folder: RunFolder) -> Page:
-    from keras_capsules.plotting import (
-        confusion_sections,
-        metrics_sections,
-    )
+def _of_study(folder: RunFolder, options: dict[str, Any]) -> Page:
+    from keras_capsules import plotting
 
-    results, found = finished_run(folder)
-    model, count = load_model(folder.fold(1).path), len(results["folds"])
+    (results, findings), first = finished_run(folder), folder.plain_runs()[0]
+    model = load_model(first.path)
     settings = Settings.stored_in(results, kind_of(describe(model).image_shape))
+    what = "out-of-fold samples" if settings.folds else "test samples"
+    count = f"{len(findings.seeds[0].labels):,}"
+    parts = " and ".join(name for name in ("folds", "seeds") if getattr(settings, name))
     facts = {
         "Model": model_title(model),
-        "Data": f"{len(found.labels):,} samples in {count} folds",
-        "Settings": _settings(settings, folder.fold(1), model),
-        "Test accuracy": f"{results['test_accuracy']:.2%}, the mean of the folds",
+        "Data": f"{count} samples in {settings.folds} folds"
+        if settings.folds
+        else f"{count} {what}",
+        "Settings": _settings(settings, first, model),
+        "Test accuracy": f"{results['test_accuracy']:.2%}, the mean of the {parts}",
+        "Runs": "Each run's own folder can be reported too, with its curves and its capsules.",
     }
-    facts["Folds"] = "Each fold's own folder can be reported too, with its curves and its mistakes."
-    summary = found.summary(results["seed"])
+    summed = f"{what}, summed over the seeds" if settings.seeds else what
+    sections = [
+        plotting.Section("Methods", _methods.of_run(folder, findings), None),
+        *plotting.metrics_sections(findings, what, study_table(results, findings)),
+        *plotting.confusion_sections(findings.together, summed),
+    ]
+    try:
+        loaded = unchanged_data(folder, options, _MOVED)
+    except ValueError as error:
+        if options:
+            raise
+        facts["Data"] += f". No samples are shown. {error}"
+        return facts, sections
+    task, found = describe(model), Predictions.averaged(findings.seeds)
+    own = finished_run(first)[1].seeds[0]
+    images, own_images = (samples_named(loaded, x.samples) for x in (found, own))
+    whose = f"the model in {first.path.relative_to(folder.path).as_posix()}"
     return facts, [
-        *metrics_sections(found, summary, "out-of-fold samples", study_table(results, summary)),
-        *confusion_sections(found, "out-of-fold samples"),
+        *sections,
+        *plotting.mistake_sections(task, images, found),
+        *plotting.map_sections(task, own_images, own, lambda row: asking(model), whose),
     ]
 
 

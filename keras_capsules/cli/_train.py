@@ -14,7 +14,7 @@ from keras_capsules._locking import FolderInUseError, locked
 from keras_capsules.cli._importing import builder_in
 from keras_capsules.cli._options import given
 from keras_capsules.data import reload
-from keras_capsules.models import USUAL_SIDE, Build, find_backbone
+from keras_capsules.models import Build, find_backbone
 from keras_capsules.training import (
     Recipe,
     RunFolder,
@@ -72,8 +72,8 @@ def _recipe(
 
 def _photo_size(backbone: str, side: int | None) -> dict[str, Any]:
     """Have large images loaded at the size in which the backbone sees them."""
-    fixed = find_backbone(backbone).fixed_size
-    size = [side] * 2 if side else fixed or [USUAL_SIDE] * 2
+    usual = find_backbone(backbone).size_for()
+    size = [side] * 2 if side else usual
     return {"large_image_size": size} if len(size) == 2 else {}
 
 

@@ -3,6 +3,7 @@
 import os
 from argparse import Namespace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,15 @@ from keras_capsules.task import (
 from keras_capsules.training import RunFolder, run_around, unchanged_data
 
 UNCALIBRATED = "This model has no calibration, so its probabilities are its normalised scores."
+
+
+class Scored(NamedTuple):
+    """The samples that `evaluate` scores."""
+
+    split: data.Split
+    allowed: np.ndarray  # as from `Ensemble.allowed`
+    what: str  # they are called
+    remark: str  # on those that were left out
 
 
 def form_for(model: Predictor | Task) -> Form:

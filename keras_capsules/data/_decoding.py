@@ -98,11 +98,6 @@ def of_arrays(
     return Decoded(_store.Joined(fitted), hashes, _identity.joined(sketches), resident)
 
 
-def fitted_rows(array: Samples, form: Form, origin: str) -> Samples:
-    rows = _as_stored(array, _values.span_of(array, origin), form, origin, any_length=False)
-    return _fitted(rows, form, origin)
-
-
 def _as_stored(array: Samples, span: Span, form: Form, origin: str, any_length: bool) -> Samples:
     """The rows with their axes, as pixels or as values, but at their own size."""
     kind, stored = kind_of(form.shape), array.shape[1:]

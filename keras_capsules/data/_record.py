@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from keras_capsules._files import printable, write_rows
 from keras_capsules.data import _classes
 from keras_capsules.data._names import listing
 from keras_capsules.data._pool import SPLITS, Division, Pool
-from keras_capsules.data._split import ImageData
+from keras_capsules.data._split import ImageData, Split
 from keras_capsules.data.tables._text import Table
 
 if TYPE_CHECKING:
@@ -41,6 +42,14 @@ def write_record(data: ImageData, file: Path) -> None:
 
     rows = [*splits, *(row for row in range(len(roster)) if row not in splits)]
     write_rows(file, [(*_COLUMNS, "note"), *map(cells, rows)])
+
+
+def write_test_record(split: Split, class_names: Sequence[str], file: Path) -> None:
+    """Of samples that were only scored."""
+    groups = [""] * len(split) if split.groups is None else split.groups.tolist()
+    labels = [_classes.spelled(label, class_names) for label in split.labels]
+    rows = zip(split.names, split._roster.hashes.tolist(), labels, groups, strict=True)
+    write_rows(file, [_COLUMNS, *((*row, "test") for row in rows)])
 
 
 def read_record(file: Path) -> pd.DataFrame:

@@ -16,7 +16,7 @@ from keras_capsules.data._record import as_recorded
 from keras_capsules.data._resizing import Form
 from keras_capsules.data._split import ImageData, Split, is_sideways, split_of
 from keras_capsules.data._store import blocks, store
-from keras_capsules.task import few_dozen
+from keras_capsules.task import Samples, few_dozen, turns
 
 _SMALLEST_PHOTO = 96
 _AT_ONCE = 32
@@ -77,11 +77,15 @@ def typical_samples(data: ImageData) -> np.ndarray:
         if wanted and len(rows := data._division.rows[name]):
             split = split_of(data._pool, rows)
             kinds = np.unique(split.labels, axis=0, return_inverse=True)[1].ravel()
-            by_kind = np.argsort(kinds, kind="stable")
-            turns = np.arange(len(kinds)) - np.searchsorted(kinds[by_kind], kinds[by_kind])
-            found.append(split.images[np.sort(by_kind[np.argsort(turns, kind="stable")[:wanted]])])
+            found.append(split.images[np.sort(np.lexsort((kinds, turns(kinds)))[:wanted])])
             wanted -= len(found[-1])
     return np.concatenate(found)
+
+
+def samples_named(data: ImageData, names: np.ndarray) -> Samples:
+    """From whichever split they are in."""
+    rows = {name: row for row, name in enumerate(data._pool.roster.names)}
+    return split_of(data._pool, np.array([rows[name] for name in names])).images
 
 
 def load_arguments(data: ImageData) -> dict[str, Any]:

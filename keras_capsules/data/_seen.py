@@ -8,7 +8,7 @@ import base64
 import dataclasses
 import hashlib
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,10 +17,11 @@ import numpy as np
 from keras_capsules._files import staged
 from keras_capsules.data import _copies, _dividing
 from keras_capsules.data._contract import Contents
-from keras_capsules.data._identity import SKETCH
+from keras_capsules.data._identity import SKETCH, joined
 from keras_capsules.data._pool import Division, Roster
 from keras_capsules.data._split import ImageData, Split
 from keras_capsules.data._store import rows_of
+from keras_capsules.data._unlabelled import Unlabelled
 
 _MARK = 5  # bytes
 _KNOWN = "known to the model that this run starts from"
@@ -127,6 +128,18 @@ class Seen:
         use = self.trained if name == "validation" else self.trained | self.validated
         copied = use.copied_in(split._roster)
         return copied, use.grouped_in(split._roster) & ~copied
+
+    def knows(self, samples: Sequence[Unlabelled], groups: Mapping[str, str]) -> np.ndarray:
+        """Which samples it has seen, themselves or by their group. `groups` are by hash."""
+        names = np.array([x.name for x in samples], object)
+        hashes, sketches = zip(*(x.identity for x in samples), strict=True)
+        own = np.array([groups.get(key) or name for key, name in zip(hashes, names, strict=True)])
+        rows = np.arange(len(names))
+        roster = Roster(
+            names, rows, own, np.array(hashes), joined([x[None] for x in sketches]), rows
+        )
+        use = self.trained | self.validated
+        return np.asarray(use.copied_in(roster) | use.grouped_in(roster))
 
 
 def _packed(sketches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,11 +5,13 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from keras_capsules.data import _decoding, _gathering, _sample_files, _store, formats
+from keras_capsules.data import _decoding, _gathering, _sample_files, _store, _values, formats
 from keras_capsules.data._contract import Options
+from keras_capsules.data._identity import Identity
 from keras_capsules.data._names import listing
 from keras_capsules.data._resizing import Form
 from keras_capsules.data.formats import Encoded
@@ -19,6 +21,12 @@ from keras_capsules.data.tables._text import Table, is_value
 from keras_capsules.task import Samples, kind_of
 
 _SPARE = 4  # columns of a recording that hold its times or remarks
+
+
+class Unlabelled(NamedTuple):
+    name: str  # that of a row ends in its number
+    values: np.ndarray
+    identity: Identity
 
 
 def files_at(path: Path, form: Form) -> list[Encoded]:
@@ -33,10 +41,7 @@ def files_at(path: Path, form: Form) -> list[Encoded]:
     return list(formats.series_among(found) if kind_of(form.shape) == "volume" else found)
 
 
-def samples_in(
-    file: Encoded, form: Form, pixel_range: Sequence[float]
-) -> Iterator[tuple[str, np.ndarray]]:
-    """Each sample's name, which for a row ends in its number, and its values."""
+def samples_in(file: Encoded, form: Form, pixel_range: Sequence[float]) -> Iterator[Unlabelled]:
     if arrays := _arrays_in(Path(str(file)), form.shape):
         for name, array in arrays.items():
             if not array.shape or not math.prod(array.shape):
@@ -44,17 +49,18 @@ def samples_in(
             one = array.shape in (form.shape, form.shape[:-1]) or len(array.shape) == 1
             array = array[:][None] if one else array
             own = _form_for(form, pixel_range, array.dtype != np.uint8)
-            rows = _decoding.fitted_rows(array, own, name)
-            samples = (row for block in _store.blocks(rows) for row in block)
-            for number, sample in enumerate(samples, start=1):
-                yield name if one else f"{name}:{number}", sample
+            rows = _decoding.of_arrays([array], [_values.span_of(array, name)], own, name, False)
+            samples = (row for block in _store.blocks(rows.images) for row in block)
+            for k, sample in enumerate(samples):
+                identity = Identity(rows.hashes[k], rows.sketches[k])
+                yield Unlabelled(name if one else f"{name}:{k + 1}", sample, identity)
         return
     header = formats.header(file, kind_of(form.shape))
     own = _form_for(form, pixel_range, header.deep)
-    sample = formats.read_sample(file, own)[0]
+    sample, identity = formats.read_sample(file, own)
     if _gathering.is_cropped(header, form):
         warnings.warn(f"{file!s} is larger than the model's samples, and is cropped.", stacklevel=2)
-    yield str(file), sample
+    yield Unlabelled(str(file), sample, identity)
 
 
 def _form_for(form: Form, pixel_range: Sequence[float], deep: bool) -> Form:

@@ -1,6 +1,6 @@
-"""Metrics with their intervals, and calibration, for any classifier."""
+"""Metrics with their intervals, calibration and saliency maps, for any classifier."""
 
-from keras_capsules.evaluation._bootstrap import effective_units, weighted_metrics
+from keras_capsules.evaluation._bootstrap import RESAMPLES, effective_units, weighted_metrics
 from keras_capsules.evaluation._calibration import (
     calibrate,
     calibration_error,
@@ -8,16 +8,19 @@ from keras_capsules.evaluation._calibration import (
     fit_calibration,
     reliability_bins,
 )
+from keras_capsules.evaluation._findings import Findings
 from keras_capsules.evaluation._labels import as_rows, chosen, is_unbalanced
 from keras_capsules.evaluation._metrics import OVERALL_METRICS, RANKING_METRICS, Answers
-from keras_capsules.evaluation._predictions import Predictions
+from keras_capsules.evaluation._predictions import AVERAGED, Predictions
+from keras_capsules.evaluation._saliency import Asking, asking, occlusion, saliency
 from keras_capsules.evaluation._summary import Summary, summarize
 from keras_capsules.evaluation._tables import (
     aligned_table,
     class_table,
     metric_cell,
     metric_label,
+    operating_table,
     overall_table,
 )
 
-__all__ = ["calibrate", "summarize"]
+__all__ = ["calibrate", "saliency", "summarize"]

@@ -1,5 +1,7 @@
 """How far two models differ on the same samples."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 from scipy import stats
 
@@ -10,29 +12,44 @@ _LEAST_FOLDS = 3  # that say anything of a spread
 
 
 def paired(
-    first: Answers, second: Answers, groups: np.ndarray | None, metric: str
+    first: Sequence[Answers], second: Sequence[Answers], groups: np.ndarray | None, metric: str
 ) -> tuple[float, list[float]]:
-    """The first's metric less the second's, with its 95% interval.
+    """The first's metric less the second's, with its 95% interval. Each is a mean over its seeds.
 
-    Both get the same resamples. Shared folds also show the luck of training, and widen the interval
-    to Student's over the folds where that is wider.
+    All get the same resamples. Shared folds also show the luck of training, and widen the interval
+    to Student's over the folds where that is wider. The luck of the seeds is added to that.
     """
-    pair = (first, second)
-    if all(
-        np.array_equal(a, b) for a, b in zip(first[1:3], second[1:3], strict=True)
-    ):  # one model, and its copy
+    if len(first) == len(second) and all(map(_is_copy, first, second)):
         return 0.0, [0.0, 0.0]
-    value = float(measure(first)[0][metric] - measure(second)[0][metric])
-    ours, theirs = (_bootstrap.resampled(x, groups, 0)[0][metric] for x in pair)
-    units = min(float(_bootstrap.effective_units(x, groups)[0][metric]) for x in pair)
-    low, high = _bootstrap.interval(value, ours - theirs, units, worst=-1.0)
-    if first.folds is not None and second.folds is not None and (first.folds == second.folds).all():
-        rows = [first.folds == fold for fold in np.unique(first.folds)]
-        each = np.array([_within(first, x, metric) - _within(second, x, metric) for x in rows])
+
+    def less(function: Callable[[Answers], np.ndarray]) -> np.ndarray:
+        ours, theirs = (np.mean([*map(function, x)], axis=0) for x in (first, second))
+        return np.asarray(ours - theirs)
+
+    values = [np.array([measure(x)[0][metric] for x in seeds]) for seeds in (first, second)]
+    value = float(values[0].mean() - values[1].mean())
+    drawn = less(lambda x: _bootstrap.resampled(x, groups, 0)[0][metric])
+    units = min(float(_bootstrap.effective_units(x, groups)[0][metric]) for x in (*first, *second))
+    reach = np.abs(np.subtract(_bootstrap.interval(value, drawn, units, worst=-1.0), value))
+    if (folds := first[0].folds) is not None and (folds == second[0].folds).all():
+        each = less(lambda x: np.array([_within(x, folds == k, metric) for k in np.unique(folds)]))
         if len(each := each[np.isfinite(each)]) >= _LEAST_FOLDS:
-            reach = float(stats.t.ppf(0.975, len(each) - 1) * stats.sem(each))
-            low, high = max(min(low, value - reach), -1.0), min(max(high, value + reach), 1.0)
-    return value, [low, high]
+            reach = np.maximum(reach, stats.t.ppf(0.975, len(each) - 1) * stats.sem(each))
+    below, above = np.hypot(reach, _luck_of_seeds(*values)).tolist()
+    return value, [max(value - below, -1.0), min(value + above, 1.0)]
+
+
+def _is_copy(first: Answers, second: Answers) -> bool:
+    return all(map(np.array_equal, first[1:3], second[1:3]))
+
+
+def _luck_of_seeds(first: np.ndarray, second: np.ndarray) -> float:
+    """Half of Student's interval for two samples. So a lone seed gets the other side's spread."""
+    if not (freedom := len(first) + len(second) - 2):
+        return 0.0
+    variance = sum(len(x) * x.var() for x in (first, second)) / freedom
+    error = np.sqrt(variance * (1 / len(first) + 1 / len(second)))
+    return float(stats.t.ppf(0.975, freedom) * error)
 
 
 def _within(answers: Answers, rows: np.ndarray, metric: str) -> float:

@@ -1,7 +1,7 @@
 """The metrics, from scikit-learn. One that the labels leave undefined is NaN."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -70,6 +70,15 @@ def measure(answers: Answers) -> tuple[Table, Table]:
     accuracy = np.asarray(metrics.accuracy_score(truth, said))
     occurs, is_said = (rows.sum(axis=0) > 0 for rows in (truth, said))
     return averaged(each, accuracy, occurs, is_said, multi_label), each
+
+
+def mean_tables(pairs: Iterable[tuple[Table, Table]]) -> tuple[Table, Table]:
+    """Of several results of `measure`, or of its kin."""
+    overall, each = (
+        {name: np.mean([table[name] for table in tables], axis=0) for name in tables[0]}
+        for tables in zip(*pairs, strict=True)
+    )
+    return overall, each
 
 
 def averaged(

@@ -3,18 +3,21 @@
 import dataclasses
 import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self
 
 import numpy as np
+from scipy import sparse
 
 from keras_capsules._files import staged, write_csv
-from keras_capsules.evaluation import _calibration, _difference, _metrics
+from keras_capsules.evaluation import _metrics
 from keras_capsules.evaluation._labels import as_rows, chosen
-from keras_capsules.evaluation._summary import Summary, summarize
-from keras_capsules.models import are_logits, to_probabilities
+from keras_capsules.models import are_logits, deciding, to_probabilities
 from keras_capsules.task import Samples
+
+AVERAGED = ("scores", "probabilities", "thresholds")
+"""What several answers on one sample or group are the mean of."""
 
 
 class Scorer(Protocol):
@@ -22,9 +25,8 @@ class Scorer(Protocol):
 
     class_names: list[str]
     multi_label: bool
-    calibration: list[float] | None
 
-    def scores(self, images: Samples) -> np.ndarray: ...
+    def answers(self, images: Samples) -> Mapping[str, np.ndarray]: ...
 
 
 class Labelled(Protocol):
@@ -50,30 +52,64 @@ class Predictions:
     probabilities: np.ndarray
     groups: np.ndarray | None = None
     folds: np.ndarray | None = None
+    thresholds: np.ndarray | None = None
 
     @classmethod
-    def of(cls, model: Scorer, split: Labelled) -> Self:
-        """Run a predictor on a split of the data."""
-        scores = model.scores(split.images)
+    def of(
+        cls, model: Scorer, split: Labelled, answers: Mapping[str, np.ndarray] | None = None
+    ) -> Self:
+        """Run a predictor on a split of the data, unless its `answers` are known."""
+        answers = answers or model.answers(split.images)
         return cls(
             np.array(model.class_names),
             model.multi_label,
             np.array(split.names, str),
             split.labels,
-            scores,
-            to_probabilities(scores, model.calibration, model.multi_label),
+            answers["scores"],
+            answers["probabilities"],
             None if (units := split.units) is None else units.astype(str),
+            thresholds=answers.get("thresholds"),
         )
 
     @classmethod
-    def out_of_fold(cls, folds: Sequence[Self]) -> Self:
+    def joined(cls, folds: Sequence[Self]) -> Self:
+        """One after the other, with a fold number for each model."""
         grouped = any(fold.groups is not None for fold in folds)  # some folds may have no copies
-        parts = [({"groups": fold.samples} if grouped else {}) | fold._rows() for fold in folds]
-        rows: dict[str, Any] = {
-            name: np.concatenate([part[name] for part in parts]) for name in parts[0]
-        }
-        numbers = np.repeat(np.arange(len(folds)) + 1, [len(x.labels) for x in folds])
-        return dataclasses.replace(folds[0], **rows, folds=numbers)
+        parts, last = [], 0
+        for fold in folds:
+            numbers = last + (np.ones(len(fold.labels), int) if fold.folds is None else fold.folds)
+            alone = {"groups": fold.samples} if grouped else {}
+            parts.append(alone | fold._rows() | {"folds": numbers})
+            last = numbers.max()
+        rows: dict[str, Any] = {k: np.concatenate([part[k] for part in parts]) for k in parts[0]}
+        return dataclasses.replace(folds[0], **rows)
+
+    @classmethod
+    def averaged(cls, seeds: Sequence[Self]) -> Self:
+        """The answers of several models together, on the same samples."""
+        parts = [x._rows() for x in seeds]
+        rows = {k: np.mean([x[k] for x in parts], axis=0) for k in AVERAGED if k in parts[0]}
+        return dataclasses.replace(seeds[0], **rows)
+
+    def by_group(self) -> Self | None:
+        """One answer for each group, the mean of its samples'. None without groups.
+
+        With several labels, a group has all of its samples'. Otherwise a group whose samples
+        differ has a row for each of their labels, so its one answer is wrong at least once. If
+        most groups differ, the label is not a property of a group, and there is no such answer.
+        """
+        if self.groups is None or np.isin(self.groups, self.samples).all():  # only copies
+            return None
+        names, first, which = np.unique(self.groups, return_index=True, return_inverse=True)
+        members = sparse.csr_array((np.ones(len(which)), (which, np.arange(len(which)))))
+        has, own = members @ self.truth > 0, self._rows()
+        rows, labels = (np.arange(len(names)), has) if self.multi_label else np.nonzero(has)
+        if not self.multi_label and np.mean(has.sum(axis=1) > 1) > 0.5:
+            return None
+        sizes = np.bincount(which)[:, None]
+        means = {k: (members @ own[k] / sizes)[rows] for k in AVERAGED if k in own}
+        kept = {k: own[k][first[rows]] for k in ("groups", "folds") if k in own}
+        return dataclasses.replace(self, samples=names[rows], labels=labels, **means, **kept)
 
     def _rows(self) -> dict[str, Any]:
         return {k: v for k, v in list(vars(self).items())[2:] if v is not None}
@@ -83,8 +119,12 @@ class Predictions:
         return as_rows(self.labels, self.scores)
 
     @property
+    def deciding(self) -> np.ndarray:
+        return np.asarray(deciding(self.scores, self.probabilities, self.thresholds))
+
+    @property
     def answers(self) -> _metrics.Answers:
-        said = chosen(self.scores, self.multi_label)
+        said = chosen(self.deciding, self.multi_label)
         return _metrics.Answers(self.truth, said, self.probabilities, self.multi_label, self.folds)
 
     @property
@@ -94,31 +134,7 @@ class Predictions:
             return to_probabilities(self.scores, None, self.multi_label)
         return self.scores.astype("float64")
 
-    def summary(self, seed: int = 0) -> Summary:
-        found = summarize(
-            self.labels,
-            self.probabilities,
-            scores=self.scores,
-            groups=self.groups,
-            folds=self.folds,
-            class_names=self.class_names.tolist(),
-            multi_label=self.multi_label,
-            seed=seed,
-        )
-        before = _calibration.calibration_error(self.uncalibrated, self.truth, self.multi_label)
-        found["metrics"]["calibration_error_before"] = before
-        return found
-
-    def difference(self, other: Self, metric: str) -> tuple[float, list[float]] | None:
-        """This less `other`, with a paired interval. None unless the samples are the same."""
-        pair = [x._sorted() for x in (self, other)]
-        same = ("class_names", "samples", "labels")
-        if not all(np.array_equal(*(getattr(x, name) for x in pair)) for name in same):
-            return None
-        groups = pair[1].groups if pair[0].groups is None else pair[0].groups
-        return _difference.paired(pair[0].answers, pair[1].answers, groups, metric)
-
-    def _sorted(self) -> Self:
+    def sorted(self) -> Self:
         """By name, without the folders that all names begin with, as those depend on the run."""
         shared = os.path.commonprefix(self.samples.tolist())  # noqa: RUF071 (cut at a folder)
         start = max(shared.rfind("/"), shared.rfind("\\")) + 1

@@ -74,13 +74,20 @@ def summarize(
             )
     folds = None if folds is None else np.asarray(folds)
     answers = _metrics.Answers(truth, chosen(scores, multi_label), values, multi_label, folds)
-    overall, each = _metrics.measure(answers)
-    drawn, each_drawn = _bootstrap.resampled(answers, groups, seed)
-    units, each_units = _bootstrap.effective_units(answers, groups)
+    return mean_summary([answers], groups, names, seed)
+
+
+def mean_summary(
+    seeds: Sequence[_metrics.Answers], groups: ArrayLike | None, names: list[str], seed: int
+) -> Summary:
+    """Of the mean over several models' answers on the same samples, which share each resample."""
+    truth, multi_label = seeds[0].truth, seeds[0].multi_label
+    overall, each = _metrics.mean_tables(map(_metrics.measure, seeds))
+    drawn, each_drawn = _metrics.mean_tables(_bootstrap.resampled(x, groups, seed) for x in seeds)
+    units, each_units = _metrics.mean_tables(_bootstrap.effective_units(x, groups) for x in seeds)
     summary: Summary = {**_with_intervals(overall, drawn, units), "classes": []}
-    summary["metrics"]["calibration_error"] = _calibration.calibration_error(
-        values, truth, multi_label
-    )
+    errors = [_calibration.calibration_error(x.probabilities, truth, multi_label) for x in seeds]
+    summary["metrics"]["calibration_error"] = float(np.mean(errors))
     for k, (name, count) in enumerate(zip(names, truth.sum(axis=0).tolist(), strict=True)):
         defined = _metrics.OF_A_CLASS if count else ["specificity"]
         tables = ({x: table[x][k] for x in defined} for table in (each, each_drawn, each_units))

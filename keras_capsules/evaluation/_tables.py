@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from keras_capsules.evaluation._findings import Findings
 from keras_capsules.evaluation._metrics import OF_A_CLASS
 from keras_capsules.evaluation._summary import ClassSummary, Summary
 
@@ -23,9 +24,34 @@ def metric_cell(entry: Mapping[str, Any], metric: str) -> str:
     )
 
 
-def overall_table(summary: Summary) -> list[list[str]]:
-    rows = ([metric_label(name), metric_cell(summary, name)] for name in summary["metrics"])
-    return [["metric", "value (95% interval)"], *rows]
+def overall_table(findings: Findings) -> list[list[str]]:
+    summary, seeds = findings.summary, len(findings.seeds)
+    names = list(summary["metrics"])
+    what = f"mean of {seeds} seeds" if seeds > 1 else "value"
+    columns = [
+        ["metric", *map(metric_label, names)],
+        [f"{what} (95% interval)", *(metric_cell(summary, name) for name in names)],
+    ]
+    if seeds > 1:
+        columns.append(["SD over seeds", *(f"{findings.spread[name]:.3f}" for name in names)])
+    if groups := findings.by_group:
+        title = f"one answer for each of {findings.group_count:,} groups"
+        columns.append([title, *(metric_cell(groups.summary, name) for name in names)])
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
+def operating_table(point: Mapping[str, Any]) -> list[list[str]]:
+    """From an `operating_point`, as it is stored."""
+    several = isinstance(point["class"], list)
+    keys = ("class", "threshold", "sensitivity", "specificity", "intervals")
+    rows = [["positive class", "threshold", "sensitivity (95% interval)", "specificity"]]
+    for name, threshold, *rates, intervals in zip(
+        *(point[key] if several else [point[key]] for key in keys), strict=True
+    ):
+        metrics = {key: x for key, x in zip(keys[2:4], rates, strict=True) if x is not None}
+        entry = {"metrics": metrics, "intervals": intervals}
+        rows.append([name, f"{threshold:.3g}", *(metric_cell(entry, key) for key in keys[2:4])])
+    return rows
 
 
 def class_table(summary: Summary, *, intervals: bool) -> list[list[str]]:

@@ -101,9 +101,24 @@ def _convert(served: _serving.Served) -> ModelProto:
     function = tf.function(served.__call__, input_signature=signature, autograph=False)
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)  # what matters is raised below
     converted, _ = converter.convert.from_function(function, signature, opset=_OPSET)
+    _spell_out_erfc(converted)
     if unknown := {n.op_type for n in converted.graph.node if not onnx.defs.has(n.op_type)}:
         raise ValueError(
             f"ONNX has no form of {', '.join(sorted(unknown))} as this model uses it. Write that "
             "step with other ops, or export a SavedModel."
         )
     return converted
+
+
+def _spell_out_erfc(model: ModelProto) -> None:
+    """TensorFlow's exact GELU uses it, and ONNX has only `1 - Erf`."""
+    make, nodes = _extra("onnx").helper.make_node, []
+    for node in model.graph.node:
+        if node.op_type != "Erfc":
+            nodes.append(node)
+            continue
+        one, erf = f"{node.name}/one", f"{node.name}/erf"
+        nodes += [make("Constant", [], [one], value_float=1.0), make("Erf", node.input, [erf])]
+        nodes.append(make("Sub", [one, erf], node.output))
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_capsules._files import read_json
 from keras_capsules.export import _onnx, _saved_model, _serving, _tflite
-from keras_capsules.models import load_model
+from keras_capsules.models import load_model, to_probabilities
 from keras_capsules.task import Reading, Samples, Task, describe, rescale, restored_provenance
 
 
@@ -26,6 +26,7 @@ class Predictor:
     value_scale: list[float] | None = None
     reading: Reading | None = None
     seen: Sequence[str] | None = None
+    thresholds: list[float | None] | None = None
 
     def outputs(self, images: Samples) -> _serving.Outputs:
         """For raw values, or for 8-bit pixels whatever range the model takes."""
@@ -33,6 +34,16 @@ class Predictor:
 
     def scores(self, images: Samples) -> np.ndarray:
         return self.outputs(images)["scores"]
+
+    def answers(self, images: Samples) -> _serving.Outputs:
+        """The `outputs` with exact `probabilities`, and any `thresholds` as a row for each."""
+        found = self.outputs(images)
+        found["probabilities"] = to_probabilities(
+            found["scores"], self.calibration, self.multi_label
+        )
+        if self.thresholds:
+            found["thresholds"] = np.tile(np.array(self.thresholds, "float64"), (len(images), 1))
+        return found
 
 
 def predictor_of(model: keras.Model, task: Task | None = None) -> Predictor:
@@ -70,6 +81,6 @@ def _described(run: _serving.Runner, shape: tuple[int, ...], file: Path) -> Pred
 
 def _with(run: _serving.Runner, shape: tuple[int, ...], content: dict[str, Any]) -> Predictor:
     fields = {key: content[key] for key in ("class_names", "pixel_range", "multi_label")}
-    optional = content.keys() & {"raw_values", "calibration", "value_scale"}
+    optional = content.keys() & {"raw_values", "calibration", "value_scale", "thresholds"}
     fields |= {key: content[key] for key in optional} | restored_provenance(content)
     return Predictor(run, shape, **fields)

@@ -45,8 +45,8 @@ def export_saved_model(
 
     Its `serving_default` signature takes `image` (float32, in the model's pixel range) and returns
     `scores`, `poses`, `class_id`, `class_name` and, from a calibrated model, `probabilities`. An
-    equivariant model adds `angles` and `angle_certainty`. It computes in float32, and holds no
-    decoder.
+    equivariant model adds `angles` and `angle_certainty`. A model with thresholds adds `predicted`,
+    which is 1 for each class that they give. It computes in float32, and holds no decoder.
 
     Args:
         model: A `CapsuleClassifier`, or a plain Keras classifier, which gives no `poses`. Its
@@ -68,7 +68,7 @@ def export_saved_model(
     names = task.class_names
 
     def with_classes(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        best = tf.argmax(outputs["scores"], axis=-1)
+        best = tf.argmax(served.deciding(outputs), axis=-1)
         return {**outputs, "class_id": best, "class_name": tf.gather(tf.constant(names), best)}
 
     with interruptible(), tempfile.TemporaryDirectory() as scratch:

@@ -14,6 +14,7 @@ from keras_capsules.export._float32 import in_float32
 from keras_capsules.metrics import CapsuleAccuracy
 from keras_capsules.models import (
     CapsuleClassifier,
+    deciding,
     float_array,
     probabilities_in_graph,
     to_probabilities,
@@ -23,7 +24,7 @@ from keras_capsules.task import Samples, Task, describe, stored_provenance
 
 TOLERANCE = 1e-4
 SCORING_BATCH = 32
-_OUTPUTS = ("scores", "poses", "probabilities", "angles", "angle_certainty")
+_OUTPUTS = ("scores", "poses", "probabilities", "predicted", "angles", "angle_certainty")
 
 Outputs = dict[str, np.ndarray]
 Runner = Callable[[np.ndarray], Mapping[str, Tensor]]  # a model in any form, on one batch
@@ -71,7 +72,15 @@ class Served:
         if calibration := self.task.calibration:
             scores, several = outputs["scores"], self.task.multi_label
             outputs["probabilities"] = probabilities_in_graph(scores, calibration, several)
+        if self.task.thresholds:
+            values = self.deciding(outputs)
+            least = 0.5 if self.task.multi_label else keras.ops.flip(values, 1)
+            outputs["predicted"] = keras.ops.cast(values > least, "float32")
         return outputs
+
+    def deciding(self, outputs: Mapping[str, Tensor]) -> Tensor:
+        found = outputs["scores"], outputs.get("probabilities")
+        return deciding(*found, self.task.thresholds, keras.ops)
 
     def traced(self) -> Runner:
         if tf := tensorflow():
@@ -126,6 +135,7 @@ def description(task: Task) -> dict[str, Any]:
         **({"raw_values": True} if task.raw_values else {}),
         **({"value_scale": list(task.value_scale)} if task.value_scale else {}),
         **({"calibration": list(task.calibration)} if task.calibration else {}),
+        **({"thresholds": list(task.thresholds)} if task.thresholds else {}),
         **stored_provenance(task),
     }
 
@@ -152,6 +162,10 @@ def compare(exported: Outputs, expected: Outputs, task: Task, *, exact: bool) ->
     if "probabilities" in expected:  # a steep calibration magnifies what the scores may differ by
         own = to_probabilities(exported["scores"], task.calibration, task.multi_label)
         expected = {**expected, "probabilities": own}
+    if "predicted" in expected:  # a probability at its threshold may fall on either side
+        values = deciding(None, exported["probabilities"], task.thresholds)
+        own = np.where(np.abs(values - 0.5) < TOLERANCE, exported["predicted"], values > 0.5)
+        expected = {**expected, "predicted": own}
     if "angles" in expected:  # so does a short pose, and 360 degrees are the same as 0
         own, certainty = map(float_array, pose_angles(exported["poses"]))
         own = own + 360 * np.round((exported["angles"] - own) / 360)

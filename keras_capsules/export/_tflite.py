@@ -112,7 +112,8 @@ def export_tflite(
         with _serving.true_float32():
             expected = _serving.in_batches(served.traced(), images)
         exported = _serving.in_batches(lambda batch: runner(image=batch), images)
-        same = exported["scores"].argmax(axis=1) == expected["scores"].argmax(axis=1)
+        answers = [served.deciding(outputs) for outputs in (exported, expected)]
+        same = answers[0].argmax(axis=1) == answers[1].argmax(axis=1)
         report = {
             "bytes": len(content),
             "max_difference": _serving.compare(
@@ -123,8 +124,7 @@ def export_tflite(
         accuracies = ""
         if validation_data is not None:
             own, original = (
-                _serving.accuracy_of(outputs["scores"], validation_data[1], task.multi_label)
-                for outputs in (exported, expected)
+                _serving.accuracy_of(x, validation_data[1], task.multi_label) for x in answers
             )
             report.update(accuracy=own, keras_accuracy=original)
             accuracies = f" Accuracy {own:.2%}, against {original:.2%} in Keras."
@@ -135,11 +135,10 @@ def export_tflite(
                     "--max-accuracy-loss (in Python, `max_accuracy_loss`)."
                 )
         if quantization is not None:
-            scores = exported["scores"], expected["scores"]
             if max_accuracy_loss is None:
-                _check_scores(*scores)
+                _check_scores(exported["scores"], expected["scores"])
             if validation_data is None:
-                _check_answers(*scores, task.multi_label, allowed)
+                _check_answers(answers[0], answers[1], task.multi_label, allowed)
     with interruptible(), staged(path) as draft:
         draft.write_bytes(content)
         write_json(description_path(path), _serving.description(task))

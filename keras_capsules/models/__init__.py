@@ -13,6 +13,7 @@ from keras_capsules.models._metric_labels import for_any_labels, label_form
 from keras_capsules.models._optimization import scheduled_optimizer, select_for_muon, unwrapped
 from keras_capsules.models._probabilities import (
     are_logits,
+    deciding,
     probabilities_in_graph,
     score_features,
     to_probabilities,
@@ -46,7 +47,7 @@ from keras_capsules.models._storage import (
     weight_shapes,
 )
 from keras_capsules.models.backbones._layer import backbone_in
-from keras_capsules.models.backbones._loading import USUAL_SIDE, load_backbone
+from keras_capsules.models.backbones._loading import load_backbone
 from keras_capsules.models.backbones._sources import find_backbone
 from keras_capsules.models.networks import _catalog  # registers the built-in names
 from keras_capsules.models.networks._capsnet import CapsNet

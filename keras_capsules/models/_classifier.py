@@ -117,6 +117,7 @@ class CapsuleClassifier(_compat.Model):
     schedule_pace: int | None = None
     # What was measured on the present weights, and real samples to check a lossy export on.
     calibration: tuple[float, ...] | None = None
+    thresholds: tuple[float | None, ...] | None = None
     value_scale: Sequence[float] | None = None
     check_samples: np.ndarray | None = None
     # How its training samples were read, and marks of those that it has learned from.
@@ -380,7 +381,7 @@ class CapsuleClassifier(_compat.Model):
         callbacks = given["callbacks"]
         if callbacks and not isinstance(callbacks, keras.callbacks.CallbackList):
             given["callbacks"] = [_schedules.Replanning(plan_from), *keras.tree.flatten(callbacks)]
-        self.calibration, self.value_scale = None, scale
+        self.calibration, self.thresholds, self.value_scale = None, None, scale
         self.check_samples = _inputs.few_of(task, given["x"])
         try:
             return super().fit(**_inputs.batched(given))

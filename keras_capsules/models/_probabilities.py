@@ -60,6 +60,24 @@ def probabilities_in_graph(
     return ops.sigmoid(logits) if multi_label else ops.softmax(logits)
 
 
+def deciding(
+    scores: Tensor,
+    probabilities: Tensor,
+    thresholds: Sequence[float | None] | np.ndarray | None,
+    xp: ModuleType = np,
+) -> Tensor:
+    """The values whose largest is the predicted class, or with several labels those above 0.5.
+
+    They are the scores, unless there are `thresholds` on the probabilities: one for each class, or
+    a row of them for each sample. Of two classes only the positive has one, and the other None.
+    """
+    if thresholds is None:
+        return scores
+    own = np.array(thresholds, "float64")
+    shifts = 0.5 - np.where(np.isnan(own), 1 - own[..., ::-1], own)
+    return probabilities + (shifts if xp is np else shifts.astype("float32"))
+
+
 def of_model(model: keras.Model, images: Input, *, batch_size: int = 32) -> np.ndarray:
     task = describe(model)
     if task.calibration is None:

@@ -46,12 +46,17 @@ def assign_task(model: keras.Model, task: Task) -> None:
         setattr(model, name, copy.copy(value))
     if not isinstance(model, CapsuleClassifier):  # Keras would make it a plain tuple
         vars(model)["image_shape"] = ReadShape.of(task.image_shape, task.reading)
-    set_calibration(model, task.calibration)
+    set_calibration(model, task.calibration, task.thresholds)
 
 
-def set_calibration(model: keras.Model, calibration: Sequence[float] | None) -> None:
+def set_calibration(
+    model: keras.Model,
+    calibration: Sequence[float] | None,
+    thresholds: Sequence[float | None] | None = None,
+) -> None:
     """A plain classifier also gets the method that uses it, and drops it with its weights."""
     model.calibration = calibration and tuple(calibration)
+    model.thresholds = thresholds and tuple(thresholds)  # they hold for one calibration alone
     if not hasattr(model, "probabilities"):
         model.probabilities = functools.partial(_probabilities.of_model, model)
         _compat.before_weights_change(model, lambda: forget_measurements(model))
@@ -87,16 +92,20 @@ def load_model(path: PathLike) -> keras.Model:
     file = path / "model.keras" if path.is_dir() else path
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
-    if not file.exists() and (path / "fold-1").is_dir():
+    if not file.exists() and (path / "run.json").is_file() and (inner := _models_within(path)):
         raise ValueError(
-            f"{path} is a cross-validation, with a model for each fold. Name one, such as "
-            f"{path / 'fold-1'}, or train one without --folds."
+            f"{path} is a study, with a model for each fold or seed. Name one, such as "
+            f"{inner[0].parent}, or train one without --folds and --seeds."
         )
     if file.suffix != ".keras" or not file.exists():
         raise ValueError(f"{path} is neither a .keras file nor a run folder with a finished epoch.")
     model = read_model(file, compile=False)
     model.check_samples, model.loaded_from = _samples_beside(file), file.resolve()
     return model
+
+
+def _models_within(study: Path) -> list[Path]:
+    return sorted([*study.glob("fold-*/model.keras"), *study.glob("seed-*/**/model.keras")])
 
 
 def _samples_beside(file: Path) -> np.ndarray | None:

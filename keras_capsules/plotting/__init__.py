@@ -12,13 +12,16 @@ from keras_capsules.plotting._inside import (
     reconstructions,
     shared_regions,
 )
+from keras_capsules.plotting._maps import saliency_maps
 from keras_capsules.plotting._page import report_page
 from keras_capsules.plotting._panels import caption
 from keras_capsules.plotting._results import confusion_matrix, learning_curves, worst_mistakes
 from keras_capsules.plotting._sections import (
     Section,
     confusion_sections,
+    map_sections,
     metrics_sections,
+    mistake_sections,
     model_sections,
     routing_sections,
 )

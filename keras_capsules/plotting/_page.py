@@ -14,7 +14,7 @@ from keras_capsules.plotting._sections import Section
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #222; background: #fff;
        max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
-h1, body > table td { overflow-wrap: anywhere }
+h1, p, body > table td { overflow-wrap: anywhere }
 h2 { margin: 2.5rem 0 0 }
 th { text-align: left; vertical-align: top; padding-right: 2rem }
 img { max-width: 100% }
@@ -35,12 +35,11 @@ def report_page(title: str, facts: Mapping[str, str], sections: Iterable[Section
     ]
     for heading, note, content in sections:
         if heading:
-            lines.append(f"<h2>{heading}</h2>\n<p>{note}</p>")
-        lines.append(
-            f'<img alt="{heading}" src="{_uri(content)}">'
-            if isinstance(content, Figure)
-            else _table(content)
-        )
+            lines.append(f"<h2>{heading}</h2>\n<p>{html.escape(note)}</p>")
+        if isinstance(content, Figure):
+            lines.append(f'<img alt="{heading}" src="{_uri(content)}">')
+        elif content:
+            lines.append(_table(content))
     return "\n".join([*lines, "</html>\n"])
 
 

@@ -1,7 +1,7 @@
 """Grids of small images, with captions that stay text."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,6 +14,22 @@ from keras_capsules.task import Samples, Task
 _MOST_IMAGES = 64
 _MOST_TRACES = 8
 _LONGEST_NAME = 16
+
+
+class Described(Protocol):
+    """A `Task`, or an `export.Predictor`, whose package lies beside this one."""
+
+    @property
+    def image_shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def class_names(self) -> list[str]: ...
+
+    @property
+    def pixel_range(self) -> Sequence[float]: ...
+
+    @property
+    def multi_label(self) -> bool: ...
 
 
 def few_images(task: Task, images: Samples) -> np.ndarray:

@@ -10,9 +10,9 @@ from matplotlib.ticker import MaxNLocator
 
 from keras_capsules import _checks
 from keras_capsules.evaluation import chosen
-from keras_capsules.models import checked_input
-from keras_capsules.plotting._panels import caption, grid, show
-from keras_capsules.task import Samples, Task, describe, to_targets
+from keras_capsules.models import checked_input, deciding, to_probabilities
+from keras_capsules.plotting._panels import Described, caption, grid, show
+from keras_capsules.task import Samples, describe, to_targets
 
 _MOST_NAMED_CLASSES = 30
 _IMAGES_AT_ONCE = 1024
@@ -51,13 +51,14 @@ def confusion_matrix(model: keras.Model, images: Samples, labels: np.ndarray) ->
     task = describe(model)
     if task.multi_label:
         raise ValueError("A multi-label model has no confusion matrix. Use `worst_mistakes`.")
-    return draw_confusion(task.class_names, *scores_and_targets(model, images, labels))
+    _, ranks, targets = _answers(model, images, labels)
+    return draw_confusion(task.class_names, ranks, targets)
 
 
-def draw_confusion(class_names: Sequence[str], scores: np.ndarray, targets: np.ndarray) -> Figure:
+def draw_confusion(class_names: Sequence[str], ranks: np.ndarray, targets: np.ndarray) -> Figure:
     classes = len(class_names)
     counts = np.zeros((classes, classes), int)
-    np.add.at(counts, (targets.argmax(axis=1), scores.argmax(axis=1)), 1)
+    np.add.at(counts, (targets.argmax(axis=1), ranks.argmax(axis=1)), 1)
 
     side = min(2.5 + 0.42 * classes, 12)
     figure = Figure(figsize=(side, side), layout="constrained")
@@ -86,26 +87,29 @@ def worst_mistakes(
         count: The most to show.
     """
     _checks.whole("count", count)
-    task, (scores, targets) = describe(model), scores_and_targets(model, images, labels)
-    worst = worst_rows(task, scores, targets, count)
+    task, (scores, ranks, targets) = describe(model), _answers(model, images, labels)
+    worst = worst_rows(ranks, targets, task.multi_label)[:count]
     shown = [images[row : row + 1] for row in worst]
-    return draw_mistakes(task, shown, scores[worst], targets[worst])
+    return draw_mistakes(task, shown, scores[worst], ranks[worst], targets[worst])
 
 
-def worst_rows(task: Task, scores: np.ndarray, targets: np.ndarray, count: int) -> np.ndarray:
-    present, said = (chosen(x, task.multi_label) for x in (targets, scores))
-    error = (
-        np.abs(scores - present).max(axis=1) if task.multi_label else scores[said] - scores[present]
-    )
+def worst_rows(ranks: np.ndarray, targets: np.ndarray, multi_label: bool) -> np.ndarray:
+    """All the mistakes, the most confident first. `ranks` are as from `models.deciding`."""
+    present, said = (chosen(x, multi_label) for x in (targets, ranks))
+    error = np.abs(ranks - present).max(axis=1) if multi_label else ranks[said] - ranks[present]
     wrong = np.flatnonzero((present != said).any(axis=1))
-    return wrong[np.argsort(-error[wrong], kind="stable")[:count]]
+    return wrong[np.argsort(-error[wrong], kind="stable")]
 
 
 def draw_mistakes(
-    task: Task, images: Sequence[np.ndarray], scores: np.ndarray, targets: np.ndarray
+    task: Described,
+    images: Sequence[np.ndarray],
+    scores: np.ndarray,
+    ranks: np.ndarray,
+    targets: np.ndarray,
 ) -> Figure:
     """Each of the images, numbered."""
-    present, said = (chosen(x, task.multi_label) for x in (targets, scores))
+    present, said = (chosen(x, task.multi_label) for x in (targets, ranks))
 
     def names(row: np.ndarray) -> str:
         return caption(", ".join(task.class_names[k] for k in np.flatnonzero(row)) or "nothing", 12)
@@ -115,15 +119,16 @@ def draw_mistakes(
     for index, panel in zip(range(count), panels.flat, strict=False):
         show(panel, np.reshape(images[index], task.image_shape), task.pixel_range)
         panel.set_title(f"label: {names(present[index])}\npredicted: {names(said[index])}", size=7)
-        panel.set_xlabel(f"{index + 1}: score {scores[index].max():.2f}", size=7)
+        panel.set_xlabel(f"{index + 1}: score {scores[index, ranks[index].argmax()]:.2f}", size=7)
     if not count:
         figure.text(0.5, 0.5, "No mistakes", ha="center")
     return figure
 
 
-def scores_and_targets(
+def _answers(
     model: keras.Model, images: Samples, labels: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The scores, the values that decide the classes, and the labels as rows."""
     if not hasattr(images, "shape") or len(images) != len(labels):
         raise ValueError("`images` and `labels` must be arrays of the same length.")
     task = describe(model)
@@ -135,4 +140,6 @@ def scores_and_targets(
         for start in range(0, len(images), _IMAGES_AT_ONCE)
     ]
     targets = to_targets(ops.convert_to_tensor(np.asarray(labels)), (None, task.num_classes))
-    return np.concatenate(scores), ops.convert_to_numpy(targets)
+    found = np.concatenate(scores)
+    probabilities = to_probabilities(found, task.calibration, task.multi_label)
+    return found, deciding(found, probabilities, task.thresholds), ops.convert_to_numpy(targets)

@@ -1,17 +1,29 @@
 """What a report says: the tables and pictures that suit a model, each with a note."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import keras
 import numpy as np
 from matplotlib.figure import Figure
 
-from keras_capsules.evaluation import Predictions, Summary, chosen, class_table, overall_table
+from keras_capsules.evaluation import (
+    Asking,
+    Findings,
+    Predictions,
+    asking,
+    chosen,
+    class_table,
+    occlusion,
+    operating_table,
+    overall_table,
+)
 from keras_capsules.plotting import _angles, _curves, _inside, _results
-from keras_capsules.task import Samples, describe, rescale
+from keras_capsules.plotting._maps import saliency_maps
+from keras_capsules.plotting._panels import Described
+from keras_capsules.task import Samples, describe, rescale, turns
 
-_EXAMPLES, _MISTAKES, _TURNED_CLASSES = 8, 16, 3
+_EXAMPLES, _MISTAKES, _MAPS, _TURNED_CLASSES = 8, 16, 4, 3
 _LEAST_DETAIL = 0.05
 _STRETCHED = "The grid is stretched over the image, so places are approximate."
 
@@ -19,20 +31,29 @@ _STRETCHED = "The grid is stretched over the image, so places are approximate."
 class Section(NamedTuple):
     heading: str | None  # None goes on with the section before
     note: str
-    content: Figure | list[list[str]]
+    content: Figure | list[list[str]] | None
 
 
 def metrics_sections(
-    found: Predictions, summary: Summary, what: str, table: list[list[str]] | None = None
+    findings: Findings, what: str, table: list[list[str]] | None = None
 ) -> Iterator[Section]:
     """`table` takes the place of the overall metrics'."""
-    drawn = "samples" if found.groups is None else "whole groups"
-    note = f"On the {len(found.labels):,} {what}. The 95% intervals come from resampling {drawn}."
-    if found.folds is not None:
+    first, found = findings.seeds[0], findings.together
+    drawn = "samples" if first.groups is None else "whole groups"
+    note = f"On the {len(first.labels):,} {what}. The 95% intervals come from resampling {drawn}."
+    if first.folds is not None:
         note += " The AUC and the average precision are taken within each fold, and then averaged."
-    yield Section("Metrics", note, table or overall_table(summary))
-    yield Section(None, "", class_table(summary, intervals=True))
-    curves = "." if found.folds is None else ", with a curve for each fold."
+    if findings.by_group and len(findings.by_group.seeds[0].labels) > findings.group_count:
+        note += " A group whose samples have different labels counts once for each label."
+    yield Section("Metrics", note, table or overall_table(findings))
+    yield Section(None, "", class_table(findings.summary, intervals=True))
+    if point := findings.operating_point:
+        note = (
+            "The threshold on the probability was chosen on validation data. It decides every "
+            "predicted class on this page. With several models, it is the mean of theirs."
+        )
+        yield Section("Operating point", note, operating_table(point))
+    curves = "." if found.folds is None else ", with a curve for each model."
     yield Section("ROC curves", f"Each class against the rest{curves}", _curves.roc_curves(found))
     yield Section(
         "Reliability",
@@ -65,7 +86,7 @@ def routing_sections(effect: Mapping[str, float] | None) -> Iterator[Section]:
 
 def confusion_sections(found: Predictions, what: str) -> Iterator[Section]:
     if not found.multi_label:
-        figure = _results.draw_confusion(found.class_names.tolist(), found.scores, found.truth)
+        figure = _results.draw_confusion(found.class_names.tolist(), found.deciding, found.truth)
         yield Section("Confusion matrix", f"Of the {what}. Right answers are diagonal.", figure)
 
 
@@ -87,7 +108,8 @@ def model_sections(
         _results.learning_curves(history),
     )
     yield from confusion_sections(found, f"{split} data")
-    yield from _of_mistakes(model, images, found)
+    yield from mistake_sections(task, images, found)
+    yield from map_sections(task, images, found, lambda row: asking(model))
     if getattr(model, "has_angles", False):
         yield from _of_angles(model, images, found)
     if _inside.has_decoder(model) and _inside.detail(model, examples) >= _LEAST_DETAIL:
@@ -140,16 +162,52 @@ def _of_angles(model: keras.Model, images: Samples, found: Predictions) -> Itera
         heading, note = None, ""
 
 
-def _of_mistakes(model: keras.Model, images: Samples, found: Predictions) -> Iterator[Section]:
-    task, truth = describe(model), found.truth
-    worst = _results.worst_rows(task, found.scores, truth, _MISTAKES)
+def map_sections(
+    task: Described,
+    images: Samples,
+    found: Predictions,
+    asking_for: Callable[[int], Asking],
+    whose: str = "the model",
+) -> Iterator[Section]:
+    """Of the first sample of each class in turn, from different groups. None is picked by merit."""
+    rows = _of_different_groups(found, np.argsort(turns(found.labels), kind="stable"))[:_MAPS]
+    samples = list(rescale(images[rows], task.pixel_range))
+    classes = found.deciding[rows].argmax(axis=1)
+    maps = [
+        occlusion(asking_for(row), sample, label, task.multi_label)
+        for row, sample, label in zip(rows, samples, classes, strict=True)
+    ]
+    titles = [f"{k + 1}: {task.class_names[label]}" for k, label in enumerate(classes)]
+    note = (
+        f"What made {whose} predict the class above each sample. Hiding a red part lowers that "
+        "class's log-odds, and hiding a blue part raises them. Each map has its own scale, and a "
+        "small scale means that no single part matters much."
+    )
+    yield Section("Saliency maps", note, saliency_maps(samples, maps, task.pixel_range, titles))
+    labels = (", ".join(found.class_names[found.truth[row]]) for row in rows)
+    table = zip(map(str, range(1, _MAPS + 1)), found.samples[rows], labels, strict=False)
+    yield Section(None, "", [["", "sample", "label"], *map(list, table)])
+
+
+def _of_different_groups(found: Predictions, rows: np.ndarray) -> np.ndarray:
+    """The first of each group's."""
+    if found.groups is None:
+        return rows
+    return rows[np.sort(np.unique(found.groups[rows], return_index=True)[1])]
+
+
+def mistake_sections(task: Described, images: Samples, found: Predictions) -> Iterator[Section]:
+    truth, ranks = found.truth, found.deciding
+    worst = _results.worst_rows(ranks, truth, task.multi_label)
+    worst = _of_different_groups(found, worst)[:_MISTAKES]
     shown = list(rescale(images[worst], task.pixel_range)) if len(worst) else []
+    grouped = " Each group shows only its worst." * (found.groups is not None)
     yield Section(
         "Worst mistakes",
-        "The most confident come first. Wrong labels often show up here.",
-        _results.draw_mistakes(task, shown, found.scores[worst], truth[worst]),
+        f"The most confident come first. Wrong labels often show up here.{grouped}",
+        _results.draw_mistakes(task, shown, found.scores[worst], ranks[worst], truth[worst]),
     )
-    said, table = chosen(found.scores, task.multi_label), []
+    said, table = chosen(ranks, task.multi_label), []
 
     def listed(row: int, classes: np.ndarray) -> str:
         return ", ".join(

@@ -19,6 +19,7 @@ from keras_capsules.data import (
 )
 from keras_capsules.evaluation import is_unbalanced
 from keras_capsules.models import NamedModel
+from keras_capsules.training import _fine_tuning, _sensitivity
 from keras_capsules.training._recipe import Recipe, check_recipe, is_open
 from keras_capsules.training._settings import ModelSettings, Settings, defaults_of
 from keras_capsules.training._validation import truth_of
@@ -30,7 +31,6 @@ _SHORTEST_SIGNAL_EPOCH = 100  # steps
 
 _BACKBONE_BATCH_SIZE = 32
 _FROZEN_EPOCHS, _FINE_TUNING_EPOCHS, _STAGE_STEPS = (2, 20), (3, 10), 400
-_FINE_TUNING_RATE = 2e-4
 _PHOTO_AUGMENTATIONS = ("flip", "warp", "shift")
 
 
@@ -43,7 +43,8 @@ def complete(
     as for a new run, so that the folder can refuse a recipe that means another run.
     """
     if stored is not None:
-        kept = (name for name in ("augment", "timed", "monitor") if is_open(getattr(recipe, name)))
+        chosen = ["augment", "timed", "monitor", *["fine_tuning_rate"] * bool(recipe.backbone)]
+        kept = (name for name in chosen if is_open(getattr(recipe, name)))
         recipe = dataclasses.replace(recipe, **{name: getattr(stored, name) for name in kept})
     kind, samples, timed = data.sample_kind, len(data.train), recipe.timed
     if timed is None:  # a shift erases the class where its place in time tells it
@@ -58,7 +59,8 @@ def complete(
     batch_size = min(recipe.batch_size or usual.get("batch_size") or usual_size, samples)
     batches = -(-samples // batch_size)
     passes = recipe.passes or (-(-_SHORTEST_SIGNAL_EPOCH // batches) if kind == "signal" else 1)
-    epochs, frozen = _epochs(recipe, recipe.epochs or usual.get("epochs"), batches * passes, kind)
+    stated = recipe.epochs or usual.get("epochs")
+    epochs, frozen = _epochs(recipe, stated, batches * passes, data, stored)
     augment = usual.get("augment") if recipe.augment is None else recipe.augment
     if augment is None or callable(augment):
         if frozen == epochs:
@@ -70,7 +72,9 @@ def complete(
         _checks.doubt("`augment` has no effect, as only fine-tuning epochs are augmented.")
     if isinstance(augment, str):
         raise ValueError(f"`augment` must be a list of names, such as [{augment!r}].")
-    fine_tuning_rate = recipe.fine_tuning_rate or _FINE_TUNING_RATE
+    fine_tuning_rate = recipe.fine_tuning_rate
+    if recipe.backbone and fine_tuning_rate is None:
+        fine_tuning_rate = _fine_tuning.usual_rate(recipe.backbone)
 
     return Settings(
         **vars(model),
@@ -83,8 +87,12 @@ def complete(
         seed=recipe.seed,
         monitor=_monitor(data) if is_open(recipe.monitor) else recipe.monitor,
         folds=recipe.folds,
+        fold_seed=recipe.fold_seed if recipe.folds else None,
+        seeds=None if recipe.seeds == 1 else recipe.seeds,
+        sensitivity=recipe.sensitivity,
+        positive_class=_sensitivity.positive_class(recipe, data),
         frozen_epochs=frozen,
-        fine_tuning_rate=fine_tuning_rate if recipe.backbone else None,
+        fine_tuning_rate=fine_tuning_rate,
     )
 
 
@@ -122,20 +130,29 @@ def _arguments(
     return arguments
 
 
-def _epochs(recipe: Recipe, stated: int | None, steps: int, kind: str) -> tuple[int, int | None]:
+def _epochs(
+    recipe: Recipe, stated: int | None, steps: int, data: ImageData, stored: Settings | None
+) -> tuple[int, int | None]:
     """All of them, and with a backbone the frozen ones. An epoch has `steps`."""
 
     def enough(wanted: int, limits: tuple[int, int]) -> int:
         return min(max(-(-wanted // steps), limits[0]), limits[1])
 
     if not recipe.backbone:
-        return stated or enough(_WANTED_STEPS[kind], _EPOCHS), None
+        return stated or enough(_WANTED_STEPS[data.sample_kind], _EPOCHS), None
     if (frozen := recipe.frozen_epochs) is None:
         frozen = enough(_STAGE_STEPS, _FROZEN_EPOCHS)
         frozen = min(frozen, -(-stated // 2)) if stated else frozen
     if stated and frozen > stated:
         raise ValueError(f"`frozen_epochs` are among the {stated} `epochs`. Raise `epochs`.")
-    return stated or frozen + enough(_STAGE_STEPS, _FINE_TUNING_EPOCHS), frozen
+    if stated:
+        return stated, frozen
+    more = enough(_STAGE_STEPS, _FINE_TUNING_EPOCHS)
+    if stored is not None:
+        fine_tunes = stored.frozen_epochs != stored.epochs
+    else:
+        fine_tunes = not frozen or _fine_tuning.is_worth_it(recipe, data, frozen, more)
+    return frozen + more * fine_tunes, frozen
 
 
 def _augment(data: ImageData, backbone: bool, timed: bool) -> tuple[str, ...]:

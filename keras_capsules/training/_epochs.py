@@ -63,7 +63,9 @@ class Epochs:
         settings, callbacks = self._settings, [*users, *own]
         frozen = settings.frozen_epochs or 0
         only_logs = all(isinstance(callback, keras.callbacks.TensorBoard) for callback in users)
+        progress.monitor, progress.grace = settings.monitor, frozen * (frozen < settings.epochs)
         if not progress.step:
+            progress.validated = len(self._data.validation)
             progress.may_stop = settings.patience is not None or not only_logs
         if progress.step < frozen * self._steps:
             if only_logs:  # a user's callback must see the whole model

@@ -71,7 +71,7 @@ class Head:
         return head if agree else None
 
     def features(self, data: ImageData) -> ImageData:
-        task = dataclasses.replace(describe(self._whole), calibration=None)
+        task = dataclasses.replace(describe(self._whole), calibration=None, thresholds=None)
         extractor = predictor_of(self._extractor, task)
         return transformed(data, extractor.scores, self._extractor.output_shape[1:])
 

@@ -15,9 +15,9 @@ LOSS_ARGUMENTS = ("loss", "positive_margin", "negative_margin", "absent_weight")
 
 _FROM_DATA = {"input_shape", "num_classes", "class_names", "multi_label", "pixel_range", "dtype"}
 _COUNTS = {
-    **dict.fromkeys(("epochs", "passes", "batch_size", "patience", "backbone_size"), 1),
+    **dict.fromkeys(("epochs", "passes", "batch_size", "patience", "backbone_size", "seeds"), 1),
     "folds": 2,
-    "frozen_epochs": 0,
+    **dict.fromkeys(("frozen_epochs", "fold_seed"), 0),
 }
 
 
@@ -59,13 +59,22 @@ class Recipe:
             `"macro_specificity"`, `"auc"` or `"average_precision"`. If it is left out and the
             classes are unbalanced, a run takes balanced accuracy.
         folds: Cross-validate over all the samples, with this many folds.
+        fold_seed: For the folds alone. By default `seed` divides them.
+        seeds: Repeat the run or the cross-validation on the same splits, with this many seeds from
+            `seed` upwards.
+        sensitivity: Choose the threshold that finds this share of the positive validation samples.
+            It is for two classes, or for each label of multi-label data.
+        positive_class: Which of two classes `sensitivity` is to find. It may be left out if the
+            other has a name such as `normal`, `benign` or `0`.
         backbone: A pretrained network in place of the stem, as `models.load_backbone` names it.
             The defaults are then batches of 32, no decoder, and for photos also flips and warps.
         backbone_size: As `size` in `models.load_backbone`.
         frozen_epochs: How many of the `epochs` train only the head, without augmentation. By
             default enough for 400 steps, from 2 to 20, and at most half of any stated `epochs`.
-            The rest fine-tune; by default for 400 steps too, from 3 to 10 epochs.
-        fine_tuning_rate: The peak rate of those. By default 2e-4.
+            The rest fine-tune; by default for 400 steps too, from 3 to 10 epochs. Unless
+            `epochs` is stated, they are left out if a CPU would need over an hour for them, or
+            if there is no validation data.
+        fine_tuning_rate: The peak rate of those. By default 2e-4, and for a transformer 1e-5.
     """
 
     model: str = DEFAULT_MODEL
@@ -83,6 +92,10 @@ class Recipe:
     seed: int = 0
     monitor: str = _DEFAULT_MONITOR
     folds: int | None = None
+    fold_seed: int | None = None
+    seeds: int | None = None
+    sensitivity: float | None = None
+    positive_class: str | None = None
     backbone: str | None = None
     backbone_size: int | None = None
     frozen_epochs: int | None = None
@@ -109,6 +122,10 @@ class Recipe:
         for name in ("learning_rate", "fine_tuning_rate"):
             if getattr(self, name) is not None:
                 _checks.positive(name, getattr(self, name))
+        if self.sensitivity is not None:
+            _checks.number("sensitivity", _checks.positive("sensitivity", self.sensitivity), high=1)
+        elif self.positive_class is not None:
+            raise ValueError("`positive_class` applies to a `sensitivity`. State one, such as 0.9.")
         self._check_backbone()
         try:
             json.dumps(dict(self.arguments))

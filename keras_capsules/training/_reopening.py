@@ -19,7 +19,7 @@ from keras_capsules.data import (
     load_arguments,
     reload,
 )
-from keras_capsules.evaluation import Predictions
+from keras_capsules.evaluation import Findings, Predictions
 from keras_capsules.export import load_predictor
 from keras_capsules.task import restored_provenance
 from keras_capsules.training._run_folder import SAMPLES, Results, RunFolder
@@ -146,18 +146,20 @@ def predictions_of(folder: RunFolder, data: ImageData) -> Predictions:
     return Predictions.of(load_predictor(folder.path), data.test)
 
 
-def finished_run(folder: RunFolder) -> tuple[Results, Predictions]:
-    """A run's results and its test predictions; for a cross-validation, those out of fold."""
+def finished_run(folder: RunFolder) -> tuple[Results, Findings]:
+    """The results and the test predictions of a run, a study or an evaluation."""
     if not folder.results.is_file():
         raise ValueError(
-            f"{folder.path} is not a finished run. Name a folder that `keras-capsules train` "
-            "wrote, and finish it with --resume if it was stopped."
+            f"{folder.path} is not a finished run. Name a folder that `keras-capsules train` or "
+            "`evaluate --output-dir` wrote, and finish it with --resume if it was stopped."
         )
     results = read_json(folder.results)
     if folder.predictions.is_file():
-        return results, Predictions.load(folder.predictions)
-    if "folds" in results:
-        folds = [finished_run(folder.fold(k + 1))[1] for k in range(len(results["folds"]))]
-        return results, Predictions.out_of_fold(folds)
-    data = unchanged_data(folder, {}, f"{folder.path} stores no predictions, so put it back.")
-    return results, predictions_of(folder, data)
+        found = [Predictions.load(folder.predictions)]
+    elif parts := folder.parts():
+        found = [x for part in parts for x in finished_run(part)[1].seeds]
+        found = found if "seeds" in results else [Predictions.joined(found)]
+    else:
+        data = unchanged_data(folder, {}, f"{folder.path} stores no predictions, so put it back.")
+        found = [predictions_of(folder, data)]
+    return results, Findings(found, results["seed"])

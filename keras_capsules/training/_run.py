@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import keras
 
@@ -12,7 +13,7 @@ from keras_capsules._backend import import_tensorflow
 from keras_capsules._files import printable, read_json, write_json
 from keras_capsules._locking import locked
 from keras_capsules.data import ImageData, Seen, without_seen
-from keras_capsules.evaluation import metric_cell, metric_label
+from keras_capsules.evaluation import aligned_table, metric_cell, metric_label, operating_table
 from keras_capsules.models import (
     CapsuleClassifier,
     NamedModel,
@@ -30,7 +31,7 @@ from keras_capsules.training._recipe import is_built_in
 from keras_capsules.training._reopening import as_stored, inherited_by
 from keras_capsules.training._run_folder import Progress, Results, RunFolder, plan_of
 from keras_capsules.training._settings import Settings
-from keras_capsules.training._validation import check_monitor, warn_of_collapse
+from keras_capsules.training._validation import check_validation, warn_of_collapse
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,7 +77,7 @@ def carry_out(run: Run) -> Results:
         own = as_stored(read_json(run.folder.plan), run.data, run.folder.path)
         run = dataclasses.replace(run, data=own)
     check(run)
-    check_monitor(run.settings.monitor, run.data.validation)
+    check_validation(run.settings, run.data)
     if run.resume and (results := run.folder.finished(run.settings)):
         return _revisit(run, results)
     run, model, progress = _start(run)
@@ -120,6 +121,7 @@ def _introduce(run: Run) -> None:
         *advice,
         f"Augmentation: {','.join(settings.augment) or 'none'} (--augment). {kept}",
         settings.timed and "The timing of events counts (--no-timed).",
+        settings.positive_class and f"Positive: {settings.positive_class} (--positive-class).",
     )
 
 
@@ -147,6 +149,7 @@ def _start(run: Run) -> tuple[Run, keras.Model, Progress]:
     run = dataclasses.replace(run, data=without_seen(run.data, earlier))
     kept = progress.step and folder.seen.is_file()
     seen = Seen.load(folder.seen) if kept else earlier | Seen.of(run.data)
+    check_validation(settings, run.data)  # some samples may have gone
     model.seen = seen.marks
     _introduce(run)
     since = f"from step {progress.step}" if progress.step else "from the start"
@@ -162,7 +165,6 @@ def _start(run: Run) -> tuple[Run, keras.Model, Progress]:
 def _fit(run: Run, model: keras.Model, progress: Progress) -> None:
     settings, frozen = run.settings, run.settings.frozen_epochs or 0
     steps = settings.steps_per_epoch(len(run.data.train))
-    progress.monitor, progress.grace = settings.monitor, frozen if frozen < settings.epochs else 0
     epochs = Epochs(settings, run.builder, run.data, run.strategy)
     checkpointer = Checkpointer(
         run.folder,
@@ -191,7 +193,7 @@ def _score(run: Run, progress: Progress) -> Results:
             **plan_of(run.settings, run.data),
             "seed": run.settings.seed,
             "device": _devices.describe(run.strategy),
-            **_scoring.scored(run.folder, run.data, progress, run.settings.seed),
+            **_scoring.scored(run.folder, run.data, progress, run.settings),
         }
         if run.folder.saved_model.exists():  # of a shorter run
             shutil.rmtree(run.folder.saved_model)
@@ -204,7 +206,7 @@ def _hand_over(run: Run) -> None:
     if (given := run.users_model) is not None:
         best = load_model(run.folder.model)
         given.set_weights(best.get_weights())
-        set_calibration(given, best.calibration)
+        set_calibration(given, best.calibration, best.thresholds)
         given.value_scale, given.check_samples = best.value_scale, best.check_samples
         given.seen = getattr(best, "seen", None)
         if isinstance(given, CapsuleClassifier):
@@ -216,15 +218,22 @@ def _hand_over(run: Run) -> None:
 
 def _conclude(run: Run, results: Results, progress: Progress) -> None:
     summary = {key: results[f"test_{key}"] for key in ("metrics", "intervals")}
-    headline = ("balanced_accuracy", "macro_f1", "auc")
+    by_group = {key: results.get(f"group_{key}") for key in summary}
     held_out = results["validation_accuracy"]
     validated = "" if held_out is None else f", validation {held_out:.2%}"
     run.say(
-        ", ".join(f"{metric_label(name)} {metric_cell(summary, name)}" for name in headline),
+        _headline(summary),
+        by_group["metrics"] and f"With one answer for each group: {_headline(by_group)}",
+        "operating_point" in results and aligned_table(operating_table(results["operating_point"])),
         f"Test accuracy: {results['test_accuracy']:.2%} on {len(run.data.test):,} "
         f"{run.data.sample_kind}s (epoch {results['best_epoch']}{validated})",
     )
     warn_of_collapse(progress, run.data)
+
+
+def _headline(summary: Mapping[str, Any]) -> str:
+    shown = ("balanced_accuracy", "macro_f1", "auc")
+    return ", ".join(f"{metric_label(name)} {metric_cell(summary, name)}" for name in shown)
 
 
 def _revisit(run: Run, results: Results) -> Results:

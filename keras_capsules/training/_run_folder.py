@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import shutil
 import zipfile
 from pathlib import Path
@@ -32,6 +33,7 @@ Results: TypeAlias = dict[str, Any]
 """The content of `results.json`."""
 
 SAMPLES = "samples.csv"
+_MAY_GROW = ("epochs", "seeds")
 _PROGRESS_MEMBER = "run_progress.json"  # inside the checkpoint, where Keras ignores it
 
 
@@ -41,7 +43,8 @@ class Progress:
     seconds: float = 0.0
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)
     monitor: str = "accuracy"
-    grace: int = 0  # the first epochs, in which patience does not run out
+    grace: int = 0  # the frozen epochs before any fine-tuning, in which patience does not run out
+    validated: int = 0  # samples, by which fine-tuning is judged against those epochs
     may_stop: bool = False  # whether the schedules were set for a run that may end early
 
     def _score(self, row: dict[str, float]) -> float:
@@ -49,7 +52,17 @@ class Progress:
 
     def best(self) -> dict[str, float]:
         """The latest of the epochs with the highest validation score. Without any, the last."""
-        return max(reversed(self.history), key=self._score)
+        rows = self.history
+        if self.validated and (frozen := rows[: self.grace]):
+            kept = max(reversed(frozen), key=self._score)
+            rows = [kept, *(row for row in rows[self.grace :] if self._improves(row, kept))]
+        return max(reversed(rows), key=self._score)
+
+    def _improves(self, tuned: dict[str, float], frozen: dict[str, float]) -> bool:
+        """On few samples, a worse model often ties or wins by luck. Its loss then tells."""
+        gain, before = self._score(tuned) - self._score(frozen), self._score(frozen)
+        luck = 2 * math.sqrt(before * max(1 - before, 0) / self.validated)
+        return gain > luck or (gain >= 0 and tuned["val_loss"] < frozen["val_loss"])
 
     def is_out_of(self, patience: int | None) -> bool:
         if patience is None or not self.history:
@@ -93,6 +106,20 @@ class RunFolder:
     def fold(self, number: int) -> "RunFolder":
         return RunFolder(self.path / f"fold-{number}")
 
+    def seed(self, seed: int) -> "RunFolder":
+        return RunFolder(self.path / f"seed-{seed}")
+
+    def parts(self) -> list["RunFolder"]:
+        """A study's seeds, or else its folds. A plain run has none."""
+        settings = read_json(self.plan)["settings"] if self.plan.is_file() else {}
+        if settings.get("seeds"):
+            return [self.seed(settings["seed"] + k) for k in range(settings["seeds"])]
+        return [self.fold(k + 1) for k in range(settings.get("folds") or 0)]
+
+    def plain_runs(self) -> list["RunFolder"]:
+        """Those that each hold one of a study's models. A plain run is its own."""
+        return [run for part in self.parts() for run in part.plain_runs()] or [self]
+
     def how_to_resume(self, message: str) -> str:
         command = f"keras-capsules train --resume --output-dir {shell_word(self.path)}"
         return f"{message} To go on: {command}"
@@ -121,7 +148,7 @@ class RunFolder:
         plan = read_json(self.plan)
         stored = Settings.stored_in(plan, data.sample_kind)
         finished = self.saved_model.exists() or self.results.exists()
-        if finished and not (stored.folds or self.latest()):
+        if finished and not (stored.is_study or self.latest()):
             raise ValueError(
                 f"{self.path} has lost {self.checkpoint.name} and {self.model.name}, so it cannot "
                 "go on, and was left as it is. Put one of them back, or start a new run."
@@ -132,11 +159,11 @@ class RunFolder:
                 + (_migrate.other_reading(plan) or "Resume with that data, or start a new run.")
             )
         for name, (before, now) in stored.differences(settings).items():
-            if not (name == "epochs" and now > before):
+            if not (name in _MAY_GROW and before and now and now > before):
                 raise ValueError(
                     f"{self.path} was started with {name}={before!r}, not {now!r}. A resumed run "
-                    "keeps its settings, and may only be given more epochs. Leave out the option "
-                    "or the recipe that changes it, or start a new run."
+                    "keeps its settings, and may only be given more epochs, or more of its seeds. "
+                    "Leave out the option or the recipe that changes it, or start a new run."
                 )
 
     def _require_a_run(self) -> None:
@@ -147,15 +174,17 @@ class RunFolder:
 
     def finished(self, settings: Settings) -> Results | None:
         """The stored results, if they are those of a run of this length."""
-        results = read_json(self.results) if self.results.exists() else None
-        return results if results and results["settings"]["epochs"] == settings.epochs else None
+        if not self.results.exists():
+            return None
+        results = read_json(self.results)
+        same = all(results["settings"].get(x) == getattr(settings, x) for x in _MAY_GROW)
+        return results if same else None
 
     def begin(self, settings: Settings, data: ImageData, overwrite: bool) -> None:
         """Record the plan and the samples. `overwrite` first removes a run's own files only."""
         plan = plan_of(settings, data)
-        if overwrite and self.plan.is_file():
-            for number in range(self._stored_folds()):
-                self.fold(number + 1).remove()
+        if overwrite:
+            self._remove_parts()
         self._clear(overwrite)
         if self.record.exists() and read_json(self.plan)["fingerprint"] != plan["fingerprint"]:
             self.record.unlink()
@@ -163,14 +192,14 @@ class RunFolder:
         if not self.record.exists():
             write_record(data, self.record)
 
-    def _stored_folds(self) -> int:
-        try:
-            return int(read_json(self.plan)["settings"].get("folds") or 0)
-        except (ValueError, KeyError):  # a damaged run can be overwritten too
-            return 0
+    def _remove_parts(self) -> None:
+        with contextlib.suppress(ValueError, KeyError):  # a damaged run can be overwritten too
+            for part in self.parts():
+                part.remove()
 
     def remove(self) -> None:
         """The run's own files, and its folder if that leaves it empty."""
+        self._remove_parts()
         self._clear(True)
         self.plan.unlink(missing_ok=True)
         with contextlib.suppress(OSError):

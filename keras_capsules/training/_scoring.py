@@ -9,27 +9,33 @@ import keras_capsules
 from keras_capsules._backend import tensorflow
 from keras_capsules._files import shell_word
 from keras_capsules.data import ImageData, training_blocks, typical_samples
-from keras_capsules.evaluation import Predictions, fit_calibration
-from keras_capsules.export import accuracy_of, export_saved_model, predictor_of
+from keras_capsules.evaluation import Findings, Predictions, fit_calibration
+from keras_capsules.export import export_saved_model, predictor_of
 from keras_capsules.models import (
     CapsuleClassifier,
     load_model,
     read_model,
     routing_effect,
     set_calibration,
+    to_probabilities,
 )
 from keras_capsules.task import extremes, measured_scale, rescale
+from keras_capsules.training import _sensitivity
 from keras_capsules.training._run_folder import Progress, Results, RunFolder
+from keras_capsules.training._settings import Settings
 
 
-def calibrated(folder: RunFolder, data: ImageData) -> keras.Model:
-    """The best model, with a calibration and its data's scale, which its file gains too."""
+def calibrated(folder: RunFolder, data: ImageData, settings: Settings) -> keras.Model:
+    """The best model, with what is measured on it, which its file gains too."""
     best, held_out = read_model(folder.model, compile=True), data.validation
-    calibration = None
+    calibration = thresholds = None
     if len(held_out):
         scores = predictor_of(best).scores(held_out.images)
         calibration = fit_calibration(scores, held_out.labels, data.multi_label)
-    set_calibration(best, calibration)
+        if settings.sensitivity:
+            probabilities = to_probabilities(scores, calibration, data.multi_label)
+            thresholds = _sensitivity.thresholds(probabilities, data, settings)
+    set_calibration(best, calibration, thresholds)
     samples = (rescale(block, best.pixel_range) for block in training_blocks(data))
     best.value_scale = measured_scale(extremes(samples))
     if isinstance(best, CapsuleClassifier):
@@ -39,13 +45,14 @@ def calibrated(folder: RunFolder, data: ImageData) -> keras.Model:
     return best
 
 
-def scored(folder: RunFolder, data: ImageData, progress: Progress, seed: int) -> Results:
-    best, backend = calibrated(folder, data), keras.config.backend()
+def scored(folder: RunFolder, data: ImageData, progress: Progress, settings: Settings) -> Results:
+    best, backend = calibrated(folder, data, settings), keras.config.backend()
     predictions = Predictions.of(predictor_of(best), data.test)
     folder.write_predictions(predictions)
-    summary, watched = predictions.summary(seed), f"val_{progress.monitor}"
+    figures, watched = Findings([predictions], settings.seed).stored(), f"val_{progress.monitor}"
     if best.calibration is None:  # there is no before and after
-        del summary["metrics"]["calibration_error_before"]
+        for key in figures.keys() & {"test_metrics", "group_metrics"}:
+            del figures[key]["calibration_error_before"]
     effect = routing_effect(best, data.validation.images, data.validation.labels)
     return {
         "versions": {
@@ -61,8 +68,7 @@ def scored(folder: RunFolder, data: ImageData, progress: Progress, seed: int) ->
         "training_seconds": round(progress.seconds, 1),
         "validation_accuracy": progress.best().get("val_accuracy"),
         f"validation_{progress.monitor}": progress.best().get(watched),
-        "test_accuracy": accuracy_of(predictions.scores, data.test.labels, data.multi_label),
-        **{f"test_{key}": part for key, part in summary.items()},
+        **figures,
         "calibration": best.calibration and list(best.calibration),
         **({"routing": effect} if effect else {}),
     }

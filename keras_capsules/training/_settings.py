@@ -51,7 +51,7 @@ class ModelSettings:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings(ModelSettings):
-    """Those of a whole run. None is no early stopping, no folds, or no backbone to freeze."""
+    """Those of a whole run. None is no early stopping, no folds, no threshold, and so on."""
 
     epochs: int
     passes: int
@@ -62,6 +62,10 @@ class Settings(ModelSettings):
     seed: int
     monitor: str
     folds: int | None
+    fold_seed: int | None
+    seeds: int | None
+    sensitivity: float | None
+    positive_class: str | None
     frozen_epochs: int | None
     fine_tuning_rate: float | None
 
@@ -79,6 +83,10 @@ class Settings(ModelSettings):
                 f"The stored settings are incomplete or damaged ({error!r}). Restore the run's "
                 "or the search's JSON files, or start anew."
             ) from None
+
+    @property
+    def is_study(self) -> bool:
+        return bool(self.folds or self.seeds)
 
     def as_json(self) -> dict[str, Any]:
         return _as_json(vars(self))

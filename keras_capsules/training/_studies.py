@@ -1,4 +1,4 @@
-"""A cross-validation: an ordinary run for each fold, and what they add up to."""
+"""A study: a run for each fold, or a run or a study for each seed, and what they add up to."""
 
 import dataclasses
 
@@ -6,110 +6,154 @@ import numpy as np
 
 from keras_capsules._files import write_json
 from keras_capsules.data import fold_of, without_seen
-from keras_capsules.evaluation import Predictions, Summary, aligned_table, metric_cell, metric_label
+from keras_capsules.evaluation import (
+    Findings,
+    Predictions,
+    aligned_table,
+    operating_table,
+    overall_table,
+)
 from keras_capsules.training._batches import check_data
 from keras_capsules.training._builders import check_fresh_layers
 from keras_capsules.training._recipe import is_built_in
-from keras_capsules.training._reopening import inherited_by, predictions_of
+from keras_capsules.training._reopening import finished_run, inherited_by
 from keras_capsules.training._run import Run, carry_out, check, checked_model, folder_lock
 from keras_capsules.training._run_folder import Results, plan_of
-from keras_capsules.training._validation import check_monitor
+from keras_capsules.training._validation import check_validation
 
 
-def cross_validate(study: Run) -> Results:
+def run_or_study(run: Run) -> Results:
+    """The caller holds the `folder_lock`."""
+    return _study(run) if run.settings.is_study else carry_out(run)
+
+
+def _study(study: Run) -> Results:
     check(study)
-    folder, folds = study.folder, _folds_of(study)
+    folder, parts = study.folder, _parts_of(study)
     results = folder.finished(study.settings) if study.resume else None
     if not (study.resume and folder.plan.exists()):
-        _rehearse(study, folds)
+        _rehearse(study, _parts_of(parts[0]) or parts)
     if study.chief and results is None:
         folder.begin(study.settings, study.data, study.overwrite)
-        for fold in folds if study.overwrite else ():
-            # The user's files remain.
-            if fold.folder.path.is_dir() and not fold.folder.plan.exists():
-                write_json(fold.folder.plan, plan_of(fold.settings, fold.data))
+        if study.overwrite:
+            _claim_what_remains(parts)
 
     found = []
-    for number, fold in enumerate(folds, start=1):
-        study.say(f"\nFold {number} of {len(folds)}")
+    for number, part in enumerate(parts, start=1):
+        name = f"Seed {part.settings.seed}" if study.settings.seeds else f"Fold {number}"
+        study.say(f"\n{name} ({number} of {len(parts)})")
         try:
-            with folder_lock(fold.folder, fold.strategy):
-                found.append(carry_out(fold))
+            with folder_lock(part.folder, part.strategy):
+                found.append(run_or_study(part))
         except KeyboardInterrupt as stop:
             state = str(stop).partition(" To go on: ")[0] or "Interrupted."
-            raise KeyboardInterrupt(folder.how_to_resume(f"Fold {number}: {state}")) from None
+            raise KeyboardInterrupt(folder.how_to_resume(f"{name}: {state}")) from None
     if not study.chief:
         return {}
+    each = [finished_run(part.folder)[1].seeds[0] for part in parts]
+    seeds = each if study.settings.seeds else [Predictions.joined(each)]
+    findings = Findings(seeds, study.settings.seed)
     if results is None:
-        pooled = Predictions.out_of_fold([predictions_of(x.folder, x.data) for x in folds])
-        summed = _summed_up(found, pooled.summary(study.settings.seed))
-        results = {**plan_of(study.settings, study.data), **summed}
-        folder.write_predictions(pooled)
+        results = {**plan_of(study.settings, study.data), **_summed_up(found, findings)}
+        if not study.settings.seeds:
+            folder.write_predictions(seeds[0])
         write_json(folder.results, results)
-    study.say(f"\n{aligned_table(study_table(results, results['out_of_fold']))}")
+    study.say(f"\n{aligned_table(study_table(results, findings))}")
+    if point := findings.operating_point:
+        study.say(f"\n{aligned_table(operating_table(point))}")
     return results
 
 
+def _parts_of(study: Run) -> list[Run]:
+    """Each starts or goes on. A plain run has none."""
+    settings, part = study.settings, dataclasses.replace(study, resume=True, overwrite=False)
+    if not settings.seeds:
+        return _folds_of(part) if settings.folds else []
+    if not settings.folds:
+        check_validation(settings, study.data)
+    fold_seed = _fold_seed(study) if settings.folds else None
+    shared = dataclasses.replace(settings, seeds=None, fold_seed=fold_seed)
+    return [
+        dataclasses.replace(
+            part, settings=dataclasses.replace(shared, seed=seed), folder=study.folder.seed(seed)
+        )
+        for seed in range(settings.seed, settings.seed + settings.seeds)
+    ]
+
+
+def _fold_seed(study: Run) -> int:
+    return study.settings.seed if study.settings.fold_seed is None else study.settings.fold_seed
+
+
 def _folds_of(study: Run) -> list[Run]:
-    """A run for each fold, which starts or goes on. All are checked before the first begins."""
+    """All are checked before the first begins."""
     count = study.settings.folds or 0
-    parts = [fold_of(study.data, k + 1, count, study.settings.seed) for k in range(count)]
+    parts = [fold_of(study.data, k + 1, count, _fold_seed(study)) for k in range(count)]
     size = min(study.settings.batch_size, *(len(data.train) for data in parts))
-    settings = dataclasses.replace(study.settings, folds=None, batch_size=size)
+    settings = dataclasses.replace(study.settings, folds=None, fold_seed=None, batch_size=size)
     for data in parts:
         check_data(settings, data)
-        check_monitor(settings.monitor, data.validation)
-    run = dataclasses.replace(
-        study, settings=settings, resume=True, overwrite=False, batch_is_stated=True
-    )
+        check_validation(settings, data)
+    run = dataclasses.replace(study, settings=settings, batch_is_stated=True)
     return [
         dataclasses.replace(run, data=data, folder=study.folder.fold(k + 1))
         for k, data in enumerate(parts)
     ]
 
 
-def _rehearse(study: Run, folds: list[Run]) -> None:
-    """Refuse a model that could not be trained afresh for each fold, not be saved, or not be
+def _rehearse(study: Run, runs: list[Run]) -> None:
+    """Refuse a model that could not be trained afresh for each run, not be saved, or not be
     tested because it knows the samples."""
-    first = dataclasses.replace(folds[0], resume=False, batch_is_stated=study.batch_is_stated)
+    first = dataclasses.replace(runs[0], resume=False, batch_is_stated=study.batch_is_stated)
     model, _ = checked_model(first)
     if not is_built_in(first.builder):
-        check_fresh_layers(model, checked_model(first)[0], "fold")
+        check_fresh_layers(
+            model, checked_model(first)[0], "fold" if study.settings.folds else "seed"
+        )
     earlier = inherited_by(model)
-    for fold in folds if earlier else ():
-        without_seen(fold.data, earlier)
+    for run in runs if earlier else ():
+        without_seen(run.data, earlier)
 
 
-def _summed_up(folds: list[Results], out_of_fold: Summary) -> Results:
-    """A metric counts in the folds where it is defined, if those are at least two."""
-    each = [fold["test_metrics"] for fold in folds]
-    values = {name: [x[name] for x in each if name in x] for name in out_of_fold["metrics"]}
+def _claim_what_remains(parts: list[Run]) -> None:
+    """Overwriting leaves the user's own files, whose folder must still count as a run's."""
+    for part in parts:
+        if part.folder.path.is_dir() and not part.folder.plan.exists():
+            write_json(part.folder.plan, plan_of(part.settings, part.data))
+            _claim_what_remains(_parts_of(part))
+
+
+def _summed_up(parts: list[Results], findings: Findings) -> Results:
+    """A metric counts in the parts where it is defined, if those are at least two."""
+    each, summary = [part["test_metrics"] for part in parts], findings.summary
+    values = {name: [x[name] for x in each if name in x] for name in summary["metrics"]}
     values = {name: found for name, found in values.items() if len(found) > 1}
     return {
         **{
-            key: folds[0][key]
+            key: parts[0][key]
             for key in ("seed", "device", "versions", "class_names", "parameters")
         },
-        "training_seconds": round(sum(fold["training_seconds"] for fold in folds), 1),
+        "training_seconds": round(sum(part["training_seconds"] for part in parts), 1),
+        **findings.stored(),
         **{
             key: None
-            if folds[0][key] is None
-            else round(float(np.mean([fold[key] for fold in folds])), 6)
+            if parts[0][key] is None
+            else round(float(np.mean([part[key] for part in parts])), 6)
             for key in ("validation_accuracy", "test_accuracy")
         },
         "test_metrics": {name: float(np.mean(found)) for name, found in values.items()},
         "test_spread": {name: float(np.std(found, ddof=1)) for name, found in values.items()},
-        "test_intervals": out_of_fold["intervals"],
-        "out_of_fold": out_of_fold,
-        "folds": folds,
+        **({} if findings.seeds[0].folds is None else {"out_of_fold": summary}),
+        "seeds" if len(findings.seeds) > 1 else "folds": parts,
     }
 
 
-def study_table(results: Results, summary: Summary) -> list[list[str]]:
-    """`summary` is that of all out-of-fold predictions."""
-    count, means, spread = len(results["folds"]), results["test_metrics"], results["test_spread"]
-    table = [["metric", "value (95% interval)", f"mean of {count} folds", "SD"]]
-    for name in summary["metrics"]:
-        over_folds = [f"{x[name]:.3f}" if name in x else "-" for x in (means, spread)]
-        table.append([metric_label(name), metric_cell(summary, name), *over_folds])
+def study_table(results: Results, findings: Findings) -> list[list[str]]:
+    """The overall table of any results. A cross-validation's gains the spread over its folds."""
+    table = overall_table(findings)
+    if "folds" in results:
+        table[0] += [f"mean of {len(results['folds'])} folds", "SD"]
+        over_folds = results["test_metrics"], results["test_spread"]
+        for row, name in zip(table[1:], findings.summary["metrics"], strict=True):
+            row += [f"{x[name]:.3f}" if name in x else "-" for x in over_folds]
     return table

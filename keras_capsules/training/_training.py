@@ -1,4 +1,4 @@
-"""`train`: it completes the recipe, and hands the run to `_run`, or its folds to `_studies`."""
+"""`train`: it completes the recipe, and hands the run to `_run`, or a study to `_studies`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,10 +15,10 @@ from keras_capsules.training._devices import Strategy
 from keras_capsules.training._presets import load_recipe
 from keras_capsules.training._recipe import Recipe
 from keras_capsules.training._reopening import as_stored
-from keras_capsules.training._run import Run, carry_out, folder_lock
+from keras_capsules.training._run import Run, folder_lock
 from keras_capsules.training._run_folder import Results, RunFolder
 from keras_capsules.training._settings import Settings
-from keras_capsules.training._studies import cross_validate
+from keras_capsules.training._studies import run_or_study
 
 
 def train(
@@ -38,7 +38,8 @@ def train(
     """Train, keep the best epoch, calibrate it, score it once, and export it.
 
     On JAX and PyTorch it does all but the export. With the recipe's `folds`, it does so for each
-    fold, and a model that is given stays as it is: each fold trains a copy.
+    fold, and a model that is given stays as it is: each fold trains a copy. With `seeds`, it does
+    all of that for each seed.
 
     Args:
         data: From `keras_capsules.data.load`.
@@ -76,6 +77,11 @@ def train(
             data = as_stored(plan := read_json(folder.plan), data, folder.path)
             stored = Settings.stored_in(plan, data.sample_kind)
         recipe = recipe or (load_recipe(folder.plan) if stored else Recipe())
+        if (recipe.seeds or 1) > 1 and isinstance(model, keras.Model):
+            raise ValueError(
+                "A model that is built already would start each of the `seeds` from the same "
+                "weights, and so understate their spread. Pass a function that builds it."
+            )
         if recipe.folds:
             model = as_builder(model, data.image_shape)
         recipe, builder = choose(recipe, model)
@@ -94,7 +100,7 @@ def train(
             batch_is_stated=recipe.batch_size is not None or stored is not None,
             verbose=verbose,
         )
-        return cross_validate(run) if recipe.folds else carry_out(run)
+        return run_or_study(run)
 
 
 def _checked_callbacks(callbacks: object) -> list[keras.callbacks.Callback]:

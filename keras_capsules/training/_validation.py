@@ -19,6 +19,7 @@ from keras_capsules.evaluation import (
 )
 from keras_capsules.models import to_probabilities
 from keras_capsules.training._run_folder import Progress
+from keras_capsules.training._settings import Settings
 
 
 def monitored_value(name: str, scores: np.ndarray, labels: np.ndarray, multi_label: bool) -> float:
@@ -32,14 +33,22 @@ def monitored_value(name: str, scores: np.ndarray, labels: np.ndarray, multi_lab
     return _value(name, Answers(*rows, probabilities, multi_label))
 
 
-def check_monitor(name: str, validation: Split) -> None:
-    labels = validation.labels
+def check_validation(settings: Settings, data: ImageData) -> None:
+    """Refuse validation data on which the best epoch or the thresholds cannot be chosen."""
+    name, labels = settings.monitor, data.validation.labels
     needs_two = name in ("auc", "average_precision", "macro_specificity")
     if needs_two and len(labels) and (labels == labels[0]).all():
         raise ValueError(
             f"The validation samples all have the same label, so {name} is not defined on them. "
             "Raise the validation fraction, or monitor accuracy."
         )
+    counts = truth_of(data.validation, data).sum(axis=0)
+    for label, count in zip(data.class_names, counts, strict=True):
+        if settings.sensitivity and not count and settings.positive_class in (None, label):
+            raise ValueError(
+                f"No validation sample is {label!r}, so no threshold can be chosen for it. Raise "
+                "the validation fraction, or leave out --sensitivity."
+            )
 
 
 def _value(name: str, answers: Answers) -> float:

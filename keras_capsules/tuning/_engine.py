@@ -155,15 +155,15 @@ class Tuner(BaseTuner):
         started, self._failure = time.monotonic(), None
         settings = space.settings
         try:
-            history = self._fit(trial, space, data, features)
+            progress = self._fit(trial, space, data, features)
         except Exception as error:
             if _exhaustion.exhaustion_behind(error) is None:
                 raise
             score, outcome, self._failure = 0.0, "out of memory", _NO_MEMORY
         else:
-            score = max(row[objective(settings)] for row in history)
+            score = progress.best()[objective(settings)]
             outcome = f"validation {metric_label(settings.monitor)} {score:.2%}"
-            if not all(math.isfinite(row["loss"] + row["val_loss"]) for row in history):
+            if not all(math.isfinite(row["loss"] + row["val_loss"]) for row in progress.history):
                 outcome, self._failure = "diverged", "FAILED"
         if show:
             seconds = time.monotonic() - started
@@ -176,7 +176,7 @@ class Tuner(BaseTuner):
         space: SearchSpace[Settings],
         data: ImageData,
         features: dict[str | None, ImageData],
-    ) -> list[dict[str, float]]:
+    ) -> Progress:
         values = trial.hyperparameters.values
         # Hyperband's longer trials start afresh: the schedule of a shorter one has run out.
         epochs = values.get("tuner/epochs", space.settings.epochs)
@@ -185,7 +185,7 @@ class Tuner(BaseTuner):
         model, progress = space.model(settings), Progress()
         trainer = Epochs(settings, space.builder, data, features=features)
         trainer.fit(model, progress, [_Recorder(progress)])
-        return progress.history
+        return progress
 
     def on_trial_end(self, trial: Trial) -> None:
         trial.status = self._failure or trial.status

@@ -22,8 +22,8 @@ from keras_capsules.training import (
     carry_out,
     check_data,
     check_fresh_layers,
-    check_monitor,
     check_step,
+    check_validation,
     checked_strategy,
     choose,
     complete,
@@ -135,15 +135,16 @@ def _checked_space(
     recipe, builder = choose(recipe, as_builder(model, data.image_shape))
     if not len(data.validation):
         raise ValueError("A search needs validation data. Raise the validation fraction.")
-    if recipe.folds:
+    if recipe.folds or (recipe.seeds or 1) > 1:
         raise ValueError(
-            "A search has no `folds`. Search first, then train its best.json in folds."
+            "A search has no `folds` and no `seeds`. Search first, then train its best.json with "
+            "them."
         )
     stored = Settings.stored_in(earlier, data.sample_kind) if earlier else None
     epochs = recipe.epochs or max(_DEFAULT_EPOCHS, (recipe.frozen_epochs or 0) + 1)
     settings = complete(dataclasses.replace(recipe, epochs=epochs), builder, data, stored)
     check_data(settings, data)
-    check_monitor(settings.monitor, data.validation)
+    check_validation(settings, data)
     only = earlier["space"] if earlier else None
     space = SearchSpace(settings, builder, task_of(data), changes, only)
     check_step(space.first_model(), settings.batch_size, recipe.batch_size is not None)

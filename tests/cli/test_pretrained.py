@@ -1,4 +1,4 @@
-"""A run on the real ResNet-18, which is the one download in the tests."""
+"""The real ResNet-18 and DINOv2, which are the only downloads in the tests."""
 
 import json
 
@@ -7,6 +7,7 @@ import pytest
 from helpers import separable
 from PIL import Image
 
+from keras_capsules.models import load_backbone
 from keras_capsules.models.backbones import _sources
 
 pytestmark = [pytest.mark.slow, pytest.mark.network]
@@ -28,6 +29,14 @@ def test_a_run_needs_the_download_only_to_start(cli, tmp_path, monkeypatch, no_e
     with pytest.warns(UserWarning, match="probably expects normalised"):
         _sources._raw.warn_if_unprepared(stored.network)
 
-    monkeypatch.delattr(_sources, "_preset")
+    monkeypatch.delattr(_sources, "_downloaded")
     assert "scores within" in cli("export", run, run / "m.onnx")
     assert cli("evaluate", run / "m.onnx").startswith("Accuracy: 100.00% on 4 test images")
+
+
+def test_dinov2_gives_its_makers_features():
+    """The values are those of transformers 4.57.6, with the checkpoint's mean and spread."""
+    image = np.arange(168 * 168 * 3).reshape(1, 168, 168, 3) % 251
+    found = np.asarray(load_backbone("hf://facebook/dinov2-small", (168, 168, 3))(image))[0, 2, 7]
+    np.testing.assert_allclose(found[:4], [1.1934, 2.0238, 0.8099, -6.2567], atol=1e-3)
+    np.testing.assert_allclose(found[384:388], [-0.0605, 1.3107, 0.6088, -6.0676], atol=1e-3)

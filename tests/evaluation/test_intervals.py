@@ -6,7 +6,7 @@ from intervals import Study, coverage, false_alarms
 from scipy import special, stats
 from sklearn import metrics
 
-from keras_capsules.evaluation import _calibration, summarize
+from keras_capsules.evaluation import Findings, _calibration, summarize
 from keras_capsules.models import _probabilities
 
 
@@ -21,7 +21,7 @@ def test_the_accuracys_interval_is_clopper_and_pearsons(right, count):
 
 def test_one_quantity_has_one_interval():
     (found,) = Study(40, 0.15, 1.5, 2).models(np.random.default_rng(0))
-    summary = found.summary()
+    summary = Findings([found]).summary
     overall, (no, yes) = summary["intervals"], (entry["intervals"] for entry in summary["classes"])
     for same in (
         (overall["balanced_accuracy"], overall["macro_recall"], overall["macro_specificity"]),
@@ -59,14 +59,14 @@ def test_a_better_model_is_told_apart_also_in_folds():
         Study(300, 0.4, gap, folds=5).models(np.random.default_rng(0))[0] for gap in (2, 0.7)
     )
     for metric in ("accuracy", "auc"):
-        assert good.difference(poor, metric)[1][0] > 0
+        assert Findings([good]).difference(Findings([poor]), metric)[1][0] > 0
 
 
 def test_the_auc_of_folds_does_not_depend_on_their_scales():
     (found,) = Study(200, 0.4, 1.5, folds=4).models(np.random.default_rng(0))
     own = (found.folds == fold for fold in range(4))
     each = [metrics.roc_auc_score(found.labels[x], found.scores[x, 1]) for x in own]
-    assert found.summary()["metrics"]["auc"] == pytest.approx(np.mean(each))
+    assert Findings([found]).summary["metrics"]["auc"] == pytest.approx(np.mean(each))
     assert metrics.roc_auc_score(found.labels, found.probabilities[:, 1]) < np.mean(each) - 0.02
 
 

@@ -11,9 +11,15 @@ from sklearn import metrics
 
 import keras_capsules as kc
 from _keras_capsules_cli import parser
-from keras_capsules.evaluation import _bootstrap, _calibration, _metrics, summarize
+from keras_capsules.evaluation import (
+    Findings,
+    Predictions,
+    _bootstrap,
+    _calibration,
+    _metrics,
+    summarize,
+)
 from keras_capsules.evaluation._labels import chosen
-from keras_capsules.evaluation._predictions import Predictions
 from keras_capsules.models import _probabilities
 
 
@@ -181,9 +187,8 @@ def test_a_difference_is_paired_whatever_the_order():
     names, order = np.arange(600).astype(str), np.random.default_rng(0).permutation(600)
 
     def predictions(values, rows):
-        return Predictions(
-            np.array(list("abcd")), False, names[rows], labels[rows], *[values[rows]] * 2
-        )
+        parts = names[rows], labels[rows], values[rows], values[rows]
+        return Findings([Predictions(np.array(list("abcd")), False, *parts)])
 
     first = predictions(p, np.arange(600))
     value, (low, high) = predictions(better, order).difference(first, "accuracy")
@@ -197,7 +202,7 @@ def test_runs_that_stored_their_samples_with_a_folder_are_paired():
 
     def predictions(pattern):
         names = np.array([pattern.format(i) for i in range(40)])
-        return Predictions(np.array(list("abcd")), False, names, labels, p, p)
+        return Findings([Predictions(np.array(list("abcd")), False, names, labels, p, p)])
 
     plain = predictions("x{}.png")
     for pattern in ("scans/x{}.png", "..\\scans\\x{}.png"):

@@ -6,14 +6,14 @@ import json
 import keras
 import numpy as np
 import pytest
-from backbones import save_network
+from backbones import save_network, save_transformer
 from helpers import save_npz, separable
 
 import keras_capsules as kc
 from keras_capsules import training, tuning
 from keras_capsules.models._registry import named_model
 from keras_capsules.models.backbones._layer import backbone_in
-from keras_capsules.training import Recipe, _advice, _callbacks, _head
+from keras_capsules.training import Recipe, _advice, _callbacks, _fine_tuning, _head
 
 pytestmark = pytest.mark.usefixtures("no_export")
 
@@ -106,7 +106,7 @@ def test_a_builder_that_changes_the_pixels_gets_no_stand_in(data, recipe):
     assert _head.Head.of(model, settings, entry, data, training.distribution_strategy()) is None
 
 
-def test_the_defaults_follow_the_data(data, tmp_path):
+def test_the_defaults_follow_the_data(data, recipe, tmp_path):
     x, y = separable(40, (96, 96, 3), 2)
     np.savez(tmp_path / "photos.npz", x=x, y=y)
     photos = kc.data.load(tmp_path / "photos.npz")
@@ -114,7 +114,8 @@ def test_the_defaults_follow_the_data(data, tmp_path):
     assert _advice.few_photos(data) is None
 
     def completed(data, **settings):
-        found = training.complete(Recipe(backbone="b", **settings), named_model("stm"), data)
+        stated = Recipe(backbone=recipe.backbone, **settings)
+        found = training.complete(stated, named_model("stm"), data)
         assert (
             training.complete(Recipe(**found.as_recipe_fields()), named_model("stm"), data) == found
         )
@@ -148,3 +149,39 @@ def test_patience_waits_for_the_fine_tuning():
     history = [{"epoch": k + 1, "val_accuracy": 0.5} for k in range(5)]
     assert not training.Progress(history=history, grace=4).is_out_of(2)
     assert training.Progress(history=history, grace=3).is_out_of(2)
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "loss", "validated", "kept"),
+    [
+        (0.90, 0.4, 20, 2),  # a tie
+        (0.95, 0.4, 20, 2),  # one lucky sample
+        (0.85, 0.1, 20, 2),
+        (0.90, 0.2, 20, 3),
+        (0.95, 0.4, 2000, 3),
+    ],
+)
+def test_fine_tuning_must_prove_itself(accuracy, loss, validated, kept):
+    rows = [(0.9, 0.5), (0.9, 0.3), (accuracy, loss)]
+    history = [{"epoch": k + 1, "val_accuracy": a, "val_loss": b} for k, (a, b) in enumerate(rows)]
+    assert training.Progress(history=history, grace=2, validated=validated).best()["epoch"] == kept
+
+
+def test_fine_tuning_is_left_out_where_it_is_slow_or_unchecked(data, tmp_path, monkeypatch):
+    save_transformer(tmp_path / "vit", "vit")
+
+    def completed(data, stored=None, **settings):
+        recipe = Recipe(backbone=tmp_path / "vit", backbone_size=12, **settings)
+        return training.complete(recipe, named_model("stm"), data, stored)
+
+    usual = completed(data)
+    assert (usual.frozen_epochs, usual.epochs, usual.fine_tuning_rate) == (20, 30, 1e-5)
+    with pytest.warns(UserWarning, match="without validation data"):
+        assert completed(kc.data.load(tmp_path / "d.npz", validation_fraction=0)).epochs == 20
+    monkeypatch.setattr(_fine_tuning, "on_cpu", lambda: True)
+    monkeypatch.setattr(_fine_tuning, "_PRODUCTS_IN_A_SECOND", 1.0)
+    with pytest.warns(UserWarning, match="hours.*--frozen-epochs 20 --epochs 30"):
+        skipped = completed(data)
+    assert (skipped.frozen_epochs, skipped.epochs, skipped.augment) == (20, 20, ())
+    assert completed(data, frozen_epochs=20, epochs=30) == usual
+    assert (completed(data, skipped), completed(data, usual)) == (skipped, usual)

@@ -12,7 +12,6 @@ from keras_capsules.models.backbones._layer import Backbone
 from keras_capsules.models.backbones._sources import Source, find_backbone
 from keras_capsules.task import AXES, kind_of, spelled
 
-USUAL_SIDE = 160  # half the work of ImageNet's 224
 _LUMA = np.array([[0.299], [0.587], [0.114]])
 
 
@@ -21,8 +20,9 @@ def load_backbone(
 ) -> keras.layers.Layer:
     """A frozen pretrained network with its preprocessing, for a model's `stem`.
 
-    It takes pixels in 0..255, grey or in colour, and returns a feature map. Setting its
-    `trainable` thaws all but the batch normalisation.
+    It takes pixels in 0..255, grey or in colour, and returns a feature map. That of a ViT or of
+    DINOv2 holds each patch's token, and beside it the class token. Setting its `trainable` thaws
+    all but the batch normalisation.
 
     Args:
         name: A KerasHub preset or its folder (these need the `hub` extra), a name in
@@ -30,7 +30,8 @@ def load_backbone(
             last feature map before any capsules.
         input_shape: Of the model's samples.
         size: The side of the square to which images are resized. By default the network's own, if
-            it takes only one. Otherwise images with a side below 160 become 160 by 160.
+            it takes only one. Otherwise images with a side below 160 become 160 by 160. A
+            transformer's sides are rounded up to whole patches.
     """
     shape, source = _checks.wholes("input_shape", input_shape), find_backbone(os.fspath(name))
     *sides, channels = source.network.inputs[0].shape[1:]
@@ -42,8 +43,13 @@ def load_backbone(
         )
     if size is not None:
         sides = [_checks.whole("size", size)] * 2
-    elif source.fixed_size is None:
-        sides = [USUAL_SIDE] * 2 if resizable and min(shape[:-1]) < USUAL_SIDE else [*shape[:-1]]
+        if size % (step := source.patch_size or 1):
+            raise ValueError(
+                f"The backbone {name} cuts images into patches of {step} pixels, so its size must "
+                f"be a multiple of {step}, such as {-(-size // step) * step}. Received: {size}"
+            )
+    else:
+        sides = [*source.size_for(shape[:-1])] if resizable else [*shape[:-1]]
     network = _copy_for(source.network, (*sides, channels), name)
     mixing = _to_channels(source, shape[-1], name)
     layer = Backbone(network, mixing.tolist(), source.offset.tolist(), source.seen, trainable=False)
@@ -91,6 +97,6 @@ def _copy_for(network: keras.Model, shape: tuple[int, ...], name: PathLike) -> k
     if len(features) != len(shape) + 1:
         raise ValueError(
             f"A backbone must return a feature map (batch, {AXES[kind_of(shape)]}), but {name} "
-            f"returns {features}. Choose a convolutional network."
+            f"returns {features}. Choose a convolutional network, a ViT or DINOv2."
         )
     return twin

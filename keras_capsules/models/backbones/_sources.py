@@ -1,10 +1,13 @@
 """Where pretrained networks come from, and the input that each was trained on."""
 
+import contextlib
+import functools
 import inspect
+import json
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -13,7 +16,11 @@ from keras_capsules import _config
 from keras_capsules.models import _storage
 from keras_capsules.models.backbones import _raw, _trained
 from keras_capsules.models.backbones._layer import backbone_in
+from keras_capsules.models.backbones._tokens import Tokens
+from keras_capsules.models.backbones._transformers import with_feature_map
 
+USUAL_SIDE = 160  # half the work of ImageNet's 224
+_PREPROCESSOR = "preprocessor_config.json"
 _KINDS = (
     "a name in keras.applications such as MobileNetV2, a KerasHub preset such as "
     "hf://timm/resnet18.a1_in1k, a preset's folder, a run folder or a .keras file"
@@ -34,6 +41,17 @@ class Source(NamedTuple):
         sides = self.network.inputs[0].shape[1:-1]
         return None if None in sides else tuple(sides)
 
+    @property
+    def patch_size(self) -> int | None:
+        """A transformer's. It takes sides that are multiples of this."""
+        return next((x.patch_size for x in self.network.layers if isinstance(x, Tokens)), None)
+
+    def size_for(self, sides: Sequence[int] = (0, 0)) -> tuple[int, ...]:
+        """To which images of these sides are resized, unless the user states a size."""
+        step = self.patch_size or 1
+        usual = sides if min(sides) >= USUAL_SIDE else (USUAL_SIDE,) * 2
+        return self.fixed_size or tuple(-(-side // step) * step for side in usual)
+
 
 def find_backbone(name: str) -> Source:
     path = Path(name)
@@ -44,7 +62,7 @@ def find_backbone(name: str) -> Source:
         return _stored(model)._replace(
             seen=getattr(model, "seen", None), loaded_from=model.loaded_from
         )
-    return _application(name) if name.lower() in _applications() else _preset(name)
+    return _application(name) if name.lower() in _applications() else _downloaded(name)
 
 
 def _scaled(
@@ -56,7 +74,7 @@ def _scaled(
         raise ValueError(
             f"A backbone must take one image and return one feature map, but `{network.name}` has "
             f"{len(network.inputs)} input(s) and {len(network.outputs)} output(s). Choose a "
-            "convolutional network."
+            "convolutional network, a ViT or DINOv2."
         )
     channels = network.inputs[0].shape[-1]
     return Source(network, np.eye(channels) * scale, np.zeros(channels) + offset)
@@ -94,6 +112,11 @@ def _application(name: str) -> Source:
     return Source(network, (np.array(primaries) - black) / 255, black)
 
 
+@functools.lru_cache(maxsize=1)  # a run asks several times, and a study for each of its models
+def _downloaded(name: str) -> Source:
+    return _preset(name)
+
+
 def _preset(name: str) -> Source:
     try:
         import keras_hub
@@ -110,20 +133,43 @@ def _preset(name: str) -> Source:
         network = keras_hub.models.Backbone.from_preset(name)
     except Exception as error:  # each hub's client has errors of its own
         raise _failed(name, error) from error
-    try:
-        converter = keras_hub.layers.ImageConverter.from_preset(name)
-    except (FileNotFoundError, ValueError):
-        converter = None
-    if converter is None:
-        source = _scaled(network)
+    network, scaling = with_feature_map(network), _preprocessing(name)
+    source = _scaled(network, *scaling or ())
+    if scaling is None and source.patch_size:
+        raise ValueError(
+            f"The preset {name} does not say how its pixels are scaled. It needs its "
+            f"{_PREPROCESSOR} or its ImageConverter: fetch the whole preset."
+        )
+    if scaling is None:
         warnings.warn(
             f"The preset {name} has no image converter, so it gets pixels in 0..255, though it "
             "probably expects normalised ones. Save its ImageConverter to the preset too.",
             stacklevel=4,
         )
-        return source
-    scale, offset = converter.scale, converter.offset
-    return _scaled(network, 1.0 if scale is None else scale, 0.0 if offset is None else offset)
+    return source
+
+
+def _preprocessing(name: str) -> tuple[Any, Any] | None:
+    """A preset's scale and offset. KerasHub reads none from a checkpoint of `transformers`."""
+    import huggingface_hub
+    import keras_hub
+
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        if converter := keras_hub.layers.ImageConverter.from_preset(name):
+            scale, offset = converter.scale, converter.offset
+            return 1.0 if scale is None else scale, 0.0 if offset is None else offset
+    file = Path(name, _PREPROCESSOR)
+    if name.startswith("hf://"):
+        with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
+            file = Path(huggingface_hub.hf_hub_download(name.removeprefix("hf://"), _PREPROCESSOR))
+    if not file.is_file():
+        return None
+    stated = json.loads(file.read_bytes())
+    scale = stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", True) else 1.0
+    if not stated.get("do_normalize", True):
+        return scale, 0.0
+    mean, spread = (np.array(stated.get(key, 0.5)) for key in ("image_mean", "image_std"))
+    return scale / spread, -mean / spread
 
 
 def _failed(name: str, error: Exception) -> OSError:

@@ -1,0 +1,89 @@
+"""Which parts of a sample made its class, found by hiding each in turn (Zeiler and Fergus, 2014).
+
+That needs no gradients, which a saturated squash flattens. It also works alike on every backend, on
+exports, and on the mean of several models.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import TypeAlias
+
+import keras
+import numpy as np
+from numpy.typing import ArrayLike
+
+from keras_capsules.evaluation._labels import as_rows
+from keras_capsules.models import checked_input, deciding, float_array, to_probabilities
+from keras_capsules.task import describe, kind_of
+
+Asking: TypeAlias = Callable[[np.ndarray], np.ndarray]
+"""From a batch in a model's range to its probabilities."""
+
+_WINDOWS = {"signal": 40, "image": 10, "volume": 6}  # along each side
+_AT_ONCE = 32
+_TINY = 1e-30
+
+
+def saliency(model: keras.Model, images: ArrayLike, labels: ArrayLike | None = None) -> np.ndarray:
+    """How much each place speaks for a class, as `(batch, *sides)`.
+
+    Overlapping parts of a sample are replaced by its median, one at a time. A value is the mean
+    fall in the log-odds of the class while that place is hidden. It is negative where the place
+    speaks against the class. The model scores 100 copies of an image, 40 of a signal, and 216 of a
+    volume.
+
+    Args:
+        model: A `CapsuleClassifier` or a plain Keras classifier.
+        images: An array of images, signals or volumes, as for `predict`.
+        labels: One class for each sample, as a number or a one-hot row. By default the predicted.
+    """
+    task = describe(model)
+    checked_input(task, images := np.asarray(images))
+    samples = images.astype("float32").reshape(-1, *task.image_shape)
+    scores = model.predict(samples, verbose=0)
+    if labels is None:
+        probabilities = to_probabilities(scores, task.calibration, task.multi_label)
+        classes = deciding(scores, probabilities, task.thresholds).argmax(axis=1)
+    elif ((rows := as_rows(labels, scores)).sum(axis=1) == 1).all():
+        classes = rows.argmax(axis=1)
+    else:
+        raise ValueError("`labels` must name one class for each sample. Pass class numbers.")
+    pairs = zip(samples, classes, strict=True)
+    return np.stack([occlusion(asking(model), *pair, task.multi_label) for pair in pairs])
+
+
+def asking(model: keras.Model) -> Asking:
+    task = describe(model)
+    return lambda batch: to_probabilities(
+        float_array(model.predict_on_batch(batch)), task.calibration, task.multi_label
+    )
+
+
+def occlusion(
+    probabilities: Asking, sample: np.ndarray, label: int, multi_label: bool
+) -> np.ndarray:
+    """`saliency` of one sample, in the range that the function takes."""
+    sides, sample = sample.shape[:-1], sample.astype("float32")
+    along = [_windows(side, _WINDOWS[kind_of(sample.shape)]) for side in sides]
+    change = np.median(sample.reshape(-1, sample.shape[-1]), axis=0) - sample
+    masks = (functools.reduce(np.multiply.outer, each) for each in itertools.product(*along))
+    copies = itertools.chain([sample], (sample + mask[..., None] * change for mask in masks))
+    found = []
+    while batch := list(itertools.islice(copies, _AT_ONCE)):
+        found.append(probabilities(np.stack(batch)))
+    values = np.concatenate(found)
+    # Among several classes, 1 less a probability would round to 0 long before the others' sum does.
+    rest = 1 - values[:, label] if multi_label else np.delete(values, label, axis=1).sum(axis=1)
+    odds = np.log(values[:, label] + _TINY) - np.log(rest + _TINY)
+    falls = (odds[0] - odds[1:]).reshape([len(windows) for windows in along])
+    for windows in along:  # each round replaces the first axis by a last one
+        falls = np.tensordot(falls, windows / windows.sum(axis=0), (0, 0))
+    return np.asarray(falls, "float32")
+
+
+def _windows(side: int, count: int) -> np.ndarray:
+    """`(windows, side)`. Some window hides each place wholly, and soft ends add no false edge."""
+    count = min(count, side)
+    steps = np.abs((np.arange(side) + 0.5) * count / side - np.arange(count)[:, None] - 0.5)
+    return np.clip(2.5 - 2 * steps, 0, 1).astype("float32")

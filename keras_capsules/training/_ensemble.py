@@ -1,0 +1,77 @@
+"""The models of a study, or any one model, as something that answers."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from keras_capsules.data import Seen, Unlabelled, read_record
+from keras_capsules.evaluation import AVERAGED
+from keras_capsules.export import Outputs, load_predictor
+from keras_capsules.task import Samples
+from keras_capsules.training._reopening import seen_by
+from keras_capsules.training._run_folder import RunFolder
+
+_AT_ONCE = 256
+
+
+class Ensemble:
+    """
+    Attributes:
+        model: The first member, with the scale of all. It says what they take and give.
+    """
+
+    def __init__(self, path: Path, source: str | None = None) -> None:
+        """`source` is as for `seen_by`."""
+        self._folder, self._source = RunFolder(path), source
+        self.is_study = bool(self._folder.parts())
+        if self.is_study and not self._folder.results.is_file():
+            raise ValueError(self._folder.how_to_resume(f"The study in {path} is not finished."))
+        self._places = [run.path for run in self._folder.plain_runs()]
+        self.members = [load_predictor(place) for place in self._places]
+        self.model = self.members[0]
+        if scales := [x.value_scale for x in self.members if x.value_scale]:
+            low, high, least = zip(*scales, strict=True)
+            scale = [min(low), max(high), min(least)]
+            self.model = dataclasses.replace(self.model, value_scale=scale)
+
+    @functools.cached_property
+    def seen(self) -> list[Seen]:
+        pairs = zip(self.members, self._places, strict=True)
+        return [seen_by(member, place, self._source) for member, place in pairs]
+
+    @functools.cached_property
+    def _groups(self) -> dict[str, str]:
+        if not self._folder.record.is_file():
+            return {}
+        record = read_record(self._folder.record)
+        return dict(zip(record["hash"], record["group"], strict=True))
+
+    def allowed(self, samples: Sequence[Unlabelled]) -> np.ndarray:
+        """`(samples, members)`. A study's member may answer only on what it has not seen."""
+        if not self.is_study:
+            return np.ones((len(samples), 1), bool)
+        return ~np.stack([seen.knows(samples, self._groups) for seen in self.seen], axis=1)
+
+    def answers(self, images: Samples, allowed: np.ndarray) -> Outputs:
+        """The mean of the allowed members' `answers`, which is 0 for a sample that has none.
+
+        Each model has angles of its own, so a study gives none.
+        """
+        if not self.is_study:
+            return self.model.answers(images)
+        names = [name for name in AVERAGED if name != "thresholds" or self.model.thresholds]
+        sums = {name: np.zeros((len(images), len(self.model.class_names))) for name in names}
+        for member, own in zip(self.members, map(np.flatnonzero, allowed.T), strict=True):
+            for rows in (own[at : at + _AT_ONCE] for at in range(0, len(own), _AT_ONCE)):
+                found = member.answers(images[rows])
+                for name in names:
+                    sums[name][rows] += found[name]
+        counts = np.maximum(allowed.sum(axis=1, keepdims=True), 1)
+        return {name: total / counts for name, total in sums.items()}
+
+    def probabilities(self, copies: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+        """Of changed copies of one sample, given that sample's row of `allowed`."""
+        return self.answers(copies, np.tile(allowed, (len(copies), 1)))["probabilities"]
