@@ -46,6 +46,7 @@ nav:
       - backbones.md
       - trained.md
       - evaluation.md
+      - studies.md
       - pictures.md
       - tuning.md
       - export.md

@@ -37,4 +37,5 @@ for file in args.images:
     if channels == 1:
         image = tf.image.rgb_to_grayscale(image)
     result = serve(image=low + (high - low) * image[None] / 255)
-    print(file, result["class_name"].numpy()[0].decode(), f"{result['scores'].numpy().max():.4f}")
+    score = result["scores"][0, result["class_id"][0]].numpy()
+    print(file, result["class_name"].numpy()[0].decode(), f"{score:.4f}")

@@ -45,5 +45,6 @@ shape = run.get_input_details()["image"]["shape"][1:]
 
 for file in args.images:
     pixels = read_image(file, *shape, way)
-    scores = run(image=low + (high - low) * pixels[None] / 255)["scores"][0]
-    print(file, about["class_names"][scores.argmax()], f"{scores.max():.4f}")
+    outputs = run(image=low + (high - low) * pixels[None] / 255)
+    best = outputs.get("predicted", outputs["scores"])[0].argmax()  # by a threshold, if it has one
+    print(file, about["class_names"][best], f"{outputs['scores'][0, best]:.4f}")

@@ -60,13 +60,17 @@ def test_photos(follow, tmp_path):
 @pytest.mark.slow
 @needs_tensorflow
 @pytest.mark.eager
-def test_study(follow, cli, tmp_path):
-    follow("tutorials/study.md", **{"--epochs 20": "--epochs 1", "--folds 3": "--folds 2"})
+def test_study(follow, tmp_path):
+    fewer = {"--epochs 20": "--epochs 1", "--folds 3": "--folds 2", "--seeds 3": "--seeds 2"}
+    small = "--batch-size 128 --set stem_filters=4"
+    follow("tutorials/study.md", **fewer, **{"--batch-size 32": small})
     study = json.loads((tmp_path / "runs/cnn/results.json").read_text())
-    assert len(study["folds"]) == 2
-    assert len(set(np.load(tmp_path / "runs/capsules/predictions.npz")["groups"])) == 90
-    assert (tmp_path / "runs/capsules/report.html").exists()
-    assert "other test samples" not in cli("compare", "runs/capsules", "runs/cnn")
+    assert [len(seed["folds"]) for seed in study["seeds"]] == [2, 2]
+    assert sum(x["count"] for x in study["group_classes"]) == 90
+    for name in ("results.tex", "outside.tex"):
+        assert " to " in (tmp_path / name).read_text()  # a paired difference
+    assert all((tmp_path / f"runs/{x}/report.html").exists() for x in ("capsules", "cnn-outside"))
+    assert len(list(tmp_path.glob("maps/*.png"))) == 2
 
 
 @pytest.mark.slow

@@ -76,5 +76,5 @@ def few_photos(data: ImageData) -> str | None:
         return None
     return (
         "On so few photos, a pretrained network usually does far better. Try --backbone "
-        "hf://timm/resnet18.a1_in1k, which downloads 47 MB."
+        "hf://facebook/dinov2-small, which downloads 88 MB."
     )

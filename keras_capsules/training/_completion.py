@@ -30,7 +30,7 @@ _BATCH_SIZE = {"signal": 16, "image": 64, "volume": 32}
 _SHORTEST_SIGNAL_EPOCH = 100  # steps
 
 _BACKBONE_BATCH_SIZE = 32
-_FROZEN_EPOCHS, _FINE_TUNING_EPOCHS, _STAGE_STEPS = (2, 20), (3, 10), 400
+_FROZEN_EPOCHS, _STAGE_STEPS = (2, 20), 400
 _PHOTO_AUGMENTATIONS = ("flip", "warp", "shift")
 
 
@@ -74,7 +74,7 @@ def complete(
         raise ValueError(f"`augment` must be a list of names, such as [{augment!r}].")
     fine_tuning_rate = recipe.fine_tuning_rate
     if recipe.backbone and fine_tuning_rate is None:
-        fine_tuning_rate = _fine_tuning.usual_rate(recipe.backbone)
+        fine_tuning_rate = _fine_tuning.usual_for(recipe.backbone).rate
 
     return Settings(
         **vars(model),
@@ -147,11 +147,10 @@ def _epochs(
         raise ValueError(f"`frozen_epochs` are among the {stated} `epochs`. Raise `epochs`.")
     if stated:
         return stated, frozen
-    more = enough(_STAGE_STEPS, _FINE_TUNING_EPOCHS)
-    if stored is not None:
-        fine_tunes = stored.frozen_epochs != stored.epochs
-    else:
-        fine_tunes = not frozen or _fine_tuning.is_worth_it(recipe, data, frozen, more)
+    if stored is not None and stored.backbone:  # which may be out of reach by now
+        return stored.epochs, frozen
+    more = enough(_STAGE_STEPS, _fine_tuning.usual_for(recipe.backbone).epochs)
+    fine_tunes = not frozen or _fine_tuning.is_worth_it(recipe, data, frozen, more)
     return frozen + more * fine_tunes, frozen
 
 

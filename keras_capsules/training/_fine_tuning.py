@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import psutil
@@ -12,13 +12,18 @@ from keras_capsules.data import ImageData
 from keras_capsules.models import find_backbone, load_backbone
 from keras_capsules.training._recipe import Recipe
 
-_RATE, _TRANSFORMER_RATE = 2e-4, 1e-5
-_PRODUCTS_IN_A_SECOND = 2e10  # of one core
+_PRODUCTS_IN_A_SECOND = 1.5e10  # of one core
 _LONGEST_HOURS = 1
 
 
-def usual_rate(backbone: str) -> float:
-    return _TRANSFORMER_RATE if find_backbone(backbone).patch_size else _RATE
+class Usual(NamedTuple):
+    rate: float
+    epochs: tuple[int, int]  # the fewest and the most
+
+
+def usual_for(backbone: str) -> Usual:
+    """A transformer's features are good already, and are easily spoilt."""
+    return Usual(1e-5, (3, 3)) if find_backbone(backbone).patch_size else Usual(2e-4, (3, 10))
 
 
 def is_worth_it(recipe: Recipe, data: ImageData, frozen: int, more: int) -> bool:

@@ -71,9 +71,9 @@ class Recipe:
         backbone_size: As `size` in `models.load_backbone`.
         frozen_epochs: How many of the `epochs` train only the head, without augmentation. By
             default enough for 400 steps, from 2 to 20, and at most half of any stated `epochs`.
-            The rest fine-tune; by default for 400 steps too, from 3 to 10 epochs. Unless
-            `epochs` is stated, they are left out if a CPU would need over an hour for them, or
-            if there is no validation data.
+            The rest fine-tune; by default for 400 steps too, from 3 to 10 epochs, and for a
+            transformer 3. Unless `epochs` is stated, they are left out if a CPU would need over an
+            hour for them, or if there is no validation data.
         fine_tuning_rate: The peak rate of those. By default 2e-4, and for a transformer 1e-5.
     """
 

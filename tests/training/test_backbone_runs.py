@@ -175,13 +175,13 @@ def test_fine_tuning_is_left_out_where_it_is_slow_or_unchecked(data, tmp_path, m
         return training.complete(recipe, named_model("stm"), data, stored)
 
     usual = completed(data)
-    assert (usual.frozen_epochs, usual.epochs, usual.fine_tuning_rate) == (20, 30, 1e-5)
+    assert (usual.frozen_epochs, usual.epochs, usual.fine_tuning_rate) == (20, 23, 1e-5)
     with pytest.warns(UserWarning, match="without validation data"):
         assert completed(kc.data.load(tmp_path / "d.npz", validation_fraction=0)).epochs == 20
     monkeypatch.setattr(_fine_tuning, "on_cpu", lambda: True)
     monkeypatch.setattr(_fine_tuning, "_PRODUCTS_IN_A_SECOND", 1.0)
-    with pytest.warns(UserWarning, match="hours.*--frozen-epochs 20 --epochs 30"):
+    with pytest.warns(UserWarning, match="hours.*--frozen-epochs 20 --epochs 23"):
         skipped = completed(data)
     assert (skipped.frozen_epochs, skipped.epochs, skipped.augment) == (20, 20, ())
-    assert completed(data, frozen_epochs=20, epochs=30) == usual
+    assert completed(data, frozen_epochs=20, epochs=23) == usual
     assert (completed(data, skipped), completed(data, usual)) == (skipped, usual)

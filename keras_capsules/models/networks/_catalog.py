@@ -96,7 +96,7 @@ register_model(
         "arguments": {"average_over_places": True},  # as STM-CapsNet shares its matrices
         "learning_rate": 1e-2,
         "augment": _for_the_stem,
-        **{case: {"arguments": _BY_PLACE} for case in SPECIAL_CASES},
+        **{case: {"arguments": _BY_PLACE} for case in ("signal", "volume")},
         "timed": {"arguments": {**_BY_PLACE, "average_over_time": False}},
     },
     space={"dropout": (0.0, 0.5), "l2_weight": (1e-6, 3e-3)},
