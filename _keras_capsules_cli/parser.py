@@ -295,9 +295,11 @@ def make_parser() -> argparse.ArgumentParser:
     add = export.add_argument
     add("model", type=Path, metavar="MODEL", help="a run folder or a .keras file")
     add("output", type=Path, metavar="OUTPUT", help="a .tflite or .onnx file, or a folder")
-    add("--quantization", choices=("float16", "dynamic", "int8"), help="default: float32")
+    add(
+        "--quantization", choices=("float16", "dynamic", "int8", "integer"), help="default: float32"
+    )
     add("--data", dest="source", metavar="DATA", help="to calibrate int8, and to check accuracy")
-    add("--max-accuracy-loss", type=float, metavar="POINTS", help="default: 0.5; int8: 1")
+    add("--max-accuracy-loss", type=float, metavar="POINTS", help="default: 0.5; int8, integer: 1")
     add("--overwrite", action="store_true", help="replace OUTPUT")
     _add_class_map(export)
     _add_reading(add)

@@ -1,7 +1,7 @@
 """The equivariant models, on data that has no up or down.
 
   losses DATA    the margin loss beside cross-entropy, on validation images
-  models DATA    each model after the same processor time, on test images
+  models DATA    each model after the same processor time
   digits RUN     a run on MNIST, scored on test digits that are turned by any angle
 
 The first two train on few images of each class. A finished run is stored in --output, and is not
@@ -24,9 +24,10 @@ from keras_capsules import data, models, training
 from keras_capsules.data._augment import augmented
 from keras_capsules.task import Task, numbered
 
-BATCH, RATE, AUGMENT, TIMED_STEPS = 32, 5e-3, ("turn", "shift"), 30
+BATCH, RATE, AUGMENT, TIMED_STEPS = 32, 5e-3, ("turn", "shift"), 60
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "Equivariant capsules": ("equivariant", {}),
+    "Equivariant capsules, 4 orientations": ("equivariant", {"orientations": 4}),
     "Equivariant CNN": ("cnn", {"stem": "equivariant"}),
     "Plain CNN": ("cnn", {}),
     "STM-CapsNet": ("stm", {}),
@@ -161,7 +162,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=100, help="for training, of each class")
     parser.add_argument("--steps", type=int, default=500, help="for losses")
     parser.add_argument("--models", nargs="+", default=["equivariant", "stm"], help="for losses")
-    parser.add_argument("--seconds", type=float, default=30, help="for models")
+    parser.add_argument("--seconds", type=float, default=100, help="for models")
     parser.add_argument("--seeds", type=int, default=3, help="for models")
     parser.add_argument(
         "--split", choices=("test", "validation"), default="test", help="for models and digits"

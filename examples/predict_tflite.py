@@ -45,6 +45,13 @@ shape = run.get_input_details()["image"]["shape"][1:]
 
 for file in args.images:
     pixels = read_image(file, *shape, way)
-    outputs = run(image=low + (high - low) * pixels[None] / 255)
+    image = low + (high - low) * pixels[None] / 255
+    scale, zero = run.get_input_details()["image"]["quantization"]
+    if scale:  # the file is wholly in int8
+        outputs = run(image=np.rint(image / scale + zero).clip(-128, 127).astype("int8"))
+        scale, zero = run.get_output_details()["scores"]["quantization"]
+        outputs["scores"] = (outputs["scores"].astype("float32") - zero) * scale
+    else:
+        outputs = run(image=image)
     best = outputs.get("predicted", outputs["scores"])[0].argmax()  # by a threshold, if it has one
     print(file, about["class_names"][best], f"{outputs['scores'][0, best]:.4f}")

@@ -21,6 +21,7 @@ WeightStore: TypeAlias = Mapping[str, Tensor]  # a layer's part of a weights fil
 register = keras.saving.register_keras_serializable(package="keras_capsules")
 
 _exporting: contextvars.ContextVar[bool | None] = contextvars.ContextVar("exporting", default=None)
+_in_integers = contextvars.ContextVar("in_integers", default=False)
 
 
 @contextlib.contextmanager
@@ -34,6 +35,20 @@ def exporting(whether: bool = True) -> Iterator[None]:
         yield
     finally:
         _exporting.reset(token)
+
+
+@contextlib.contextmanager
+def in_integers(whether: bool = True) -> Iterator[None]:
+    """Say that what this thread traces is to be computed in 8 bits, which cannot hold a square."""
+    token = _in_integers.set(whether)
+    try:
+        yield
+    finally:
+        _in_integers.reset(token)
+
+
+def is_in_integers() -> bool:
+    return _in_integers.get()
 
 
 def is_exporting() -> bool | None:

@@ -255,6 +255,12 @@ def _input_shape(model: keras.Model) -> tuple[int, ...]:
     return shape[1:]
 
 
+def takes_integers(model: keras.Model) -> bool:
+    """Such as token numbers. 8-bit pixels do not count."""
+    types = {x.dtype for x in getattr(model, "inputs", None) or ()} - {"uint8"}
+    return any("int" in dtype for dtype in types)
+
+
 def count_classes(model: keras.Model, image_shape: Sequence[int]) -> int:
     """This also builds a model that is not built."""
     scores = model.output if hasattr(model, "output") else model(keras.Input(tuple(image_shape)))

@@ -10,11 +10,14 @@ import numpy as np
 import pytest
 import residual_capsules
 import robustness
+import segmentation
 import smallnorb
 import stm_tables
+import text
 import turning
 from formats import write_smallnorb
 from helpers import TINY, normal, numpy, save_npz
+from PIL import Image
 
 from keras_capsules import data
 
@@ -155,3 +158,50 @@ def test_the_losses_are_compared_on_validation_images(digits, monkeypatch, capsy
     assert capsys.readouterr().out == "".join(
         f"{k}: {v['accuracy']:.1f}%\n" for k, v in rows.items()
     )
+
+
+def test_segmentation_joins_masks_and_exports_the_capsules(tmp_path, monkeypatch, capsys):
+    rng = np.random.default_rng(0)
+    for number in range(30):
+        (folder := tmp_path / "scans" / ("benign", "normal")[number % 2]).mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.fromarray(rng.integers(256, size=(32, 32), dtype="uint8")).save(
+            folder / f"x ({number}).png"
+        )
+        for part, row in (("mask", 3), ("mask_1", 9)):
+            mask = np.zeros((32, 32), "uint8")
+            mask[row] = 255 * (folder.name == "benign")
+            Image.fromarray(mask).save(folder / f"x ({number})_{part}.png")
+    masks = np.concatenate([y for _, y in segmentation.load(tmp_path / "scans", 32)])
+    assert masks.sum(axis=(1, 2, 3)).tolist() == [64] * 15
+    assert numpy(
+        segmentation.hard_dice(masks[:1], masks[:1] * (np.arange(32) < 5)[:, None, None])
+    ) == pytest.approx(2 / 3)
+    exported = []
+    monkeypatch.setattr(segmentation.kc, "export_tflite", lambda *a, **k: exported.append(a[0]))
+    options = ["--side=32", "--epochs=1", "--rates=0.01", f"--output={tmp_path / 'm.tflite'}"]
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "scans"), *options])
+    segmentation.main()
+    assert capsys.readouterr().out.count("test Dice") == 2
+    plain = segmentation.u_net(32, capsules=False)
+    assert exported[0].count_params() == pytest.approx(plain.count_params(), rel=0.01)
+    assert any("Capsule" in type(layer).__name__ for layer in exported[0].layers)
+
+
+def test_text_trains_both_models_and_ignores_the_padding(tmp_path, monkeypatch, capsys):
+    for ending, word in (("neg", "dull"), ("pos", "fine")):
+        lines = [f"a {word} film {k} ." for k in [*range(20), 0]]
+        (tmp_path / f"rt-polarity.{ending}").write_text("\n".join([*lines, ""]))
+    monkeypatch.setattr(text, "LENGTH", 5)
+    assert [len(y) for _, y in text.load(tmp_path)[0]] == [28, 4, 8]
+    monkeypatch.setattr(text.kc, "export_tflite", lambda *args, **kwargs: None)
+    options = ["--epochs=1", "--rates=0.01", "--seeds=1", f"--output={tmp_path / 'm.tflite'}"]
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), *options])
+    text.main()
+    assert capsys.readouterr().out.count("test ") == 2
+    assert "dull" in json.loads((tmp_path / "m.words.json").read_text())
+    for capsules in (False, True):
+        model = text.classifier(9, capsules, 0.01)
+        padded, bare = (numpy(model(np.array([x]))) for x in ([3, 4, 0, 0], [3, 4]))
+        np.testing.assert_allclose(padded, bare, atol=1e-6)

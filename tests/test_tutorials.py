@@ -7,7 +7,6 @@ import shutil
 
 import backbones
 import jupytext
-import numpy as np
 import pytest
 from helpers import ROOT, needs_tensorflow, separable
 from PIL import Image

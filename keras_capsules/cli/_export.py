@@ -9,6 +9,7 @@ from keras_capsules import data, export_onnx, export_saved_model, export_tflite
 from keras_capsules.cli._options import given
 from keras_capsules.cli._use import form_for, labels_for, own_data, own_run
 from keras_capsules.data import reload
+from keras_capsules.export import CALIBRATED
 from keras_capsules.models import load_model
 from keras_capsules.task import describe, rescale
 from keras_capsules.training import OtherReadingError
@@ -19,10 +20,12 @@ def _samples_to_check_on(args: Namespace, model: keras.Model) -> dict[str, Any]:
 
     The samples that a run kept spare the load, but int8 is calibrated on more if it can be.
     """
-    task, has_samples = describe(model), model.check_samples is not None
-    if not args.source and (not args.quantization or (has_samples and args.quantization != "int8")):
+    has_samples = model.check_samples is not None
+    if not args.source and (
+        not args.quantization or (has_samples and args.quantization not in CALIBRATED)
+    ):
         return {}
-    options, labelled = given(args, data.load), True
+    task, options, labelled = describe(model), given(args, data.load), True
     try:
         own = (folder := own_run(args)) and own_data(args, folder)
     except OtherReadingError as error:  # its samples are still typical, but its classes may differ

@@ -1,7 +1,5 @@
 """A float32 twin of a mixed-precision model."""
 
-from collections.abc import Sequence
-
 import keras
 
 from keras_capsules import _compat
@@ -11,8 +9,8 @@ from keras_capsules.models import plain_graph
 _MIXED = ("mixed_float16", "mixed_bfloat16")
 
 
-def in_float32(model: keras.Model, image_shape: Sequence[int]) -> keras.Model:
-    """The model itself if it has no mixed-precision layer, and otherwise a copy."""
+def in_float32(model: keras.Model, inputs: object) -> keras.Model:
+    """The model itself if it has no mixed-precision layer, and otherwise a copy for such inputs."""
     if not _is_mixed(model):
         return model
     classes = {
@@ -23,7 +21,7 @@ def in_float32(model: keras.Model, image_shape: Sequence[int]) -> keras.Model:
     with dtype_policy("float32"), keras.saving.custom_object_scope(classes):
         twin = _twin(model)
         if not twin.built:
-            twin(keras.Input(tuple(image_shape)))
+            twin(keras.tree.map_structure(_input_like, inputs))
     for ours, theirs in zip(twin.weights, model.weights, strict=True):
         if ours is not theirs:
             ours.assign(theirs)

@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_capsules._files import read_json
 from keras_capsules.export import _onnx, _saved_model, _serving, _tflite
+from keras_capsules.export._tflite_conversion import open_tflite
 from keras_capsules.models import load_model, to_probabilities
 from keras_capsules.task import Reading, Samples, Task, describe, rescale, restored_provenance
 
@@ -58,10 +59,10 @@ def load_predictor(path: Path) -> Predictor:
         return _with(*_onnx.open_onnx(path))
     if path.suffix.lower() == ".tflite" and path.is_file():
         try:
-            runner = _tflite.open_tflite(path.read_bytes())
+            runner, shapes = open_tflite(path.read_bytes())
         except ValueError as error:
             raise ValueError(f"{path} is truncated or not a TFLite file ({error}).") from None
-        shape = tuple(runner.get_input_details()["image"]["shape"][1:].tolist())
+        shape = shapes.get("image", ())
         return _described(lambda x: runner(image=x), shape, _tflite.description_path(path))
     is_run = any((path / name).exists() for name in ("run.json", "model.keras"))
     if (path / "saved_model.pb").is_file() and not is_run:
@@ -74,7 +75,8 @@ def load_predictor(path: Path) -> Predictor:
 def _described(run: _serving.Runner, shape: tuple[int, ...], file: Path) -> Predictor:
     if not file.is_file():
         raise FileNotFoundError(
-            f"{file}, which holds the class names, is missing. Copy it along with the model."
+            f"{file}, which holds the class names, is missing. Copy it along with the model. "
+            "A model that was exported with `example=` has none, and is not for the commands."
         )
     return _with(run, shape, read_json(file))
 

@@ -5,16 +5,17 @@ TensorFlow reads a path as a pattern, and only in UTF-8. So it is given temporar
 
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
 
 from keras_capsules._backend import Tensor, import_tensorflow, tensorflow
-from keras_capsules._files import PathLike, is_occupied, printable, staged, write_json
+from keras_capsules._files import PathLike, is_occupied, staged, write_json
 from keras_capsules._signals import interruptible
-from keras_capsules.export import _serving
-from keras_capsules.models import random_images
+from keras_capsules.export._request import Exported, refuse_python, reported, requested
+from keras_capsules.export._serving import Served, true_float32
 
 DESCRIPTION = Path("assets.extra", "classes.json")
 _PARTS = {
@@ -38,8 +39,31 @@ def _is_only_a_saved_model(path: Path) -> bool:
     return "saved_model.pb" in names and names <= _PARTS
 
 
+def save_signature(
+    served: Exported,
+    path: Path,
+    extend: Callable[[dict[str, Tensor]], dict[str, Tensor]] = lambda outputs: outputs,
+) -> None:
+    tf = tensorflow()
+
+    def serve(image: Tensor, *others: Tensor) -> dict[str, Tensor]:  # a classifier's keyword
+        return extend(served(image, *others))
+
+    module = tf.Module()
+    module.weights = [variable.value for variable in served.network.variables]
+    module.serve = tf.function(serve, input_signature=served.specs, autograph=False)
+    refuse_python(served, module.serve.get_concrete_function().graph)
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    tf.saved_model.save(module, str(path), {"serving_default": module.serve}, options)
+
+
 def export_saved_model(
-    model: keras.Model, path: PathLike, *, overwrite: bool = False, verbose: bool = True
+    model: keras.Model,
+    path: PathLike,
+    *,
+    example: Any = None,
+    overwrite: bool = False,
+    verbose: bool = True,
 ) -> dict[str, float]:
     """Write a SavedModel, which is loaded back and compared with Keras before it takes its name.
 
@@ -52,41 +76,38 @@ def export_saved_model(
         model: A `CapsuleClassifier`, or a plain Keras classifier, which gives no `poses`. Its
             attributes `class_names`, `pixel_range` and `multi_label` are used if it has them.
         path: The folder to write.
+        example: A batch of the model's input, with which any Keras model is exported as it is: an
+            array, or for several inputs a list or a dict of arrays. The inputs and outputs keep
+            their names and types. The file is checked on this batch.
         overwrite: Replace a SavedModel at `path`. Other folders are never replaced.
         verbose: Print the size and the agreement.
 
     Returns:
-        A dict with `bytes` and `max_difference` (in scores, from Keras).
+        A dict with `bytes` and `max_difference` (from Keras; of a classifier, in its scores).
     """
     path = Path(path)
     if is_occupied(path) and not _is_only_a_saved_model(path):
         raise FileExistsError(
             f"{path} exists and is not a SavedModel, or holds other files too. Choose another name."
         )
-    task = _serving.check_request(model, [path], overwrite)
-    tf, served = tensorflow(), _serving.Served(model, for_export=True)
-    names = task.class_names
+    served, tf = requested(model, example, [path], overwrite), tensorflow()
 
     def with_classes(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        best = tf.argmax(served.deciding(outputs), axis=-1)
+        if not isinstance(served, Served):
+            return outputs
+        best, names = tf.argmax(served.deciding(outputs), axis=-1), served.task.class_names
         return {**outputs, "class_id": best, "class_name": tf.gather(tf.constant(names), best)}
 
     with interruptible(), tempfile.TemporaryDirectory() as scratch:
-        folder, images = Path(scratch, "model"), random_images(model, 3)
+        folder = Path(scratch, "model")
         with interruptible():  # so that an interruption has ended the export before it is kept
-            _serving.save_signature(served, folder, with_classes)
-            write_json(folder / DESCRIPTION, _serving.description(task))
-            with _serving.true_float32():
+            save_signature(served, folder, with_classes)
+            if served.description:
+                write_json(folder / DESCRIPTION, served.description)
+            with true_float32():
                 loaded = tf.saved_model.load(str(folder))  # its variables last only as it does
-                exported = _serving.in_batches(loaded.serve, images)
-                expected = _serving.in_batches(served, images)
-        difference = _serving.compare(exported, expected, task, exact=True)
+                difference = served.difference(loaded.signatures["serving_default"])
         with staged(path) as draft:
             shutil.move(folder, draft)
     size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
-    if verbose:
-        print(
-            f"Wrote {printable(path)}: {size / 1e6:.2f} MB, scores within {difference:.1e} of "
-            "Keras's."
-        )
-    return {"bytes": size, "max_difference": difference}
+    return reported(path, size, difference, served, verbose)

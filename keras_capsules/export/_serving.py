@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_capsules._backend import Tensor, exporting, tensorflow
-from keras_capsules._files import is_occupied
+from keras_capsules import _compat
+from keras_capsules._backend import Tensor, exporting, is_in_integers, tensorflow
 from keras_capsules.export._float32 import in_float32
 from keras_capsules.metrics import CapsuleAccuracy
 from keras_capsules.models import (
@@ -17,6 +16,7 @@ from keras_capsules.models import (
     deciding,
     float_array,
     probabilities_in_graph,
+    random_images,
     to_probabilities,
 )
 from keras_capsules.ops import pose_angles
@@ -30,26 +30,6 @@ Outputs = dict[str, np.ndarray]
 Runner = Callable[[np.ndarray], Mapping[str, Tensor]]  # a model in any form, on one batch
 
 
-def check_request(model: keras.Model, paths: list[Path], overwrite: bool) -> Task:
-    task = describe(model)
-    if tensorflow() is None:
-        raise RuntimeError(
-            "Exports need the TensorFlow backend. Save a .keras file, and export that with "
-            "`keras-capsules export`."
-        )
-    for path in paths:
-        if path.suffix.lower() in (".keras", ".h5"):
-            raise ValueError(f"{path} is the name of a Keras model. Give the export another name.")
-        if is_occupied(path) and not overwrite:
-            raise FileExistsError(
-                f"{path} exists. Choose another name, or pass --overwrite "
-                "(in Python, overwrite=True)."
-            )
-    if not all(np.isfinite(weight).all() for weight in model.get_weights()):
-        raise ValueError("The model holds NaN or infinite weights. Export an earlier checkpoint.")
-    return task
-
-
 class Served:
     """A classifier as a function from images to those of `_OUTPUTS` that it has.
 
@@ -57,16 +37,25 @@ class Served:
     would store at several times the size. The model itself is left as it is.
     """
 
-    def __init__(self, model: keras.Model, *, for_export: bool, task: Task | None = None) -> None:
+    remark = ""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        *,
+        for_export: bool,
+        task: Task | None = None,
+        unrolled: bool = False,
+    ) -> None:
         network = model.scores_and_poses() if isinstance(model, CapsuleClassifier) else model
         self.task = task or describe(model)
         self.image_shape = self.task.image_shape
-        self.network = in_float32(network, self.image_shape) if for_export else network
-        self._for_export = for_export
+        self.network = in_float32(network, keras.Input(self.image_shape)) if for_export else network
+        self._model, self._for_export, self._unrolled = model, for_export, unrolled
         self._has_angles = isinstance(model, CapsuleClassifier) and model.has_angles
 
     def __call__(self, images: Tensor) -> dict[str, Tensor]:
-        with exporting(self._for_export):
+        with exporting(self._for_export), portable_recurrence(self.network, self._unrolled):
             outputs = self._named(self.network(images, training=False))
         outputs = {name: keras.ops.cast(value, "float32") for name, value in outputs.items()}
         if calibration := self.task.calibration:
@@ -75,8 +64,26 @@ class Served:
         if self.task.thresholds:
             values = self.deciding(outputs)
             least = 0.5 if self.task.multi_label else keras.ops.flip(values, 1)
-            outputs["predicted"] = keras.ops.cast(values > least, "float32")
+            zeros = values * 0  # a cast would not be of int8 in a file that is
+            outputs["predicted"] = keras.ops.where(values > least, zeros + 1, zeros)
         return outputs
+
+    @property
+    def specs(self) -> list[Any]:
+        batch = 1 if is_in_integers() else None  # the devices that need integers need fixed shapes
+        return [tensorflow().TensorSpec((batch, *self.image_shape), "float32", name="image")]
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return description(self.task)
+
+    def difference(self, run: Callable[..., Mapping[str, Tensor]]) -> float:
+        """The largest in scores, on random samples. Raises if the export cannot be trusted."""
+        images = random_images(self._model, 3)
+        with true_float32():
+            exported = in_batches(lambda batch: run(image=batch), images)
+            expected = in_batches(self.traced(), images)
+        return compare(exported, expected, self.task, exact=True)
 
     def deciding(self, outputs: Mapping[str, Tensor]) -> Tensor:
         found = outputs["scores"], outputs.get("probabilities")
@@ -97,6 +104,20 @@ class Served:
 
 
 @contextlib.contextmanager
+def portable_recurrence(model: keras.Model, unrolled: bool) -> Iterator[None]:
+    """Without cuDNN, which only a GPU has. TFLite also has no loop for any batch size."""
+    layers = [x for x in _compat.all_layers(model) if isinstance(x, keras.layers.RNN)]
+    before = [(x.unroll, getattr(x, "use_cudnn", False)) for x in layers]
+    try:
+        for layer in layers:
+            layer.unroll, layer.use_cudnn = layer.unroll or unrolled, False
+        yield
+    finally:
+        for layer, own in zip(layers, before, strict=True):
+            layer.unroll, layer.use_cudnn = own
+
+
+@contextlib.contextmanager
 def true_float32() -> Iterator[None]:
     """For comparing. A GPU rounds float32 products to 10 bits, which moves scores by up to 4e-3."""
     tf = tensorflow()
@@ -107,23 +128,6 @@ def true_float32() -> Iterator[None]:
             yield
     finally:
         tf.config.experimental.enable_tensor_float_32_execution(before)
-
-
-def save_signature(
-    served: Served,
-    path: Path,
-    extend: Callable[[dict[str, Tensor]], dict[str, Tensor]] = lambda outputs: outputs,
-) -> None:
-    tf = tensorflow()
-    module = tf.Module()
-    module.weights = [variable.value for variable in served.network.variables]
-    module.serve = tf.function(
-        lambda image: extend(served(image)),
-        input_signature=[tf.TensorSpec((None, *served.image_shape), tf.float32, name="image")],
-        autograph=False,
-    )
-    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(module, str(path), {"serving_default": module.serve}, options)
 
 
 def description(task: Task) -> dict[str, Any]:

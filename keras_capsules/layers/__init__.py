@@ -20,6 +20,7 @@ from keras_capsules.layers._matrix import (
 from keras_capsules.layers._normalization import CapsuleNormalization
 from keras_capsules.layers._primary import PrimaryCapsule
 from keras_capsules.layers._routed import MAX_ROUTING_WEIGHTS, RoutedLayer, count_couplings
+from keras_capsules.layers._transposed import ConvCapsuleTranspose
 
 __all__ = [
     "CapsuleDecoder",
@@ -28,6 +29,7 @@ __all__ = [
     "CapsuleNormalization",
     "ClassMatrixCapsule",
     "ConvCapsule",
+    "ConvCapsuleTranspose",
     "ConvMatrixCapsule",
     "DenseCapsule",
     "EquivariantCapsule",

@@ -84,6 +84,14 @@ class RoutedLayer(KernelLayer):
 
     # Building.
 
+    def _check_grid(self, shape: Shape) -> None:
+        if not 4 <= len(shape) <= 6 or None in shape[1:]:
+            raise self._shape_error(
+                "takes capsules (batch, *grid, types, dim) on a fixed grid of 1 to 3 axes: "
+                "put a primary capsule layer before it, and give the model a full input shape",
+                shape,
+            )
+
     def _make_windows(
         self,
         shape: Shape,
@@ -92,12 +100,7 @@ class RoutedLayer(KernelLayer):
         padding: str,
     ) -> Windows:
         """The windows over `(batch, *grid, types, dim)`."""
-        if not 4 <= len(shape) <= 6 or None in shape[1:]:
-            raise self._shape_error(
-                "takes capsules (batch, *grid, types, dim) on a fixed grid of 1 to 3 axes: "
-                "put a primary capsule layer before it, and give the model a full input shape",
-                shape,
-            )
+        self._check_grid(shape)
         grid = shape[1:-2]
         self._output_grid(grid, kernel_size, strides, padding)
         kernel = _checks.per_axis("kernel_size", kernel_size, len(grid))
@@ -201,7 +204,8 @@ class RoutedLayer(KernelLayer):
 
         Returns:
             The input's shape, with the parents in place of its last axis. From a convolutional
-            layer, `(batch, *new_grid, window positions · types, num_types)`.
+            layer, `(batch, *new_grid, window positions · types, num_types)`. A transposed layer has
+            a window for each stride, and a type for each parent within it.
         """
         inputs = ops.convert_to_tensor(inputs)
         if not self.built:
@@ -212,7 +216,7 @@ class RoutedLayer(KernelLayer):
         shares = masked(self.routing.couplings(votes.compute(), **extras), votes.mask)
         windows = self._windows
         axes = ops.shape(inputs)[1:-1] if windows is None else (*windows.grid, windows.size)
-        return ops.reshape(shares, (-1, *axes, self.kernel.shape[1]))
+        return ops.reshape(shares, (-1, *axes, votes.kernel.shape[1]))
 
 
 def count_couplings(layer: RoutedLayer) -> int:

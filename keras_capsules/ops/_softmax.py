@@ -2,7 +2,7 @@
 
 from keras import ops
 
-from keras_capsules._backend import Tensor, largest
+from keras_capsules._backend import Tensor, is_in_integers, largest
 
 
 def exponentials(logits: Tensor, axis: int, leaky: bool) -> tuple[Tensor, Tensor]:
@@ -15,6 +15,8 @@ def exponentials(logits: Tensor, axis: int, leaky: bool) -> tuple[Tensor, Tensor
 
 def softmax(logits: Tensor, *, axis: int = -1, leaky: bool = False) -> Tensor:
     """Softmax without a transpose. `leaky` adds a logit of 0 and drops its share."""
+    if is_in_integers() and not leaky:  # TFLite has its own, over the last axis
+        return ops.swapaxes(ops.softmax(ops.swapaxes(logits, axis, -1)), axis, -1)
     weights, peak = exponentials(logits, axis, leaky)
     total = ops.sum(weights, axis=axis, keepdims=True)
     return weights * ops.reciprocal(total + ops.exp(-peak) if leaky else total)

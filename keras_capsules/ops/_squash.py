@@ -7,7 +7,8 @@ import keras
 from keras import ops
 
 from keras_capsules import _checks
-from keras_capsules._backend import Tensor, largest, register
+from keras_capsules._backend import Tensor, is_in_integers, largest, register
+from keras_capsules.ops import _eight_bits
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -40,6 +41,8 @@ def _saturation_scale(x: Tensor, axis: int | tuple[int, ...]) -> Tensor:
 def bound_samples(x: Tensor) -> Tensor:
     """Scale down any sample with enormous values, whose routing gradients could overflow."""
     x = widen(x)
+    if is_in_integers():  # which are bounded already
+        return x
     return x * _saturation_scale(x, tuple(range(1, len(x.shape))))
 
 
@@ -60,6 +63,8 @@ def _shrink(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def length(x: Tensor) -> Tensor:
     """Euclidean length over the last axis, with a finite gradient at zero."""
+    if is_in_integers():
+        return _eight_bits.length(x)
     _, size, scale = _shrink(x, -1)
     return ops.squeeze(size * ops.reciprocal(scale), -1)
 
@@ -96,6 +101,8 @@ def squash(x: Tensor, *, axis: int = -1) -> Tensor:
         axis: The axis that they lie along.
     """
     x = _tensor(x)
+    if is_in_integers() and axis == -1:
+        return _eight_bits.squash(x)
     s, size, _ = _shrink(x, axis)
     return _like(s * (size / (1 + ops.square(size))), x)
 
@@ -113,6 +120,8 @@ def e_squash(x: Tensor, *, axis: int = -1) -> Tensor:
         axis: The axis that they lie along.
     """
     x = _tensor(x)
+    if is_in_integers() and axis == -1:
+        return _eight_bits.e_squash(x)
     s, size, _ = _shrink(x, axis)
     # 1 - exp(-n) = 2t / (1 + t) with t = tanh(n / 2): exact near zero, and TFLite has no expm1.
     half = ops.tanh(size / 2)

@@ -50,7 +50,7 @@ def metrics_sections(
     if point := findings.operating_point:
         note = (
             "The threshold on the probability was chosen on validation data. It decides every "
-            "predicted class on this page. With several models, it is the mean of theirs."
+            "predicted class on this page. With several models, the table has the mean of theirs."
         )
         yield Section("Operating point", note, operating_table(point))
     curves = "." if found.folds is None else ", with a curve for each model."
@@ -58,8 +58,8 @@ def metrics_sections(
     yield Section(
         "Reliability",
         "On the diagonal, a confidence of 0.8 is right 80% of the time. Small dots hold few "
-        "samples, and stray by chance.",
-        _curves.reliability(found),
+        "samples, and stray by chance." + " This is the first seed." * (len(findings.seeds) > 1),
+        _curves.reliability(first),
     )
 
 

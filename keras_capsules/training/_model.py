@@ -18,7 +18,7 @@ from keras_capsules.models import (
     reloaded,
     same_network,
 )
-from keras_capsules.task import EIGHT_BITS, Task, count_classes, kind_of, numbered
+from keras_capsules.task import EIGHT_BITS, Task, count_classes, kind_of, numbered, takes_integers
 from keras_capsules.training import _devices
 from keras_capsules.training._compilation import compile_for_run
 from keras_capsules.training._devices import Strategy
@@ -90,6 +90,7 @@ def build_model(
         raise ValueError(
             f"The builder of {builder.name} must return a Keras model, but returned {model!r}."
         )
+    _refuse_tokens(model, task)
     _label(model, task)
     policies = {layer.dtype_policy.name for layer in _compat.all_layers(model)}
     if settings.precision not in {"float32", *policies}:
@@ -99,6 +100,20 @@ def build_model(
         )
     compile_for_run(model, settings.peak_rate, settings.muon, of_loss, task.multi_label)
     return model
+
+
+def _refuse_tokens(model: keras.Model, task: Task) -> None:
+    """An embedding with a row for each of the data's values looks them up, unlike one of places."""
+    low, high = task.pixel_range
+    tables = [x for x in _compat.all_layers(model) if isinstance(x, keras.layers.Embedding)]
+    looks_up = kind_of(task.image_shape) == "signal" and any(
+        0 <= low < high < x.input_dim and high == int(high) for x in tables
+    )
+    if looks_up or takes_integers(model):
+        raise ValueError(
+            f"`{model.name}` takes token numbers, which a run would rescale and augment as if they "
+            "were a signal. Train it with `model.fit`, and export it with `example=`."
+        )
 
 
 def _label(model: keras.Model, task: Task) -> None:

@@ -23,7 +23,7 @@ from helpers import (
 from PIL import Image
 
 import keras_capsules as kc
-from keras_capsules.export import _serving, _tflite
+from keras_capsules.export import _saved_model, _serving, _tflite, _tflite_conversion
 from keras_capsules.export._predictor import load_predictor
 from keras_capsules.task import Reading
 
@@ -121,14 +121,16 @@ def test_own_parts_export_in_float32_and_the_live_model_is_left_alone(tmp_path, 
     keras.config.set_dtype_policy("mixed_bfloat16")
     model = make()
     model.set_weights(twin.get_weights())
-    states, save = [], _serving.save_signature
+    states, save = [], _saved_model.save_signature
 
     def state():
         found = model.encoder.layers
         return [(x.dtype_policy.name, getattr(x, "algorithm", None)) for x in found]
 
     before = state()
-    monkeypatch.setattr(_serving, "save_signature", lambda *a: states.append(state()) or save(*a))
+    monkeypatch.setattr(
+        _tflite_conversion, "save_signature", lambda *a: states.append(state()) or save(*a)
+    )
     kc.export_tflite(model, tmp_path / "model.tflite")
     assert states == [before]
     runner = Interpreter(str(tmp_path / "model.tflite")).get_signature_runner()
@@ -206,10 +208,10 @@ def test_a_failed_export_leaves_the_old_files_whole(tmp_path, monkeypatch):
         kc.export_tflite(model, path, quantization="int8", overwrite=True)
 
     # Converters that go wrong: they write another model.
-    monkeypatch.setattr(_tflite, "_convert", lambda *arguments: before[path])
-    save = _serving.save_signature
+    monkeypatch.setattr(_tflite, "converted", lambda *arguments: before[path])
+    save = _saved_model.save_signature
     monkeypatch.setattr(
-        _serving,
+        _saved_model,
         "save_signature",
         lambda _, *rest: save(_serving.Served(other, for_export=True), *rest),
     )
@@ -256,7 +258,7 @@ def test_exports_are_compared_in_true_float32_and_as_strictly_as_ever(name, tmp_
 
     def as_on_a_card(run, images):
         outputs = in_batches(run, images)
-        interpreted = isinstance(run, types.FunctionType)
+        interpreted = name != "saved" and isinstance(run, types.FunctionType)
         error = 2e-3 * (rounds() and not interpreted) * rng.normal(size=outputs["scores"].shape)
         return {"scores": outputs["scores"] + error + (faults.pop() if faults else 0)}
 

@@ -13,7 +13,7 @@ from helpers import (
     value_and_gradients,
 )
 
-from keras_capsules import layers, ops
+from keras_capsules import layers, ops, routing
 from keras_capsules.layers import _primary
 
 OPTIONS = [
@@ -80,6 +80,47 @@ def test_conv_capsule_matches_the_loop(grid, kernel, strides, options):
     assert_close(compute(layer, x)[1], reference.as_array(parents))
     by_slot = {(*parent[:-1], *matrix): couplings[child, parent] for child, parent, matrix in pairs}
     assert_close(compute(layer.couplings, x)[1], reference.as_array(by_slot))
+
+
+@pytest.mark.parametrize("padding", ["valid", "same"])
+@pytest.mark.parametrize(
+    ("grid", "kernel", "strides"),
+    [((7,), (6,), (3,)), ((5, 3), (4, 3), (2, 1)), ((2, 3, 4), (2, 3, 4), (2, 3, 2))],
+)
+def test_conv_capsule_transpose_matches_the_loop(grid, kernel, strides, padding):
+    """Its pairs are those of the `ConvCapsule` that goes the other way, with the roles swapped."""
+    options = {"strides": strides, "padding": padding, "leaky": padding == "same"}
+    x, layer = normal(2, *grid, 2, 4), layers.ConvCapsuleTranspose(3, 5, kernel, **options)
+    build(x, layer)
+    pairs = [
+        ((*p, i), (*(np.multiply(p, strides) + tap).tolist(), j), (slot, j))
+        for p in np.ndindex(*grid)
+        for slot, (*tap, i) in enumerate(np.ndindex(*kernel, 2))
+        for j in range(3)
+    ]
+    parents = reference.as_array(expected_routing(layer, x[1], pairs)[0])
+    if padding == "same":
+        starts = np.subtract(kernel, strides) // 2
+        parents = parents[tuple(map(slice, starts, starts + np.multiply(grid, strides)))]
+    assert_close(compute(layer, x)[1], parents, 5e-5)
+
+
+class Sum(routing.Routing):
+    def call(self, votes):
+        return keras.ops.sum(votes, axis=1)
+
+
+@pytest.mark.parametrize("padding", ["valid", "same"])
+@pytest.mark.parametrize(("kernel", "strides"), [((3, 5), (2, 3)), ((4, 2), (2, 1))])
+def test_summed_votes_are_kerass_transposed_convolution(kernel, strides, padding):
+    x, options = normal(2, 7, 6, 2, 4), {"strides": strides, "padding": padding}
+    layer = layers.ConvCapsuleTranspose(3, 5, kernel, routing=Sum(), **options)
+    build(x, layer)
+    filters = numpy(layer.kernel).reshape(*kernel, 2, 3, 4, 5).transpose(0, 1, 3, 5, 2, 4)
+    expected = keras.ops.conv_transpose(
+        x.reshape(2, 7, 6, 8), filters.reshape(*kernel, 15, 8), **options
+    )
+    assert_close(compute(layer, x), numpy(expected).reshape(layer.compute_output_shape(x.shape)))
 
 
 def test_same_padding_adds_zero_children():

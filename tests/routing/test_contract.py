@@ -24,6 +24,7 @@ VECTOR = {
     "shared": lambda **k: layers.SharedCapsule(3, 7, num_shared_matrices=4, **k),
     "per_type": lambda **k: layers.SharedCapsule(3, 7, num_shared_matrices=4, per_type=True, **k),
     "conv": lambda **k: layers.ConvCapsule(3, 7, 3, strides=(2, 1), **k),
+    "transposed": lambda **k: layers.ConvCapsuleTranspose(3, 7, (4, 3), strides=(2, 1), **k),
 }
 MATRIX = {
     "conv_matrix": lambda **k: layers.ConvMatrixCapsule(3, 3, strides=(2, 1), **k),
@@ -110,7 +111,7 @@ def pairs_of(layer, kind):
     return [(i, (j,), (matrices[i], j)) for i in np.ndindex(5, 6, 2) for j in range(3)]
 
 
-@pytest.mark.parametrize("kind", VECTOR)
+@pytest.mark.parametrize("kind", [kind for kind in VECTOR if kind != "transposed"])
 def test_own_routings_match_the_loop(kind):
     x = capsules(kind)
     mean, weighted = (LAYERS[kind](routing=r) for r in (Mean(), Weighted(gain=0.5)))

@@ -14,7 +14,7 @@ from PIL import Image
 from keras_capsules import data, training
 from keras_capsules._files import LOCK_NAME
 from keras_capsules.data import _runs
-from keras_capsules.export import _serving
+from keras_capsules.export import _saved_model
 from keras_capsules.training._run_folder import RunFolder
 
 pytestmark = pytest.mark.eager
@@ -77,11 +77,11 @@ def test_ctrl_c_in_the_export_stops_it_and_keeps_the_results(images, tmp_path, m
             os.kill(os.getpid(), signal.SIGINT)
             sum(range(9))
 
-    def interrupted(*arguments, save=_serving.save_signature):
+    def interrupted(*arguments, save=_saved_model.save_signature):
         Swallowing()
         save(*arguments)
 
-    monkeypatch.setattr(_serving, "save_signature", interrupted)
+    monkeypatch.setattr(_saved_model, "save_signature", interrupted)
     with pytest.raises(KeyboardInterrupt, match=r"results are written.*--resume"):
         training.train(images, tmp_path, **PLAIN)
     assert (tmp_path / "results.json").is_file()
