@@ -88,7 +88,8 @@ def refusal(
     """Names the layers that use any of these ops, by the scopes in the nodes' names."""
     function = tensorflow().function(served.__call__, autograph=False)
     nodes = nodes_of(function.get_concrete_function(*served.specs).graph)
-    known, found = {layer.name for layer in _compat.all_layers(served.network)}, {}
+    known = {layer.name for layer in _compat.all_layers(served.network)}
+    found: dict[str, None] = {}
     for name in (name for op, name in nodes if op in ops):
         scopes = [s if s in known else s.rpartition("_")[0] for s in name.split("/")[:-1]]
         found |= dict.fromkeys([scope for scope in scopes if scope in known][-1:])

@@ -24,7 +24,10 @@ VECTOR = {
     "shared": lambda **k: layers.SharedCapsule(3, 7, num_shared_matrices=4, **k),
     "per_type": lambda **k: layers.SharedCapsule(3, 7, num_shared_matrices=4, per_type=True, **k),
     "conv": lambda **k: layers.ConvCapsule(3, 7, 3, strides=(2, 1), **k),
-    "transposed": lambda **k: layers.ConvCapsuleTranspose(3, 7, (4, 3), strides=(2, 1), **k),
+    # Its default matrices are so long here that attention turns the input's last bit into 1e-4.
+    "transposed": lambda **k: layers.ConvCapsuleTranspose(
+        3, 7, (4, 3), strides=(2, 1), kernel_initializer="he_normal", **k
+    ),
 }
 MATRIX = {
     "conv_matrix": lambda **k: layers.ConvMatrixCapsule(3, 3, strides=(2, 1), **k),
