@@ -41,10 +41,7 @@ def random_data() -> kc.data.ImageData:
 def batches(model: Any, data: kc.data.ImageData, augment: list[str]) -> Iterator[Any]:
     recipe = kc.training.Recipe(batch_size=BATCH, augment=augment)
     settings = kc.training.complete(*kc.training.choose(recipe), data)
-    source = kc.training.fit_arguments(model, settings, data)["x"]
-    if isinstance(source, keras.utils.PyDataset):
-        return map(source.__getitem__, itertools.count())
-    return iter(source)
+    return map(kc.training.fit_arguments(model, settings, data)["x"].__getitem__, itertools.count())
 
 
 def rate(source: Iterator[Any], steps: int) -> float:
@@ -52,7 +49,7 @@ def rate(source: Iterator[Any], steps: int) -> float:
         for images, _ in itertools.islice(source, count):
             keras.ops.convert_to_numpy(keras.ops.convert_to_tensor(images)[0, 0, 0])  # waits
 
-    take(4)  # to compile, and to use up what was prefetched
+    take(4)  # to compile
     started = time.perf_counter()
     take(steps)
     return BATCH * steps / (time.perf_counter() - started)

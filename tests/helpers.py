@@ -115,6 +115,11 @@ def save_npz(path, count=120, shape=(12, 10, 1), classes=3, seed=0):
     return path
 
 
+def linear(input_shape, num_classes):
+    stack = [keras.layers.Rescaling(1 / 255), keras.layers.Flatten()]
+    return keras.Sequential([keras.Input(input_shape), *stack, keras.layers.Dense(num_classes)])
+
+
 def tiny_model(kind, shape=(20, 19, 3), classes=4, **kwargs):
     if kind == "matrix":
         return kc.MatrixCapsNet(

@@ -27,6 +27,7 @@ from keras_capsules.training._reopening import (
 from keras_capsules.training._run import Run, carry_out, folder_lock
 from keras_capsules.training._run_folder import SAMPLES, Progress, Results, RunFolder, facts_of
 from keras_capsules.training._settings import ModelSettings, Settings
+from keras_capsules.training._steps import TensorCallback, has_diverged
 from keras_capsules.training._studies import study_table
 from keras_capsules.training._training import train
 from keras_capsules.training._validation import check_validation

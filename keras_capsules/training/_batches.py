@@ -68,8 +68,8 @@ def fit_arguments(
         rows = slice(bounds[index], bounds[index + 1])
         return adapt(held_out.images[rows], held_out.labels[rows].astype("int32"))
 
-    return {
-        "x": _for_backend(training, None),
+    return {  # only `tf.data` divides a batch among TensorFlow's replicas
+        "x": _for_backend(training, None) if replicas > 1 else _Batches(training, None),
         "validation_data": _for_backend(validation, len(bounds) - 1) if len(held_out) else None,
         "shuffle": False,
     }

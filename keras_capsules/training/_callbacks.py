@@ -14,6 +14,7 @@ from keras_capsules import _signals
 from keras_capsules.data import Split
 from keras_capsules.export import Predictor, predictor_of
 from keras_capsules.training._run_folder import Progress, RunFolder
+from keras_capsules.training._steps import TensorCallback, has_diverged
 from keras_capsules.training._validation import monitored_value
 
 Logs: TypeAlias = dict[str, float]
@@ -22,7 +23,7 @@ _REFRESH_SECONDS = 0.25
 _WIDTH = 79
 
 
-class Monitor(keras.callbacks.Callback):
+class Monitor(TensorCallback):
     """Adds `val_NAME` to the logs. Accuracy needs none, as Keras logs it."""
 
     def __init__(self, name: str, validation: Split) -> None:
@@ -38,7 +39,7 @@ class Monitor(keras.callbacks.Callback):
         )
 
 
-class Checkpointer(keras.callbacks.Callback):
+class Checkpointer(TensorCallback):
     """Checkpoints, early stopping, and a clean stop on NaN or a signal. Only a chief writes."""
 
     def __init__(
@@ -77,16 +78,17 @@ class Checkpointer(keras.callbacks.Callback):
         self._stop_if_interrupted()
 
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
-        self._require(math.isfinite(logs["loss"]))
         self._progress.step += 1
+        self._require(not has_diverged(batch, logs))
         if batch + 1 == self.params["steps"]:
             return  # saved with the epoch's history row, so that neither is without the other
         if self._interrupted or time.monotonic() - self._saved_at >= self._checkpoint_seconds:
+            self._require(math.isfinite(logs["loss"]))
             self._save()
         self._stop_if_interrupted()
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        self._require(math.isfinite(logs.get("val_loss", logs["loss"])))
+        self._require(math.isfinite(logs["loss"] + logs.get("val_loss", 0)))
         self._progress.history.append({"epoch": epoch + 1, **_numbers(logs)})
         self._save()
         if self._chief:
@@ -114,7 +116,7 @@ class Checkpointer(keras.callbacks.Callback):
                 filter(lambda p: p.exists(), (self._folder.model, self._folder.checkpoint)), None
             )
             raise FloatingPointError(
-                f"Training diverged to NaN or infinity after step {self._progress.step}. "
+                f"Training diverged to NaN or infinity by step {self._progress.step}. "
                 + (f"The last good model is {kept}. " if kept else "")
                 + "Start a new run with a lower learning rate, or without mixed_float16."
             )
@@ -135,7 +137,7 @@ def _numbers(logs: Logs) -> dict[str, float]:
     return row
 
 
-class Display(keras.callbacks.Callback):
+class Display(TensorCallback):
     """On a terminal, it also counts the steps of the epoch in place."""
 
     def __init__(self, progress: Progress, steps: int, epochs: int, frozen: int = 0) -> None:
@@ -158,7 +160,7 @@ class Display(keras.callbacks.Callback):
         self._start = self._start or (now, self._progress.step)  # the first step also compiles
         if self._live and now - self._shown_at >= _REFRESH_SECONDS:
             self._shown_at, step = now, (self._progress.step - 1) % self._steps + 1
-            self._show(f"step {step}/{self._steps}  loss {logs['loss']:.4g}", end="\r")
+            self._show(f"step {step}/{self._steps}  loss {float(logs['loss']):.4g}", end="\r")
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         name = self._progress.monitor

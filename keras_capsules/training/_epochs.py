@@ -15,7 +15,7 @@ from keras_capsules.models import (
     pace_under_ceiling,
     plan_optimizer,
 )
-from keras_capsules.training import _devices
+from keras_capsules.training import _devices, _steps
 from keras_capsules.training._batches import fit_arguments
 from keras_capsules.training._callbacks import Monitor
 from keras_capsules.training._compilation import recompile
@@ -122,14 +122,9 @@ class Epochs:
             if progress.is_out_of(settings.patience):
                 return False
             epoch, done = divmod(progress.step, self._steps)
-            model.fit(
-                **fit_arguments(model, settings, data, progress.step, replicas),
-                initial_epoch=epoch,
-                epochs=epoch + 1 if done else epochs.stop,
-                steps_per_epoch=self._steps - done,
-                callbacks=callbacks,
-                verbose=0,
-            )
+            arguments = fit_arguments(model, settings, data, progress.step, replicas)
+            ahead = range(epoch, epoch + 1 if done else epochs.stop)
+            _steps.fit(model, callbacks, ahead, self._steps - done, **arguments)
             if model.stop_training:
                 return False
         return True

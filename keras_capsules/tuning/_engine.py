@@ -24,7 +24,7 @@ from keras_capsules._backend import tensorflow
 from keras_capsules._files import read_json, write_json
 from keras_capsules.data import ImageData
 from keras_capsules.evaluation import metric_label
-from keras_capsules.training import Epochs, Progress, Settings
+from keras_capsules.training import Epochs, Progress, Settings, TensorCallback, has_diverged
 from keras_capsules.tuning._search_space import SearchSpace
 
 Values: TypeAlias = dict[str, Any]
@@ -195,7 +195,7 @@ class Tuner(BaseTuner):
         """The oracle saves itself, and a tuner has no state of its own."""
 
 
-class _Recorder(keras.callbacks.Callback):
+class _Recorder(TensorCallback):
     """Keeps a trial's progress, and stops it on NaN."""
 
     def __init__(self, progress: Progress) -> None:
@@ -204,7 +204,8 @@ class _Recorder(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: dict[str, float]) -> None:
         self._progress.step += 1
-        self.model.stop_training = not math.isfinite(logs["loss"])
+        self.model.stop_training = has_diverged(batch, logs)
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         self._progress.history.append(dict(logs))
+        self.model.stop_training = not math.isfinite(logs["loss"])

@@ -2,11 +2,10 @@
 
 import json
 
-import keras
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import save_npz, separable
+from helpers import linear, save_npz, separable
 from sklearn import metrics
 
 import keras_capsules as kc
@@ -15,11 +14,6 @@ from keras_capsules.data import _runs
 from keras_capsules.training import Recipe, _callbacks
 
 pytestmark = pytest.mark.usefixtures("no_export")
-
-
-def linear(input_shape, num_classes):
-    stack = [keras.layers.Rescaling(1 / 255), keras.layers.Flatten()]
-    return keras.Sequential([keras.Input(input_shape), *stack, keras.layers.Dense(num_classes)])
 
 
 def study(path, count=90):

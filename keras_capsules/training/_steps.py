@@ -1,0 +1,82 @@
+"""A `fit` in whose steps the device does not wait for the host.
+
+Keras turns each step's logs into numbers, which waits for that step. On TensorFlow it also takes
+every batch through `tf.data`, which brings one that was augmented on the device back to the host.
+"""
+
+import concurrent.futures
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+
+from keras_capsules._backend import Tensor, tensorflow
+
+_STEPS_BETWEEN_CHECKS = 32
+
+
+class TensorCallback(keras.callbacks.Callback):
+    """A callback that can take a step's logs as tensors, which may still be under way."""
+
+
+def has_diverged(batch: int, logs: dict[str, Tensor]) -> bool:
+    """It looks only now and then. The loss is the epoch's mean so far, so a NaN stays in it."""
+    return (batch + 1) % _STEPS_BETWEEN_CHECKS == 0 and not math.isfinite(logs["loss"])
+
+
+class _TensorCallbacks(keras.callbacks.CallbackList):
+    def on_train_batch_end(self, batch: int, logs: dict[str, Tensor] | None = None) -> None:
+        for callback in self.callbacks:
+            callback.on_train_batch_end(batch, logs)
+
+    def on_test_batch_end(self, batch: int, logs: dict[str, Tensor] | None = None) -> None:
+        for callback in self.callbacks:
+            callback.on_test_batch_end(batch, logs)
+
+
+def fit(
+    model: keras.Model,
+    callbacks: Sequence[keras.callbacks.Callback],
+    epochs: range,
+    steps: int,
+    **data: Any,
+) -> None:
+    """`data` are the `fit_arguments`. Any other kind of callback gets numbers, as in Keras."""
+    listed: object = list(callbacks)
+    if all(isinstance(callback, TensorCallback) for callback in callbacks):
+        listed = _TensorCallbacks(
+            listed, add_history=True, model=model, verbose=0, epochs=epochs.stop, steps=steps
+        )
+    direct = tensorflow() and isinstance(data["x"], keras.utils.PyDataset)
+    with _fed_directly(model, data["x"]) if direct else contextlib.nullcontext():
+        model.fit(
+            **data,
+            initial_epoch=epochs.start,
+            epochs=epochs.stop,
+            steps_per_epoch=steps,
+            callbacks=listed,
+            verbose=0,
+        )
+
+
+@contextlib.contextmanager
+def _fed_directly(model: keras.Model, batches: keras.utils.PyDataset) -> Iterator[None]:
+    """Each step gets its batch as it was made, while a thread makes the next."""
+
+    def made(thread: concurrent.futures.Executor) -> Iterator[Tensor]:
+        coming = thread.submit(batches.__getitem__, 0)
+        for number in itertools.count(1):
+            batch, coming = coming.result(), thread.submit(batches.__getitem__, number)
+            yield batch
+
+    model.make_train_function()
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        step, ready = model.train_function, made(thread)
+        model.train_function = lambda unused_iterator: step([next(ready)])
+        try:
+            yield
+        finally:
+            model.train_function = step
