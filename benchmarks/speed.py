@@ -5,6 +5,7 @@
 Each contender lives in its own process, so that its peak memory is its own. They inherit the
 same environment, and take turns while the others sleep. Times are medians over the rounds.
 With --against, each of the library's contenders meets its own code from that commit instead.
+The group `peer` needs PyTorch, and runs only if it is named.
 """
 
 import argparse
@@ -71,6 +72,16 @@ def fit(name: str, batch: int, steps: int) -> Work:
     y = np.eye(classes, dtype="float32")[RNG.integers(classes, size=len(x))]
     inputs = (x, y) if name == "textbook" else x
     return partial(network.fit, batches((inputs, y), batch), shuffle=False, verbose=0), len(x)
+
+
+def peer(batch: int, steps: int) -> Work:
+    import torch
+    import torch_peer
+
+    network = torch_peer.STMCapsNet(model("compact").get_layer("class_capsules").regions)
+    x = torch.tensor(images("compact", batch * steps)).unflatten(0, (steps, batch))
+    optimizer, y = torch.optim.Adam(network.parameters()), torch.randint(10, (steps, batch))
+    return partial(torch_peer.train, network, optimizer, x, y), batch * steps
 
 
 def predict(name: str, batch: int, steps: int) -> Work:
@@ -148,6 +159,7 @@ GROUPS: dict[str, dict[str, Callable[[], Work]]] = {
     "dense": {n: partial(routing, n) for n in ("textbook dense", "dense")},
     "conv": {"ours": partial(routing, "conv", 8, 8)},
     "compact": {"ours": partial(fit, "compact", 64, 30)},
+    "peer": {"PyTorch": partial(peer, 64, 8), "ours": partial(fit, "compact", 64, 30)},
     "compact-predict": {"ours": partial(predict, "compact", 64, 30)},
     "compact-latency": {"ours": partial(predict, "compact", 1, 100)},
     "matrix": {
@@ -211,7 +223,7 @@ def run_against(commit: str, groups: list[str], rounds: int) -> None:
         subprocess.run(command, cwd=Path(__file__).parent.parent, check=True)
         for group in groups:
             for name, make in GROUPS[group].items():
-                if not name.startswith(("textbook", "ordinary ops", "GFLOP")):
+                if not name.startswith(("textbook", "PyTorch", "ordinary ops", "GFLOP")):
                     pair = {commit: partial(from_archive, archive, make), name: make}
                     run_group(group, pair, rounds)
 
@@ -227,7 +239,7 @@ def main() -> None:
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # the contenders share one GPU
     print("| Group | Contender | Images a second | Ratio (range) | Peak GB |")
     print("| --- | --- | --- | --- | --- |")
-    groups = args.groups or list(GROUPS)
+    groups = args.groups or [name for name in GROUPS if name != "peer"]
     if args.against is not None:
         run_against(args.against, groups, args.rounds)
         return

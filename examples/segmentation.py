@@ -7,8 +7,16 @@ tries the same learning rates, and keeps the rate and the epoch that are best on
 
 import argparse
 import glob
+import os
+import platform
 import time
+from collections.abc import Iterator
 from pathlib import Path
+
+# As the commands do: TensorFlow's faster allocator and kernels, chosen before it loads.
+os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+if platform.machine() in ("x86_64", "AMD64"):
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 import quiet_start  # noqa: F401
 
@@ -109,32 +117,27 @@ def hard_dice(masks: np.ndarray, found: np.ndarray) -> np.ndarray:
     return dice(masks, ops.cast(found > 0.5, "float32"))
 
 
-class Moved(keras.utils.PyDataset):
-    """Batches in which each image and its mask are shifted and mirrored alike."""
+def moved(train: Arrays, seed: int) -> Iterator[Arrays]:
+    """Batches without end, in which each image and its mask are shifted and mirrored alike."""
+    pairs, rng = np.concatenate(train, axis=-1), np.random.default_rng(seed)
+    side = pairs.shape[1]
 
-    def __init__(self, train: Arrays, seed: int) -> None:
-        super().__init__()
-        self.pairs, self.rng = np.concatenate(train, axis=-1), np.random.default_rng(seed)
+    def move(pair: np.ndarray) -> np.ndarray:
+        shifts = rng.integers(-side // 8, side // 8 + 1, 2)
+        rows, columns = ((np.arange(side) + shift).clip(0, side - 1) for shift in shifts)
+        return pair[rows][:, columns[:: rng.choice([1, -1])]]
 
-    def __len__(self) -> int:
-        return max(len(self.pairs) // BATCH, 1)
-
-    def __getitem__(self, index: int) -> Arrays:
-        side, moved = self.pairs.shape[1], []
-        for pair in self.pairs[self.rng.integers(len(self.pairs), size=BATCH)]:
-            shifts = self.rng.integers(-side // 8, side // 8 + 1, 2)
-            rows, columns = ((np.arange(side) + shift).clip(0, side - 1) for shift in shifts)
-            moved.append(pair[rows][:, columns[:: self.rng.choice([1, -1])]])
-        batch = np.stack(moved)
-        return batch[..., :1], batch[..., 1:]
+    while True:
+        batch = np.stack([move(pair) for pair in pairs[rng.integers(len(pairs), size=BATCH)]])
+        yield batch[..., :1], batch[..., 1:]
 
 
 def trained(
     capsules: bool, rate: float, splits: list[Arrays], args: argparse.Namespace
 ) -> tuple[float, keras.Model]:
     keras.utils.set_random_seed(args.seed)
-    model, batches = u_net(args.side, capsules), Moved(splits[0], args.seed)
-    steps = args.epochs * len(batches)
+    model, batches = u_net(args.side, capsules), max(len(splits[0][0]) // BATCH, 1)
+    steps = args.epochs * batches
     schedule = keras.optimizers.schedules.CosineDecay(
         0.0, steps, warmup_target=rate, warmup_steps=steps // 20 + 1
     )
@@ -144,8 +147,10 @@ def trained(
     )
     started = time.monotonic()
     model.fit(
-        batches,
+        moved(splits[0], args.seed),
+        steps_per_epoch=batches,
         epochs=args.epochs,
+        shuffle=False,
         validation_data=splits[1],
         callbacks=[best],
         verbose=args.verbose,

@@ -8,9 +8,13 @@ that are best on validation data.
 import argparse
 import collections
 import json
+import os
 import re
 import warnings
 from pathlib import Path
+
+# As the commands do: TensorFlow's faster allocator, chosen before it loads.
+os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
 
 import quiet_start  # noqa: F401
 

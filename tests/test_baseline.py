@@ -31,6 +31,29 @@ def test_capsnet():
     assert float(ours.compute_loss(x, y, ours(x))) == pytest.approx(loss, rel=1e-5)
 
 
+def test_the_pytorch_peer():
+    torch = pytest.importorskip("torch")
+    import torch_peer
+
+    x, y = separable(3, (32, 32, 3), 2)
+    ours = kc.STMCapsNet((32, 32, 3), 10, stem="compact")
+    ours.compile()
+    head = ours.get_layer("class_capsules")
+    theirs = torch_peer.STMCapsNet(head.regions)
+    for source, target in zip(ours.trainable_weights, theirs.parameters(), strict=True):
+        value = numpy(source)
+        if source is not head.kernel:  # PyTorch has the outputs first, and then the inputs
+            value = (value.transpose(3, 2, 0, 1) if value.ndim == 4 else value.T).reshape(
+                target.shape
+            )
+        target.data = torch.tensor(value)
+    images, labels = torch.tensor(x, dtype=torch.float32), torch.tensor(y, dtype=torch.int64)
+    scores = ours(x, training=True)
+    assert_close(scores, theirs(images).norm(dim=-1).detach().numpy(), 1e-4)
+    expected = theirs.loss(images, labels).item()
+    assert float(ours.compute_loss(x, y, scores)) == pytest.approx(expected, rel=1e-4)
+
+
 def test_matrix_capsules():
     x, _ = separable(2, (32, 32, 2), 2)
     ours = kc.MatrixCapsNet((32, 32, 2), 5, conv_filters=6, capsule_types=(2, 3, 4))
