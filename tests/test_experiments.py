@@ -195,11 +195,11 @@ def test_text_trains_both_models_and_ignores_the_padding(tmp_path, monkeypatch, 
         (tmp_path / f"rt-polarity.{ending}").write_text("\n".join([*lines, ""]))
     monkeypatch.setattr(text, "LENGTH", 5)
     assert [len(y) for _, y in text.load(tmp_path)[0]] == [28, 4, 8]
-    monkeypatch.setattr(text.kc, "export_tflite", lambda *args, **kwargs: None)
     options = ["--epochs=1", "--rates=0.01", "--seeds=1", f"--output={tmp_path / 'm.tflite'}"]
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path), *options])
     text.main()
     assert capsys.readouterr().out.count("test ") == 2
+    assert (tmp_path / "m.tflite").exists()
     assert "dull" in json.loads((tmp_path / "m.words.json").read_text())
     for capsules in (False, True):
         model = text.classifier(9, capsules, 0.01)

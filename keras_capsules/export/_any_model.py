@@ -9,7 +9,8 @@ import numpy as np
 from keras_capsules import _compat
 from keras_capsules._backend import Tensor, exporting, fits, tensorflow
 from keras_capsules.export._float32 import in_float32
-from keras_capsules.export._serving import TOLERANCE, Outputs, portable_recurrence, true_float32
+from keras_capsules.export._recurrence import portable_recurrence
+from keras_capsules.export._serving import TOLERANCE, Outputs, true_float32
 
 _NEAR = 0.05  # of an output's largest value: what a quantised file's typical sample may be off by
 _AT_ONCE = 32

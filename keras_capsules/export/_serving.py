@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_capsules import _compat
 from keras_capsules._backend import Tensor, exporting, is_in_integers, tensorflow
 from keras_capsules.export._float32 import in_float32
+from keras_capsules.export._recurrence import portable_recurrence
 from keras_capsules.metrics import CapsuleAccuracy
 from keras_capsules.models import (
     CapsuleClassifier,
@@ -101,20 +101,6 @@ class Served:
             return named
         angles, certainty = pose_angles(named["poses"])
         return {**named, "angles": angles, "angle_certainty": certainty}
-
-
-@contextlib.contextmanager
-def portable_recurrence(model: keras.Model, unrolled: bool) -> Iterator[None]:
-    """Without cuDNN, which only a GPU has. TFLite also has no loop for any batch size."""
-    layers = [x for x in _compat.all_layers(model) if isinstance(x, keras.layers.RNN)]
-    before = [(x.unroll, getattr(x, "use_cudnn", False)) for x in layers]
-    try:
-        for layer in layers:
-            layer.unroll, layer.use_cudnn = layer.unroll or unrolled, False
-        yield
-    finally:
-        for layer, own in zip(layers, before, strict=True):
-            layer.unroll, layer.use_cudnn = own
 
 
 @contextlib.contextmanager

@@ -106,6 +106,20 @@ def test_only_tflite_fixes_the_length_and_the_model_is_left_alone(tmp_path, caps
     np.testing.assert_allclose(found["scores"], model(TOKENS[:1]), atol=1e-5)  # the mask holds
 
 
+@pytest.mark.parametrize("kind", [keras.layers.GRU, keras.layers.LSTM])
+def test_a_masked_layer_that_reads_backwards_is_unrolled_rightly(kind, tmp_path):
+    from ai_edge_litert.interpreter import Interpreter
+
+    tokens = keras.Input((None,), dtype="int32", name="tokens")
+    reader = keras.layers.Bidirectional(kind(3, return_sequences=True), name="states")
+    model = keras.Model(tokens, reader(keras.layers.Embedding(10, 4, mask_zero=True)(tokens)))
+    expected = model(TOKENS)
+    kc.export_tflite(model, tmp_path / "m.tflite", example=TOKENS, verbose=False)
+    runner = Interpreter(str(tmp_path / "m.tflite")).get_signature_runner()
+    np.testing.assert_allclose(runner(tokens=TOKENS.astype("int32"))["states"], expected, atol=1e-6)
+    np.testing.assert_array_equal(model(TOKENS), expected)
+
+
 class Subclassed(keras.Model):
     def __init__(self):
         super().__init__(dtype="mixed_bfloat16")
