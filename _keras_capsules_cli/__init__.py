@@ -1,7 +1,9 @@
 """The console entry point. It lives outside `keras_capsules` so that `--help` need not load it."""
 
+import atexit
 import contextlib
 import faulthandler
+import gc
 import importlib
 import logging
 import os
@@ -25,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace", line_buffering=True)
     try:
         with _without_native_noise(args.debug), warnings.catch_warnings():
-            _import_backend(os.environ["KERAS_BACKEND"])
+            with _uncollected() if argv is None else contextlib.nullcontext():
+                _import_backend(os.environ["KERAS_BACKEND"])
             _run(args)
     except KeyboardInterrupt as interruption:
         print(f"\n{str(interruption) or 'Interrupted.'}", file=sys.stderr)
@@ -52,6 +55,16 @@ def _set_environment(command: str) -> None:
     # Take a card's memory as it is needed, and not all at once.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """For a process of our own. Searching a backend's objects for garbage takes seconds."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+    atexit.register(gc.freeze)
 
 
 def _import_backend(backend: str) -> None:
