@@ -9,12 +9,15 @@ import argparse
 import collections
 import json
 import os
+import platform
 import re
 import warnings
 from pathlib import Path
 
-# As the commands do: TensorFlow's faster allocator, chosen before it loads.
+# As the commands do: TensorFlow's faster allocator and kernels, chosen before it loads.
 os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+if platform.machine() in ("x86_64", "AMD64"):
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 import quiet_start  # noqa: F401
 

@@ -64,8 +64,9 @@ class Served:
         if self.task.thresholds:
             values = self.deciding(outputs)
             least = 0.5 if self.task.multi_label else keras.ops.flip(values, 1)
-            zeros = values * 0  # a cast would not be of int8 in a file that is
-            outputs["predicted"] = keras.ops.where(values > least, zeros + 1, zeros)
+            outputs["predicted"] = keras.ops.cast(values > least, "float32")
+            if is_in_integers():  # a cast would not be of int8
+                outputs["predicted"] = keras.ops.where(values > least, values * 0 + 1, values * 0)
         return outputs
 
     @property

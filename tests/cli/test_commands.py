@@ -92,7 +92,7 @@ def test_the_report_is_one_page_in_which_names_stay_text(project, cli, tmp_path,
     assert "&lt;i&gt;run" in page
     assert "<i>" not in page
     sources = re.findall(r'(?:src|href)="(.*?)"', page)
-    assert len(sources) == 10
+    assert len(sources) == 11
     assert re.search(r"<td>bee, &lt;b&gt;big</td>\s*<td>3</td>", page)
     assert "stem=compact" in page
     assert "learning_rate=0.005" in page
@@ -186,12 +186,14 @@ def test_the_smallnorb_example(tmp_path, monkeypatch, cli, no_export):
     assert "on 20 test images" in cli("evaluate", tmp_path / "run")
     cli("report", tmp_path / "run")
     assert re.findall("<h2>(.*)</h2>", (tmp_path / "run/report.html").read_text("utf-8")) == [
+        "Methods",
         "Metrics",
         "ROC curves",
         "Reliability",
         "Learning curves",
         "Confusion matrix",
         "Worst mistakes",
+        "Saliency maps",
         "Routing couplings",
     ]
 

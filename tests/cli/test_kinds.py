@@ -62,7 +62,7 @@ def test_from_training_to_tflite(cli, tmp_path, name, options, with_blobs):
     cli("train", case.source, "--output-dir", run, *QUICK, *options)
     cli("export", run, run / "model.tflite", "--data", case.source)
     cli("report", run)
-    assert (run / "report.html").read_text().count("<img") == (6 if "matrix" in options else 10)
+    assert (run / "report.html").read_text().count("<img") == (7 if "matrix" in options else 11)
     expected = numpy(keras.saving.load_model(run / "model.keras")(np.float32(case.samples)))
     np.save(file := tmp_path / ".new.npy", case.samples[..., 0])
     for form in ("saved_model", "model.tflite"):

@@ -60,7 +60,8 @@ def test_with_import_a_run_resumes_reports_and_exports(folder, cli, tmp_path, wi
     resume = ["train", "--resume", "--output-dir", copy, "--epochs", 3, "--import", OWN]
     assert "from step 4" in run(*COMMAND, *resume).stdout
     cli("report", copy, "--import", OWN)
-    assert re.findall("<h2>(.*)</h2>", (copy / "report.html").read_text("utf-8"))[7:] == [
+    assert re.findall("<h2>(.*)</h2>", (copy / "report.html").read_text("utf-8"))[8:] == [
+        "Saliency maps",
         "Reconstructions",
         "Pose perturbations",
         "Routing couplings",
@@ -86,8 +87,13 @@ def test_a_plain_classifier_is_tuned_reported_and_exported(cli, tmp_path):
     assert results["validation_accuracy"] == float(trials[0]["val_accuracy"])
     cli("report", again)
     headings = re.findall("<h2>(.*)</h2>", (again / "report.html").read_text("utf-8"))
-    assert headings[:3] == ["Metrics", "ROC curves", "Reliability"]
-    assert headings[3:] == ["Learning curves", "Confusion matrix", "Worst mistakes"]
+    assert headings[:4] == ["Methods", "Metrics", "ROC curves", "Reliability"]
+    assert headings[4:] == [
+        "Learning curves",
+        "Confusion matrix",
+        "Worst mistakes",
+        "Saliency maps",
+    ]
     export = ["export", again, again / "model.tflite", "--quantization"]
     assert "this model has none" in cli(*export, "int8", status=1)
     cli(*export, "dynamic")

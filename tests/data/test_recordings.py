@@ -73,8 +73,8 @@ def test_in_class_folders(tmp_path, form):
     if form in ("times", "semicolons", "vectors", "channels in rows", "16 bits"):
         assert loaded.image_shape.reading.spacing == pytest.approx([0.02])
     file = tmp_path / loaded.test.names[0]
-    ((_, found),) = data.samples_in(file, data.form_of(loaded), loaded.pixel_range)
-    assert (found == loaded.test.images[0]).all()
+    (found,) = data.samples_in(file, data.form_of(loaded), loaded.pixel_range)
+    assert (found.values == loaded.test.images[0]).all()
 
 
 @pytest.mark.parametrize("form", ["a column", "times", "vectors", "16 bits"])

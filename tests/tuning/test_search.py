@@ -318,7 +318,7 @@ def test_no_setting_is_tried_twice_and_a_small_space_runs_out(algorithm, tmp_pat
     def scored(tuner, trial, space, *rest):
         settings = space.settings_at(trial.hyperparameters.values)
         score = settings.arguments["routing_iterations"] / 10 + settings.learning_rate
-        return [{"val_accuracy": score, "loss": 0, "val_loss": 0}]
+        return training.Progress(history=[{"val_accuracy": score, "loss": 0, "val_loss": 0}])
 
     monkeypatch.setattr(_engine.Tuner, "_fit", scored)
     monkeypatch.setattr(_search, "_retrain", lambda *args, **kwargs: None)
