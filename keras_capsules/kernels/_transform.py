@@ -28,9 +28,9 @@ _CACHED_FLOATS = 2**17
 _LARGEST_PRIVATE_WEIGHTS = 2**20
 _LONGEST_RUN = 8  # vectors along the channels in one task
 
-# In multiply-adds of whole vectors, at the rate of a large matrix product.
-_MOVING_COST = 1.25  # of one transformed input or output
-_CALL_COST = 31_250  # of calling the kernels, for each image of a usual batch
+# In multiply-adds of a large matrix product.
+_MOVING_COST = 20  # of one transformed input or output
+_CALL_COST = 500_000  # of calling the kernels, for each image of a usual batch
 
 
 class _Side(NamedTuple):
@@ -54,8 +54,7 @@ def convolution_pays(x: Tensor, weights: Tensor, strides: tuple[int, ...], paddi
     axes = plan_axes(grid, tuple(taps), strides, padding)
     products = math.prod(len(axis.form.input) * axis.tiles for axis in axes)
     direct = math.prod(axis.outputs for axis in axes) * math.prod(weights.shape)
-    overhead = lanes() * (products * _MOVING_COST * (inputs + filters) + _CALL_COST)
-    return products * inputs * filters + overhead < direct
+    return products * (inputs * filters + _MOVING_COST * (inputs + filters)) + _CALL_COST < direct
 
 
 def convolve(
