@@ -89,15 +89,15 @@ def search(folder: Path, source: Path, recipe: training.Recipe) -> None:
 def stopped_run(folder: Path, recipe: training.Recipe) -> None:
     """A run that is stopped within its second epoch, and the history that it then goes on to."""
     images = load(folder.with_name("wide.npz"))
-    original = keras.callbacks.CallbackList.on_train_batch_end
+    original = keras.callbacks.CallbackList.on_train_batch_begin
 
     def stop(callbacks, batch, logs=None):
-        if int(callbacks.model.optimizer.iterations) == 4:
+        if int(callbacks.model.optimizer.iterations) == 3:  # the run stops when this step ends
             os.kill(os.getpid(), signal.SIGINT)
         original(callbacks, batch, logs)
 
     with (
-        mock.patch.object(keras.callbacks.CallbackList, "on_train_batch_end", stop),
+        mock.patch.object(keras.callbacks.CallbackList, "on_train_batch_begin", stop),
         contextlib.suppress(KeyboardInterrupt),
     ):
         training.train(images, folder, recipe=recipe)
