@@ -9,7 +9,7 @@ import pytest
 from helpers import linear, needs_tensorflow, run, save_npz
 
 from keras_capsules import data, training
-from keras_capsules.training import _callbacks, _scoring
+from keras_capsules.training import _callbacks
 
 pytestmark = needs_tensorflow
 
@@ -48,8 +48,7 @@ print(json.dumps(places))
 
 
 @pytest.fixture
-def images(tmp_path, monkeypatch):
-    monkeypatch.setattr(_scoring, "export", lambda *args: None)
+def images(tmp_path, no_export):
     return data.load(save_npz(tmp_path / "data.npz", count=40))
 
 
