@@ -22,13 +22,15 @@ import numpy as np
 MODELS = (
     "capsnet",
     "stm",
-    "compact",
+    "pooled",
     "matrix",
     "efficient",
     "inverted",
     "variational",
     "equivariant",
+    "transposed",
     "cnn",
+    "equivariant-cnn",
 )
 WITH_TEXTBOOK = ("capsnet", "stm", "matrix")
 TOLERANCES = {  # for the scores and for the gradients

@@ -29,6 +29,15 @@ def about() -> tuple[str, bool]:
     ), not on_cpu()
 
 
+def down_and_up(x: Any) -> Any:
+    """An encoder with the two routed layers of a capsule U-Net."""
+    x = keras.layers.Conv2D(16, 5, strides=2, activation="relu")(x)
+    x = kc.layers.PrimaryCapsule(4, 8, 3, strides=2)(x)
+    x = kc.layers.ConvCapsule(4, 8, 3, strides=2)(x)
+    x = kc.layers.ConvCapsuleTranspose(4, 8, 2, strides=2)(x)
+    return kc.layers.DenseCapsule(CLASSES, 16)(x)
+
+
 def build(name: str, form: str, small: bool) -> Any:
     """The compiled model. `form` is `"library"`, `"plain"` (no fast form) or `"textbook"`."""
     filters, types = (16, 4) if small else (256, 32)
@@ -40,8 +49,11 @@ def build(name: str, form: str, small: bool) -> Any:
             model, loss = textbook.CapsNet(filters, types), textbook.margin_loss
         model.compile("adam", loss, metrics=["accuracy"])
         return model
-    if name == "cnn":
-        model = kc.models.plain_cnn(SHAPE, CLASSES, stem_filters=8 if small else None)
+    if name.endswith("cnn"):
+        stem, width = ("pooled", 8) if name == "cnn" else ("equivariant", 4)
+        model = kc.models.plain_cnn(
+            SHAPE, CLASSES, stem=stem, stem_filters=width if small else None
+        )
         model.compile(keras.optimizers.Adam(1e-2), "categorical_crossentropy", metrics=["accuracy"])
         return model
     if name == "matrix":
@@ -51,9 +63,9 @@ def build(name: str, form: str, small: bool) -> Any:
             SHAPE, CLASSES, conv_filters=matrix[0], capsule_types=matrix[1]
         )
     elif name == "equivariant":
-        model = kc.EquivariantCapsNet(
-            SHAPE, CLASSES, orientations=4, stem_filters=4 if small else None
-        )
+        model = kc.EquivariantCapsNet(SHAPE, CLASSES, stem_filters=4 if small else None)
+    elif name == "transposed":
+        model = kc.CapsuleClassifier(SHAPE, CLASSES, encoder=down_and_up)
     elif name == "inverted":
         model = kc.models.InvertedCapsNet(
             SHAPE,
@@ -66,9 +78,9 @@ def build(name: str, form: str, small: bool) -> Any:
         model = kc.EfficientCapsNet(SHAPE, CLASSES, stem_filters=8 if small else None)
     else:
         sizes: dict[str, Any] = {"stem_filters": filters, "primary_types": types}
-        if name == "compact":
+        if name == "pooled":
             sizes = {
-                "stem": "compact",
+                "stem": "pooled",
                 "sharpness": 1,
                 **({**sizes, "stem_filters": 8} if small else {}),
             }
@@ -76,7 +88,7 @@ def build(name: str, form: str, small: bool) -> Any:
     for layer in model.layers:
         if form == "plain" and hasattr(layer, "algorithm"):
             layer.algorithm = "direct"
-    model.compile(schedule_steps=MOST_STEPS)
+    model.compile(schedule_steps=MOST_STEPS, muon=name == "pooled")
     return model
 
 
@@ -124,7 +136,7 @@ class Subject:
         return self.model.get_weights()
 
     def first_step(self, weights: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
-        """The scores, and the gradients of a real step: Adam's first momentum is a tenth."""
+        """The scores, and the gradients of a real step: the first momentum is proportional."""
         self.model.set_weights(weights)
         batch, optimizer = self._next(1), self.model.optimizer
         scores = self._predict(*batch).astype("float32")
@@ -133,7 +145,7 @@ class Subject:
             if keras.ops.convert_to_numpy(optimizer.iterations):
                 break
         momentums = [v for v in optimizer.variables if "momentum" in v.name]
-        return scores, [10 * keras.ops.convert_to_numpy(v) for v in momentums]
+        return scores, [keras.ops.convert_to_numpy(v) for v in momentums]
 
     def learn(self, accuracy: float) -> int | None:
         """The steps until a round of training batches reaches `accuracy`."""
