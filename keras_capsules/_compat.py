@@ -161,6 +161,11 @@ def unrecorded() -> contextlib.AbstractContextManager[None]:
     return record.stop_recording()
 
 
+def build_for(model: keras.Model, batch: tuple[Tensor, ...]) -> None:
+    """Make the optimiser's and the metrics' variables. A step that makes any is traced twice."""
+    model._symbolic_build(data_batch=batch)
+
+
 def start_from_one_share(model: keras.Model) -> None:
     """Keras learns a batch's shapes from the mean of the replicas' shares, which may be unequal."""
 

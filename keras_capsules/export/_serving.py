@@ -92,7 +92,8 @@ class Served:
 
     def traced(self) -> Runner:
         if tf := tensorflow():
-            return tf.function(self.__call__, autograph=False, reduce_retracing=True)
+            any_batch = tf.TensorSpec((None, *self.image_shape), "float32")
+            return tf.function(self.__call__, autograph=False, input_signature=[any_batch])
         predict = self.network.predict_on_batch
         return lambda images: keras.tree.map_structure(float_array, self._named(predict(images)))
 

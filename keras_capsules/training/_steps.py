@@ -13,6 +13,7 @@ from typing import Any
 
 import keras
 
+from keras_capsules import _compat
 from keras_capsules._backend import Tensor, tensorflow
 
 _STEPS_BETWEEN_CHECKS = 32
@@ -72,6 +73,7 @@ def _fed_directly(model: keras.Model, batches: keras.utils.PyDataset) -> Iterato
             batch, coming = coming.result(), thread.submit(batches.__getitem__, number)
             yield batch
 
+    _compat.build_for(model, batches[0])
     model.make_train_function()
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         step, ready = model.train_function, made(thread)

@@ -98,3 +98,10 @@ def test_nan_is_noticed_within_32_steps_or_at_the_epochs_end(
     with pytest.raises(FloatingPointError, match=f"by step {noticed}\\."):
         train(images, tmp_path / "run", steps)
     assert not list((tmp_path / "run").glob("*.keras"))
+
+
+def test_the_step_is_traced_once(images, tmp_path, monkeypatch):
+    traces, step = [], keras.Model.train_step
+    monkeypatch.setattr(keras.Model, "train_step", lambda *both: traces.append(1) or step(*both))
+    train(images, tmp_path / "run", 3)
+    assert traces == [1]
