@@ -145,7 +145,11 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
     )
     add("--batch-size", type=int, metavar="N", help="over all devices (default: 16 to 64)")
     add("--learning-rate", type=float, metavar="RATE", help="the peak rate")
-    add("--muon", action=argparse.BooleanOptionalAction, help="train convolutions with Muon")
+    add(
+        "--muon",
+        action=argparse.BooleanOptionalAction,
+        help="train convolutions with Muon (default: stm, capsnet and cnn do on images)",
+    )
     add(
         "--augment",
         type=_augmentations,

@@ -1,6 +1,6 @@
 """Validation accuracy against training time, for choosing the default recipe.
 
-    python benchmarks/recipes.py DATA '{}' '{"muon": true, "epochs": 4}'
+    python benchmarks/recipes.py DATA '{}' '{"muon": false, "arguments": {"stem": "compact"}}'
 
 Each recipe is a `Recipe`'s fields as JSON. The last epoch is scored, so that a run of many epochs
 gains nothing by picking among them. A finished run is stored in --output, and is not repeated.
@@ -55,9 +55,10 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("recipes", nargs="+", type=json.loads)
     parser.add_argument("--images", type=int, help="for training (default: all)")
+    parser.add_argument("--validation-fraction", type=float, default=0.1)
     parser.add_argument("--output", type=Path, default=Path("runs/recipes.json"))
     args = parser.parse_args()
-    loaded = data.load(args.data)
+    loaded = data.load(args.data, validation_fraction=args.validation_fraction)
     for fields in args.recipes:
         key = f"{args.data}, {args.images or len(loaded.train)} images, {json.dumps(fields)}"
         found = kept(args.output, key, functools.partial(scored, loaded, fields, args.images))

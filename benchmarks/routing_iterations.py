@@ -23,7 +23,8 @@ def run(iterations: int, rate: float, seed: int) -> dict[str, Any]:
     folder = args.output_dir / f"{iterations}-{rate}-{seed}"
     recipe = training.Recipe(
         monitor="accuracy",
-        arguments={"routing_iterations": iterations},
+        arguments={"stem": "compact", "routing_iterations": iterations},
+        muon=False,
         learning_rate=rate,
         seed=seed,
     )

@@ -51,7 +51,8 @@ def few_of_each(args: argparse.Namespace, scored: str) -> tuple[Arrays, Arrays]:
 
 
 def built(name: str, arguments: dict[str, Any], train: Arrays, steps: int) -> keras.Model:
-    """As the commands build it, with Muon."""
+    """As the commands build it, with Muon, and with the compact stem if it does not turn."""
+    arguments = arguments if name == "equivariant" else {"stem": "compact", **arguments}
     recipe = training.Recipe(model=name, arguments=arguments, muon=True, learning_rate=RATE)
     recipe, builder = training.choose(recipe)
     task = Task(train[0].shape[1:], numbered(train[1].max() + 1), (0, 255), False)

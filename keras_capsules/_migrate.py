@@ -86,7 +86,7 @@ _BEFORE_IT_EXISTED: dict[str, object] = {
 # And so does an argument for which a model gets a default.
 _BEFORE_THE_DEFAULT: dict[str, dict[str, object]] = {
     "stm": {"loss": None},
-    "cnn": {"average_over_places": False},
+    "cnn": {"average_over_places": False, "stem": "compact"},
 }
 
 
@@ -97,8 +97,16 @@ def settings(stored: Mapping[str, Any], sample_kind: str) -> dict[str, Any]:
         found = _settings_of_0_1_or_0_2(found, sample_kind)
     if "model_defaults" in found:
         before = _BEFORE_THE_DEFAULT.get(found["model"], {})
-        found["model_defaults"] = {**before, **found["model_defaults"]}
+        found["model_defaults"] = {**before, **_rate_with_muon(found), **found["model_defaults"]}
     return found
+
+
+def _rate_with_muon(found: Mapping[str, Any]) -> dict[str, float]:
+    """Before Muon had a default rate of its own on images, it took the network's."""
+    stem = {**found["model_defaults"], **found["arguments"]}.get("stem")
+    ours = found["model"] in ("stm", "capsnet") and stem in ("compact", "pooled", "residual")
+    on_images = found["sample_kind"] == "image" and not found["backbone"]
+    return {"learning_rate": 5e-3} if ours and on_images and found["muon"] else {}
 
 
 def _settings_of_0_1_or_0_2(stored: Mapping[str, Any], sample_kind: str) -> dict[str, Any]:

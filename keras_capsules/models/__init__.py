@@ -31,6 +31,7 @@ from keras_capsules.models._replicas import prepare_replicas
 from keras_capsules.models._routing_effect import routing_effect
 from keras_capsules.models._scaling import PixelScaling
 from keras_capsules.models._schedules import Plan, pace_under_ceiling, plan_optimizer
+from keras_capsules.models._stems import SMALL_STEMS
 from keras_capsules.models._storage import (
     CHECK_SAMPLES,
     assign_task,

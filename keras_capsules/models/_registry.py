@@ -16,9 +16,12 @@ Space: TypeAlias = Mapping[str, object]
 """For each setting to search: a value, a list of choices, or a tuple `(low, high)`."""
 
 UNNAMED = "custom"  # what a run records of a model that was handed to it
-SPECIAL_CASES = ("signal", "timed", "volume", "backbone")  # that may have defaults of their own
 
-_RECIPE_KEYS = ("arguments", "augment", "batch_size", "epochs", "learning_rate", "patience")
+_CASES = ("image", "signal", "timed", "volume", "backbone")  # that may have defaults of their own
+_RECIPE_KEYS = (
+    *("arguments", "augment", "batch_size", "epochs"),
+    *("learning_rate", "muon_rate", "patience"),
+)
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,11 @@ class NamedModel:
     def recipe_for(self, kind: str, *, backbone: bool, timed: bool) -> dict[str, Any]:
         """The defaults for this kind of sample, or for a backbone, over the general ones."""
         kinds = ["timed"] * (timed and kind == "signal") + [kind] + ["backbone"] * backbone
+        if backbone and kind == "image":
+            kinds.remove(kind)
         own: Mapping[str, Any] = next(filter(None, map(self.recipe.get, kinds)), {})
         arguments = {**self.recipe.get("arguments", {}), **own.get("arguments", {})}
-        general = {key: value for key, value in self.recipe.items() if key not in SPECIAL_CASES}
+        general = {key: value for key, value in self.recipe.items() if key not in _CASES}
         return {**general, **own, "arguments": arguments}
 
 
@@ -57,10 +62,11 @@ def register_model(
             from the data, `pixel_range` where that is not 8-bit, and a recipe's backbone as
             `stem`, if it names them.
         recipe: Its defaults for any of a `Recipe`'s `arguments`, `augment`, `batch_size`,
-            `epochs`, `learning_rate` and `patience`. Under `"signal"` and `"volume"`, a dict of
-            those that differ for such samples; under `"backbone"`, for images with a backbone;
-            under `"timed"`, for signals whose timing tells their class. `augment` may be a
-            function of the usual augmentations and the model's arguments, which returns names.
+            `epochs`, `learning_rate` and `patience`. A `muon_rate` makes Muon the default, at that
+            rate and for fewer steps. Under `"image"`, `"signal"` and `"volume"`, a
+            dict of those that differ for such samples; under `"backbone"`, for images with a
+            backbone; under `"timed"`, for signals whose timing tells their class. `augment` may be
+            a function of the usual augmentations and the model's arguments, which returns names.
         space: What a search varies besides the learning rate, as `tuning.search` takes it. Or a
             function that returns that, given a function that builds the model from arguments.
     """
@@ -75,7 +81,7 @@ def register_model(
         )
     if name in _models and _origin(_models[name].build) != _origin(build):
         raise ValueError(f"There is a model named {name!r} already. Choose another name.")
-    _check_recipe({} if recipe is None else recipe, _RECIPE_KEYS + SPECIAL_CASES)
+    _check_recipe({} if recipe is None else recipe, _RECIPE_KEYS + _CASES)
     _models[name] = NamedModel(name, build, copy.deepcopy(recipe or {}), space or {})
 
 
@@ -91,7 +97,7 @@ def _check_recipe(recipe: object, keys: tuple[str, ...]) -> None:
             f"A run stores its model's default `arguments`, so they must be JSON values ({error}). "
             "Make any other a default of the builder itself."
         ) from None
-    for kind in recipe.keys() & SPECIAL_CASES:
+    for kind in recipe.keys() & _CASES:
         _check_recipe(recipe[kind], _RECIPE_KEYS)
 
 

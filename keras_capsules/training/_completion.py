@@ -21,11 +21,19 @@ from keras_capsules.evaluation import is_unbalanced
 from keras_capsules.models import NamedModel
 from keras_capsules.training import _fine_tuning, _sensitivity
 from keras_capsules.training._recipe import Recipe, check_recipe, is_open
-from keras_capsules.training._settings import ModelSettings, Settings, defaults_of
+from keras_capsules.training._settings import (
+    ModelSettings,
+    Settings,
+    model_defaults_in,
+    usual_recipe,
+)
 from keras_capsules.training._validation import truth_of
 
 _EPOCHS = (10, 100)
 _WANTED_STEPS = {"signal": 1500, "image": 1000, "volume": 1000}
+# Steps and epochs where Muon is the default. A few small images are learned soonest.
+_WITH_MUON, _WITH_MUON_IF_SMALL = (600, (6, 100)), (333, (4, 100))
+_FEW_SAMPLES, _SMALL_SIDE = 10_000, 32
 _BATCH_SIZE = {"signal": 16, "image": 64, "volume": 32}
 _SHORTEST_SIGNAL_EPOCH = 100  # steps
 
@@ -39,11 +47,13 @@ def complete(
 ) -> Settings:
     """`stored` are the settings of a run or a search that goes on.
 
-    It keeps its model's defaults, and what was chosen by examining the data. The rest is completed
-    as for a new run, so that the folder can refuse a recipe that means another run.
+    It keeps its model's defaults, its optimiser, at least its length, and what was chosen by
+    examining the data. The rest is completed as for a new run, so that the folder can refuse a
+    recipe that means another run.
     """
     if stored is not None:
-        chosen = ["augment", "timed", "monitor", *["fine_tuning_rate"] * bool(recipe.backbone)]
+        chosen = ["augment", "timed", "monitor", "muon"]
+        chosen += ["fine_tuning_rate"] * bool(recipe.backbone)
         kept = (name for name in chosen if is_open(getattr(recipe, name)))
         recipe = dataclasses.replace(recipe, **{name: getattr(stored, name) for name in kept})
     kind, samples, timed = data.sample_kind, len(data.train), recipe.timed
@@ -53,14 +63,13 @@ def complete(
     defaults = stored.model_defaults if stored else model.model_defaults
     arguments = _arguments(recipe, builder, data, defaults)
     model = dataclasses.replace(model, arguments=arguments, model_defaults=defaults)
-    usual = builder.recipe_for(kind, backbone=recipe.backbone is not None, timed=timed)
+    usual = usual_recipe(builder, vars(recipe), kind, timed)
 
     usual_size = _BACKBONE_BATCH_SIZE if recipe.backbone else _BATCH_SIZE[kind]
     batch_size = min(recipe.batch_size or usual.get("batch_size") or usual_size, samples)
     batches = -(-samples // batch_size)
     passes = recipe.passes or (-(-_SHORTEST_SIGNAL_EPOCH // batches) if kind == "signal" else 1)
-    stated = recipe.epochs or usual.get("epochs")
-    epochs, frozen = _epochs(recipe, stated, batches * passes, data, stored)
+    epochs, frozen = _epochs(recipe, usual, batches * passes, data, stored)
     augment = usual.get("augment") if recipe.augment is None else recipe.augment
     if augment is None or callable(augment):
         if frozen == epochs:
@@ -102,12 +111,13 @@ def complete_model(recipe: Recipe, builder: NamedModel, kind: str, timed: bool) 
     backbone = recipe.backbone
     if backbone and Path(backbone).exists():
         backbone = str(Path(backbone).resolve())
+    usual = usual_recipe(builder, vars(recipe), kind, timed)
     return ModelSettings(
         model=str(recipe.model),
         arguments=recipe.arguments,
-        model_defaults=defaults_of(builder, kind, backbone, timed),
+        model_defaults=model_defaults_in(usual),
         learning_rate=recipe.learning_rate,
-        muon=recipe.muon,
+        muon=bool(recipe.muon or usual.get("muon_rate")),
         precision=recipe.precision,
         sample_kind=kind,
         timed=timed,
@@ -131,15 +141,20 @@ def _arguments(
 
 
 def _epochs(
-    recipe: Recipe, stated: int | None, steps: int, data: ImageData, stored: Settings | None
+    recipe: Recipe, usual: Mapping[str, Any], steps: int, data: ImageData, stored: Settings | None
 ) -> tuple[int, int | None]:
     """All of them, and with a backbone the frozen ones. An epoch has `steps`."""
 
     def enough(wanted: int, limits: tuple[int, int]) -> int:
         return min(max(-(-wanted // steps), limits[0]), limits[1])
 
+    stated = recipe.epochs or usual.get("epochs")
     if not recipe.backbone:
-        return stated or enough(_WANTED_STEPS[data.sample_kind], _EPOCHS), None
+        wanted, limits = _WANTED_STEPS[data.sample_kind], _EPOCHS
+        if usual.get("muon_rate"):
+            small = len(data.train) <= _FEW_SAMPLES and max(data.image_shape[:-1]) <= _SMALL_SIDE
+            wanted, limits = _WITH_MUON_IF_SMALL if small else _WITH_MUON
+        return stated or max(enough(wanted, limits), stored.epochs if stored else 0), None
     if (frozen := recipe.frozen_epochs) is None:
         frozen = enough(_STAGE_STEPS, _FROZEN_EPOCHS)
         frozen = min(frozen, -(-stated // 2)) if stated else frozen

@@ -19,7 +19,7 @@ _FASHION: dict[str, Any] = {"epochs": 56, "batch_size": 256, "augment": ("shift"
 
 def _wide_stm(stem: str, arguments: Mapping[str, Any], **settings: Any) -> Recipe:
     shared = {"stem": stem, "primary_types": 8, **_WIDE}
-    return Recipe(arguments={**shared, **arguments}, muon=True, **settings)
+    return Recipe(arguments={**shared, **arguments}, learning_rate=5e-3, muon=True, **settings)
 
 
 _PAPER_2017: dict[str, Any] = {
@@ -43,10 +43,17 @@ _SMALLNORB: dict[str, Any] = {
 }
 
 PRESETS = {
-    "svhn": Recipe(epochs=30, augment=("shift", "light", "cutout"), monitor="accuracy"),
+    "svhn": Recipe(
+        arguments={"stem": "compact"},
+        epochs=30,
+        muon=False,
+        augment=("shift", "light", "cutout"),
+        monitor="accuracy",
+    ),
     "svhn-residual": Recipe(
         arguments={"stem": "residual"},
         epochs=36,
+        learning_rate=5e-3,
         muon=True,
         augment=("warp", "shift", "light", "cutout"),
         monitor="accuracy",
@@ -81,7 +88,9 @@ PRESETS = {
         muon=True,
         augment=("warp", "shift"),
     ),
-    "smallnorb": Recipe(arguments={"reconstruction_weight": 0}, **_SMALLNORB),
+    "smallnorb": Recipe(
+        arguments={"stem": "compact", "reconstruction_weight": 0}, learning_rate=5e-3, **_SMALLNORB
+    ),
     "smallnorb-matrix": Recipe(
         model="matrix",
         arguments={**_COMPACT_MATRIX, "routing_iterations": 2},
@@ -89,7 +98,10 @@ PRESETS = {
         **_SMALLNORB,
     ),
     "smallnorb-cnn": Recipe(
-        model="cnn", arguments={"dropout": 0.3, "average_over_places": False}, **_SMALLNORB
+        model="cnn",
+        arguments={"stem": "compact", "dropout": 0.3, "average_over_places": False},
+        learning_rate=1e-2,
+        **_SMALLNORB,
     ),
     "paper-capsnet": Recipe(model="capsnet", **_PAPER_2017),
     "paper-stm": Recipe(**_PAPER_2017),

@@ -34,18 +34,22 @@ class Recipe:
     """How to train. None stands for a default that follows the model and the data.
 
     Attributes:
-        model: One of `models.model_names()`. `"stm"` and `"capsnet"` default to the compact stem.
-            For a model that was handed to a run, the run records `"custom"` or `"file.py:build"`.
+        model: One of `models.model_names()`. `"stm"`, `"capsnet"` and `"cnn"` default to the
+            pooled stem on images, and otherwise to the compact one. For a model that was handed to
+            a run, the run records `"custom"` or `"file.py:build"`.
         arguments: For the model's builder and for its `MarginLoss`, as JSON values. Where the
             scores are capsule lengths, `loss` may be `"margin"`, `"cross_entropy"` or `"auto"`,
             which is cross-entropy for more than 20 classes.
-        epochs: By default enough for 1,000 steps (signals: 1,500), but from 10 to 100.
+        epochs: By default enough for 1,000 steps (signals: 1,500), but from 10 to 100. Where Muon
+            is the default, it is 600 steps and at least 6 epochs, or for up to 10,000 images of up
+            to 32 px, 333 steps and at least 4 epochs.
         passes: Over the training data in each epoch. By default 1, and for signals, which often
             come in dozens, enough for 100 steps.
         batch_size: Over all devices. By default 64 for images, 32 for volumes and 16 for
             signals. Matrix capsules take 32 images, or 16 of the others.
         learning_rate: The peak rate.
-        muon: As in `compile`.
+        muon: As in `compile`. By default true for `"stm"`, `"capsnet"` and `"cnn"` on images, with
+            the compact, pooled or residual stem. Their rate is then 0.0125.
         augment: As in `Split.dataset`. By default `("shift",)`, unless that makes the classes
             look alike. Standardised signals also get `"light"`, and smallNORB gets only that.
         timed: Whether it matters when something happens in a signal. If not, the default models
@@ -83,7 +87,7 @@ class Recipe:
     passes: int | None = None
     batch_size: int | None = None
     learning_rate: float | None = None
-    muon: bool = False
+    muon: bool | None = None
     augment: Sequence[str] | None = None
     timed: bool | None = None
     class_weights: bool = False
@@ -109,10 +113,9 @@ class Recipe:
                 f"Received: {self.model!r}.{hint} For a name of your own, pass --import with the "
                 "file that registers it (in Python, import that module first)."
             )
-        for name in ("muon", "class_weights"):
-            object.__setattr__(self, name, _checks.flag(name, getattr(self, name)))
-        if self.timed is not None:
-            object.__setattr__(self, "timed", _checks.flag("timed", self.timed))
+        for name in ("muon", "timed", "class_weights"):
+            if (value := getattr(self, name)) is not None or name == "class_weights":
+                object.__setattr__(self, name, _checks.flag(name, value))
         _checks.choice("precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))
         _checks.whole("seed", self.seed, minimum=0)
         _checks.choice("monitor", self.monitor, OVERALL_METRICS)

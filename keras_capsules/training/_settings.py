@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from keras_capsules import _migrate
-from keras_capsules.models import NamedModel, named_model
+from keras_capsules.models import SMALL_STEMS, NamedModel, named_model
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,8 +75,7 @@ class Settings(ModelSettings):
         try:
             fields = _migrate.settings(content["settings"], sample_kind)
             if "model_defaults" not in fields:
-                facts = (fields[name] for name in ("sample_kind", "backbone", "timed"))
-                fields["model_defaults"] = defaults_of(named_model(fields["model"]), *facts)
+                fields["model_defaults"] = _defaults_today(fields)
             return cls(**{**fields, "augment": tuple(fields["augment"])})
         except (TypeError, KeyError) as error:
             raise ValueError(
@@ -94,8 +93,8 @@ class Settings(ModelSettings):
     def as_recipe_fields(self) -> dict[str, Any]:
         """Those of a recipe that repeats this run. It states the defaults that have changed."""
         fields = self.as_json()
-        then, kind = fields.pop("model_defaults"), fields.pop("sample_kind")
-        now = _as_json(defaults_of(named_model(self.model), kind, self.backbone, self.timed))
+        now, then = _as_json(_defaults_today(fields)), fields.pop("model_defaults")
+        del fields["sample_kind"]
         changed = {name: value for name, value in then.items() if (name, value) not in now.items()}
         rate = changed.pop("learning_rate", None)
         arguments = {**changed, **fields["arguments"]}
@@ -124,15 +123,30 @@ class Settings(ModelSettings):
         return dataclasses.replace(self, epochs=epochs, frozen_epochs=frozen, augment=augment)
 
 
-def defaults_of(
-    builder: NamedModel | None, kind: str, backbone: str | None, timed: bool
+def usual_recipe(
+    builder: NamedModel, stated: Mapping[str, Any], kind: str, timed: bool
 ) -> dict[str, Any]:
-    """Today's `model_defaults`."""
-    if builder is None:
+    """The builder's defaults for the `stated` fields of a recipe, with a `muon_rate` if it applies.
+
+    That rate was chosen on the small stems, and is far too high for the papers' own.
+    """
+    usual = builder.recipe_for(kind, backbone=stated["backbone"] is not None, timed=timed)
+    is_small = stated["arguments"].get("stem", SMALL_STEMS[0]) in SMALL_STEMS
+    if stated["muon"] is False or not is_small:
+        usual.pop("muon_rate", None)
+    return usual
+
+
+def model_defaults_in(usual: Mapping[str, Any]) -> dict[str, Any]:
+    rate = usual.get("muon_rate") or usual.get("learning_rate")
+    return {**usual["arguments"], **({"learning_rate": rate} if rate else {})}
+
+
+def _defaults_today(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The `model_defaults` that a run with these settings would get now."""
+    if (builder := named_model(fields["model"])) is None:
         return {}
-    usual = builder.recipe_for(kind, backbone=backbone is not None, timed=timed)
-    rate = {"learning_rate": usual["learning_rate"]} if usual.get("learning_rate") else {}
-    return {**usual["arguments"], **rate}
+    return model_defaults_in(usual_recipe(builder, fields, fields["sample_kind"], fields["timed"]))
 
 
 def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:

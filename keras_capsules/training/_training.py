@@ -48,7 +48,7 @@ def train(
             function `build(input_shape, num_classes, **arguments)` that returns one. A model
             takes the data's class names, and ends with the best epoch's weights. If it is
             compiled, it keeps its loss, its metrics and its kind of optimiser.
-        recipe: By default the compact STM-CapsNet; when resuming, the run's own.
+        recipe: By default an STM-CapsNet; when resuming, the run's own.
         callbacks: Keras callbacks. One that stops the training ends the run. Their state is not
             in the checkpoint.
         resume: Go on from the folder's checkpoint, or start if it has none.

@@ -68,7 +68,7 @@ class CapsNetHyperModel(CapsuleHyperModel):
     """Searches `CapsNet`'s margins, routing iterations, reconstruction weight and learning rate.
 
     It also searches the sharpness, for which 0 stands for None in KerasTuner's own records. It
-    takes the arguments of `CapsuleHyperModel`, and defaults to the compact stem.
+    takes the arguments of `CapsuleHyperModel`, and has a `Recipe`'s defaults.
     """
 
     _model = "capsnet"

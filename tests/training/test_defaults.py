@@ -1,13 +1,14 @@
-"""The loss and the CNN's head that the commands choose, and that a stored run keeps."""
+"""The optimiser, length, loss and CNN head that the commands choose, and a stored run keeps."""
 
 import json
 
 import keras
 import keras_tuner
+import numpy as np
 import pytest
 from helpers import TINY, assert_close, normal, numpy
 
-from keras_capsules import losses, training, tuning
+from keras_capsules import data, losses, training, tuning
 from keras_capsules.task import Task, numbered
 
 SHAPE = (12, 12, 1)
@@ -85,3 +86,54 @@ def test_the_cnn_scores_a_feature_alike_at_every_place():
     head = keras.Model(model.get_layer("head_norm").output, model.output)
     features = normal(2, *head.input_shape[1:])
     assert_close(head(features[:, ::-1]), numpy(head(features)))
+
+
+def completed(tmp_path, count=1400, shape=(4, 5, 1), **fields):
+    """With batches of 64, nine tenths of the default `count` make 20 steps."""
+    x = np.random.default_rng(0).integers(256, size=(count + 9, *shape), dtype="uint8")
+    y = np.arange(len(x)) % 3
+    np.savez(tmp_path / "data.npz", x_train=x[9:], y_train=y[9:], x_test=x[:9], y_test=y[:9])
+    recipe = training.Recipe(augment=(), timed=False, **fields)
+    loaded = data.load(tmp_path / "data.npz", image_size=shape[:-1])
+    found = training.complete(*training.choose(recipe), loaded)
+    return found.model_arguments.get("stem"), found.muon, found.peak_rate, found.epochs
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        *(({"model": name}, ("pooled", True, 0.0125, 17)) for name in ("stm", "capsnet", "cnn")),
+        ({"count": 11_000}, ("pooled", True, 0.0125, 4)),
+        ({"shape": (4, 32, 1)}, ("pooled", True, 0.0125, 17)),
+        ({"shape": (4, 33, 1)}, ("pooled", True, 0.0125, 30)),
+        ({"count": 11_200}, ("pooled", True, 0.0125, 6)),
+        ({"arguments": {"stem": "residual"}, "learning_rate": 0.1}, ("residual", True, 0.1, 17)),
+        ({"muon": False}, ("pooled", False, None, 50)),
+        ({"muon": False, "model": "cnn"}, ("pooled", False, 0.01, 50)),
+        ({"arguments": {"stem": "paper"}}, ("paper", False, None, 50)),
+        ({"arguments": {"stem": "paper"}, "muon": True}, ("paper", True, None, 50)),
+        ({"model": "cnn", "arguments": {"stem": "equivariant"}}, ("equivariant", False, 0.01, 50)),
+        ({"model": "inverted"}, ("compact", False, None, 50)),
+        ({"backbone": "b", "epochs": 3, "fine_tuning_rate": 1e-4}, ("compact", False, None, 3)),
+        ({"shape": (4, 5, 6, 1)}, ("compact", False, None, 25)),
+        ({"shape": (30, 2), "model": "cnn"}, ("compact", False, 0.01, 10)),
+    ],
+)
+def test_muon_is_the_default_only_where_it_was_measured(stated, expected, tmp_path):
+    assert completed(tmp_path, **stated) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("svhn", ("compact", False, None)),
+        ("svhn-residual", ("residual", True, 5e-3)),
+        ("cifar10", ("residual", True, 5e-3)),
+        ("smallnorb", ("compact", True, 5e-3)),
+        ("smallnorb-cnn", ("compact", True, 1e-2)),
+        ("paper-stm", ("paper", False, None)),
+    ],
+)
+def test_a_named_recipe_keeps_the_settings_behind_its_figure(name, expected):
+    found = training.complete_model(*training.choose(training.load_recipe(name)), "image", False)
+    assert (found.model_arguments["stem"], found.muon, found.peak_rate) == expected

@@ -160,6 +160,7 @@ def test_every_named_model_builds_from_its_entry(name, shape):
     model = training.build_model(settings, entry, Task(shape, list("abcd"), (0, 255), False))
     assert (model.input_shape, model.output_shape) == ((None, *shape), (None, 4))
     defaults = entry.recipe_for(kind_of(shape), backbone=False, timed=False)
+    assert settings.muon == bool(defaults.pop("muon_rate", None))
     assert training.Recipe(model=name, **defaults).model == name
 
 

@@ -9,7 +9,7 @@ import keras
 from keras_capsules import layers
 from keras_capsules.layers import MAX_ROUTING_WEIGHTS
 from keras_capsules.losses import MarginLoss
-from keras_capsules.models._registry import SPECIAL_CASES, Space, register_model
+from keras_capsules.models._registry import Space, register_model
 from keras_capsules.models.networks._capsnet import CapsNet
 from keras_capsules.models.networks._efficient_capsnet import EfficientCapsNet
 from keras_capsules.models.networks._equivariant_capsnet import EquivariantCapsNet
@@ -60,24 +60,27 @@ _MATRIX_SPACE = {
     "margin_start": (0.05, 0.5),
     "margin_end": (0.5, 1.0),
 }
-_PUBLISHED = {"arguments": {"sharpness": None}}
-_COMPACT: dict[str, Any] = {
-    "arguments": {"stem": "compact", "sharpness": 1.0},
-    **dict.fromkeys(SPECIAL_CASES, _PUBLISHED),  # the sharpness was chosen on small images
-}
+_COMPACT = {"stem": "compact", "sharpness": None}
+_ON_IMAGES: dict[str, Any] = {"arguments": {"stem": "pooled"}, "muon_rate": 0.0125}
+_SHARP_ON_IMAGES = {**_ON_IMAGES, "arguments": {**_ON_IMAGES["arguments"], "sharpness": 1.0}}
 # An event counts wherever it comes.
-_ONE_REGION = {"arguments": {"num_shared_matrices": 1, "sharpness": None}}
-_NO_REGIONS = {"arguments": {"num_shared_matrices": None, "sharpness": None}}
+_ONE_REGION = {"arguments": {"num_shared_matrices": 1}}
+_NO_REGIONS = {"arguments": {"num_shared_matrices": None}}
 _BY_PLACE = {"average_over_places": False}
 _FEW_TYPES = {"arguments": {"capsule_types": (8, 8, 8)}, "batch_size": 16, "learning_rate": 1e-2}
 
-register_model("capsnet", CapsNet, recipe=_COMPACT, space=_VECTOR_SPACE)
+register_model(
+    "capsnet",
+    CapsNet,
+    recipe={"arguments": _COMPACT, "image": _SHARP_ON_IMAGES},
+    space=_VECTOR_SPACE,
+)
 register_model(
     "stm",
     STMCapsNet,
     recipe={
-        **_COMPACT,
-        "arguments": {**_COMPACT["arguments"], "loss": "auto"},
+        "arguments": {**_COMPACT, "loss": "auto"},
+        "image": _SHARP_ON_IMAGES,
         "signal": _ONE_REGION,
         "timed": _NO_REGIONS,
     },
@@ -93,9 +96,11 @@ register_model(
     "cnn",
     plain_cnn,
     recipe={
-        "arguments": {"average_over_places": True},  # as STM-CapsNet shares its matrices
+        # It averages over the places, as STM-CapsNet shares its matrices.
+        "arguments": {"stem": "compact", "average_over_places": True},
         "learning_rate": 1e-2,
         "augment": _for_the_stem,
+        "image": _ON_IMAGES,
         **{case: {"arguments": _BY_PLACE} for case in ("signal", "volume")},
         "timed": {"arguments": {**_BY_PLACE, "average_over_time": False}},
     },
