@@ -14,15 +14,14 @@ if TYPE_CHECKING:
 def as_dataset(
     batches: Callable[[], Iterator[Sequence[Tensor]]],
     parts: Sequence[tuple[Shape, str]],
-    count: int | None,
+    count: int,
 ) -> tf.data.Dataset:
-    """`parts` gives the shape and the type of each part of a batch. None counts without end."""
+    """`parts` gives the shape and the type of each part of a batch."""
     import tensorflow as tf
 
     signature = tuple(tf.TensorSpec(*part) for part in parts)
     dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
-    if count is not None:
-        dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
+    dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
     options = dataset_options()
     # Augmentation needs TensorFlow's shared threads, so the generator must not occupy them.
     options.threading.private_threadpool_size = 1

@@ -1,6 +1,5 @@
 """A run's batches, in the form that its model, its loss, its devices and the backend take."""
 
-import itertools
 from collections.abc import Callable
 
 import keras
@@ -68,8 +67,8 @@ def fit_arguments(
         rows = slice(bounds[index], bounds[index + 1])
         return adapt(held_out.images[rows], held_out.labels[rows].astype("int32"))
 
-    return {  # only `tf.data` divides a batch among TensorFlow's replicas
-        "x": _for_backend(training, None) if replicas > 1 else _Batches(training, None),
+    return {
+        "x": _Batches(training, None),
         "validation_data": _for_backend(validation, len(bounds) - 1) if len(held_out) else None,
         "shuffle": False,
     }
@@ -104,6 +103,8 @@ def _filled_up(batch: Batch, size: int) -> Batch:
 
 
 class _Batches(keras.utils.PyDataset):
+    """`count` batches, or without it equal ones for ever."""
+
     def __init__(self, batch: Callable[[int], Batch], count: int | None) -> None:
         super().__init__()
         self._at, self._count = batch, count
@@ -116,14 +117,8 @@ class _Batches(keras.utils.PyDataset):
         return self._at(index)
 
 
-def _for_backend(batch: Callable[[int], Batch], count: int | None) -> object:
-    """`count` batches, or without it equal ones for ever."""
+def _for_backend(batch: Callable[[int], Batch], count: int) -> object:
     if tensorflow() is None:
         return _Batches(batch, count)
-    parts = [
-        ((None if count else len(x), *x.shape[1:]), keras.backend.standardize_dtype(x.dtype))
-        for x in batch(0)
-    ]
-    return as_dataset(
-        lambda: map(batch, range(count) if count else itertools.count()), parts, count
-    )
+    parts = [((None, *x.shape[1:]), keras.backend.standardize_dtype(x.dtype)) for x in batch(0)]
+    return as_dataset(lambda: map(batch, range(count)), parts, count)

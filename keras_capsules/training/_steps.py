@@ -51,8 +51,7 @@ def fit(
         listed = _TensorCallbacks(
             listed, add_history=True, model=model, verbose=0, epochs=epochs.stop, steps=steps
         )
-    direct = tensorflow() and isinstance(data["x"], keras.utils.PyDataset)
-    with _fed_directly(model, data["x"]) if direct else contextlib.nullcontext():
+    with _fed_directly(model, data["x"]) if tensorflow() else contextlib.nullcontext():
         model.fit(
             **data,
             initial_epoch=epochs.start,
@@ -71,9 +70,10 @@ def _fed_directly(model: keras.Model, batches: keras.utils.PyDataset) -> Iterato
         coming = thread.submit(batches.__getitem__, 0)
         for number in itertools.count(1):
             batch, coming = coming.result(), thread.submit(batches.__getitem__, number)
-            yield batch
+            yield _divided(batch, model.distribute_strategy)
 
-    _compat.build_for(model, batches[0])
+    with model.distribute_strategy.scope():
+        _compat.build_for(model, batches[0])
     model.make_train_function()
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         step, ready = model.train_function, made(thread)
@@ -82,3 +82,16 @@ def _fed_directly(model: keras.Model, batches: keras.utils.PyDataset) -> Iterato
             yield
         finally:
             model.train_function = step
+
+
+def _divided(batch: tuple[Tensor, ...], strategy: Any) -> object:
+    """Among the replicas, of which the last may get fewer samples."""
+    if strategy.num_replicas_in_sync == 1:
+        return batch
+    size = -(-len(batch[0]) // strategy.num_replicas_in_sync)
+
+    def share(replica: Any) -> tuple[Tensor, ...]:
+        start = size * replica.replica_id_in_sync_group
+        return tuple(keras.ops.convert_to_tensor(part[start : start + size]) for part in batch)
+
+    return strategy.experimental_distribute_values_from_function(share)
