@@ -21,7 +21,7 @@ from keras_capsules.models import (
     STMCapsNet,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CapsNet",
