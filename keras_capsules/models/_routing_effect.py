@@ -17,11 +17,12 @@ _VOTES_IN_A_BATCH = 2**24
 
 
 def routing_effect(
-    model: keras.Model, images: Samples, labels: np.ndarray
+    model: keras.Model, images: Samples, labels: np.ndarray, scores: np.ndarray | None = None
 ) -> dict[str, float] | None:
     """On up to 1,000 of the samples, as they were loaded. None if nothing can be switched off.
 
     Switched off, every softmax of every routing is uniform. The couplings are the last layer's.
+    The samples' `scores` save computing them again.
     """
     if not (len(labels) and any(isinstance(x, RoutedLayer) for x in _compat.all_layers(model))):
         return None
@@ -36,10 +37,14 @@ def routing_effect(
             off.append(float_array(model(x)))
         if not reached:
             return None
+        coupled = len(shares) * len(x) < _COUPLED_SAMPLES
+        if scores is not None and not coupled:
+            on.append(scores[batch])
+            continue
         with recorded_calls() as calls:
             on.append(float_array(model(x)))
         call = next(call for call in reversed(calls) if isinstance(call.layer, RoutedLayer))
-        if len(shares) * len(x) < _COUPLED_SAMPLES and tells_couplings(call.layer.routing):
+        if coupled and tells_couplings(call.layer.routing):
             found = float_array(call.layer.couplings(call.inputs, mask=call.mask))
             with switched_off():
                 shares.append(
@@ -47,8 +52,8 @@ def routing_effect(
                 )
 
     truth, effect = labels[np.concatenate(batches)], {}
-    for name, scores in (("accuracy", on), ("accuracy_without_routing", off)):
-        effect[name] = CapsuleAccuracy(multi_label=task.multi_label)(truth, np.concatenate(scores))
+    for name, parts in (("accuracy", on), ("accuracy_without_routing", off)):
+        effect[name] = CapsuleAccuracy(multi_label=task.multi_label)(truth, np.concatenate(parts))
     if shares:
         found, uniform = map(np.concatenate, zip(*shares, strict=True))
         effect["largest_coupling"] = found.max(axis=-1).mean()

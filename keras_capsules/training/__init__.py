@@ -1,7 +1,4 @@
-"""Whole training runs: from data and a recipe to a run folder.
-
-Start reading at `_training.train`, and then at `_run.carry_out`.
-"""
+"""Whole training runs: from data and a recipe to a run folder."""
 
 from keras_capsules.training._batches import check_data, fit_arguments, task_of
 from keras_capsules.training._builders import ModelSource, as_builder, check_fresh_layers, choose

@@ -1,9 +1,11 @@
 """The end of a run: its calibration, its score and its export."""
 
+import dataclasses
 import importlib
 import platform
 
 import keras
+import numpy as np
 
 import keras_capsules
 from keras_capsules._backend import tensorflow
@@ -25,13 +27,13 @@ from keras_capsules.training._run_folder import Progress, Results, RunFolder
 from keras_capsules.training._settings import Settings
 
 
-def calibrated(folder: RunFolder, data: ImageData, settings: Settings) -> keras.Model:
-    """The best model, with what is measured on it, which its file gains too."""
-    best, held_out = read_model(folder.model, compile=True), data.validation
+def calibrate(
+    best: keras.Model, scores: np.ndarray | None, data: ImageData, settings: Settings
+) -> None:
+    """Give the model what is measured on it. `scores` are those of any validation data."""
     calibration = thresholds = None
-    if len(held_out):
-        scores = predictor_of(best).scores(held_out.images)
-        calibration = fit_calibration(scores, held_out.labels, data.multi_label)
+    if scores is not None:
+        calibration = fit_calibration(scores, data.validation.labels, data.multi_label)
         if settings.sensitivity:
             probabilities = to_probabilities(scores, calibration, data.multi_label)
             thresholds = _sensitivity.thresholds(probabilities, data, settings)
@@ -40,20 +42,23 @@ def calibrated(folder: RunFolder, data: ImageData, settings: Settings) -> keras.
     best.value_scale = measured_scale(extremes(samples))
     if isinstance(best, CapsuleClassifier):
         best.schedule_steps = None  # a later `fit` is a run of its own
-    folder.save(best, folder.progress(folder.model), folder.model)
-    folder.keep_samples(rescale(typical_samples(data), best.pixel_range))
-    return best
 
 
 def scored(folder: RunFolder, data: ImageData, progress: Progress, settings: Settings) -> Results:
-    best, backend = calibrated(folder, data, settings), keras.config.backend()
-    predictions = Predictions.of(predictor_of(best), data.test)
+    best, backend = read_model(folder.model, compile=True), keras.config.backend()
+    uncalibrated, held_out = predictor_of(best), data.validation
+    scores = uncalibrated.scores(held_out.images) if len(held_out) else None
+    calibrate(best, scores, data, settings)
+    folder.save(best, folder.progress(folder.model), folder.model)
+    folder.keep_samples(rescale(typical_samples(data), best.pixel_range))
+    predictor = dataclasses.replace(predictor_of(best), run=uncalibrated.run)  # traced already
+    predictions = Predictions.of(predictor, data.test)
     folder.write_predictions(predictions)
     figures, watched = Findings([predictions], settings.seed).stored(), f"val_{progress.monitor}"
     if best.calibration is None:  # there is no before and after
         for key in figures.keys() & {"test_metrics", "group_metrics"}:
             del figures[key]["calibration_error_before"]
-    effect = routing_effect(best, data.validation.images, data.validation.labels)
+    effect = routing_effect(best, held_out.images, held_out.labels, scores)
     return {
         "versions": {
             "keras_capsules": keras_capsules.__version__,

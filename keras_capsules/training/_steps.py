@@ -47,11 +47,15 @@ def fit(
 ) -> None:
     """`data` are the `fit_arguments`. Any other kind of callback gets numbers, as in Keras."""
     listed: object = list(callbacks)
-    if all(isinstance(callback, TensorCallback) for callback in callbacks):
+    if ours := all(isinstance(callback, TensorCallback) for callback in callbacks):
         listed = _TensorCallbacks(
             listed, add_history=True, model=model, verbose=0, epochs=epochs.stop, steps=steps
         )
-    with _fed_directly(model, data["x"]) if tensorflow() else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if tensorflow():
+            stack.enter_context(_fed_directly(model, data["x"]))
+        if tensorflow() and ours:  # another callback may evaluate data of another form
+            stack.enter_context(_validated_in_one_trace(model, data["validation_data"]))
         model.fit(
             **data,
             initial_epoch=epochs.start,
@@ -82,6 +86,22 @@ def _fed_directly(model: keras.Model, batches: keras.utils.PyDataset) -> Iterato
             yield
         finally:
             model.train_function = step
+
+
+@contextlib.contextmanager
+def _validated_in_one_trace(model: keras.Model, batches: Any) -> Iterator[None]:
+    """Keras traces its step for the first batch's size, and then again for the short last one."""
+    model.make_test_function()
+    step = model.test_function
+    if batches and not model.run_eagerly and model.distribute_strategy.num_replicas_in_sync == 1:
+        for_any_size = tensorflow().function(
+            lambda batch: step([batch]), [batches.element_spec], autograph=False
+        )
+        model.test_function = lambda iterator: for_any_size(next(iterator))
+    try:
+        yield
+    finally:
+        model.test_function = step
 
 
 def _divided(batch: tuple[Tensor, ...], strategy: Any) -> object:

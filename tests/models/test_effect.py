@@ -35,6 +35,11 @@ def test_switched_off_is_the_same_model_with_one_iteration(kind, options):
     )
 
 
+def test_known_scores_change_nothing():
+    model, (x, y) = tiny_model("stm"), separable(300, X.shape[1:], 4)
+    assert routing_effect(model, x, y, numpy(model(x))) == routing_effect(model, x, y)
+
+
 def test_a_model_with_nothing_to_switch_off_says_nothing():
     encoder = keras.Sequential(
         [layers.PrimaryCapsule(2, 4, 9), layers.DenseCapsule(4, 5, routing=Mean())]

@@ -100,8 +100,22 @@ def test_nan_is_noticed_within_32_steps_or_at_the_epochs_end(
     assert not list((tmp_path / "run").glob("*.keras"))
 
 
-def test_the_step_is_traced_once(images, tmp_path, monkeypatch):
-    traces, step = [], keras.Model.train_step
-    monkeypatch.setattr(keras.Model, "train_step", lambda *both: traces.append(1) or step(*both))
-    train(images, tmp_path / "run", 3)
+@pytest.mark.parametrize("name", ["train_step", "test_step"])
+def test_a_step_is_traced_once(name, tmp_path, monkeypatch, no_export):
+    traces, step = [], getattr(keras.Model, name)
+    monkeypatch.setattr(keras.Model, name, lambda *both: traces.append(1) or step(*both))
+    images = data.load(save_npz(tmp_path / "data.npz", count=120))
+    recipe = training.Recipe(epochs=1, batch_size=len(images.validation) - 2)
+    training.train(images, tmp_path / "run", model=linear, recipe=recipe)
     assert traces == [1]
+
+
+def test_a_callback_may_evaluate_data_of_another_form(images, tmp_path):
+    class Weighted(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs):
+            x, y = images.validation.images[:].astype("float32"), images.validation.labels
+            found = self.model.evaluate(x, y, sample_weight=np.ones(len(y)), return_dict=True)
+            self.losses = found["loss"], logs["val_loss"]
+
+    train(images, tmp_path / "run", 1, callbacks=[callback := Weighted()])
+    assert callback.losses[0] == pytest.approx(callback.losses[1])
