@@ -8,6 +8,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer]
 
+extra_css: [tables.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
