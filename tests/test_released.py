@@ -14,13 +14,14 @@ import numpy as np
 import pytest
 import stored
 import stored_0_2
+import stored_0_3
 from helpers import ROOT, assert_close, compute, needs_tensorflow, numpy
 
 import keras_capsules as kc
 from keras_capsules import data, training, tuning
 
-FOLDER, SECOND = ROOT / "tests/released/0.1", ROOT / "tests/released/0.2"
-RELEASES = {FOLDER: stored, SECOND: stored_0_2}
+FOLDER, SECOND, THIRD = (ROOT / "tests/released" / name for name in ("0.1", "0.2", "0.3"))
+RELEASES = {FOLDER: stored, SECOND: stored_0_2, THIRD: stored_0_3}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
@@ -31,7 +32,7 @@ def rows(file):
 # They are shown as what a function returns, and nobody is told to build one.
 NOT_BUILT_BY_USERS = ("keras_capsules.data.ImageData", "keras_capsules.data.Split")
 # The changelog gives the upgrade step.
-WITHDRAWN = {("keras_capsules.training.Recipe", "defaults")}
+CHANGED = {("keras_capsules.training.Recipe", name) for name in ("defaults", "muon")}
 MANUAL = "".join(page.read_text("utf-8") for page in (ROOT / "docs").rglob("*.md"))
 
 
@@ -64,7 +65,7 @@ def test_the_documented_names_keep_their_arguments_and_defaults(release):
                 continue
             found = parameters(thing, method)
             for argument, (kind, default) in arguments.items():
-                if kind != "POSITIONAL_ONLY" and (name, argument) not in WITHDRAWN:
+                if kind != "POSITIONAL_ONLY" and (name, argument) not in CHANGED:
                     now = found[argument]
                     shown = None if now.default is now.empty else stored.shown(now.default)
                     assert (now.kind.name, shown) == (kind, default), (name, method, argument)
@@ -138,6 +139,7 @@ def test_a_stopped_run_goes_on_as_it_would_have(release, tmp_path, no_export):
 @pytest.mark.parametrize(
     ("search", "source", "settings"),
     [
+        (THIRD / "search", "wide.npz", {"arguments": stored_0_2.NO_DECODER}),
         (SECOND / "search", "wide.npz", {"arguments": stored_0_2.NO_DECODER, "monitor": "auc"}),
         (FOLDER / "matrix-search", "wide.npz", {"model": "matrix", "arguments": stored.MATRIX}),
         (
@@ -165,7 +167,7 @@ def test_a_stored_run_keeps_the_defaults_that_it_had(tmp_path, no_export):
     images, stored_best = data.load(FOLDER / "data.npz"), FOLDER / "words-search/best.json"
     repeated = training.load_recipe(stored_best)
     assert repeated.arguments["sharpness"] is None
-    assert "stem" not in repeated.arguments  # its default is the same today
+    assert (repeated.arguments["stem"], repeated.muon) == ("compact", False)
     stated = json.loads(stored_best.read_text())["settings"]["arguments"].keys()
     arguments = {name: repeated.arguments[name] for name in stated}
     as_a_program_has_it = dataclasses.replace(repeated, arguments=arguments, epochs=2)
@@ -183,7 +185,7 @@ def test_a_stored_run_keeps_the_defaults_that_it_had(tmp_path, no_export):
 def test_the_second_releases_defaults_are_recovered(kind, backbone):
     """`defaults.json` holds what that release gave each of its models."""
     plan = json.loads((SECOND / "stopped-run/run.json").read_text())
-    added_since = {"stm": {"loss": None}, "cnn": {"average_over_places": False}}
+    added_since = {"stm": {"loss": None}, "cnn": {"average_over_places": False, "stem": "compact"}}
     for model, cases in json.loads((SECOND / "defaults.json").read_text()).items():
         settings = {**plan["settings"], "model": model, "backbone": backbone, "defaults": 2}
         found = training.Settings.stored_in({"settings": settings}, kind).model_defaults
@@ -211,18 +213,20 @@ def test_a_study_opens_with_its_calibrated_models(tmp_path, cli, monkeypatch):
     assert_close(model.probabilities(images), np.array(wanted), 1e-4)
 
 
-READINGS, LATER_READINGS = (json.loads((f / "readings.json").read_text()) for f in RELEASES)
+READINGS, LATER_READINGS, THIRD_READINGS = (
+    json.loads((folder / "readings.json").read_text()) for folder in RELEASES
+)
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", sorted({*READINGS, *LATER_READINGS}))
+@pytest.mark.parametrize("name", sorted({*READINGS, *LATER_READINGS, *THIRD_READINGS}))
 def test_data_is_read_as_it_was_unless_that_was_wrong(name, tmp_path):
     source = layouts.WRITERS[name](tmp_path).source
     try:
         found = data.fingerprint(data.load(source))
     except ValueError:
         found = None
-    assert found == LATER_READINGS.get(name)
+    assert found == LATER_READINGS.get(name) == THIRD_READINGS.get(name)
     if name in READINGS:
         assert (found != READINGS[name]) == (name in layouts.MISREAD)
 
@@ -313,6 +317,31 @@ def test_a_study_goes_on_with_its_own_folds(patients, tmp_path, no_export):
     training.train(data.load(patients), folder, resume=True)
     listed = rows(folder / "fold-2/samples.csv")
     assert {row["name"] for row in listed if row["split"] in ("test", "dropped")} == before
+
+
+@needs_tensorflow
+@pytest.mark.eager
+def test_a_study_of_seeds_keeps_its_thresholds_and_its_splits(patients, tmp_path, no_export):
+    before = THIRD / "patients-study"
+    folder = shutil.copytree(before, tmp_path / "study")
+    results = json.loads((before / "seed-0/results.json").read_text())
+    threshold = results["operating_point"]["threshold"]
+    assert kc.models.load_model(folder / "seed-0").thresholds == (None, pytest.approx(threshold))
+    recipe = dataclasses.replace(training.load_recipe(folder / "run.json"), seeds=3)
+    found = training.train(data.load(patients), folder, recipe=recipe, resume=True)
+    assert found["seeds"][0]["test_metrics"] == results["test_metrics"]
+    assert rows(folder / "seed-2/samples.csv") == rows(before / "seed-0/samples.csv")
+
+
+@pytest.mark.parametrize(("model", "rate"), [("stm", 5e-3), ("capsnet", 5e-3), ("cnn", 1e-2)])
+def test_a_stored_run_with_muon_keeps_its_stem_its_rate_and_its_length(model, rate):
+    plan = json.loads((SECOND / "stopped-run/run.json").read_text())
+    fields = {**plan["settings"], "model": model, "arguments": {}, "muon": True, "epochs": 120}
+    then, images = training.Settings.stored_in({"settings": fields}), data.load(SECOND / "wide.npz")
+    in_a_program = training.Recipe(model=model, muon=True, batch_size=16)
+    for recipe, resumed in (in_a_program, then), (training.Recipe(**then.as_recipe_fields()), None):
+        now = training.complete(*training.choose(recipe), images, resumed)
+        assert (now.model_arguments["stem"], now.peak_rate, now.epochs) == ("compact", rate, 120)
 
 
 @needs_tensorflow

@@ -182,6 +182,18 @@ def parts_of_0_2(folder: Path) -> dict[str, Any]:
     }
 
 
+def parts_of_0_3(folder: Path) -> dict[str, Any]:
+    import stored_0_3 as release
+
+    return {
+        "models": lambda path: more_models(path, release),
+        "search": lambda path: search(path, folder / "wide.npz", release.recipe("search")),
+        "stopped-run": lambda path: stopped_run(path, release.recipe("stopped-run")),
+        "patients-study": lambda path: run_on_patients(path, release),
+        "readings.json": readings,
+    }
+
+
 def main() -> None:
     folder, release = Path(sys.argv[1]), __version__.rpartition(".")[0]
     if folder.name != release:
@@ -189,7 +201,7 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     parts = {
         "wide.npz": lambda path: save_npz(path, count=60, shape=(8, 9, 1)),
-        **{"0.1": parts_of_0_1, "0.2": parts_of_0_2}[release](folder),
+        **{"0.1": parts_of_0_1, "0.2": parts_of_0_2, "0.3": parts_of_0_3}[release](folder),
         "surface.json": lambda path: path.write_text(json.dumps(stored.public_surface()) + "\n"),
     }
     for name, write in parts.items():
