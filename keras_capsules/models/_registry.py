@@ -63,10 +63,10 @@ def register_model(
             `stem`, if it names them.
         recipe: Its defaults for any of a `Recipe`'s `arguments`, `augment`, `batch_size`,
             `epochs`, `learning_rate` and `patience`. A `muon_rate` makes Muon the default, at that
-            rate and for fewer steps. Under `"image"`, `"signal"` and `"volume"`, a
-            dict of those that differ for such samples; under `"backbone"`, for images with a
-            backbone; under `"timed"`, for signals whose timing tells their class. `augment` may be
-            a function of the usual augmentations and the model's arguments, which returns names.
+            rate and for fewer steps. Under `"image"`, `"signal"` and `"volume"`, a dict of those
+            that differ for such samples; under `"backbone"`, for images with a backbone; under
+            `"timed"`, for signals whose timing tells their class. `augment` may be a function of
+            the usual augmentations and the model's arguments, which returns names.
         space: What a search varies besides the learning rate, as `tuning.search` takes it. Or a
             function that returns that, given a function that builds the model from arguments.
     """

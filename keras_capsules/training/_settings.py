@@ -128,7 +128,7 @@ def usual_recipe(
 ) -> dict[str, Any]:
     """The builder's defaults for the `stated` fields of a recipe, with a `muon_rate` if it applies.
 
-    That rate was chosen on the small stems, and is far too high for the papers' own.
+    That rate was chosen on the small stems, so no other stem gets it.
     """
     usual = builder.recipe_for(kind, backbone=stated["backbone"] is not None, timed=timed)
     is_small = stated["arguments"].get("stem", SMALL_STEMS[0]) in SMALL_STEMS

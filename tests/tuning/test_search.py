@@ -235,7 +235,7 @@ def test_the_scripts(kind, tmp_path, monkeypatch, no_export):
     assert best["data"]["limit"] == 9
     assert [row["status"] for row in rows] == ["completed"] * 2
     rates = [float(row["learning_rate"]) for row in rows]
-    assert rates[0] == {"stm": 0.005, "matrix": 0.03}[kind] != rates[1]
+    assert rates[0] == {"stm": 0.0125, "matrix": 0.03}[kind] != rates[1]
     scores = [float(row["val_accuracy"]) for row in rows]
     assert (best["default_val_accuracy"], best["val_accuracy"]) == (scores[0], max(scores))
     results = json.loads((folder / "best/results.json").read_text())
