@@ -60,11 +60,11 @@ def main() -> None:
     args = parser.parse_args()
     loaded = data.load(args.data, validation_fraction=args.validation_fraction)
     for fields in args.recipes:
-        key = f"{args.data}, {args.images or len(loaded.train)} images, {json.dumps(fields)}"
+        sizes = f"{args.images or len(loaded.train)} and {len(loaded.validation)} images"
+        key = f"{args.data}, {sizes}, {json.dumps(fields)}"
         found = kept(args.output, key, functools.partial(scored, loaded, fields, args.images))
         print(
-            f"{key}: {found['accuracy']:.1f}% of {len(loaded.validation)}, "
-            f"{found['steps']} steps in {found['seconds']:.0f} s",
+            f"{key}: {found['accuracy']:.1f}%, {found['steps']} steps in {found['seconds']:.0f} s",
             flush=True,
         )
 
