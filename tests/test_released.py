@@ -32,7 +32,7 @@ def rows(file):
 # They are shown as what a function returns, and nobody is told to build one.
 NOT_BUILT_BY_USERS = ("keras_capsules.data.ImageData", "keras_capsules.data.Split")
 # The changelog gives the upgrade step.
-CHANGED = {("keras_capsules.training.Recipe", name) for name in ("defaults", "muon")}
+CHANGED_IN_0_3 = {("keras_capsules.training.Recipe", name) for name in ("defaults", "muon")}
 MANUAL = "".join(page.read_text("utf-8") for page in (ROOT / "docs").rglob("*.md"))
 
 
@@ -52,6 +52,7 @@ def parameters(thing, method):
 def test_the_documented_names_keep_their_arguments_and_defaults(release):
     """Those of the manual's table of public names, and the methods that the manual calls."""
     before, checked = json.loads((release / "surface.json").read_text()), 0
+    changed = CHANGED_IN_0_3 if release in (FOLDER, SECOND) else ()
     for name, methods in before["names"].items():
         module, _, member = name.rpartition(".")
         assert f"`{member}`" in (ROOT / "docs/api.md").read_text("utf-8")
@@ -65,7 +66,7 @@ def test_the_documented_names_keep_their_arguments_and_defaults(release):
                 continue
             found = parameters(thing, method)
             for argument, (kind, default) in arguments.items():
-                if kind != "POSITIONAL_ONLY" and (name, argument) not in CHANGED:
+                if kind != "POSITIONAL_ONLY" and (name, argument) not in changed:
                     now = found[argument]
                     shown = None if now.default is now.empty else stored.shown(now.default)
                     assert (now.kind.name, shown) == (kind, default), (name, method, argument)
