@@ -5,6 +5,7 @@ After an upgrade of one of them, `tests/test_compat.py` shows which no longer ho
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,13 @@ def _children(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
     if isinstance(layer, keras.Sequential):  # it also holds a Functional twin of itself
         return layer.layers
     return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def refresh_normalizations(model: keras.layers.Layer) -> None:
+    """After `set_weights`. A `Normalization` computes with copies, which only loading updates."""
+    for layer in all_layers(model):
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()
 
 
 def source_of(tensor: Tensor) -> keras.Operation | None:
@@ -74,10 +82,33 @@ def outermost_layer() -> keras.layers.Layer | None:
     return getattr(global_state.get_global_attribute("current_call_ctx"), "entry_layer", None)
 
 
-def outermost_owner() -> keras.layers.Layer | None:
-    """As `outermost_layer`, but also while Keras builds a subclassed model by a trial call."""
-    scopes = global_state.get_global_attribute("name_scope_stack") or []
-    return next((s.caller for s in scopes if isinstance(s.caller, keras.layers.Layer)), None)
+def with_torch_mode(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's keywords, with `training=True` if a PyTorch module in training mode makes it.
+
+    Keras ignores that mode. Its layers are modules too, but theirs is on even in inference, so only
+    the call stack tells whether a module of the user's own is around them.
+    """
+    if keras.config.backend() != "torch" or kwargs.get("training") is not None:
+        return kwargs
+    context = global_state.get_global_attribute("current_call_ctx")
+    if context is not None and context.get_value("training") is not None:
+        return kwargs
+    import torch
+
+    for frame, _ in traceback.walk_stack(None):
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
+        if isinstance(caller, torch.nn.Module) and not isinstance(caller, keras.layers.Layer):
+            return {**kwargs, "training": True} if caller.training else kwargs
+    return kwargs
+
+
+def add_late_weight(layer: keras.layers.Layer, add: Callable[[], None]) -> None:
+    """Have `add` give a layer one more weight, which Keras forbids once the layer is built."""
+    layer._tracker.unlock()
+    try:
+        add()
+    finally:
+        layer._lock_state()
 
 
 def is_saving_legacy_h5() -> bool:
@@ -94,6 +125,16 @@ def set_direction(metric: keras.Metric, *, like: keras.Metric | None = None) -> 
     """Tell callbacks in mode="auto" that higher is better, or that it is as for `like`."""
     if like is None or hasattr(like, "_direction"):
         metric._direction = getattr(like, "_direction", "up")
+
+
+def takes_logits(metric: keras.Metric) -> bool:
+    """`AUC` leaves its `from_logits` out of its config."""
+    return bool(getattr(metric, "_from_logits", getattr(metric, "from_logits", False)))
+
+
+def log_rate_as(board: keras.callbacks.TensorBoard, rate: Callable[[], float]) -> None:
+    """Have TensorBoard's callback log this rate, in place of `optimizer.learning_rate`."""
+    board._collect_learning_rate = lambda logs: {**logs, "learning_rate": rate()}
 
 
 def auto_jit(model: keras.Model) -> bool:

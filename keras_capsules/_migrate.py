@@ -31,9 +31,14 @@ def _without_words(stored: Mapping[str, Any]) -> dict[str, Any]:
 # Models and their weights.
 
 
+def without_samples(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Release 0.3 stored hashes of the training samples and groups in a model, as `seen`."""
+    return {name: value for name, value in stored.items() if name != "seen"}
+
+
 def classifier_config(cls: type, stored: Mapping[str, Any]) -> dict[str, Any]:
     owner = cls.__init__.__qualname__.partition(".")[0]  # type: ignore[misc]
-    return _without_words(stored) if owner in _MODELS_OF_0_1 else dict(stored)
+    return without_samples(_without_words(stored) if owner in _MODELS_OF_0_1 else stored)
 
 
 def freeze_named_layers(
@@ -46,13 +51,10 @@ def freeze_named_layers(
     return [entry for entry in frozen if not isinstance(entry, str)]
 
 
-def routed_layer_weights(
-    store: WeightStore, routing: keras.layers.Layer, normalizes: bool
-) -> WeightStore:
+def routed_layer_weights(store: WeightStore, routing: keras.layers.Layer) -> WeightStore:
     """A routed layer's own weights.
 
-    Release 0.1 stored the routing's weights among them, and those go to `routing` here. Until 0.2
-    no layer normalised its input, so weights without the switch for that turn it off.
+    Release 0.1 stored the routing's weights among them, and those go to `routing` here.
     """
     kernel, *others = [store[str(index)] for index in range(len(store.keys()))] or [None]
     if kernel is None:
@@ -62,8 +64,7 @@ def routed_layer_weights(
         # Keras goes on to load the routing, for which the file holds nothing.
         vars(routing)["load_own_variables"] = lambda _: vars(routing).pop("load_own_variables")
         others = []
-    values = [kernel, *(others or [0.0] * normalizes)]
-    return {str(index): value for index, value in enumerate(values)}
+    return {str(index): value for index, value in enumerate([kernel, *others])}
 
 
 def plain_model(model: keras.Model, task: Mapping[str, Any]) -> None:

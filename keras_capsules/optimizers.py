@@ -26,7 +26,7 @@ _NEWTON_SCHULZ = ((3.4445, -4.775, 2.0315),) * 5  # Jordan et al., 2024
 class ScheduledAdam(_compat.Optimizer):
     """Adam with a linear warm-up and a cosine decay over a run of known length.
 
-    The peak rate stays a plain variable that callbacks may change. The run's
+    The peak rate stays a plain variable, `learning_rate`. The run's
     start and length are variables too, so they are saved and can change without a new trace.
     A `CapsuleClassifier` calls `plan` on each `fit`; with another model, call it yourself.
 
@@ -58,6 +58,10 @@ class ScheduledAdam(_compat.Optimizer):
         self.run.assign([float(start), float(max(total // each, 1) if total else 0)])
         self.pace = max(pace // each, 1) if pace and total and pace < total else None
 
+    def hold(self) -> None:
+        """Apply `learning_rate` as it is, without warm-up or decay, until the next `plan`."""
+        self.run.assign([0.0, -1.0])
+
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **({"pace": self.pace} if self.pace else {})}
 
@@ -78,7 +82,8 @@ class ScheduledAdam(_compat.Optimizer):
         warm_up = ops.where(total > 0, ops.ceil(_WARM_UP_SHARE * paced), _WARM_UP_WITHOUT_END)
         progress = ops.clip((step - warm_up) / ops.maximum(total - warm_up, 1.0), 0.0, 1.0)
         decay = _FINAL_SHARE + (1 - _FINAL_SHARE) * (1 + ops.cos(math.pi * progress)) / 2
-        return ops.minimum((step + 1) / warm_up, 1.0) * ops.where(total > 0, decay, 1.0)
+        factor = ops.minimum((step + 1) / warm_up, 1.0) * ops.where(total > 0, decay, 1.0)
+        return ops.where(total < 0, 1.0, factor)
 
     def build(self, variables: list[keras.Variable]) -> None:
         if not self.built:

@@ -99,7 +99,7 @@ def to_targets(labels: Tensor, scores_shape: Shape, dtype: str = "float32") -> T
     targets = ops.cast(ops.equal(labels, ops.arange(classes, dtype=dtype)), dtype)
     found = ops.sum(targets, axis=-1, keepdims=True)
     require(ops.all(found > 0), label_rule(classes))
-    return targets / found
+    return ops.where(found > 0, targets, ops.full_like(targets, math.nan))
 
 
 # What a classifier takes and what its outputs mean, for ours and for a plain Keras one.
@@ -109,9 +109,6 @@ _MOST_CHANNELS = 4
 
 MEASURED = ("calibration", "value_scale", "thresholds")
 """A model's attributes that hold for its present weights alone."""
-
-PROVENANCE = ("reading", "seen")
-"""A model's attributes that say how its training samples were read, and which they were."""
 
 
 @dataclass(frozen=True)
@@ -129,36 +126,29 @@ class Reading:
     spacing: tuple[float, ...] = ()
     zoom: tuple[float, ...] = ()
 
-
-class ReadShape(tuple[int, ...]):
-    """A sample's shape that knows its `reading`, and passes it on to a model built for it."""
-
-    reading: Reading | None = None
-
     @classmethod
-    def of(cls, shape: Sequence[int], reading: Reading | None) -> Self:
-        found = cls(shape)
-        found.reading = reading
-        return found
+    def usual(cls, shape: Sequence[int]) -> Self:
+        """For a new model of this shape: what `data.load` does by default, as far as that is fixed.
+
+        A volume's zoom follows from the data. Without it, only stretching keeps all of a volume.
+        """
+        return cls("stretch" if kind_of(shape) == "volume" else "pad")
 
 
-def stored_provenance(owner: object) -> dict[str, Any]:
-    """As JSON values, for those of the attributes that are set."""
-    reading, seen = (getattr(owner, name, None) for name in PROVENANCE)
-    stated = {
-        k: v if k == "resize" else list(v) for k, v in vars(reading or Reading()).items() if v
+def stored_reading(reading: Reading | None) -> dict[str, Any]:
+    """The entry `reading` of a config or a description, if there is a reading."""
+    if reading is None:
+        return {}
+    fields = vars(reading).items()
+    return {"reading": {k: v if k == "resize" else list(v) for k, v in fields if v}}
+
+
+def restored_reading(stored: Mapping[str, Any] | None) -> Reading | None:
+    """The reading that such an entry holds."""
+    fields: dict[str, Any] = {
+        k: v if k == "resize" else tuple(v) for k, v in (stored or {}).items()
     }
-    return {**({"reading": stated} if reading else {}), **({"seen": list(seen)} if seen else {})}
-
-
-def restored_provenance(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `stored_provenance`."""
-    given = stored.get("reading") or {}
-    stated: dict[str, Any] = {k: v if k == "resize" else tuple(v) for k, v in given.items()}
-    return {
-        "reading": Reading(**stated) if stated else None,
-        "seen": tuple(stored.get("seen") or ()) or None,
-    }
+    return Reading(**fields) if fields else None
 
 
 @dataclass(frozen=True)
@@ -171,7 +161,6 @@ class Task:
     calibration: Sequence[float] | None = None
     value_scale: Sequence[float] | None = None  # of its training samples: see below
     reading: Reading | None = None  # without one, samples are stretched
-    seen: Sequence[str] | None = None  # marks of the samples that it knows: see `data.Seen`
     thresholds: Sequence[float | None] | None = None  # see `models.deciding`
 
     @property
@@ -217,13 +206,8 @@ def checked_task(
     bounds = [_checks.number("pixel_range", value, low=-math.inf) for value in pixel_range]
     if len(bounds) != 2 or bounds[0] >= bounds[1]:
         raise ValueError(f"`pixel_range` must be (lowest, highest). Received: {pixel_range!r}")
-    several, reading = _checks.flag("multi_label", multi_label), reading_of(input_shape)
+    several, reading = _checks.flag("multi_label", multi_label), Reading.usual(shape)
     return Task(shape, names, (bounds[0], bounds[1]), several, reading=reading)
-
-
-def reading_of(owner: object) -> Reading | None:
-    """That of a model or a `ReadShape`."""
-    return getattr(owner, "reading", None)
 
 
 def describe(model: keras.Model) -> Task:
@@ -235,7 +219,7 @@ def describe(model: keras.Model) -> Task:
     low, high = getattr(model, "pixel_range", EIGHT_BITS)
     multi_label, raw = (getattr(model, name, False) for name in ("multi_label", "raw_values"))
     measured = {name: tuple(getattr(model, name, None) or ()) or None for name in MEASURED}
-    known: dict[str, Any] = measured | {name: getattr(model, name, None) for name in PROVENANCE}
+    known: dict[str, Any] = {**measured, "reading": getattr(model, "reading", None)}
     return Task(tuple(shape), list(names), (low, high), multi_label, raw, **known)
 
 

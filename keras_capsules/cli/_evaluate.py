@@ -16,6 +16,7 @@ from keras_capsules.evaluation import (
     aligned_table,
     class_table,
     operating_table,
+    untested_classes,
 )
 from keras_capsules.export import accuracy_of
 from keras_capsules.task import kind_of
@@ -60,7 +61,8 @@ def evaluate(args: Namespace) -> None:
 def _show(results: Results, findings: Findings) -> None:
     tables = [study_table(results, findings), class_table(findings.summary, intervals=False)]
     tables += [operating_table(point)] if (point := findings.operating_point) else []
-    print(*map(aligned_table, tables), sep="\n\n")
+    remark = untested_classes(findings.summary["classes"])
+    print(*map(aligned_table, tables), *filter(None, [remark]), sep="\n\n")
 
 
 def _samples(args: Namespace, models: Ensemble, name: str) -> Scored:
@@ -70,7 +72,7 @@ def _samples(args: Namespace, models: Ensemble, name: str) -> Scored:
         try:
             own = None if models.is_study else _use.own_data(args, folder)
         except ValueError:
-            if not (args.source and model.seen):
+            if not (args.source and folder.record.is_file()):
                 raise
         else:
             if own is not None:
@@ -108,7 +110,10 @@ def _unseen(
     """Which models may answer on each sample, and a remark on the samples that none may."""
     everything = np.ones((len(split), len(seen)), bool)
     if not all(seen):
-        return everything, "The model has no record of its training samples, so none were left out."
+        return everything, (
+            "This command cannot tell which samples the model has seen, as only a run folder "
+            "records that. If it was trained on some of these, the scores are too high."
+        )
     copies, groups = np.stack([x.among(split, name) for x in seen], axis=-1)
     if name == "train":
         learned = copies.any(axis=1).sum()

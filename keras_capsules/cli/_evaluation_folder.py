@@ -4,7 +4,7 @@ import functools
 from argparse import Namespace
 from pathlib import Path
 
-from keras_capsules._files import is_occupied, printable, read_json, write_json, write_text
+from keras_capsules._files import is_occupied, printable, read_json, write_text
 from keras_capsules.cli import _methods
 from keras_capsules.cli._use import Scored
 from keras_capsules.data import write_test_record
@@ -52,7 +52,7 @@ def write(args: Namespace, models: Ensemble, scored: Scored, findings: Findings)
         **findings.stored(),
     }
     page = _page(folder, run if trained else None, results, models, scored, findings)
-    write_json(folder.results, results)  # first, as it marks the folder as ours
+    folder.write_results(results)  # first, as it marks the folder as ours
     folder.write_predictions(findings.seeds[0])
     write_test_record(scored.split, model.class_names, folder.record)
     write_text(folder.report, page)

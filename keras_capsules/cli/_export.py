@@ -6,11 +6,12 @@ from typing import Any
 import keras
 
 from keras_capsules import data, export_onnx, export_saved_model, export_tflite
+from keras_capsules._files import printable, staged
 from keras_capsules.cli._options import given
 from keras_capsules.cli._use import form_for, labels_for, own_data, own_run
 from keras_capsules.data import reload
 from keras_capsules.export import CALIBRATED
-from keras_capsules.models import load_model
+from keras_capsules.models import load_model, save_model
 from keras_capsules.task import describe, rescale
 from keras_capsules.training import OtherReadingError
 
@@ -52,6 +53,11 @@ def export(args: Namespace) -> None:
     if (suffix := args.output.suffix.lower()) != ".tflite":
         if args.quantization or args.source:
             raise ValueError("--quantization and --data apply to an OUTPUT that ends in .tflite.")
+        if suffix == ".keras" and not args.output.exists():
+            with staged(args.output) as draft:
+                save_model(model, draft)
+            print(f"Wrote {printable(args.output)}, without the optimiser's state.")
+            return
         write = export_onnx if suffix == ".onnx" else export_saved_model
         write(model, args.output, overwrite=args.overwrite)
         return

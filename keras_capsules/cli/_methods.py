@@ -3,23 +3,25 @@
 import json
 import re
 import zipfile
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from keras_capsules._files import read_json
 from keras_capsules.data import read_record
-from keras_capsules.evaluation import RESAMPLES, Findings, metric_label
+from keras_capsules.evaluation import RESAMPLES, Findings, metric_label, untested_classes
+from keras_capsules.models import resolved_stem
 from keras_capsules.task import kind_of, spelled
 from keras_capsules.training import Results, RunFolder, Settings
 
-_NETWORKS = {
+if TYPE_CHECKING:
+    import pandas as pd
+
+_PAPERS = {
     "stm": "STM-CapsNet (Wen, Xue and Ji, 2023)",
     "capsnet": "CapsNet (Sabour, Frosst and Hinton, 2017)",
-    "matrix": "a network of matrix capsules with EM routing (Hinton, Sabour and Frosst, 2018)",
-    "cnn": "a plain convolutional network",
+    "matrix": "matrix capsules with EM routing (Hinton, Sabour and Frosst, 2018)",
 }
-_SCHEDULE = "with a warm-up and a cosine decay"
-_OPTIMISERS = {"ScheduledAdam": f"Adam {_SCHEDULE}", "ScheduledMuon": f"Muon and Adam {_SCHEDULE}"}
+_OPTIMISERS = {"ScheduledAdam": "Adam", "ScheduledMuon": "Muon and Adam"}
 
 
 def of_run(folder: RunFolder, findings: Findings) -> str:
@@ -33,6 +35,8 @@ def of_evaluation(run: RunFolder | None, models: int, findings: Findings) -> str
         f"{who} was then scored on the {len(findings.seeds[0].labels):,} samples of this report, "
         "without further training."
     )
+    if run is None:
+        scored += " It was not checked whether the model had been trained on any of them."
     return " ".join([*(_of_training(run) if run else ()), scored, *_of_scoring(findings)])
 
 
@@ -41,9 +45,7 @@ def _of_training(folder: RunFolder) -> Iterator[str]:
     shape = results.get("form", {}).get("shape")
     settings = Settings.stored_in(results, kind_of(shape) if shape else "image")
     yield from _of_data(folder, results, settings)
-    name = _NETWORKS.get(settings.model, f"the network {settings.model!r}")
-    base = f", on the pretrained network {settings.backbone}" if settings.backbone else ""
-    yield f"The model was {name}{base}, with {results['parameters']:,} parameters."
+    yield from _of_model(first, settings, results["parameters"])
     yield from _of_epochs(first, settings)
     if settings.seeds:
         last = settings.seed + settings.seeds - 1
@@ -52,6 +54,26 @@ def _of_training(folder: RunFolder) -> Iterator[str]:
         yield f"The seed was {settings.seed}."
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     yield f"The software was {versions}."
+
+
+def _of_model(run: RunFolder, settings: Settings, parameters: int) -> Iterator[str]:
+    """A paper is named only as what the network is based on, with what the run changed."""
+    name = f"the network {settings.model!r}"
+    if settings.model in _PAPERS:
+        name = f"keras-capsules' variant of {_PAPERS[settings.model]}"
+    elif settings.model == "cnn":
+        name = "a plain convolutional network"
+    yield f"The model was {name}, with {parameters:,} parameters."
+    arguments = dict(settings.model_arguments)
+    stem = _config_of(run)["config"].get("stem", arguments.get("stem"))
+    if "form" in (plan := read_json(run.plan)):
+        stem = resolved_stem(stem, plan["form"]["shape"])
+    if settings.backbone:
+        yield f"Its first layers were the pretrained network {settings.backbone}."
+    elif settings.model in _PAPERS and stem not in ("paper", "auto"):
+        yield f"The paper's convolutions were replaced by the library's own {stem!r} stem."
+    if stated := [f"{k}={v}" for k, v in arguments.items() if v is not None and k != "loss"]:
+        yield f"Its arguments were {', '.join(stated)}."
 
 
 def _of_data(folder: RunFolder, results: Results, settings: Settings) -> Iterator[str]:
@@ -74,14 +96,43 @@ def _of_data(folder: RunFolder, results: Results, settings: Settings) -> Iterato
         yield f"They were cross-validated in {settings.folds} folds. The first fold had {sizes}."
     else:
         yield f"There were {sizes}."
-    yield f"No {'group and no ' if groups else ''}copy of a sample was in two splits."
+    yield from _of_overlap(own)
+
+
+def _of_overlap(records: Sequence["pd.DataFrame"]) -> Iterator[str]:
+    """Only what the runs' own lists of samples prove."""
+
+    def divided(column: str) -> int:
+        used = (x[(x["split"] != "dropped") & (x[column] != "")] for x in records)
+        return max(int((x.groupby(column)["split"].nunique() > 1).sum()) for x in used)
+
+    if count := divided("hash"):
+        yield f"{count:,} sample(s) had an identical copy in another split."
+    else:
+        yield "A comparison of hashes found no identical samples in different splits."
+    if not any((x["group"] != "").any() for x in records):
+        yield (
+            "No groups, such as patients, were known, so related samples and altered copies may "
+            "have been in different splits."
+        )
+    elif count := divided("group"):
+        yield f"{count:,} group(s) had samples in more than one split."
+    else:
+        yield (
+            "Each group was within one split. Related samples and altered copies that the groups "
+            "do not cover may have been in different splits."
+        )
 
 
 def _of_epochs(run: RunFolder, settings: Settings) -> Iterator[str]:
     loss, optimiser = _compiled_with(run)
     rate = settings.peak_rate or (not settings.backbone and optimiser["config"]["learning_rate"])
     name = "ScheduledMuon" if settings.muon else optimiser["class_name"]
-    at = f", at a peak learning rate of {rate:.3g}" if isinstance(rate, float) else ""
+    at = f", at a learning rate of {rate:.3g}" if isinstance(rate, float) else ""
+    if "learning_rate" in run.progress(run.model).history[-1]:
+        at = ", with a learning rate that a callback set"
+    elif name in _OPTIMISERS:
+        at = f" with a warm-up and a cosine decay{at.replace('a learning', 'a peak learning')}"
     limit = "at most " if settings.patience else ""
     passes = f" of {settings.passes} passes" if settings.passes > 1 else ""
     weights = ", with equal weight for each class" if settings.class_weights else ""
@@ -113,10 +164,15 @@ def _of_epochs(run: RunFolder, settings: Settings) -> Iterator[str]:
         )
 
 
-def _compiled_with(run: RunFolder) -> tuple[str, dict[str, Any]]:
-    """The loss in words, and the optimiser's config. Loading them might need the user's code."""
+def _config_of(run: RunFolder) -> dict[str, Any]:
+    """The model as it is stored. Loading it might need the user's code."""
     with zipfile.ZipFile(run.model) as archive:
-        config = json.loads(archive.read("config.json"))["compile_config"]
+        return dict(json.loads(archive.read("config.json")))
+
+
+def _compiled_with(run: RunFolder) -> tuple[str, dict[str, Any]]:
+    """The loss in words, and the optimiser's config."""
+    config = _config_of(run)["compile_config"]
     loss, optimiser = config["loss"], config["optimizer"]
     if isinstance(loss, dict) and "class_name" in loss:
         loss = loss["config"] if loss["class_name"] == "function" else loss["class_name"]
@@ -134,6 +190,8 @@ def _of_scoring(findings: Findings) -> Iterator[str]:
             "The folds' test predictions were pooled, but the AUC and the average precision are "
             "means over the folds."
         )
+    if untested := untested_classes(findings.summary["classes"]):
+        yield untested
     if findings.by_group:
         yield "A group's answer is the mean of its samples' outputs."
     yield (

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import io
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,12 +17,13 @@ from keras_capsules.data import _classes
 from keras_capsules.data._names import listing
 from keras_capsules.data._pool import SPLITS, Division, Pool
 from keras_capsules.data._split import ImageData, Split
-from keras_capsules.data.tables._text import Table
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _COLUMNS = ("name", "hash", "label", "group", "split")
+# The heading tells the separator, which a spreadsheet may have changed. The names could mislead.
+_HEADING = re.compile(r"(?=.*hash.*split)\W*?\w+[\" ]*([,;\t|])", re.I)
 _DROPPED, _BEYOND_THE_LIMIT = "dropped", "beyond the limit"
 
 
@@ -55,13 +58,20 @@ def write_test_record(split: Split, class_names: Sequence[str], file: Path) -> N
 def read_record(file: Path) -> pd.DataFrame:
     import pandas as pd
 
-    table, wanted = Table(file), set(_COLUMNS)
-    tops = (k for k, row in enumerate(table.head[:-1]) if wanted <= set(map(str.lower, row.cells)))
-    if (top := next(tops, None)) is None:
-        raise ValueError(f"{file} lacks the columns {listing(_COLUMNS)}. Restore it.")
-    titles = [cell.lower() for cell in table.head[top].cells]
-    frame = pd.concat(table.body(table.head[top + 1], 0)).iloc[:, : len(titles)]
-    frame = frame.set_axis(titles, axis=1).dropna(subset="split").astype(object).fillna("")
+    try:
+        lines = file.read_text("utf-8-sig").splitlines(keepends=True)
+        top, heading = next(
+            (k, match) for k, line in enumerate(lines) if (match := _HEADING.match(line))
+        )
+        text = io.StringIO("".join(lines[top:]))
+        frame = pd.read_csv(text, sep=heading[1], dtype=str, keep_default_na=False, index_col=False)
+        frame = frame.rename(columns=lambda title: title.strip().lower()).fillna("")
+        frame = frame[frame["split"].str.strip() != ""].astype(object).reset_index(drop=True)
+        frame = frame[[*_COLUMNS, *{"note"} & set(frame)]]
+    except (StopIteration, KeyError, ValueError):
+        raise ValueError(
+            f"{file} is no table in UTF-8 with the columns {listing(_COLUMNS)}. Restore it."
+        ) from None
     frame = frame.map(str.strip).replace(r"^'(?=[=+\-@])", "", regex=True)
     return frame.assign(split=frame["split"].str.lower(), hash=frame["hash"].str.lower())
 

@@ -1,7 +1,8 @@
 """The samples that a model has learned from, which can never be its test.
 
-A model and its exports carry a *mark* of each such sample and group: five bytes of a hash. The run
-folder also keeps the images' sketches, which find copies that were saved again or resized.
+A run folder keeps a *mark* of each such sample and group, which is five bytes of a hash. It also
+keeps the images' sketches, which find copies that were saved again or resized. Both can reveal who
+was in the data, so neither may enter a model file or an export.
 """
 
 import base64
@@ -19,6 +20,7 @@ from keras_capsules.data import _copies, _dividing
 from keras_capsules.data._contract import Contents
 from keras_capsules.data._identity import SKETCH, joined
 from keras_capsules.data._pool import Division, Roster
+from keras_capsules.data._record import read_record
 from keras_capsules.data._split import ImageData, Split
 from keras_capsules.data._store import rows_of
 from keras_capsules.data._unlabelled import Unlabelled
@@ -86,9 +88,20 @@ class Seen:
         return cls(_Use.of(roster[roster.hashes != ""]))
 
     @classmethod
-    def marked(cls, marks: Sequence[str] | None) -> Self:
-        """From a model's `seen`."""
-        contents = [base64.b64decode(text) for text in marks or ()]
+    def listed_in(cls, file: Path) -> Self:
+        """From a run's `samples.csv`, which holds no sketches."""
+        record, uses = read_record(file), []
+        for split in ("train", "validation"):
+            own = record[record["split"] == split]
+            names, groups, hashes = (own[key].to_numpy() for key in ("name", "group", "hash"))
+            rows = np.arange(len(own))
+            groups = np.where(groups == "", names, groups)
+            uses.append(_Use.of(Roster(names, rows, groups, hashes, np.empty((len(own), 0)), rows)))
+        return cls(*uses)
+
+    @classmethod
+    def _marked(cls, marks: Sequence[str]) -> Self:
+        contents = [base64.b64decode(text) for text in marks]
         sets = (frozenset(x[k : k + _MARK] for k in range(0, len(x), _MARK)) for x in contents)
         return cls(*map(_Use, sets))
 
@@ -96,7 +109,7 @@ class Seen:
     def load(cls, file: Path) -> Self:
         try:
             with np.load(file) as kept:
-                found = cls.marked([text.decode() for text in kept["marks"].tolist()])
+                found = cls._marked([text.decode() for text in kept["marks"].tolist()])
                 first, second = (_unpacked(kept[f"waves{k}"], kept[f"shades{k}"]) for k in (0, 1))
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise ValueError(f"{file} is damaged ({error}). Copy it again, or remove it.") from None

@@ -21,7 +21,7 @@ from keras_capsules.data._pool import SPLITS, Division, Pool, Roster
 from keras_capsules.data._store import blocks, rows_of
 from keras_capsules.data._values import span_of
 from keras_capsules.evaluation import aligned_table
-from keras_capsules.task import EIGHT_BITS, ReadShape, Samples, kind_of, spelled
+from keras_capsules.task import EIGHT_BITS, Samples, kind_of, spelled
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -189,8 +189,9 @@ class ImageData:
     Attributes:
         train, validation, test: A `Split` each. With a `validation_fraction` of 0, one is empty.
         class_names: In the order of the class numbers.
-        image_shape: Of one sample in a batch, with its channel axis. A model that is built for it
-            records how the samples were read.
+        image_shape: Of one sample in a batch, with its channel axis.
+        reading: How the samples were brought to that shape. A run gives it to its model. Before
+            a plain `fit`, set `model.reading = data.reading`.
         sample_kind: `"signal"`, `"image"` or `"volume"`.
         pixel_range: `(0, 255)` for 8-bit pixels, and otherwise the training values' own range.
         layout: The name of the reader that was used.
@@ -203,7 +204,8 @@ class ImageData:
             split_of(pool, division.rows[name], centred=name != "train") for name in SPLITS
         )
         self.class_names = list(pool.source.class_names or ())
-        self.image_shape = ReadShape.of(self.test.images.shape[1:], pool.form.reading)
+        self.image_shape = tuple(self.test.images.shape[1:])
+        self.reading = pool.form.reading
         self.multi_label: bool = self.train.labels.ndim == 2
         self.sample_kind = kind_of(self.image_shape)
         self.pixel_range = EIGHT_BITS

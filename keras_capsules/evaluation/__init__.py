@@ -21,6 +21,7 @@ from keras_capsules.evaluation._tables import (
     metric_label,
     operating_table,
     overall_table,
+    untested_classes,
 )
 
 __all__ = ["calibrate", "saliency", "summarize"]

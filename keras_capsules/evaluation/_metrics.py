@@ -84,8 +84,12 @@ def mean_tables(pairs: Iterable[tuple[Table, Table]]) -> tuple[Table, Table]:
 def averaged(
     each: Table, accuracy: np.ndarray, occurs: np.ndarray, is_said: np.ndarray, multi_label: bool
 ) -> Table:
-    """Means over the classes, on the first axis, that scikit-learn counts by default."""
-    counted = occurs | is_said | multi_label
+    """Means over the classes, on the first axis, that scikit-learn counts by default.
+
+    If only one class occurs, they are undefined: a model that always answers it would be perfect.
+    """
+    occurs = occurs & (multi_label | (occurs.sum(axis=0) > 1))
+    counted = (occurs | is_said | multi_label) & (multi_label | occurs.any(axis=0))
 
     def mean(values: np.ndarray, where: np.ndarray = counted) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"):  # of a mean of nothing

@@ -40,6 +40,19 @@ def overall_table(findings: Findings) -> list[list[str]]:
     return [list(row) for row in zip(*columns, strict=True)]
 
 
+def untested_classes(classes: Sequence[Mapping[str, Any]]) -> str:
+    """Return a sentence on the classes of a summary that have no sample, or else an empty one."""
+    names = [repr(entry["name"]) for entry in classes if not entry["count"]]
+    if not names:
+        return ""
+    listed = ", ".join(names[:10]) + f" and {len(names) - 10} more" * (len(names) > 10)
+    return (
+        f"No scored sample belongs to {listed}. The balanced accuracy, the AUC and the average "
+        "precision therefore leave out each such class. So do the other means over classes, "
+        "unless the model predicted it."
+    )
+
+
 def operating_table(point: Mapping[str, Any]) -> list[list[str]]:
     """From an `operating_point`, as it is stored."""
     several = isinstance(point["class"], list)

@@ -8,9 +8,9 @@ import numpy as np
 
 from keras_capsules import _compat
 from keras_capsules._backend import Tensor, exporting, fits, tensorflow
-from keras_capsules.export._float32 import in_float32
+from keras_capsules.export._float32 import in_float32, is_mixed
 from keras_capsules.export._recurrence import portable_recurrence
-from keras_capsules.export._serving import TOLERANCE, Outputs, true_float32
+from keras_capsules.export._serving import TOLERANCE, Outputs, difference_from_model, true_float32
 
 _NEAR = 0.05  # of an output's largest value: what a quantised file's typical sample may be off by
 _AT_ONCE = 32
@@ -33,7 +33,6 @@ class ServedModel:
         self.example = {x.name: a for x, a in zip(self._inputs, arrays, strict=True)}
         self.network, self._output_names = model, _names_of_outputs(model)
         self._as_keras(self.example)  # which builds it, or says why the example does not fit
-        self.network = in_float32(model, self._structure)
         shapes = [
             (a if self._is_unrolled else x).shape for x, a in zip(self._inputs, arrays, strict=True)
         ]
@@ -52,7 +51,11 @@ class ServedModel:
         return f" Its recurrent layers take only these sizes: {shapes}." * self._is_unrolled
 
     def __call__(self, *tensors: Tensor) -> dict[str, Tensor]:
-        with exporting(), portable_recurrence(self.network, self._is_unrolled):
+        with (
+            exporting(),
+            in_float32(self.network),
+            portable_recurrence(self.network, self._is_unrolled),
+        ):
             return self._named(tensors)
 
     def _named(self, tensors: tuple[Tensor, ...]) -> dict[str, Tensor]:
@@ -65,7 +68,7 @@ class ServedModel:
 
     def _as_keras(self, batch: Outputs) -> Outputs:
         tensors = tuple(map(keras.ops.convert_to_tensor, batch.values()))
-        with true_float32(), exporting(False):
+        with exporting(False):
             found = self._named(tensors)
         return {name: keras.ops.convert_to_numpy(value) for name, value in found.items()}
 
@@ -74,14 +77,20 @@ class ServedModel:
         count, largest = len(next(iter(self.example.values()))), 0.0
         for rows in (np.arange(min(max(count, 2), _AT_ONCE)) % count, np.array([count - 1])):
             batch = {name: array[rows] for name, array in self.example.items()}
-            exported = run(**batch)
-            for name, wanted in self._as_keras(batch).items():
+            with true_float32(), in_float32(self.network):
+                exported, expected = run(**batch), self._as_keras(batch)
+            own = self._as_keras(batch) if is_mixed(self.network) else expected
+            for name, wanted in expected.items():
                 found = np.asarray(exported[name])
-                largest = max(largest, _checked(name, found, wanted, exact, len(rows) > 1))
+                _check(name, found, wanted, exact, len(rows) > 1)
+                difference_from_model(name, wanted, own[name])
+                largest = max(
+                    largest, float(np.abs(found.astype(float) - own[name].astype(float)).max())
+                )
         return largest
 
 
-def _checked(name: str, found: np.ndarray, wanted: np.ndarray, exact: bool, many: bool) -> float:
+def _check(name: str, found: np.ndarray, wanted: np.ndarray, exact: bool, many: bool) -> None:
     if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
         raise RuntimeError(
             f"The export's `{name}` is {found.dtype} of shape {found.shape}, but Keras's is "
@@ -100,7 +109,6 @@ def _checked(name: str, found: np.ndarray, wanted: np.ndarray, exact: bool, many
             f"The export was not kept: its `{name}` typically differs from Keras's by "
             f"{typical:.2g}. Use a milder quantization."
         )
-    return float(errors.max())
 
 
 def _inputs_of(model: keras.Model, example: Any) -> tuple[Any, list[np.ndarray]]:

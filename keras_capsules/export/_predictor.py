@@ -1,6 +1,5 @@
 """One way to score images with a model in any of its stored forms."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from keras_capsules._files import read_json
 from keras_capsules.export import _onnx, _saved_model, _serving, _tflite
 from keras_capsules.export._tflite_conversion import open_tflite
 from keras_capsules.models import load_model, to_probabilities
-from keras_capsules.task import Reading, Samples, Task, describe, rescale, restored_provenance
+from keras_capsules.task import Reading, Samples, Task, describe, rescale, restored_reading
 
 
 @dataclass
@@ -26,7 +25,6 @@ class Predictor:
     calibration: list[float] | None = None
     value_scale: list[float] | None = None
     reading: Reading | None = None
-    seen: Sequence[str] | None = None
     thresholds: list[float | None] | None = None
 
     def outputs(self, images: Samples) -> _serving.Outputs:
@@ -84,5 +82,5 @@ def _described(run: _serving.Runner, shape: tuple[int, ...], file: Path) -> Pred
 def _with(run: _serving.Runner, shape: tuple[int, ...], content: dict[str, Any]) -> Predictor:
     fields = {key: content[key] for key in ("class_names", "pixel_range", "multi_label")}
     optional = content.keys() & {"raw_values", "calibration", "value_scale", "thresholds"}
-    fields |= {key: content[key] for key in optional} | restored_provenance(content)
-    return Predictor(run, shape, **fields)
+    fields |= {key: content[key] for key in optional}
+    return Predictor(run, shape, reading=restored_reading(content.get("reading")), **fields)

@@ -43,11 +43,15 @@ def save_signature(
     served: Exported,
     path: Path,
     extend: Callable[[dict[str, Tensor]], dict[str, Tensor]] = lambda outputs: outputs,
+    checks_shapes: bool = False,
 ) -> None:
     tf = tensorflow()
 
     def serve(image: Tensor, *others: Tensor) -> dict[str, Tensor]:  # a classifier's keyword
-        return extend(served(image, *others))
+        inputs = zip((image, *others), served.specs, strict=True)  # a loaded signature checks none
+        return extend(
+            served(*(tf.ensure_shape(x, spec.shape) if checks_shapes else x for x, spec in inputs))
+        )
 
     module = tf.Module()
     module.weights = [variable.value for variable in served.network.variables]
@@ -95,18 +99,21 @@ def export_saved_model(
     def with_classes(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         if not isinstance(served, Served):
             return outputs
-        best, names = tf.argmax(served.deciding(outputs), axis=-1), served.task.class_names
-        return {**outputs, "class_id": best, "class_name": tf.gather(tf.constant(names), best)}
+        values, names = served.deciding(outputs), tf.constant(["", *served.task.class_names])
+        best = tf.where(
+            tf.math.is_nan(values[:, 0]), tf.constant(-1, "int64"), tf.argmax(values, -1)
+        )
+        return {**outputs, "class_id": best, "class_name": tf.gather(names, best + 1)}
 
     with interruptible(), tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
         with interruptible():  # so that an interruption has ended the export before it is kept
-            save_signature(served, folder, with_classes)
+            save_signature(served, folder, with_classes, checks_shapes=True)
             if served.description:
                 write_json(folder / DESCRIPTION, served.description)
             with true_float32():
                 loaded = tf.saved_model.load(str(folder))  # its variables last only as it does
-                difference = served.difference(loaded.signatures["serving_default"])
+            difference = served.difference(loaded.signatures["serving_default"])
         with staged(path) as draft:
             shutil.move(folder, draft)
     size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())

@@ -1,6 +1,7 @@
 """What the exports share: the graph to serve, and its comparison with Keras."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -20,10 +21,12 @@ from keras_capsules.models import (
     to_probabilities,
 )
 from keras_capsules.ops import pose_angles
-from keras_capsules.task import Samples, Task, describe, stored_provenance
+from keras_capsules.task import Samples, Task, describe, stored_reading
 
 TOLERANCE = 1e-4
 SCORING_BATCH = 32
+_RANDOM_SAMPLES = 5
+_ROUNDING = 0.1  # of an output's scale: half precision moves a typical sample by far less
 _OUTPUTS = ("scores", "poses", "probabilities", "predicted", "angles", "angle_certainty")
 
 Outputs = dict[str, np.ndarray]
@@ -34,7 +37,8 @@ class Served:
     """A classifier as a function from images to those of `_OUTPUTS` that it has.
 
     With `for_export` it computes in float32 and without transformed weights, which a converter
-    would store at several times the size. The model itself is left as it is.
+    would store at several times the size. It then also guards its input. The model itself is left
+    as it is.
     """
 
     remark = ""
@@ -47,15 +51,19 @@ class Served:
         task: Task | None = None,
         unrolled: bool = False,
     ) -> None:
-        network = model.scores_and_poses() if isinstance(model, CapsuleClassifier) else model
+        self.network = model.scores_and_poses() if isinstance(model, CapsuleClassifier) else model
         self.task = task or describe(model)
         self.image_shape = self.task.image_shape
-        self.network = in_float32(network, keras.Input(self.image_shape)) if for_export else network
         self._model, self._for_export, self._unrolled = model, for_export, unrolled
         self._has_angles = isinstance(model, CapsuleClassifier) and model.has_angles
 
     def __call__(self, images: Tensor) -> dict[str, Tensor]:
-        with exporting(self._for_export), portable_recurrence(self.network, self._unrolled):
+        precision = in_float32(self.network) if self._for_export else contextlib.nullcontext()
+        with (
+            exporting(self._for_export),
+            precision,
+            portable_recurrence(self.network, self._unrolled),
+        ):
             outputs = self._named(self.network(images, training=False))
         outputs = {name: keras.ops.cast(value, "float32") for name, value in outputs.items()}
         if calibration := self.task.calibration:
@@ -67,7 +75,15 @@ class Served:
             outputs["predicted"] = keras.ops.cast(values > least, "float32")
             if is_in_integers():  # a cast would not be of int8
                 outputs["predicted"] = keras.ops.where(values > least, values * 0 + 1, values * 0)
-        return outputs
+        if not self._for_export or is_in_integers():  # int8 has no NaN
+            return outputs
+        valid = _are_valid(images, self.image_shape)
+        return {
+            name: keras.ops.where(
+                keras.ops.reshape(valid, (-1, *[1] * (len(x.shape) - 1))), x, np.nan
+            )
+            for name, x in outputs.items()
+        }
 
     @property
     def specs(self) -> list[Any]:
@@ -79,12 +95,20 @@ class Served:
         return description(self.task)
 
     def difference(self, run: Callable[..., Mapping[str, Tensor]]) -> float:
-        """The largest in scores, on random samples. Raises if the export cannot be trusted."""
-        images = random_images(self._model, 3)
+        """Return the largest in scores from the user's model, on random samples.
+
+        Raises if the export cannot be trusted.
+        """
+        images = random_images(self._model, _RANDOM_SAMPLES)
         with true_float32():
             exported = in_batches(lambda batch: run(image=batch), images)
-            expected = in_batches(self.traced(), images)
-        return compare(exported, expected, self.task, exact=True)
+            compare(exported, in_batches(self.traced(), images), self.task)
+        own = float_array(self._model(images, training=False))
+        return difference_from_model("scores", exported["scores"], own)
+
+    def as_the_model_is(self) -> Runner:
+        """In its own precision, and with its fast forms."""
+        return Served(self._model, for_export=False, task=self.task).traced()
 
     def deciding(self, outputs: Mapping[str, Tensor]) -> Tensor:
         found = outputs["scores"], outputs.get("probabilities")
@@ -103,6 +127,21 @@ class Served:
             return named
         angles, certainty = pose_angles(named["poses"])
         return {**named, "angles": angles, "angle_certainty": certainty}
+
+
+def _are_valid(images: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Return whether each sample is finite. Pooling and rectifying would hide a NaN.
+
+    TensorFlow and TFLite run a graph on whatever size they are given. So each side is compared
+    with a constant of its own length, which fails for another size.
+    """
+    tf, axes = tensorflow(), range(1, len(shape) + 1)
+    magnitudes, checks = tf.abs(images), []
+    for axis, size in zip(axes, shape, strict=True):
+        sums = tf.reduce_sum(magnitudes, [other for other in axes if other != axis])
+        limits = np.linspace(1e37, 1e38, size, dtype="float32")  # equal ones would become a scalar
+        checks.append(tf.reduce_all(tf.less(sums, limits, name="input_must_have_its_shape"), 1))
+    return functools.reduce(tf.logical_and, checks)
 
 
 @contextlib.contextmanager
@@ -128,7 +167,7 @@ def description(task: Task) -> dict[str, Any]:
         **({"value_scale": list(task.value_scale)} if task.value_scale else {}),
         **({"calibration": list(task.calibration)} if task.calibration else {}),
         **({"thresholds": list(task.thresholds)} if task.thresholds else {}),
-        **stored_provenance(task),
+        **stored_reading(task.reading),
     }
 
 
@@ -149,8 +188,8 @@ def in_batches(
     }
 
 
-def compare(exported: Outputs, expected: Outputs, task: Task, *, exact: bool) -> float:
-    """The largest difference in scores. Raises if the export cannot be trusted."""
+def compare(exported: Outputs, expected: Outputs, task: Task) -> None:
+    """Raise unless an export gives the outputs of the function that it was made from."""
     if "probabilities" in expected:  # a steep calibration magnifies what the scores may differ by
         own = to_probabilities(exported["scores"], task.calibration, task.multi_label)
         expected = {**expected, "probabilities": own}
@@ -164,12 +203,24 @@ def compare(exported: Outputs, expected: Outputs, task: Task, *, exact: bool) ->
         expected = {**expected, "angles": own, "angle_certainty": certainty}
     for name, values in expected.items():
         error = np.abs(exported[name] - values).max() / max(np.abs(values).max(), 1)
-        if not np.isfinite(error) or (exact and error > TOLERANCE):
+        if not error <= TOLERANCE:
             raise RuntimeError(
                 f"The export's {name} differ from Keras's by {error:.2g}, so it was not kept. "
                 "If it has parts of your own, check that they are deterministic in inference."
             )
-    return float(np.abs(exported["scores"] - expected["scores"]).max())
+
+
+def difference_from_model(name: str, exported: np.ndarray, own: np.ndarray) -> float:
+    """Return the largest from the user's model as it is. Raise if rounding cannot explain it."""
+    errors = np.atleast_1d(np.abs(exported.astype(float) - own.astype(float)))
+    typical = np.median(errors.reshape(len(errors), -1).max(axis=1))
+    if not typical <= _ROUNDING * max(np.abs(own.astype(float)).max(), 1):
+        raise RuntimeError(
+            f"The export's `{name}` typically differs from the model's own by {typical:.2g}, so it "
+            "was not kept. An export computes in float32. Check whether a layer overflows or "
+            'loses its values in half precision, and give that layer dtype="float32".'
+        )
+    return float(errors.max())
 
 
 def accuracy_of(scores: np.ndarray, labels: np.ndarray, multi_label: bool) -> float:

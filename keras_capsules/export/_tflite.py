@@ -107,16 +107,19 @@ def export_tflite(
             served, quantization, {} if calibration is None else {"image": calibration}
         )
         runner, _ = open_tflite(content)
-        with _serving.true_float32():
-            expected = _serving.in_batches(served.traced(), images)
         exported = _serving.in_batches(lambda batch: runner(image=batch), images)
+        if quantization is None:
+            served.difference(runner)
+        elif not all(np.isfinite(x).all() for x in exported.values()):
+            raise RuntimeError(
+                "The export gives NaN or infinity, so it was not kept. Use a milder quantization."
+            )
+        expected = _serving.in_batches(served.as_the_model_is(), images)
         answers = [served.deciding(outputs) for outputs in (exported, expected)]
         same = answers[0].argmax(axis=1) == answers[1].argmax(axis=1)
         report = {
             "bytes": len(content),
-            "max_difference": _serving.compare(
-                exported, expected, task, exact=quantization is None
-            ),
+            "max_difference": float(np.abs(exported["scores"] - expected["scores"]).max()),
             "agreement": float(same.mean()),
         }
         accuracies = ""

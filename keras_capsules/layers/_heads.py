@@ -19,7 +19,7 @@ from keras_capsules.task import to_targets
 class CapsuleLength(Layer):
     """Each capsule's length: `(..., dim)` to `(...)`. Stays float32 under mixed precision.
 
-    In training, it warns if the lengths after a stack of routed layers have vanished.
+    In training, it warns if the lengths after a stack of capsule layers have vanished.
 
     >>> CapsuleLength()(keras.ops.array([[[3.0, 4.0]]])).numpy()
     array([[5.]], dtype=float32)

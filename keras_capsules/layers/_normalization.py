@@ -9,8 +9,8 @@ from keras_capsules import _compat
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._base import Layer
 from keras_capsules.layers._matrix import ConvMatrixCapsule, PrimaryMatrixCapsule
-from keras_capsules.layers._routed import masked, spread
-from keras_capsules.ops import normalize_samples
+from keras_capsules.layers._routed import spread
+from keras_capsules.ops import masked, normalize_samples
 
 
 @register

@@ -10,7 +10,7 @@ from keras import ops
 from keras_capsules import _checks, _compat, _config, _migrate
 from keras_capsules._backend import Shape, Tensor, WeightStore, is_exporting
 from keras_capsules.layers._base import KernelLayer
-from keras_capsules.ops import Sharing, Windows
+from keras_capsules.ops import Sharing, Windows, masked
 from keras_capsules.routing import (
     Parents,
     Routing,
@@ -59,6 +59,9 @@ class RoutedLayer(KernelLayer):
         if not self.trainable:
             self.routing.trainable = False
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(*args, **_compat.with_torch_mode(kwargs))
+
     def _refuse_shorthand(self, implied: Routing) -> None:
         for name, parameter in _config.named_parameters(self._default_routing).items():
             if getattr(implied, name) != parameter.default:
@@ -79,8 +82,7 @@ class RoutedLayer(KernelLayer):
         return own | {name: getattr(self.routing, key) for name, key in self._shorthand.items()}
 
     def load_own_variables(self, store: WeightStore) -> None:
-        normalizes = hasattr(self, "normalization_on")
-        super().load_own_variables(_migrate.routed_layer_weights(store, self.routing, normalizes))
+        super().load_own_variables(_migrate.routed_layer_weights(store, self.routing))
 
     # Building.
 
@@ -207,6 +209,10 @@ class RoutedLayer(KernelLayer):
             layer, `(batch, *new_grid, window positions · types, num_types)`. A transposed layer has
             a window for each stride, and a type for each parent within it.
         """
+        if mask is not None and not self.supports_masking:
+            raise ValueError(
+                f"{type(self).__name__} takes no `mask`. DenseCapsule and SharedCapsule do."
+            )
         inputs = ops.convert_to_tensor(inputs)
         if not self.built:
             self.build(tuple(inputs.shape))
@@ -230,10 +236,6 @@ def spread(mask: Tensor, x: Tensor) -> Tensor:
     while len(mask.shape) < len(x.shape):
         mask = ops.expand_dims(mask, -1)
     return ops.broadcast_to(mask, (*ops.shape(x)[:-1], 1))
-
-
-def masked(x: Tensor, mask: Tensor) -> Tensor:
-    return x if mask is None else ops.where(spread(mask, x), x, ops.zeros_like(x))
 
 
 def fixed_shape(shape: Shape, first_axis: int = 1) -> keras.layers.InputSpec:

@@ -1,21 +1,23 @@
 """The base of the layers that route vector capsules."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import keras
 from keras import ops
 
-from keras_capsules import _checks, _compat
-from keras_capsules._backend import Tensor
+from keras_capsules import _checks, _compat, _migrate
+from keras_capsules._backend import Tensor, WeightStore
 from keras_capsules.layers._normalization import CapsuleNormalization, normalized
-from keras_capsules.layers._routed import RoutedLayer, masked
-from keras_capsules.ops import Activation, bound_samples
+from keras_capsules.layers._routed import RoutedLayer
+from keras_capsules.ops import Activation, bound_samples, masked
 from keras_capsules.routing import Dynamic, InvertedAttention, Routing
 
 # The usual initial scale has to keep short children from fading. Normalised ones do not need
 # that, and with matrices this much smaller a deep stack learns several points more in few epochs.
 _AFTER_NORMALIZATION = 0.3
+_ROUTED_BY = "_capsules_routed_by"
 _NORMALIZATIONS = (
     CapsuleNormalization,
     keras.layers.BatchNormalization,
@@ -53,11 +55,25 @@ class VectorRoutedLayer(RoutedLayer):
         self._after_normalization = False
 
     def __call__(self, inputs: Tensor, *args: object, **kwargs: Any) -> Tensor:
+        earlier = _routed_before(inputs)
         if not self.built:
             self._after_normalization = isinstance(_compat.source_of(inputs), CapsuleNormalization)
             if self.normalize is None:
-                self.normalize = _have_faded(inputs)
-        return super().__call__(inputs, *args, **kwargs)
+                self.normalize = _have_faded(earlier)
+        outputs = super().__call__(inputs, *args, **kwargs)
+        if not isinstance(outputs, keras.KerasTensor):
+            _compat.attach(outputs, _ROUTED_BY, (*earlier, self))
+        return outputs
+
+    def load_own_variables(self, store: WeightStore) -> None:
+        """The weights decide whether the layer normalises, as they were trained that way."""
+        own = dict(_migrate.routed_layer_weights(store, self.routing))
+        if self.built and "1" in own and not self.normalize:
+            self.normalize = True
+            _compat.add_late_weight(self, self._add_normalization_switch)
+        if own and self.normalize:
+            own.setdefault("1", 0.0)
+        keras.layers.Layer.load_own_variables(self, own)
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
@@ -85,13 +101,12 @@ class VectorRoutedLayer(RoutedLayer):
             gain *= _AFTER_NORMALIZATION
         self._add_matrices(shape, gain / math.sqrt(terms * shape[-1]))
         if self.normalize:
-            self.normalization_on = self.add_weight(
-                name="normalization_on",
-                shape=(),
-                initializer="ones",
-                trainable=False,
-                autocast=False,
-            )
+            self._add_normalization_switch()
+
+    def _add_normalization_switch(self) -> None:
+        self.normalization_on = self.add_weight(
+            name="normalization_on", shape=(), initializer="ones", trainable=False, autocast=False
+        )
 
     def _children(self, inputs: Tensor, mask: Tensor) -> Tensor:
         """A masked child becomes zero, and so adds to no parent."""
@@ -106,14 +121,17 @@ class VectorRoutedLayer(RoutedLayer):
         return kernel if self.vote_scale == 1 else kernel * self.vote_scale
 
 
-def _have_faded(inputs: Tensor) -> bool:
-    """Whether routed layers, with no normalisation since, have left these capsules too short."""
+def _routed_before(inputs: Tensor) -> Sequence[keras.layers.Layer]:
+    """Return the layers that these capsules have come through since they were last normalised.
+
+    A subclassed model has no graph. There, a routed layer's output carries that list itself.
+    """
     earlier = _compat.layers_behind(inputs, since=_NORMALIZATIONS)
-    if earlier is None:  # A subclassed model has no graph, but its layers are built as they run.
-        owner = _compat.outermost_owner()
-        earlier = [x for x in _compat.all_layers(owner) if x.built] if owner else []
-        if any(isinstance(layer, CapsuleNormalization) for layer in earlier):
-            return False
+    return _compat.attached(inputs, _ROUTED_BY) or () if earlier is None else earlier
+
+
+def _have_faded(earlier: Sequence[keras.layers.Layer]) -> bool:
+    """Whether these layers leave capsules too short to learn from."""
     routed = [x for x in earlier if isinstance(x, VectorRoutedLayer) and _squashes(x.routing)]
     return len(routed) > 1 or any(not layer._starts_long for layer in routed)
 

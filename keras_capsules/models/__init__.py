@@ -1,6 +1,7 @@
 """The classifier for any encoder, the ready-made models, and their names."""
 
 from keras_capsules.models._classifier import CapsuleClassifier
+from keras_capsules.models._fit_arguments import listed_callbacks
 from keras_capsules.models._inputs import checked_input
 from keras_capsules.models._inspection import (
     couplings_of,
@@ -32,13 +33,13 @@ from keras_capsules.models._routing_effect import routing_effect
 from keras_capsules.models._scaling import PixelScaling
 from keras_capsules.models._schedules import Plan, pace_under_ceiling, plan_optimizer
 from keras_capsules.models._stems import SMALL_STEMS
+from keras_capsules.models._stems import resolved as resolved_stem
 from keras_capsules.models._storage import (
     CHECK_SAMPLES,
     assign_task,
     checked_copy,
     load_model,
     model_title,
-    plain_graph,
     read_model,
     refusing_unsaveable,
     reloaded,

@@ -20,7 +20,8 @@ from keras_capsules.layers import CapsuleDecoder, EquivariantCapsule, follows_a_
 from keras_capsules.losses import MarginLoss, SpreadLoss
 from keras_capsules.metrics import CapsuleAccuracy
 from keras_capsules.models import (
-    _finite,
+    _batch_checks,
+    _fit_arguments,
     _inputs,
     _inspection,
     _optimization,
@@ -38,14 +39,12 @@ from keras_capsules.ops import pose_angles
 from keras_capsules.routing import Routing
 from keras_capsules.task import (
     MEASURED,
-    PROVENANCE,
     Reading,
-    ReadShape,
     checked_task,
     describe,
     forget_measurements,
-    restored_provenance,
-    stored_provenance,
+    restored_reading,
+    stored_reading,
     to_targets,
 )
 
@@ -120,9 +119,10 @@ class CapsuleClassifier(_compat.Model):
     thresholds: tuple[float | None, ...] | None = None
     value_scale: Sequence[float] | None = None
     check_samples: np.ndarray | None = None
-    # How its training samples were read, and marks of those that it has learned from.
+    # How a sample of another size is brought to the model's shape.
     reading: Reading | None = None
-    seen: Sequence[str] | None = None
+
+    _traced_ranks: dict[str, tuple[int | None, ...]]
 
     # Building. Weights files name the attributes that hold layers and metrics, so those must stay.
 
@@ -187,6 +187,7 @@ class CapsuleClassifier(_compat.Model):
         )
         self.pretrained = _names_within(self, pretrained)
         self._scaling, self._poses = scaling, poses
+        object.__setattr__(self, "_traced_ranks", {})  # Keras would track a dict
         self._stack_head = head if activations is None and follows_a_stack(head) else None
 
         self._penalty = _optimization.EncoderL2(_checks.number("l2_weight", l2_weight))
@@ -195,14 +196,6 @@ class CapsuleClassifier(_compat.Model):
         self._add_margins(margin_start, margin_end, rising=activations is not None)
         self._add_decoder(reconstruction_weight, decoder_units, reconstruction_size)
         self._add_terms()
-
-    @property
-    def image_shape(self) -> tuple[int, ...]:
-        return ReadShape.of(self._image_shape, self.reading)
-
-    @image_shape.setter
-    def image_shape(self, shape: Sequence[int]) -> None:
-        self._image_shape = tuple(shape)
 
     def _storable(self, encoder: Encoder, image_shape: tuple[int, ...]) -> Encoder:
         """A function cannot be saved, so it becomes a model unless a subclass brings it."""
@@ -343,11 +336,12 @@ class CapsuleClassifier(_compat.Model):
         super().compile(
             optimizer=optimizer,
             loss=self.default_loss() if loss == "auto" else loss,
-            metrics=accuracy if metrics == "auto" else for_any_labels(metrics),
-            weighted_metrics=for_any_labels(kwargs.pop("weighted_metrics", None)),
+            metrics=accuracy if metrics == "auto" else for_any_labels(metrics, self.multi_label),
+            weighted_metrics=for_any_labels(kwargs.pop("weighted_metrics", None), self.multi_label),
             **kwargs,
         )
         _replicas.prepare_replicas(self)
+        self._traced_ranks.clear()
         self._requested_jit = kwargs.get("jit_compile", "auto")
         self.schedule_steps, self.schedule_pace = schedule_steps, None
         if schedule_steps:
@@ -365,22 +359,28 @@ class CapsuleClassifier(_compat.Model):
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """`keras.Model.fit`, after checking the data and fitting the schedules to the run."""
         given = _inputs.by_name(super().fit, args, kwargs)
-        task, steps = describe(self), _inputs.steps_per_epoch(given)
-        given, scale = _inputs.checked_for_fit(task, given)
+        _fit_arguments.check(given)
+        callbacks = _fit_arguments.listed_callbacks(given["callbacks"])
+        task = describe(self)
+        training, validation, scale = _inputs.checked_for_fit(task, given)
+        steps = _inputs.steps_per_epoch(given)
+        given |= {"x": training.x, "validation_data": validation and validation.x}
+        self._trace_for("train", training.ranks)
+        if validation or given["validation_split"]:
+            self._trace_for("test", (validation or training).ranks)
 
         def plan_from(epoch: int) -> None:
+            plan = _schedules.plan_of_fit(epoch, given["epochs"], steps)
             if total := self.schedule_steps:
                 done = _schedules.batches_taken(self.optimizer)
-                self._follow(Plan(done, total, self.schedule_pace or total))
-            else:
-                self._follow(_schedules.plan_of_fit(epoch, given["epochs"], steps))
+                plan = Plan(done, total, self.schedule_pace or total)
+            self._follow(plan, callbacks)
 
         if not self.compiled:
             return super().fit(**given)  # which refuses, and so leaves the calibration alone
         plan_from(given["initial_epoch"])
-        callbacks = given["callbacks"]
-        if callbacks and not isinstance(callbacks, keras.callbacks.CallbackList):
-            given["callbacks"] = [_schedules.Replanning(plan_from), *keras.tree.flatten(callbacks)]
+        if callbacks and not isinstance(given["callbacks"], keras.callbacks.CallbackList):
+            given["callbacks"] = [_schedules.Replanning(plan_from), *callbacks]
         self.calibration, self.thresholds, self.value_scale = None, None, scale
         self.check_samples = _inputs.few_of(task, given["x"])
         try:
@@ -388,9 +388,9 @@ class CapsuleClassifier(_compat.Model):
         finally:
             self.value_scale = scale  # a callback may have restored an earlier epoch
 
-    def _follow(self, plan: Plan) -> None:
+    def _follow(self, plan: Plan, callbacks: Sequence[keras.callbacks.Callback] = ()) -> None:
         """Time the learning rate, the routings and the margin for a run of this length."""
-        _schedules.plan_optimizer(self, plan)
+        _schedules.plan_optimizer(self, plan, callbacks)
         for layer in _compat.all_layers(self):
             if isinstance(layer, Routing) and plan.pace:
                 layer.plan(math.ceil(plan.pace / 2))
@@ -416,19 +416,23 @@ class CapsuleClassifier(_compat.Model):
         if _compat.is_validating(kwargs):  # `fit` has checked its validation data
             return super().evaluate(*args, **kwargs)
         given = _inputs.by_name(super().evaluate, args, kwargs)
-        x = _inputs.checked_input(describe(self), given["x"], given["y"], given["sample_weight"])
+        arrays = given["x"], given["y"], given["sample_weight"]
+        x, ranks = _inputs.checked(describe(self), *arrays, labelled=True)
+        self._trace_for("test", ranks)
         return super().evaluate(**_inputs.batched({**given, "x": x}))
 
     def predict(self, x: Input, *args: Any, **kwargs: Any) -> np.ndarray:
         """Class scores `(batch, classes)`, each from 0 to 1. They need not sum to 1."""
-        x = _inputs.checked_input(describe(self), x)
+        x, ranks = _inputs.checked(describe(self), x)
+        self._trace_for("predict", ranks)
         return super().predict(
             **_inputs.batched(_inputs.by_name(super().predict, (x, *args), kwargs))
         )
 
     def train_on_batch(self, *args: Any, **kwargs: Any) -> float | list[float] | dict[str, float]:
-        given = _finite_batch(_inputs.by_name(super().train_on_batch, args, kwargs))
-        _inputs.check_class_weight(self.multi_label, given["class_weight"])
+        given = _inputs.by_name(super().train_on_batch, args, kwargs)
+        self._check_batch("train", given["x"], given["y"], given["sample_weight"])
+        _fit_arguments.check_class_weight(given["class_weight"], self.num_classes, self.multi_label)
         if self.compiled and not self.schedule_steps and _schedules.has_ended(self.optimizer):
             # Or it would go on at the last fit's final rate.
             _schedules.plan_optimizer(self, Plan())
@@ -438,10 +442,21 @@ class CapsuleClassifier(_compat.Model):
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> float | list[float] | dict[str, float]:
         given = _inputs.by_name(super().test_on_batch, args, kwargs)
-        return super().test_on_batch(**_finite_batch(given))
+        self._check_batch("test", given["x"], given["y"], given["sample_weight"])
+        return super().test_on_batch(**given)
 
     def predict_on_batch(self, x: Input) -> np.ndarray:
-        return super().predict_on_batch(_finite.required(x))
+        self._check_batch("predict", x)
+        return super().predict_on_batch(x)
+
+    def _check_batch(self, step: str, *batch: Input) -> None:
+        self._trace_for(step, _inputs.ranks_of(_batch_checks.checked(self.num_classes, batch)))
+
+    def _trace_for(self, step: str, ranks: tuple[int | None, ...]) -> None:
+        """TensorFlow cannot adapt a traced step to other ranks, as of grey images or of labels."""
+        if self._traced_ranks.setdefault(step, ranks) != ranks:
+            self._traced_ranks[step] = ranks
+            setattr(self, f"{step}_function", None)
 
     # One step. Keras's `train_step` calls `call`, and hands its scores to `compute_loss`.
 
@@ -644,6 +659,7 @@ class CapsuleClassifier(_compat.Model):
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         super().set_weights(weights)
+        _compat.refresh_normalizations(self)
         forget_measurements(self)
 
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
@@ -652,6 +668,7 @@ class CapsuleClassifier(_compat.Model):
 
     def set_state_tree(self, state_tree: Mapping[str, object]) -> None:
         super().set_state_tree(state_tree)
+        _compat.refresh_normalizations(self)
         forget_measurements(self)
 
     def save(self, filepath: PathLike, *args: Any, **kwargs: Any) -> None:
@@ -666,7 +683,7 @@ class CapsuleClassifier(_compat.Model):
             **_rebuilding.config_of(self, self._constructed_as),
             "frozen_layers": _rebuilding.frozen_places(self._parts()),
             **{name: list(value) for name in MEASURED if (value := getattr(self, name))},
-            **stored_provenance(self),
+            **stored_reading(self.reading),
         }
 
     @classmethod
@@ -676,7 +693,7 @@ class CapsuleClassifier(_compat.Model):
         config = _migrate.classifier_config(cls, config)
         frozen = config.pop("frozen_layers", [])
         measured = {name: tuple(config.pop(name)) for name in MEASURED if name in config}
-        known = restored_provenance({name: config.pop(name, None) for name in PROVENANCE})
+        known = {"reading": restored_reading(config.pop("reading", None))}
         model = _rebuilding.rebuild(cls, config, custom_objects)
         for name, value in (measured | known).items():
             setattr(model, name, value)
@@ -707,11 +724,6 @@ class CapsuleClassifier(_compat.Model):
             "`type(model).from_config(model.get_config())`. To the scikit-learn wrappers, which "
             "clone a model, pass a function that builds and compiles it."
         )
-
-
-def _finite_batch(given: _inputs.Arguments) -> _inputs.Arguments:
-    _finite.required([given["x"], given["y"], given["sample_weight"]])
-    return given
 
 
 def _may_hold_fewer(batch: Tensor, least: int) -> bool:

@@ -4,17 +4,18 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import os
 import warnings
 from collections.abc import Callable, Generator, Sequence, Sized
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
 
 from keras_capsules import _checks
 from keras_capsules._backend import Shape, Tensor, dataset_options, tensorflow
-from keras_capsules.models import _finite
-from keras_capsules.models._finite import as_numpy
+from keras_capsules.models import _batch_checks, _fit_arguments
+from keras_capsules.models._batch_checks import as_numpy
 from keras_capsules.task import (
     Task,
     extremes,
@@ -34,6 +35,8 @@ Arguments: TypeAlias = dict[str, Any]
 """Those of a call to one of Keras's methods, by name."""
 
 _KERAS_BATCH_SIZE = 32
+_LEFT_TO_KERAS = ("keras.", "tensorflow.", "grain.")  # such as distributed datasets
+_BY_CHANCE = 1e-4  # how often shuffled data may be taken for sorted
 
 
 def by_name(
@@ -47,32 +50,66 @@ def by_name(
     return {**given, **extra}
 
 
-def checked_for_fit(task: Task, given: Arguments) -> tuple[Arguments, tuple[float, ...] | None]:
-    """`fit`'s arguments with their data checked, and the `value_scale` after training on it."""
+class Checked(NamedTuple):
+    """Data that has been checked, and the number of axes of each part of its batches."""
+
+    x: Input
+    ranks: tuple[int | None, ...]
+
+
+def checked_for_fit(
+    task: Task, given: Arguments
+) -> tuple[Checked, Checked | None, tuple[float, ...] | None]:
+    """Return the training data, any validation data, and the `value_scale` after training."""
     unmeasured = dataclasses.replace(task, value_scale=None)  # training may change the scale
-    x = checked_input(unmeasured, given["x"], given["y"], given["sample_weight"])
-    check_class_weight(task.multi_label, given["class_weight"])
+    training = checked(unmeasured, given["x"], given["y"], given["sample_weight"], labelled=True)
+    _fit_arguments.check_class_weight(given["class_weight"], task.num_classes, task.multi_label)
     scale = None  # only arrays show theirs
-    if _is_array(x):
-        scale = measured_scale(extremes([as_numpy(x)]), task.value_scale)
+    if _is_array(training.x):
+        scale = measured_scale(extremes([as_numpy(training.x)]), task.value_scale)
     task, held_out = dataclasses.replace(task, value_scale=scale), given["validation_data"]
-    if isinstance(held_out, tuple | list):
-        checked_input(task, *held_out[:3])
+    if held_out is None:
+        if given["validation_split"] and given["y"] is not None:
+            _check_validation_split(task, given["y"], given["validation_split"])
+        return training, None, scale
+    if not isinstance(held_out, tuple | list):
+        held_out = (held_out,)
+    try:
+        if not 1 <= len(held_out) <= 3:
+            raise ValueError("It must be (x, y), (x, y, sample_weight) or a dataset.")
+        validation = checked(task, *held_out, labelled=True)
+    except ValueError as error:
+        raise ValueError(f"In `validation_data`: {error}") from None
+    if len(held_out) > 1:
         batches = _as_dataset(held_out, given["validation_batch_size"] or given["batch_size"])
-        held_out = held_out if batches is None else batches
-    else:
-        held_out = checked_input(task, held_out)
-    return {**given, "x": x, "validation_data": held_out}, scale
+        validation = validation._replace(x=held_out if batches is None else batches)
+    return training, validation, scale
 
 
-def check_class_weight(multi_label: bool, weights: dict[int, float] | None) -> None:
-    _finite.required((None, weights))
-    if weights is not None and multi_label:
-        raise ValueError(
-            "Keras applies `class_weight` to a sample's first label alone, so it does not suit a "
-            "multi-label model. Pass `sample_weight`, such as the mean of the weights of each "
-            "sample's labels."
-        )
+def _check_validation_split(task: Task, y: Input, share: float) -> None:
+    """Keras takes the last rows, before it shuffles. Sorted data then loses whole classes."""
+    labels, classes = as_numpy(y), task.num_classes
+    if not labels.ndim:  # a dict, which Keras matches with the output
+        return
+    present = (
+        labels.reshape(-1, 1) == np.arange(classes)
+        if is_sparse(labels, (None, classes))
+        else labels > 0.5
+    )
+    counts, held_out = present.sum(axis=0), present[int(len(labels) * (1 - share)) :].sum(axis=0)
+    remedy = "Shuffle the arrays first, or pass `validation_data`."
+    for name, count, held in zip(task.class_names, counts, held_out, strict=True):
+        if held == count and share**count < _BY_CHANCE / classes:
+            raise ValueError(
+                f"`validation_split` takes the last rows, which hold all {count} samples of class "
+                f"{name}, so the model could not learn it. {remedy}"
+            )
+    for name, count, held in zip(task.class_names, counts, held_out, strict=True):
+        if not held and (1 - share) ** count < _BY_CHANCE / classes:
+            raise ValueError(
+                f"`validation_split` takes the last rows, which hold none of the {count} samples "
+                f"of class {name}, so the validation score would ignore it. {remedy}"
+            )
 
 
 def _is_array(x: object) -> bool:
@@ -88,41 +125,99 @@ def _is_dataset(x: object) -> bool:
     return _is_a(x, "DatasetV2")
 
 
-def checked_input(task: Task, x: Input, y: Input = None, sample_weight: Input = None) -> Input:
-    """`x`, checked now if it is an array or by its first batch. Later ones must be finite."""
+def checked_input(task: Task, x: Input, y: Input = None) -> Input:
+    return checked(task, x, y).x
+
+
+def checked(
+    task: Task, x: Input, y: Input = None, sample_weight: Input = None, *, labelled: bool = False
+) -> Checked:
+    """Check arrays now. Of other data, check the first batch now and the others as they come."""
+    classes = task.num_classes if labelled else None
     if _is_dataset(x):
-        return _checked_dataset(task, x)
-    if _is_array(x):
-        _check_images(task, x)
+        first, x = x.element_spec, _checked_dataset(task, x, classes)
     elif isinstance(x, keras.utils.PyDataset):
-        if x.num_batches != 0:
-            _check_batch(task, x[0])
-        return _finite.Batches(x)
+        first, x = x[0] if x.num_batches != 0 else None, _batch_checks.Batches(x, classes)
+        _check_batch(task, first)
     elif isinstance(x, Generator):
-        first = list(itertools.islice(x, 1))
-        for batch in first:
-            _check_batch(task, batch)
-        return (_finite.required(batch) for batch in itertools.chain(first, x))
+        start, rest = list(itertools.islice(x, 1)), x
+        _check_batch(task, first := next(iter(start), None))
+        x = (_batch_checks.checked(classes, batch) for batch in itertools.chain(start, rest))
     elif _is_a(x, "DataLoader"):  # PyTorch's
-        x = _finite.loader(x)
-        for batch in itertools.islice(x, 1):
-            _check_batch(task, batch)
+        x = _batch_checks.loader(x, classes)
+        _check_batch(task, first := next(iter(x), None))
+    elif type(x).__module__.startswith(_LEFT_TO_KERAS) and not _is_array(x):
+        return Checked(x, ())
     else:
-        _finite.required(x)
-    if y is not None and (_is_array(y) or isinstance(y, list)):
-        _check_labels(task, as_numpy(y))
-    _finite.required((None, sample_weight))
-    return x
+        _check_arrays(task, *(first := (x, y, sample_weight)))
+    if first is not None and y is None and len(parts := _parts(first)) < 2 and classes and parts:
+        raise ValueError(
+            "There are no labels. Pass arrays as (images, labels), or a dataset that yields both."
+        )
+    return Checked(x, ranks_of(first))
+
+
+def _parts(batch: Input) -> list[Input]:
+    return [part for part in keras.tree.flatten(batch) if part is not None]
+
+
+def ranks_of(batch: Input) -> tuple[int | None, ...]:
+    shapes = (getattr(part, "shape", ()) for part in _parts(batch))
+    return tuple(shape.rank if hasattr(shape, "rank") else len(shape) for shape in shapes)
+
+
+def _check_arrays(task: Task, x: Input, y: Input, sample_weight: Input) -> None:
+    images = _one_array("x", x, "one array of samples, a dataset, a PyDataset or a generator")
+    if _is_array(images):
+        _check_images(task, images)
+    else:  # on disk, or a data frame
+        _check_shape(task.image_shape, tuple(images.shape))
+        _batch_checks.finite(images)
+    for name, given in (("y", y), ("sample_weight", sample_weight)):
+        if given is None:
+            continue
+        values = as_numpy(_one_array(name, given, "an array with a row for each sample"))
+        if len(values) != images.shape[0]:
+            raise ValueError(
+                f"`x` holds {images.shape[0]} samples, but `{name}` holds {len(values)}. Give "
+                "one row for each sample."
+            )
+        if name == "y":
+            _check_labels(task, values)
+        elif values.dtype.kind not in "biuf" or values.size != len(values):
+            raise ValueError(
+                f"`sample_weight` must hold one number for each sample. Received {values.dtype} "
+                f"values of shape {values.shape}."
+            )
+        _batch_checks.finite((None, values))
+
+
+def _one_array(name: str, given: Input, rule: str) -> Input:
+    """Keras also takes a model's only input or output in a list or a dict."""
+    if isinstance(given, list | tuple | dict) and len(given) == 1:
+        given = keras.tree.flatten(given)[0]
+    if getattr(given, "shape", None) is not None and len(given.shape):
+        return given
+    remedy = ""
+    if isinstance(given, list | tuple):
+        remedy = " Make one array with `numpy.array`, and pass the samples and the labels apart."
+    elif _is_a(given, "ImageData") or _is_a(given, "Split"):
+        remedy = " Pass `data.train.dataset()`, or use `training.train`."
+    elif isinstance(given, str | os.PathLike):
+        remedy = " Read files with `data.load`."
+    raise ValueError(f"`{name}` must be {rule}. Received: {type(given).__name__}.{remedy}")
 
 
 def _check_images(task: Task, x: Input) -> None:
     _check_shape(task.image_shape, tuple(x.shape))
     images = as_numpy(x)
+    if not (images.dtype.kind in "biuf" or images.dtype.name == "bfloat16"):
+        raise ValueError(f"The samples must be real numbers, not {images.dtype}. Convert them.")
     if not images.size:
         raise ValueError("There are no images: the array is empty.")
     low, high = float(images.min()), float(images.max())
     if not np.isfinite([low, high]).all():
-        raise ValueError(_finite.complaint(0))
+        raise ValueError(_batch_checks.complaint(0))
     if task.value_scale:
         if not (images.dtype == np.uint8 and is_eight_bit(task.value_scale)):
             _check_scale(task, extremes([images]))
@@ -199,8 +294,7 @@ def _check_labels(task: Task, labels: np.ndarray) -> None:
     if labels.dtype.kind not in "biuf" or labels.ndim not in (1, 2) or not labels.size:
         found = f"{labels.dtype} labels of shape {labels.shape}"
     elif is_sparse(labels, (None, classes)):
-        wrong = labels[~np.isin(labels, np.arange(classes))]
-        found = f"the label {wrong[0]}" if wrong.size else ""
+        return _batch_checks.check_class_numbers(labels, classes)
     elif labels.shape[1] != classes:
         found = f"labels of shape {labels.shape}"
     elif not 0 <= labels.min() <= labels.max() <= 1:
@@ -216,14 +310,16 @@ def _check_labels(task: Task, labels: np.ndarray) -> None:
         raise ValueError(f"Received {found}. {label_rule(classes)}")
 
 
-def _checked_dataset(task: Task, dataset: Input) -> Input:
+def _checked_dataset(task: Task, dataset: Input, classes: int | None) -> Input:
     spec = keras.tree.flatten(dataset.element_spec)[0]
     if spec.shape.rank is not None:
         _check_shape(task.image_shape, tuple(spec.shape))
     scale = task.value_scale
     may_differ = scale and not (spec.dtype.name == "uint8" and is_eight_bit(scale))
     floats = any(part.dtype.is_floating for part in keras.tree.flatten(dataset.element_spec))
-    if not (floats or may_differ):
+    labels = keras.tree.flatten(dataset.element_spec)[1:2] if classes else []
+    numbered = any(x.shape.rank and is_sparse(x, (None, classes)) for x in labels)
+    if not (floats or may_differ or numbered):
         return dataset
     import tensorflow as tf
 
@@ -248,10 +344,16 @@ def _checked_dataset(task: Task, dataset: Input) -> Input:
     def check(*batch: Tensor) -> Tensor:
         parts = tf.nest.flatten(batch)
         checks = [
-            tf.debugging.Assert(tf.reduce_all(tf.math.is_finite(part)), [_finite.complaint(place)])
+            tf.debugging.Assert(
+                tf.reduce_all(tf.math.is_finite(part)), [_batch_checks.complaint(place)]
+            )
             for place, part in enumerate(parts)
             if part.dtype.is_floating
         ]
+        if numbered:
+            numbers = tf.cast(parts[1], "float32")
+            known = tf.equal(numbers, tf.clip_by_value(tf.round(numbers), 0, task.num_classes - 1))
+            checks.append(tf.debugging.Assert(tf.reduce_all(known), [label_rule(task.num_classes)]))
         if tensorflow() and may_differ and spec.shape.rank:
             axes = list(range(1, spec.shape.rank))
             values = tf.cast(parts[0], "float64")

@@ -17,17 +17,23 @@ _EITHER_FORM = ("accuracy", "mean", "sum", "meanmetricwrapper", "lossfunctionwra
 
 @register
 class OneHotLabels(keras.metrics.Metric):
-    """Gives a metric of Keras's its labels as rows, whichever form they come in."""
+    """Gives a metric of Keras's its labels as rows, whichever form they come in.
 
-    def __init__(self, metric: keras.Metric) -> None:
+    Of two classes, a binary metric such as `Precision` gets class 1 alone, as from a sigmoid.
+    """
+
+    def __init__(self, metric: keras.Metric, multi_label: bool = False) -> None:
         super().__init__(name=metric.name)
-        self.metric = metric
+        self.metric, self.multi_label = metric, multi_label
         _compat.set_direction(self, like=metric)
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
         if sample_weight is not None and _weighs_each_score(self.metric):
             sample_weight = keras.ops.reshape(sample_weight, (-1, 1))
-        self.metric.update_state(self._labels(y_true, y_pred), y_pred, sample_weight)
+        labels = self._labels(y_true, y_pred)
+        if y_pred.shape[-1] == 2 and not self.multi_label and _is_binary(self.metric):
+            labels, y_pred = labels[..., 1:], _positive_score(y_pred, self.metric)
+        self.metric.update_state(labels, y_pred, sample_weight)
 
     def _labels(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         return to_targets(y_true, y_pred.shape)
@@ -39,11 +45,11 @@ class OneHotLabels(keras.metrics.Metric):
         self.metric.reset_state()
 
     def get_config(self) -> dict[str, Any]:
-        return {"metric": _config.stored(self.metric)}
+        return {"metric": _config.stored(self.metric), "multi_label": self.multi_label}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(_config.restored(config["metric"]))
+        return cls(**{**config, "metric": _config.restored(config["metric"])})
 
 
 @register
@@ -59,6 +65,24 @@ def _weighs_each_score(metric: keras.Metric) -> bool:
     return hasattr(metric, "thresholds")
 
 
+def _is_binary(metric: keras.Metric) -> bool:
+    """Whether it takes each score for a yes or no, and has not been told which classes to use."""
+    if any(getattr(metric, name, None) is not None for name in ("class_id", "top_k")):
+        return False
+    names = f"{type(metric).__name__} {metric.name}".lower()
+    return (_weighs_each_score(metric) or "binary" in names) and not getattr(
+        metric, "multi_label", False
+    )
+
+
+def _positive_score(scores: Tensor, metric: keras.Metric) -> Tensor:
+    """Return class 1's share of both scores, which is above 0.5 where that class is predicted."""
+    first, second = keras.ops.split(keras.ops.cast(scores, "float32"), 2, axis=-1)
+    if _compat.takes_logits(metric):
+        return second - first
+    return second / keras.ops.maximum(first + second, 1e-30)
+
+
 def label_form(thing: object) -> str | None:
     """`"rows"` or `"numbers"` for a metric or loss of Keras's. Only its author knows another's."""
     code = getattr(thing, "update_state", getattr(thing, "call", thing))
@@ -72,12 +96,14 @@ def label_form(thing: object) -> str | None:
     return "numbers" if "sparse" in name else "rows"
 
 
-def for_any_labels(metrics: Metrics) -> Metrics:
+def for_any_labels(metrics: Metrics, multi_label: bool) -> Metrics:
     """Keras's own metrics among `metrics`, made to take integer and one-hot labels alike."""
 
     def adapted(given: Metric | None) -> Metric | None:
         if given is None or str(given).lower() in ("accuracy", "acc"):  # Keras adapts these
             return given
+        if isinstance(given, OneHotLabels):  # from a stored model
+            given.multi_label = multi_label
         metric = keras.metrics.get(given)
         if (form := label_form(metric)) is None:
             return given
@@ -85,6 +111,6 @@ def for_any_labels(metrics: Metrics) -> Metrics:
             metric = keras.metrics.MeanMetricWrapper(metric, name=metric.__name__)
         if isinstance(given, str):
             metric.name = given
-        return (OneHotLabels if form == "rows" else NumberedLabels)(metric)
+        return (OneHotLabels if form == "rows" else NumberedLabels)(metric, multi_label)
 
     return keras.tree.map_structure(adapted, metrics)

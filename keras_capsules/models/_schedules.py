@@ -1,15 +1,18 @@
 """The length of a run, which the learning rate, the margin and the sharpness follow."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
+from keras_capsules import _compat
 from keras_capsules._backend import Tensor
 from keras_capsules.models._optimization import unwrapped
 from keras_capsules.optimizers import ScheduledAdam
 
+_RATE_CALLBACKS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
 _PACE_EPOCHS, _LEAST_PACE = 20, 200
 _RISE_WITHOUT_END = 2000  # steps over which the margin rises when the run's length is unknown
 
@@ -46,13 +49,28 @@ def batches_taken(optimizer: keras.optimizers.Optimizer) -> int:
     return each * int(ops.convert_to_numpy(optimizer.iterations))
 
 
-def plan_optimizer(model: keras.Model, plan: Plan) -> None:
+def plan_optimizer(
+    model: keras.Model, plan: Plan, callbacks: Sequence[keras.callbacks.Callback] = ()
+) -> None:
+    """A callback that sets the rate replaces the schedule, so that its rate is the one applied."""
     if not isinstance(optimizer := unwrapped(model.optimizer), ScheduledAdam):
+        return
+    for callback in callbacks:
+        if isinstance(callback, keras.callbacks.TensorBoard):
+            _compat.log_rate_as(callback, functools.partial(_next_rate, callback))
+    if any(isinstance(callback, _RATE_CALLBACKS) for callback in callbacks):
+        optimizer.hold()
         return
     before = optimizer.pace
     optimizer.plan(plan.done, plan.total, pace=plan.pace)
     if optimizer.pace != before and model.train_function is not None:
         model.make_train_function(force=True)  # the pace is a constant in its graph
+
+
+def _next_rate(callback: keras.callbacks.Callback) -> float:
+    optimizer = unwrapped(callback.model.optimizer)
+    factor = optimizer.rate_factor() if isinstance(optimizer, ScheduledAdam) else 1.0
+    return float(ops.convert_to_numpy(ops.multiply(optimizer.learning_rate, factor)))
 
 
 def has_ended(optimizer: keras.optimizers.Optimizer) -> bool:

@@ -83,7 +83,9 @@ def normalization(x: Tensor, name: str) -> Tensor:
 def _max_pooling(x: Tensor, factors: tuple[int, ...], name: str) -> Tensor:
     kinds = (keras.layers.MaxPooling1D, keras.layers.MaxPooling2D, keras.layers.MaxPooling3D)
     kind = kinds[len(factors) - 1]
-    return kind(factors, padding="same", data_format="channels_last", name=name)(x)
+    lacks_kernel = len(factors) == 3 and x.dtype == "float16"  # TensorFlow has none for a CPU
+    dtype = "float32" if lacks_kernel else None
+    return kind(factors, padding="same", data_format="channels_last", dtype=dtype, name=name)(x)
 
 
 def vector_stem(

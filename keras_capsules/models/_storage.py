@@ -21,13 +21,11 @@ from keras_capsules.models._classifier import CapsuleClassifier
 from keras_capsules.models._inspection import random_images
 from keras_capsules.task import (
     MEASURED,
-    PROVENANCE,
-    ReadShape,
     Task,
     describe,
     forget_measurements,
-    restored_provenance,
-    stored_provenance,
+    restored_reading,
+    stored_reading,
 )
 
 _TASK_MEMBER = "task.json"  # inside a plain classifier's file, where Keras ignores it
@@ -36,7 +34,7 @@ _TOLERANCE = 1e-3
 # What differs between two copies of one network, in a config.
 _INCIDENTAL = {
     *("name", "keras_history", "input_layers", "output_layers", "pretrained"),
-    *("module", "shared_object_id", "build_config", "compile_config", *MEASURED, *PROVENANCE),
+    *("module", "shared_object_id", "build_config", "compile_config", *MEASURED, "reading"),
 }
 
 
@@ -44,8 +42,7 @@ def assign_task(model: keras.Model, task: Task) -> None:
     """Give a model the attributes from which `describe` reads `task`."""
     for name, value in vars(task).items():
         setattr(model, name, copy.copy(value))
-    if not isinstance(model, CapsuleClassifier):  # Keras would make it a plain tuple
-        vars(model)["image_shape"] = ReadShape.of(task.image_shape, task.reading)
+    model.image_shape = tuple(task.image_shape)
     set_calibration(model, task.calibration, task.thresholds)
 
 
@@ -62,21 +59,15 @@ def set_calibration(
         _compat.before_weights_change(model, lambda: forget_measurements(model))
 
 
-def plain_graph(model: keras.Model) -> keras.Model:
-    """A model's layers in a form that `keras.models.clone_model` takes."""
-    if isinstance(model, CapsuleClassifier):
-        return keras.Model(model.input, model.output, name=model.name)
-    return model
-
-
 def save_model(model: keras.Model, file: Path) -> None:
     if model.compiled and not isinstance(model, CapsuleClassifier):
         _compat.store_jit_as_auto(model)
     model.save(file)
     if not isinstance(model, CapsuleClassifier):  # ours keep this in their config
-        fields = {k: v for k, v in vars(describe(model)).items() if k not in PROVENANCE}
+        fields = dict(vars(describe(model)))
+        fields |= stored_reading(fields.pop("reading"))
         with zipfile.ZipFile(file, "a") as archive:
-            archive.writestr(_TASK_MEMBER, json.dumps(fields | stored_provenance(model)))
+            archive.writestr(_TASK_MEMBER, json.dumps(fields))
 
 
 def load_model(path: PathLike) -> keras.Model:
@@ -147,8 +138,8 @@ def _load(file: Path, compile: bool) -> keras.Model:
     model = keras.saving.load_model(file, compile=compile)
     with zipfile.ZipFile(file) as archive:
         if _TASK_MEMBER in archive.namelist():
-            task = json.loads(archive.read(_TASK_MEMBER))
-            assign_task(model, Task(**(task | restored_provenance(task))))
+            task = _migrate.without_samples(json.loads(archive.read(_TASK_MEMBER)))
+            assign_task(model, Task(**{**task, "reading": restored_reading(task.get("reading"))}))
             _migrate.plain_model(model, task)
     return model
 

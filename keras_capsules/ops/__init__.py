@@ -38,7 +38,7 @@ from keras_capsules.ops._variational_bayes_routing import (
     digamma,
     variational_bayes_routing,
 )
-from keras_capsules.ops._votes import matrix_votes, vector_votes
+from keras_capsules.ops._votes import masked, matrix_votes, vector_votes
 from keras_capsules.ops._windows import Windows, children_seen, every_nth, output_size
 
 __all__ = [

@@ -8,7 +8,7 @@ from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
 from keras_capsules.ops._squash import ACTIVATIONS, Activation, activation_name, bound_votes
-from keras_capsules.ops._votes import agreement, checked_votes, weighted_sum
+from keras_capsules.ops._votes import agreement, checked_votes, masked, weighted_sum
 
 
 def dynamic_routing(
@@ -42,7 +42,7 @@ def dynamic_routing(
         leaky: Add a logit fixed at 0 to each softmax, and drop its share.
         prior: The logits' start, `(children, parents)`. Zero by default.
         sharpness: A number or a scalar tensor. None is the published form.
-        mask: `(batch, children)`, false for padding, which the sharpness does not count.
+        mask: `(batch, children)`, false for padding, which then has no effect.
         softmax: Normalises logits `(batch, children, parents)` over each child's parents. It is
             also given `leaky`.
         return_couplings: Also return the last couplings, `(batch, children, parents)`.
@@ -50,7 +50,7 @@ def dynamic_routing(
     Returns:
         The parents, `(batch, parents, dim)`, in at least float32.
     """
-    votes = checked_votes(bound_votes(votes))
+    votes = checked_votes(bound_votes(masked(votes, mask)))
     squash = ACTIVATIONS[activation_name(activation)]
     leaky = _checks.flag("leaky", leaky)
     by_parent = ops.swapaxes(votes, 1, 2)
@@ -58,9 +58,7 @@ def dynamic_routing(
     logits = ops.zeros_like(votes[:, :, :, 0])
     gain = 1.0
     if sharpness is not None:
-        uniform = softmax(logits, leaky=False)
-        if mask is not None:
-            uniform = uniform * ops.expand_dims(ops.cast(mask, votes.dtype), 2)
+        uniform = masked(softmax(logits, leaky=False), mask)
         if not ops.is_tensor(sharpness):
             sharpness = _checks.number("sharpness", sharpness)
         gain = ops.expand_dims(ops.sum(uniform, axis=1), 2) * ops.cast(sharpness, votes.dtype)
@@ -71,4 +69,4 @@ def dynamic_routing(
         parents = squash(weighted_sum(couplings, by_parent))
         if remaining:
             logits = logits + agreement(by_parent, parents if sharpness is None else gain * parents)
-    return (parents, couplings) if return_couplings else parents
+    return (parents, masked(couplings, mask)) if return_couplings else parents

@@ -9,7 +9,7 @@ from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
 from keras_capsules.ops._squash import HEADROOM, widen
-from keras_capsules.ops._votes import checked_votes
+from keras_capsules.ops._votes import checked_votes, masked
 
 INVERSE_TEMPERATURE = 1.0
 TEMPERATURE = 16.0
@@ -60,6 +60,7 @@ def em_routing(
     temperature: float = TEMPERATURE,
     variance_floor: float = VARIANCE_FLOOR,
     normalize_cost: bool = True,
+    mask: Tensor = None,
     softmax: Callable[..., Tensor] = _softmax.softmax,
     return_assignments: bool = False,
 ) -> tuple[Tensor, ...]:
@@ -81,13 +82,14 @@ def em_routing(
         variance_floor: Added to every variance.
         normalize_cost: Divide m_j by its value for uniform routing of fully active children,
             and average the cost over h, so that one λ suits layers of any size.
+        mask: `(batch, children)`, false for padding, which then has no effect.
         softmax: Normalises logits `(batch, children, parents)` over each child's parents.
         return_assignments: Also return the last R, `(batch, children, parents)`.
 
     Returns:
         Poses `(batch, parents, dim)` and activations `(batch, parents)`, in at least float32.
     """
-    votes, activations = widen(votes), widen(activations)
+    votes, activations = masked(widen(votes), mask), masked(widen(activations), mask)
     checked_votes(votes, activations)
     settings = EMSettings(
         iterations, inverse_temperature, temperature, variance_floor, normalize_cost
@@ -98,7 +100,8 @@ def em_routing(
     dim = votes.shape[3]
 
     assignments = softmax(ops.zeros_like(votes[:, :, :, 0]))
-    cost_scale = 1 / ops.sum(assignments, axis=1) if normalize_cost else dim
+    uniform_mass = ops.maximum(ops.sum(masked(assignments, mask), axis=1), LEAST_MASS)
+    cost_scale = 1 / uniform_mass if normalize_cost else dim
     for step, sharpness in enumerate(settings.schedule(), start=1):
         # M-step
         weights = ops.expand_dims(assignments * children_active, 3)
@@ -120,7 +123,7 @@ def em_routing(
         assignments = softmax(evidence / temperature)
 
     parents = (mean, ops.sigmoid(logit))
-    return (*parents, assignments) if return_assignments else parents
+    return (*parents, masked(assignments, mask)) if return_assignments else parents
 
 
 def log_sigmoid(x: Tensor) -> Tensor:

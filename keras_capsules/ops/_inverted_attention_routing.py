@@ -9,7 +9,7 @@ from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
 from keras_capsules.ops._squash import bound_votes
-from keras_capsules.ops._votes import agreement, checked_votes, weighted_sum
+from keras_capsules.ops._votes import agreement, checked_votes, masked, weighted_sum
 
 NORMALIZATION_EPSILON = 1e-5
 
@@ -20,6 +20,7 @@ def inverted_attention_routing(
     offset: Tensor,
     *,
     iterations: int = 2,
+    mask: Tensor = None,
     softmax: Callable[..., Tensor] = _softmax.softmax,
     return_couplings: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -34,13 +35,14 @@ def inverted_attention_routing(
         votes: `(batch, children, parents, dim)`.
         gain, offset: The layer normalisation's, `(dim,)` each.
         iterations: How often the parents are computed. The first time has no attention.
+        mask: `(batch, children)`, false for padding, which then has no effect.
         softmax: Normalises logits `(batch, children, parents)` over each child's parents.
         return_couplings: Also return the last R, `(batch, children, parents)`.
 
     Returns:
         The parents, `(batch, parents, dim)`, in at least float32.
     """
-    votes = checked_votes(bound_votes(votes))
+    votes = checked_votes(bound_votes(masked(votes, mask)))
     by_parent = ops.swapaxes(votes, 1, 2)
     gain, offset = ops.cast(gain, votes.dtype), ops.cast(offset, votes.dtype)
     logits = ops.zeros_like(votes[:, :, :, 0])
@@ -54,4 +56,4 @@ def inverted_attention_routing(
         parents = centred / deviation * gain + offset
         if remaining:
             logits = agreement(by_parent, parents / math.sqrt(votes.shape[3]))
-    return (parents, couplings) if return_couplings else parents
+    return (parents, masked(couplings, mask)) if return_couplings else parents

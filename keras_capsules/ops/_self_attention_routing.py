@@ -8,7 +8,7 @@ from keras import ops
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
 from keras_capsules.ops._squash import ACTIVATIONS, Activation, activation_name, bound_votes
-from keras_capsules.ops._votes import agreement, checked_votes, weighted_sum
+from keras_capsules.ops._votes import agreement, checked_votes, masked, weighted_sum
 
 
 def self_attention_routing(
@@ -16,6 +16,7 @@ def self_attention_routing(
     *,
     bias: Tensor = None,
     activation: str | Activation | None = "e_squash",
+    mask: Tensor = None,
     softmax: Callable[..., Tensor] = _softmax.softmax,
     return_couplings: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -30,15 +31,16 @@ def self_attention_routing(
         votes: `(batch, children, parents, dim)`.
         bias: b, `(children, parents)`, which is added after the softmax. Zero by default.
         activation: `"e_squash"`, `"squash"` or None.
+        mask: `(batch, children)`, false for padding, which then has no effect.
         softmax: Normalises logits `(batch, children, parents)` over each child's parents.
         return_couplings: Also return R, `(batch, children, parents)`.
 
     Returns:
         The parents, `(batch, parents, dim)`, in at least float32.
     """
-    votes = checked_votes(bound_votes(votes))
+    votes = checked_votes(bound_votes(masked(votes, mask)))
     by_parent = ops.swapaxes(votes, 1, 2)
     couplings = softmax(agreement(by_parent, ops.sum(votes, axis=1) / math.sqrt(votes.shape[3])))
     weights = couplings if bias is None else couplings + ops.cast(bias, votes.dtype)
     parents = ACTIVATIONS[activation_name(activation)](weighted_sum(weights, by_parent))
-    return (parents, couplings) if return_couplings else parents
+    return (parents, masked(couplings, mask)) if return_couplings else parents

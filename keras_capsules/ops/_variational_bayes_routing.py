@@ -11,7 +11,7 @@ from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
 from keras_capsules.ops._em_routing import LARGEST_VOTE
 from keras_capsules.ops._squash import widen
-from keras_capsules.ops._votes import checked_votes
+from keras_capsules.ops._votes import checked_votes, masked
 
 LOG_2_PI_E = math.log(2 * math.pi * math.e)
 
@@ -21,6 +21,7 @@ def variational_bayes_routing(
     activations: Tensor,
     *,
     iterations: int = 3,
+    mask: Tensor = None,
     softmax: Callable[..., Tensor] = _softmax.softmax,
     return_assignments: bool = False,
 ) -> tuple[Tensor, ...]:
@@ -38,6 +39,7 @@ def variational_bayes_routing(
         votes: `(batch, children, parents, dim)`.
         activations: The children's activations, `(batch, children)`.
         iterations: The number of updates.
+        mask: `(batch, children)`, false for padding, which then has no effect.
         softmax: Normalises logits `(batch, children, parents)` over each child's parents.
         return_assignments: Also return the last R, `(batch, children, parents)`.
 
@@ -45,8 +47,8 @@ def variational_bayes_routing(
         μ, `(batch, parents, dim)`, and the cost ½ exp(π_j) (H ln 2πe - L_j), `(batch, parents)`, in
         at least float32. `routing.VariationalBayes` normalises them into poses and activations.
     """
-    activations = widen(activations)
-    votes = ops.clip(checked_votes(widen(votes), activations), -LARGEST_VOTE, LARGEST_VOTE)
+    votes, activations = masked(widen(votes), mask), masked(widen(activations), mask)
+    votes = ops.clip(checked_votes(votes, activations), -LARGEST_VOTE, LARGEST_VOTE)
     children_active = ops.expand_dims(ops.cast(activations, votes.dtype), 2)
     parents, dim = votes.shape[2:]
     assignments = ops.ones_like(votes[:, :, :, 0]) / parents
@@ -65,7 +67,7 @@ def variational_bayes_routing(
             distance = ops.sum(errors * ops.expand_dims(degrees / scatter, 1), axis=3)
             assignments = softmax(start - 0.5 * distance)
     cost = ops.squeeze(0.5 * ops.exp(log_share) * (dim * LOG_2_PI_E - log_precision), 2)
-    return (mean, cost, assignments) if return_assignments else (mean, cost)
+    return (mean, cost, masked(assignments, mask)) if return_assignments else (mean, cost)
 
 
 class _HasLog(Protocol):

@@ -16,7 +16,7 @@ from keras_capsules.ops import (
 )
 from keras_capsules.routing._blocks import in_blocks
 from keras_capsules.routing._lazy_votes import Votes, fused_or
-from keras_capsules.routing._routing import StoredByName
+from keras_capsules.routing._routing import StoredByName, plain_call
 
 
 @register
@@ -69,24 +69,29 @@ class EM(StoredByName):
             for name in ("beta_u", "beta_a")
         )
 
-    def call(self, votes: Tensor, activations: Tensor) -> tuple[Tensor, ...]:
-        return self._route(votes, activations)[:2]
+    def call(self, votes: Tensor, activations: Tensor, mask: Tensor = None) -> tuple[Tensor, ...]:
+        return self._route(votes, activations, mask)[:2]
 
-    def couplings(self, votes: Tensor, activations: Tensor) -> Tensor:  # type: ignore[override]
-        return self._route(votes, activations)[2]
+    def couplings(  # type: ignore[override]
+        self, votes: Tensor, activations: Tensor, mask: Tensor = None
+    ) -> Tensor:
+        return self._route(votes, activations, mask)[2]
 
-    def _route(self, votes: Tensor, activations: Tensor) -> tuple[Tensor, ...]:
+    def _route(self, votes: Tensor, activations: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
         return em_routing(
             votes,
             activations,
             self.beta_u,
             self.beta_a,
             **vars(self._settings()),
+            mask=mask,
             softmax=self.softmax,
             return_assignments=True,
         )
 
     def fast_call(self, votes: Votes, training: bool = False) -> tuple[Tensor, Tensor]:
+        if votes.mask is not None:  # the cost depends on the number of children
+            return plain_call(self, votes, training)
         betas, settings = (self.beta_u, self.beta_a), self._settings()
 
         def route(votes: Votes, *betas: Tensor) -> tuple[Tensor, Tensor]:

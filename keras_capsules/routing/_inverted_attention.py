@@ -42,18 +42,19 @@ class InvertedAttention(StoredByName):
         self.gain = self.add_weight(name="gain", shape=votes_shape[3:], initializer="ones")
         self.offset = self.add_weight(name="offset", shape=votes_shape[3:], initializer="zeros")
 
-    def call(self, votes: Tensor, activations: Tensor = None) -> Parents:
-        return _with_ones(self._route(votes)[0], activations)
+    def call(self, votes: Tensor, activations: Tensor = None, mask: Tensor = None) -> Parents:
+        return _with_ones(self._route(votes, mask)[0], activations)
 
-    def couplings(self, votes: Tensor) -> Tensor:
-        return self._route(votes)[1]
+    def couplings(self, votes: Tensor, mask: Tensor = None) -> Tensor:
+        return self._route(votes, mask)[1]
 
-    def _route(self, votes: Tensor) -> tuple[Tensor, Tensor]:
+    def _route(self, votes: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         return inverted_attention_routing(
             votes,
             self.gain,
             self.offset,
             iterations=self.iterations,
+            mask=mask,
             softmax=functools.partial(self.softmax, across_windows=False),
             return_couplings=True,
         )

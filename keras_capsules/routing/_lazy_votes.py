@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_capsules import kernels
 from keras_capsules._backend import Tensor, fits
-from keras_capsules.ops import Sharing, Windows, matrix_votes, vector_votes
+from keras_capsules.ops import Sharing, Windows, masked, matrix_votes, vector_votes
 from keras_capsules.ops.fast import block_votes
 
 Parents: TypeAlias = Tensor | tuple[Tensor, Tensor]
@@ -25,7 +25,8 @@ class Votes:
         children: The children's poses, `(batch, children, in)`.
         kernel: `(matrices, parents, in, dim)`; for matrix capsules, `(matrices, parents, 4, 4)`.
         activations: For matrix capsules, `(batch, children)`. Otherwise None.
-        mask: None, or `(batch, children)` and false for padding, whose poses are zero.
+        mask: None, or `(batch, children)` and false for padding, whose poses and activations
+            become zero.
         offsets: None, or `(children, dim)` to add to each parent's votes (coordinate addition).
         algorithm: The layer's, or `"export"` while it is exported. A fast form must then keep to
             ops that convert, and make no transformed copy of the weights.
@@ -67,6 +68,9 @@ class Votes:
                     f"With children {children} and a kernel {kernel}, `{name}` must have shape "
                     f"{shape}. Received: {tuple(part.shape)}"
                 )
+        for name in ("children", "activations"):
+            if (part := getattr(self, name)) is not None:
+                object.__setattr__(self, name, masked(part, self.mask))
 
     def compute(self) -> Tensor:
         """The votes as `Routing.call` takes them, `(batch, children, parents, dim)`."""

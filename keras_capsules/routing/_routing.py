@@ -9,7 +9,7 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_capsules import _config
+from keras_capsules import _compat, _config
 from keras_capsules._backend import Shape, Tensor
 from keras_capsules.ops import Sharing, Windows, softmax
 from keras_capsules.routing._lazy_votes import Parents, Votes
@@ -58,6 +58,9 @@ class Routing(keras.layers.Layer):
         for changed in outdated.keys() & vars(cls).keys():
             for name in set(outdated[changed]) - vars(cls).keys():
                 setattr(cls, name, getattr(Routing, name))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(*args, **_compat.with_torch_mode(kwargs))
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor = None) -> None:
         return None  # parents are never padding

@@ -38,17 +38,18 @@ class SelfAttention(StoredByName):
         shape = (self.num_matrices(votes_shape), votes_shape[2])
         self.bias = self.add_weight(name="bias", shape=shape, initializer="zeros")
 
-    def call(self, votes: Tensor) -> Tensor:
-        return self._route(votes)[0]
+    def call(self, votes: Tensor, mask: Tensor = None) -> Tensor:
+        return self._route(votes, mask)[0]
 
-    def couplings(self, votes: Tensor) -> Tensor:
-        return self._route(votes)[1]
+    def couplings(self, votes: Tensor, mask: Tensor = None) -> Tensor:
+        return self._route(votes, mask)[1]
 
-    def _route(self, votes: Tensor) -> tuple[Tensor, Tensor]:
+    def _route(self, votes: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         return self_attention_routing(
             votes,
             bias=self.per_child(self.bias, votes),
             activation=self.activation,
+            mask=mask,
             softmax=self.softmax,
             return_couplings=True,
         )

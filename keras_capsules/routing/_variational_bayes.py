@@ -54,19 +54,22 @@ class VariationalBayes(StoredByName):
         self.activation_norm.build((None, votes_shape[2]))
 
     def call(
-        self, votes: Tensor, activations: Tensor, training: bool = False
+        self, votes: Tensor, activations: Tensor, training: bool = False, mask: Tensor = None
     ) -> tuple[Tensor, Tensor]:
-        mean, cost, _ = self._route(votes, activations)
+        mean, cost, _ = self._route(votes, activations, mask)
         return self._normalized(mean, cost, training)
 
-    def couplings(self, votes: Tensor, activations: Tensor) -> Tensor:  # type: ignore[override]
-        return self._route(votes, activations)[2]
+    def couplings(  # type: ignore[override]
+        self, votes: Tensor, activations: Tensor, mask: Tensor = None
+    ) -> Tensor:
+        return self._route(votes, activations, mask)[2]
 
-    def _route(self, votes: Tensor, activations: Tensor) -> tuple[Tensor, ...]:
+    def _route(self, votes: Tensor, activations: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
         return variational_bayes_routing(
             votes,
             activations,
             iterations=self.iterations,
+            mask=mask,
             softmax=self.softmax,
             return_assignments=True,
         )
@@ -79,7 +82,7 @@ class VariationalBayes(StoredByName):
     def fast_call(self, votes: Votes, training: bool = False) -> tuple[Tensor, Tensor]:
         mean, cost = fused_or(
             lambda children: kernels.variational(children, self.iterations),
-            lambda: self._route(votes.compute(), votes.activations)[:2],
+            lambda: self._route(votes.compute(), votes.activations, votes.mask)[:2],
             votes,
             training,
         )

@@ -9,7 +9,7 @@ from keras import ops
 from keras_capsules._backend import Tensor, tensorflow
 from keras_capsules.data import ImageData, as_dataset, batches_by_step, has_upright_last_side
 from keras_capsules.models import CapsuleClassifier, label_form
-from keras_capsules.task import Task, describe, reading_of, rescale
+from keras_capsules.task import Task, describe, rescale
 from keras_capsules.training import _memory
 from keras_capsules.training._settings import Settings
 
@@ -18,8 +18,9 @@ Batch = tuple[Tensor, ...]
 
 def task_of(data: ImageData) -> Task:
     names, raw = list(data.class_names), data.train.images.dtype != np.uint8
-    shape, reading = tuple(data.image_shape), reading_of(data.image_shape)
-    return Task(shape, names, data.pixel_range, data.multi_label, raw, reading=reading)
+    return Task(
+        data.image_shape, names, data.pixel_range, data.multi_label, raw, reading=data.reading
+    )
 
 
 def check_data(settings: Settings, data: ImageData) -> None:

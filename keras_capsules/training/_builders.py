@@ -8,9 +8,10 @@ from typing import TypeAlias
 
 import keras
 
-from keras_capsules.models import UNNAMED, Build, NamedModel, model_names, named_model, reloaded
+from keras_capsules.models import UNNAMED, Build, NamedModel, model_names, named_model
 from keras_capsules.task import count_classes
 from keras_capsules.training._recipe import DEFAULT_MODEL, Recipe, is_label
+from keras_capsules.training._reopening import copy_of
 
 ModelSource: TypeAlias = str | keras.Model | Build | None
 """What users pass as `model=`."""
@@ -68,7 +69,7 @@ def as_builder(model: ModelSource, image_shape: Sequence[int]) -> ModelSource:
         return model
     count_classes(model, image_shape)  # only a built model can be copied
     model.image_shape = getattr(model, "image_shape", tuple(image_shape))
-    return lambda input_shape, num_classes: reloaded(model)
+    return lambda input_shape, num_classes: copy_of(model)
 
 
 def check_fresh_layers(first: keras.Model, second: keras.Model, turn: str) -> None:

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import keras
 import numpy as np
 
-from keras_capsules import _signals
+from keras_capsules import _compat, _signals
 from keras_capsules.data import Split
 from keras_capsules.export import Predictor, predictor_of
 from keras_capsules.training._run_folder import Progress, RunFolder
@@ -21,6 +21,8 @@ Logs: TypeAlias = dict[str, float]
 
 _REFRESH_SECONDS = 0.25
 _WIDTH = 79
+_SETTLED_STEPS = 40  # after which a momentum of 0.9 has left 1% of the initial statistics
+_MEASURED_BATCHES = 3
 
 
 class Monitor(TensorCallback):
@@ -37,6 +39,48 @@ class Monitor(TensorCallback):
         logs[f"val_{self._name}"] = monitored_value(
             self._name, scores, labels, predictor.multi_label
         )
+
+
+class NormalizationRefresh(TensorCallback):
+    """After an early epoch, measures the statistics of batch normalisation on training batches.
+
+    Until then its moving averages are mostly their initial values, and a model that has learned
+    would score little better than chance.
+    """
+
+    def __init__(self, progress: Progress, batches: keras.utils.PyDataset, validates: bool) -> None:
+        super().__init__()
+        self._progress, self._batches, self._validates = progress, batches, validates
+
+    def on_test_begin(self, logs: Logs | None = None) -> None:
+        self._refresh()
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        if not self._validates:
+            self._refresh()
+
+    def _refresh(self) -> None:
+        if self._progress.step >= _SETTLED_STEPS:
+            return
+        model = self.model
+        momenta = {
+            layer: layer.momentum
+            for layer in _compat.all_layers(model)
+            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        }
+        measured = {id(weight) for layer in momenta for weight in layer.weights}
+        others = [x for x in model.non_trainable_variables if id(x) not in measured]
+        before = [keras.ops.convert_to_numpy(x).copy() for x in others]  # counters and seeds
+        try:
+            for number in range(_MEASURED_BATCHES if momenta else 0):
+                for layer in momenta:
+                    layer.momentum = number / (number + 1)
+                model(self._batches[number][0], training=True)
+        finally:
+            for layer, momentum in momenta.items():
+                layer.momentum = momentum
+            for variable, value in zip(others, before, strict=True):
+                variable.assign(value)
 
 
 class Checkpointer(TensorCallback):

@@ -59,10 +59,12 @@ def compile_for_run(
     # Runs are judged by one definition of accuracy.
     given = keras.tree.flatten(options.get("metrics") or [])
     others = [m for m in given if getattr(m, "name", m) not in ("accuracy", "acc")]
-    options["metrics"] = [CapsuleAccuracy(multi_label=multi_label), *map(for_any_labels, others)]
+    options["metrics"] = for_any_labels(
+        [CapsuleAccuracy(multi_label=multi_label), *others], multi_label
+    )
     if options.get("steps_per_execution", 1) != 1:
         raise ValueError("A run counts single steps. Compile without `steps_per_execution`.")
-    options["weighted_metrics"] = for_any_labels(options.get("weighted_metrics"))
+    options["weighted_metrics"] = for_any_labels(options.get("weighted_metrics"), multi_label)
     if not isinstance(model, CapsuleClassifier):
         select_for_muon(options["optimizer"], model, _compat.all_layers(model))
         # Keras would wrap it here but not on loading, and then drop the optimiser's stored state.

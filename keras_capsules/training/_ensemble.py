@@ -39,8 +39,7 @@ class Ensemble:
 
     @functools.cached_property
     def seen(self) -> list[Seen]:
-        pairs = zip(self.members, self._places, strict=True)
-        return [seen_by(member, place, self._source) for member, place in pairs]
+        return [seen_by(place, self._source) for place in self._places]
 
     @functools.cached_property
     def _groups(self) -> dict[str, str]:

@@ -17,7 +17,7 @@ from keras_capsules.models import (
 )
 from keras_capsules.training import _devices, _steps
 from keras_capsules.training._batches import fit_arguments
-from keras_capsules.training._callbacks import Monitor
+from keras_capsules.training._callbacks import Monitor, NormalizationRefresh
 from keras_capsules.training._compilation import recompile
 from keras_capsules.training._devices import Strategy
 from keras_capsules.training._head import Head
@@ -25,6 +25,7 @@ from keras_capsules.training._run_folder import Progress
 from keras_capsules.training._settings import Settings
 
 Callbacks = Sequence[keras.callbacks.Callback]
+_LEAST_PACE = 100  # steps. A sharpness that rises any faster lets one class take all the children
 
 
 class Epochs:
@@ -65,6 +66,7 @@ class Epochs:
         only_logs = all(isinstance(callback, keras.callbacks.TensorBoard) for callback in users)
         progress.monitor, progress.grace = settings.monitor, frozen * (frozen < settings.epochs)
         if not progress.step:
+            progress.eases_in = True
             progress.validated = len(self._data.validation)
             progress.may_stop = settings.patience is not None or not only_logs
         if progress.step < frozen * self._steps:
@@ -113,11 +115,19 @@ class Epochs:
         first, last = self._steps * epochs.start, self._steps * epochs.stop
         total, replicas = last - first, _devices.replicas(self._strategy)
         pace = pace_under_ceiling(total, self._steps) if progress.may_stop else total
+        if progress.eases_in:
+            pace = max(pace, _LEAST_PACE)
         if isinstance(model, CapsuleClassifier):
             model.schedule_steps, model.schedule_pace = total, pace
-        plan_optimizer(model, Plan(progress.step - first, total, pace))
+        plan_optimizer(model, Plan(progress.step - first, total, pace), callbacks)
         if settings.monitor != "accuracy" and len(data.validation):
             callbacks = [Monitor(settings.monitor, data.validation), *callbacks]
+        if progress.eases_in:
+            batches = fit_arguments(model, settings, data)["x"]
+            callbacks = [
+                NormalizationRefresh(progress, batches, bool(len(data.validation))),
+                *callbacks,
+            ]
         while progress.step < last:
             if progress.is_out_of(settings.patience):
                 return False

@@ -15,14 +15,14 @@ from keras_capsules.models import (
     checked_copy,
     load_backbone,
     read_model,
-    reloaded,
     same_network,
 )
 from keras_capsules.task import EIGHT_BITS, Task, count_classes, kind_of, numbered, takes_integers
 from keras_capsules.training import _devices
 from keras_capsules.training._compilation import compile_for_run
 from keras_capsules.training._devices import Strategy
-from keras_capsules.training._recipe import LOSS_ARGUMENTS, is_built_in
+from keras_capsules.training._recipe import LOSS_ARGUMENTS
+from keras_capsules.training._reopening import copy_of
 from keras_capsules.training._run_folder import Progress, RunFolder
 from keras_capsules.training._settings import ModelSettings
 
@@ -45,7 +45,7 @@ def starting_model(
         # Its variables were not made for the replicas, so a copy trains in its place.
         original = build_model(settings, builder, task)
         original.optimizer.build(original.trainable_variables)  # outside the scope, as they are
-        builder = NamedModel(builder.name, lambda input_shape, num_classes: reloaded(original))
+        builder = NamedModel(builder.name, lambda input_shape, num_classes: copy_of(original))
     with strategy.scope():
         if resumed is not None and (latest := resumed.latest()):
             progress = resumed.progress(latest)
@@ -53,8 +53,6 @@ def starting_model(
             if given is None:
                 return stored, progress
         model = build_model(settings, builder, task)
-        if is_built_in(builder):
-            return model, progress
         model.optimizer.build(model.trainable_variables)
     copy = checked_copy(model)
     if resumed is not None and stored is not None:
@@ -139,7 +137,6 @@ def _label(model: keras.Model, task: Task) -> None:
             "To train it on these classes, set `model.class_names = data.class_names`."
         )
     own: dict[str, Any] = {"pixel_range": _settled_range(model, task)}
-    own["seen"] = getattr(model, "seen", None)
     if task.class_names == numbered(classes):
         own["class_names"] = names
     assign_task(model, dataclasses.replace(task, **own))

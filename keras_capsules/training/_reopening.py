@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from keras_capsules.data import (
 )
 from keras_capsules.evaluation import Findings, Predictions
 from keras_capsules.export import load_predictor
-from keras_capsules.task import restored_provenance
+from keras_capsules.models import reloaded
+from keras_capsules.task import restored_reading
 from keras_capsules.training._run_folder import SAMPLES, Results, RunFolder
 
 
@@ -44,7 +46,7 @@ def data_of(stored: Mapping[str, Any], arguments: Mapping[str, Any], folder: Pat
         if not (_ask_alike(stored["data"], arguments) and (folder / SAMPLES).is_file()):
             return reload(arguments)
         form = stored["form"]
-        reading = restored_provenance(form)["reading"]
+        reading = restored_reading(form.get("reading"))
         found = Form.of(form["shape"], form["raw_values"], reading)
         return reload({**stored["data"], **arguments}, found, folder / SAMPLES)
 
@@ -105,38 +107,62 @@ def run_around(model: Path) -> RunFolder | None:
     return next((folder for folder in folders if folder.plan.is_file()), None)
 
 
-def seen_by(model: object, place: Path | None, source: str | None = None) -> Seen:
-    """What a model that was loaded from `place` has learned from, as far as that is known.
+def seen_by(place: Path, source: str | None = None) -> Seen:
+    """Return what the model at `place` has learned from. Only its run folder can tell.
 
-    A run that kept no record has its data read again: at its own place, or else at `source`.
+    A run without `seen.npz` has its data read again: at its own place, or else at `source`.
     """
-    marked, folder = Seen.marked(getattr(model, "seen", None)), place and run_around(place)
-    if folder and folder.seen.is_file():
-        return Seen.load(folder.seen) | marked
-    if marked or not folder:
-        return marked
+    if (folder := run_around(place)) is None:
+        return Seen()
+    if folder.seen.is_file():
+        return Seen.load(folder.seen)
     with warnings.catch_warnings(action="ignore"):
         for options in ({}, {"source": source})[: 2 if source else 1]:
             with contextlib.suppress(ValueError, OSError):
                 return Seen.of(unchanged_data(folder, options, ""))
+        if folder.record.is_file():
+            return Seen.listed_in(folder.record)
         with contextlib.suppress(ValueError, OSError):  # its splits are lost
             return Seen.of_all(reload(read_json(folder.plan)["data"]))
-    return marked
+    return Seen()
+
+
+# What the model objects in this process have learned from. It is kept beside them, so that no way
+# of saving one can include it.
+_remembered: "weakref.WeakKeyDictionary[keras.Model, Seen]" = weakref.WeakKeyDictionary()
+
+
+def remember(model: keras.Model, seen: Seen) -> None:
+    _remembered[model] = seen
 
 
 def inherited_by(model: keras.Model) -> Seen:
-    """What a model that is about to be trained knows already, itself or through its parts."""
-    found = Seen()
+    """Return what a model that is about to be trained knows, itself or through its parts."""
+    inherited = Seen()
     for part in _compat.all_layers(model):
         place = getattr(part, "loaded_from", None)
-        found |= (own := seen_by(part, place))
-        if place and not own and run_around(place):
+        own = _remembered.get(part) or (seen_by(place) if place else Seen())
+        if not own and (place or getattr(part, "value_scale", None)):
             warnings.warn(
-                f"It is not known which samples {place} was trained on, as its run's data is gone. "
-                "If they are among this run's test samples, the score will be too high.",
+                f"It is not known which samples {place or part.name} was trained on. If they are "
+                "among this run's test samples, the score will be too high. To have that "
+                "checked, load the model from its run folder, with `models.load_model` or "
+                "--backbone.",
                 stacklevel=2,
             )
-    return found
+        inherited |= own
+    return inherited
+
+
+def copy_of(model: keras.Model) -> keras.Model:
+    """Return a copy that has been through a file, and is known to have learned from the same."""
+    copy = reloaded(model)
+    for original, part in zip(*map(_compat.all_layers, (model, copy)), strict=True):
+        if place := getattr(original, "loaded_from", None):
+            part.loaded_from = place
+        if original in _remembered:
+            remember(part, _remembered[original])
+    return copy
 
 
 def predictions_of(folder: RunFolder, data: ImageData) -> Predictions:

@@ -8,12 +8,18 @@ from typing import Any
 
 import keras
 
-from keras_capsules import _signals
+from keras_capsules import _compat, _signals
 from keras_capsules._backend import import_tensorflow
-from keras_capsules._files import printable, read_json, write_json
+from keras_capsules._files import printable, read_json
 from keras_capsules._locking import locked
 from keras_capsules.data import ImageData, Seen, without_seen
-from keras_capsules.evaluation import aligned_table, metric_cell, metric_label, operating_table
+from keras_capsules.evaluation import (
+    aligned_table,
+    metric_cell,
+    metric_label,
+    operating_table,
+    untested_classes,
+)
 from keras_capsules.models import (
     CapsuleClassifier,
     NamedModel,
@@ -28,10 +34,10 @@ from keras_capsules.training._devices import Strategy
 from keras_capsules.training._epochs import Epochs
 from keras_capsules.training._model import starting_model
 from keras_capsules.training._recipe import is_built_in
-from keras_capsules.training._reopening import as_stored, inherited_by
+from keras_capsules.training._reopening import as_stored, inherited_by, remember, seen_by
 from keras_capsules.training._run_folder import Progress, Results, RunFolder, plan_of
 from keras_capsules.training._settings import Settings
-from keras_capsules.training._validation import check_validation, warn_of_collapse
+from keras_capsules.training._validation import check_test, check_validation, warn_of_collapse
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -150,7 +156,8 @@ def _start(run: Run) -> tuple[Run, keras.Model, Progress]:
     kept = progress.step and folder.seen.is_file()
     seen = Seen.load(folder.seen) if kept else earlier | Seen.of(run.data)
     check_validation(settings, run.data)  # some samples may have gone
-    model.seen = seen.marks
+    if not progress.step:
+        check_test(run.data)
     _introduce(run)
     since = f"from step {progress.step}" if progress.step else "from the start"
     run.say(f"{model_title(model)}, {since}, in {folder.path}")
@@ -197,7 +204,7 @@ def _score(run: Run, progress: Progress) -> Results:
         }
         if run.folder.saved_model.exists():  # of a shorter run
             shutil.rmtree(run.folder.saved_model)
-        write_json(run.folder.results, results)
+        run.folder.write_results(results)
     return results
 
 
@@ -206,9 +213,10 @@ def _hand_over(run: Run) -> None:
     if (given := run.users_model) is not None:
         best = load_model(run.folder.model)
         given.set_weights(best.get_weights())
+        _compat.refresh_normalizations(given)
         set_calibration(given, best.calibration, best.thresholds)
         given.value_scale, given.check_samples = best.value_scale, best.check_samples
-        given.seen = getattr(best, "seen", None)
+        remember(given, seen_by(run.folder.path))
         if isinstance(given, CapsuleClassifier):
             given.schedule_steps = None  # a later `fit` is a run of its own
     if run.chief:
@@ -223,6 +231,7 @@ def _conclude(run: Run, results: Results, progress: Progress) -> None:
     validated = "" if held_out is None else f", validation {held_out:.2%}"
     run.say(
         _headline(summary),
+        untested_classes(results["test_classes"]),
         by_group["metrics"] and f"With one answer for each group: {_headline(by_group)}",
         "operating_point" in results and aligned_table(operating_table(results["operating_point"])),
         f"Test accuracy: {results['test_accuracy']:.2%} on {len(run.data.test):,} "

@@ -26,7 +26,7 @@ from keras_capsules._files import (
 from keras_capsules.data import ImageData, fingerprint, form_of, load_arguments, write_record
 from keras_capsules.evaluation import Predictions
 from keras_capsules.models import CHECK_SAMPLES, save_model
-from keras_capsules.task import stored_provenance
+from keras_capsules.task import stored_reading
 from keras_capsules.training._settings import Settings
 
 Results: TypeAlias = dict[str, Any]
@@ -46,6 +46,7 @@ class Progress:
     grace: int = 0  # the frozen epochs before any fine-tuning, in which patience does not run out
     validated: int = 0  # samples, by which fine-tuning is judged against those epochs
     may_stop: bool = False  # whether the schedules were set for a run that may end early
+    eases_in: bool = False  # whether its first steps get the care that a very short run needs
 
     def _score(self, row: dict[str, float]) -> float:
         return row.get(f"val_{self.monitor}", 0.0)
@@ -81,7 +82,7 @@ def facts_of(data: ImageData) -> dict[str, Any]:
     form = form_of(data)
     return {
         "data": load_arguments(data),
-        "form": {"shape": list(form.shape), "raw_values": form.raw, **stored_provenance(form)},
+        "form": {"shape": list(form.shape), "raw_values": form.raw, **stored_reading(form.reading)},
         "fingerprint": fingerprint(data),
     }
 
@@ -206,12 +207,12 @@ class RunFolder:
             self.path.rmdir()
 
     def _clear(self, wholly: bool) -> None:
-        outdated = [self.results, self.predictions, *self.path.glob(f"{STAGING_PREFIX}*")]
         # Those that may be open in another program go first, so that a refusal costs nothing.
-        viewed = [self.history, self.table, self.report, self.record]
+        viewed = [self.report, self.table, *[self.history, self.record] * wholly]
+        outdated = [self.results, self.predictions, *self.path.glob(f"{STAGING_PREFIX}*")]
         rest = [self.checkpoint, self.model, self.samples, self.seen]
         rest += [self.saved_model, self.tensorboard]
-        for path in viewed + outdated + rest if wholly else outdated:
+        for path in viewed + outdated + rest * wholly:
             if path.is_dir():
                 shutil.rmtree(path)
             else:
@@ -239,6 +240,11 @@ class RunFolder:
     def keep_samples(self, samples: np.ndarray) -> None:
         with staged(self.samples) as draft:
             np.savez_compressed(draft, samples=samples)
+
+    def write_results(self, results: Results) -> None:
+        """A report that exists by now shows other results, or none."""
+        self.report.unlink(missing_ok=True)
+        write_json(self.results, results)
 
     def write_history(self, progress: Progress) -> None:
         with unless_held(self.history, "The next epoch, or --resume, writes it whole."):

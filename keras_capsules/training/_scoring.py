@@ -8,11 +8,12 @@ import keras
 import numpy as np
 
 import keras_capsules
+from keras_capsules import _compat
 from keras_capsules._backend import tensorflow
 from keras_capsules._files import shell_word
 from keras_capsules.data import ImageData, training_blocks, typical_samples
 from keras_capsules.evaluation import Findings, Predictions, fit_calibration
-from keras_capsules.export import export_saved_model, predictor_of
+from keras_capsules.export import accuracy_of, export_saved_model, predictor_of
 from keras_capsules.models import (
     CapsuleClassifier,
     load_model,
@@ -25,6 +26,10 @@ from keras_capsules.task import extremes, measured_scale, rescale
 from keras_capsules.training import _sensitivity
 from keras_capsules.training._run_folder import Progress, Results, RunFolder
 from keras_capsules.training._settings import Settings
+from keras_capsules.training._validation import truth_of
+
+# How far rounding may move a score, as a share of the largest: on a GPU, and in half precision.
+_ROUNDING = {False: 5e-3, True: 5e-2}
 
 
 def calibrate(
@@ -44,10 +49,32 @@ def calibrate(
         best.schedule_steps = None  # a later `fit` is a run of its own
 
 
+def _check_validation_score(
+    folder: RunFolder, saved: keras.Model, scores: np.ndarray, data: ImageData, reported: float
+) -> None:
+    """Refuse a saved model that is not the one that was validated. Near ties may go either way."""
+    truth = truth_of(data.validation, data)
+    half = any("16" in layer.compute_dtype for layer in _compat.all_layers(saved))
+    nudge = np.where(truth, 1, -1) * _ROUNDING[half] * np.abs(scores).max()
+    least, most, found = (
+        accuracy_of(scores + k * nudge, data.validation.labels, data.multi_label)
+        for k in (-1, 1, 0)
+    )
+    if not least - 1e-5 <= reported <= most + 1e-5:
+        raise RuntimeError(
+            f"{folder.model} scores {found:.2%} on the validation data, but training reported "
+            f"{reported:.2%}. So the saved model is not the one that was validated, and the run "
+            "gives no results. Check for a layer that keeps state outside its weights, and for a "
+            "callback that changes the weights around validation."
+        )
+
+
 def scored(folder: RunFolder, data: ImageData, progress: Progress, settings: Settings) -> Results:
     best, backend = read_model(folder.model, compile=True), keras.config.backend()
     uncalibrated, held_out = predictor_of(best), data.validation
     scores = uncalibrated.scores(held_out.images) if len(held_out) else None
+    if scores is not None:
+        _check_validation_score(folder, best, scores, data, progress.best()["val_accuracy"])
     calibrate(best, scores, data, settings)
     folder.save(best, folder.progress(folder.model), folder.model)
     folder.keep_samples(rescale(typical_samples(data), best.pixel_range))

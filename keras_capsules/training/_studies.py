@@ -57,7 +57,7 @@ def _study(study: Run) -> Results:
         results = {**plan_of(study.settings, study.data), **_summed_up(found, findings)}
         if not study.settings.seeds:
             folder.write_predictions(seeds[0])
-        write_json(folder.results, results)
+        folder.write_results(results)
     study.say(f"\n{aligned_table(study_table(results, findings))}")
     if point := findings.operating_point:
         study.say(f"\n{aligned_table(operating_table(point))}")

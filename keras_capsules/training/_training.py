@@ -8,6 +8,7 @@ import keras
 from keras_capsules import _checks
 from keras_capsules._files import PathLike, read_json
 from keras_capsules.data import ImageData
+from keras_capsules.models import listed_callbacks
 from keras_capsules.training import _devices
 from keras_capsules.training._builders import ModelSource, as_builder, choose
 from keras_capsules.training._completion import complete
@@ -92,7 +93,7 @@ def train(
             builder=builder,
             strategy=strategy,
             users_model=model if isinstance(model, keras.Model) else None,
-            callbacks=_checked_callbacks(callbacks),
+            callbacks=listed_callbacks(callbacks),
             resume=resume,
             overwrite=overwrite,
             tensorboard=tensorboard,
@@ -101,10 +102,3 @@ def train(
             verbose=verbose,
         )
         return run_or_study(run)
-
-
-def _checked_callbacks(callbacks: object) -> list[keras.callbacks.Callback]:
-    listed = keras.tree.flatten([] if callbacks is None else callbacks)
-    if not all(isinstance(callback, keras.callbacks.Callback) for callback in listed):
-        raise ValueError(f"`callbacks` must hold Keras callback objects. Received: {callbacks!r}")
-    return listed

@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 
-from keras_capsules.data import ImageData, Split
+from keras_capsules.data import ImageData, Split, load_arguments
 from keras_capsules.evaluation import (
     RANKING_METRICS,
     Answers,
@@ -30,7 +30,9 @@ def monitored_value(name: str, scores: np.ndarray, labels: np.ndarray, multi_lab
     calibration = fit_calibration(scores, labels, multi_label) if ranks else None
     probabilities = to_probabilities(scores, calibration, multi_label)
     rows = as_rows(labels, scores), chosen(scores, multi_label)
-    return _value(name, Answers(*rows, probabilities, multi_label))
+    answers = Answers(*rows, probabilities, multi_label)
+    value = _value(name, answers)  # of a single class, a mean over classes is undefined
+    return _value("accuracy", answers) if math.isnan(value) else value
 
 
 def check_validation(settings: Settings, data: ImageData) -> None:
@@ -49,6 +51,18 @@ def check_validation(settings: Settings, data: ImageData) -> None:
                 f"No validation sample is {label!r}, so no threshold can be chosen for it. Raise "
                 "the validation fraction, or leave out --sensitivity."
             )
+
+
+def check_test(data: ImageData) -> None:
+    """Refuse a test split on which a model that always gives one answer would be perfect."""
+    labels = data.test.labels
+    if data.multi_label or "fold" in load_arguments(data) or (labels != labels[0]).any():
+        return
+    raise ValueError(
+        f"All {len(labels)} test sample(s) are of the class {data.class_names[labels[0]]!r}, so a "
+        "score on them would say nothing. Add samples of the other classes, or test on every "
+        "sample in turn with --folds 5 (in Python, `Recipe(folds=5)`)."
+    )
 
 
 def _value(name: str, answers: Answers) -> float:

@@ -9,7 +9,7 @@ import keras_tuner
 
 from keras_capsules import _checks
 from keras_capsules.models import Space
-from keras_capsules.task import EIGHT_BITS, Task, kind_of, numbered, reading_of
+from keras_capsules.task import EIGHT_BITS, Reading, Task, kind_of, numbered
 from keras_capsules.training import ModelSource, Recipe, as_builder, choose, complete_model
 from keras_capsules.tuning._search_space import SearchSpace
 
@@ -52,7 +52,7 @@ class CapsuleHyperModel(keras_tuner.HyperModel):
         settings = complete_model(recipe, builder, kind_of(shape), bool(recipe.timed))
         classes = numbered(_checks.whole("num_classes", num_classes, minimum=2))
         task = Task(shape, classes, pixel_range or EIGHT_BITS, multi_label, bool(pixel_range))
-        task = dataclasses.replace(task, reading=reading_of(input_shape))
+        task = dataclasses.replace(task, reading=Reading.usual(shape))
         self._space = SearchSpace(settings, builder, task, space or {})
 
     def declare_hyperparameters(self, hp: keras_tuner.HyperParameters) -> None:

@@ -25,7 +25,7 @@ from keras_capsules.data.formats._scan import (
     UnreadableImageError,
     quietly,
 )
-from keras_capsules.task import describe, kind_of, reading_of
+from keras_capsules.task import Reading, describe, kind_of
 
 
 class Header(NamedTuple):
@@ -160,7 +160,7 @@ def read_image(
     Args:
         file: A path, the bytes of an image or DICOM file, or the folder of one DICOM series.
         image_shape: The model, which knows how its samples were read. Or a shape with the channel
-            axis. The `image_shape` of loaded data knows the reading too, and any other stretches.
+            axis, to which an image or a signal is padded and a volume is stretched.
         raw_values: With a shape, keep the stored values. Otherwise they are brought to 8 bits. A
             signal always keeps them.
 
@@ -171,7 +171,7 @@ def read_image(
         task = describe(image_shape)
         form = Form.of(task.image_shape, raw_values or task.raw_values, task.reading)
     else:
-        form = Form.of(image_shape, raw_values, reading_of(image_shape))
+        form = Form.of(image_shape, raw_values, Reading.usual(image_shape))
     if not isinstance(file, bytes) and os.path.isdir(file):
         slices = filter(_dicom.is_dicom, sorted(entry.path for entry in os.scandir(file)))
         if len(found := _dicom.series_among(list(slices))) != 1:

@@ -65,7 +65,7 @@ def read(name: str | None, options: Options) -> tuple[str, Contents]:
         if layout.name in _OF_WHOLE_SETS and (loose := _loose_samples(path)):
             raise _opening.without_class_folders(path, loose) from None
         raise
-    return layout.name, _known.recognised(contents, path.name)
+    return layout.name, _known.apply_defaults(contents, _known.name_of(contents))
 
 
 def _loose_samples(path: Path) -> list[str]:

@@ -1,30 +1,26 @@
-"""What a public data set's name says about it."""
+"""Public data sets that need other augmentations, known by their content."""
 
-import re
+import numpy as np
 
 from keras_capsules.data._contract import Contents
-from keras_capsules.data._names import class_name
 
 FASHION_CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
+_FIRST_LABELS = {"900302725509": "fashion_mnist", "504192131435": "mnist"}
 
 
-def recognised(contents: Contents, name: str) -> Contents:
-    if re.search("fashion.?mnist", name.lower()):
+def name_of(contents: Contents) -> str:
+    """Return the name that the first training labels give away, or else an empty one."""
+    labels = contents.parts["train"].labels if "train" in contents.parts else None
+    first = labels[:12].ravel().tolist() if isinstance(labels, np.ndarray) else []
+    return _FIRST_LABELS.get("".join(map(str, first)), "")
+
+
+def apply_defaults(contents: Contents, name: str) -> Contents:
+    """`name` is that of tensorflow-datasets."""
+    if name == "fashion_mnist":
         contents.augment = ("flip",)  # its images are centred, and shifts only slow a short run
-    elif re.search("mnist|svhn", name.lower()):
-        contents.digits = contents.digits or _classes(contents) == set("0123456789")
+    contents.digits = contents.digits or name in ("mnist", "svhn_cropped")
     return contents
-
-
-def _classes(contents: Contents) -> set[str]:
-    if contents.class_names is not None:
-        return set(contents.class_names)
-    labels = next(iter(contents.parts.values())).labels
-    if getattr(labels, "ndim", 1) == 2 and labels.shape[1] > 1:
-        return set(map(str, range(labels.shape[1])))
-    rows = labels.ravel().tolist() if hasattr(labels, "ravel") else labels
-    found = {label for row in rows for label in (row if isinstance(row, list) else [row])}
-    return set(map(class_name, found))

@@ -14,7 +14,7 @@ from keras_capsules._backend import import_tensorflow
 from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import SPLIT_NAMES
 from keras_capsules.data.formats import read_image
-from keras_capsules.data.layouts import _idx, _smallnorb
+from keras_capsules.data.layouts import _idx, _known, _smallnorb
 
 if TYPE_CHECKING:
     import tensorflow_datasets as tfds
@@ -65,7 +65,7 @@ def _as_prepared(name: str, options: Options) -> Contents:
         if svhn:  # its ids undo the library's shuffle
             part.order = np.argsort(list(_column(builder, split, "id")))
     names = list(builder.info.features[label_key].names)
-    return Contents(parts, names, digits=svhn, standardize=svhn)
+    return _known.apply_defaults(Contents(parts, names, standardize=svhn), builder.name)
 
 
 def _drop_empty_classes(contents: Contents) -> None:

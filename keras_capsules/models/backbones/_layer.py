@@ -6,9 +6,8 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_capsules import _compat, _config
+from keras_capsules import _compat, _config, _migrate
 from keras_capsules._backend import Shape, Tensor, register
-from keras_capsules.task import stored_provenance
 
 
 @register
@@ -20,7 +19,6 @@ class Backbone(keras.layers.Layer):
         mixing: `(channels, the network's channels)`. Each pixel is multiplied by this matrix,
             which scales, reorders and repeats channels in one step.
         offset: Added to each of the network's channels.
-        seen: As for the classifier that the network was taken from.
     """
 
     def __init__(
@@ -28,14 +26,12 @@ class Backbone(keras.layers.Layer):
         network: keras.Model,
         mixing: Sequence[Sequence[float]],
         offset: Sequence[float],
-        seen: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
         self.network = network
         self.mixing = tuple(tuple(map(float, row)) for row in mixing)
         self.offset = tuple(map(float, offset))
-        self.seen = seen and tuple(seen)
         self._pass_on(self.trainable)  # on TensorFlow, assigning an equal value does nothing
         self.built = True
 
@@ -51,6 +47,10 @@ class Backbone(keras.layers.Layer):
         for layer in _compat.all_layers(self):
             learns = value and not isinstance(layer, keras.layers.BatchNormalization)
             keras.layers.Layer.trainable.fset(layer, learns)
+
+    def set_weights(self, weights: Sequence[Tensor]) -> None:
+        super().set_weights(weights)
+        _compat.refresh_normalizations(self)
 
     def compute_output_spec(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         features = self.network.outputs[0]
@@ -73,11 +73,11 @@ class Backbone(keras.layers.Layer):
             "network": _config.stored(self.network),
             "mixing": [list(row) for row in self.mixing],
             "offset": list(self.offset),
-            **stored_provenance(self),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
+        config = _migrate.without_samples(config)
         return cls(**{**config, "network": _config.restored(config["network"])})
 
 

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 import numpy as np
 
-from keras_capsules import _checks
+from keras_capsules import _checks, _compat
+from keras_capsules._backend import Tensor
 from keras_capsules._files import PathLike
 from keras_capsules.models.backbones._layer import Backbone
 from keras_capsules.models.backbones._sources import Source, find_backbone
@@ -52,7 +54,7 @@ def load_backbone(
         sides = [*source.size_for(shape[:-1])] if resizable else [*shape[:-1]]
     network = _copy_for(source.network, (*sides, channels), name)
     mixing = _to_channels(source, shape[-1], name)
-    layer = Backbone(network, mixing.tolist(), source.offset.tolist(), source.seen, trainable=False)
+    layer = Backbone(network, mixing.tolist(), source.offset.tolist(), trainable=False)
     layer.loaded_from = source.loaded_from
     return layer
 
@@ -76,18 +78,32 @@ def _to_channels(source: Source, channels: int, name: PathLike) -> np.ndarray:
 def _copy_for(network: keras.Model, shape: tuple[int, ...], name: PathLike) -> keras.Model:
     """In the global dtype policy, and a plain Keras model, which loads without its library."""
 
-    def copy(step: keras.Operation) -> keras.Operation:
+    copies: dict[int, keras.Operation] = {}
+
+    def call_copy(step: keras.Operation, *args: Any, **kwargs: Any) -> Tensor:
+        if id(step) not in copies:
+            copies[id(step)] = copy(step, args[0] if args else None)
+        return copies[id(step)](*args, **kwargs)
+
+    def copy(step: keras.Operation, given: Tensor) -> keras.Operation:
         if not isinstance(step, keras.layers.Layer):
             return step
-        if isinstance(step, keras.Model) and hasattr(step, "inputs"):
-            unknown = (*[None] * (len(step.inputs[0].shape) - 2), step.inputs[0].shape[-1])
-            inputs = keras.Input(unknown) if len(step.inputs) == 1 else None
-            return keras.models.clone_model(step, inputs, clone_function=copy)
-        return type(step).from_config({**step.get_config(), "dtype": None})
+        if not (isinstance(step, keras.Model) and hasattr(step, "inputs")):
+            return type(step).from_config({**step.get_config(), "dtype": None})
+        # A nested model must declare the very shape that it gets, or Keras cannot load it.
+        inputs = keras.tree.map_structure(lambda x: keras.Input(x.shape[1:]), given)
+        if not isinstance(step, keras.Sequential):
+            inputs = keras.tree.pack_sequence_as(step.input, keras.tree.flatten(inputs))
+            return keras.models.clone_model(step, inputs, lambda x: x, call_function=call_copy)
+        x = keras.Input(given.shape[1:])
+        for layer in step.layers:
+            x = call_copy(layer, x)
+        return keras.Sequential([inputs, *(copies[id(x)] for x in step.layers)], name=step.name)
 
     try:
-        twin = keras.models.clone_model(network, keras.Input(shape), clone_function=copy)
+        twin = copy(network, keras.Input(shape))
         twin.set_weights(network.get_weights())
+        _compat.refresh_normalizations(twin)
     except ValueError as error:
         raise ValueError(
             f"The backbone {name} does not take samples of {spelled(shape)}. Choose another size. "

@@ -5,8 +5,9 @@ import functools
 import inspect
 import json
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import keras
@@ -33,8 +34,7 @@ class Source(NamedTuple):
     network: keras.Model
     mixing: np.ndarray
     offset: np.ndarray
-    seen: Sequence[str] | None = None  # as a classifier's
-    loaded_from: Path | None = None
+    loaded_from: Path | None = None  # the file, if it held a trained classifier
 
     @property
     def fixed_size(self) -> tuple[int, ...] | None:
@@ -59,9 +59,8 @@ def find_backbone(name: str) -> Source:
         return _preset(str(path.resolve()))
     if path.exists() or path.suffix == ".keras":
         model = _storage.load_model(path)
-        return _stored(model)._replace(
-            seen=getattr(model, "seen", None), loaded_from=model.loaded_from
-        )
+        is_classifier = len(getattr(model, "output_shape", ())) == 2
+        return _stored(model)._replace(loaded_from=model.loaded_from if is_classifier else None)
     return _application(name) if name.lower() in _applications() else _downloaded(name)
 
 
@@ -92,15 +91,23 @@ def _stored(model: keras.Model) -> Source:
     return _scaled(model)
 
 
-def _applications() -> dict[str, Callable[..., keras.Model]]:
-    found = vars(keras.applications).items()
-    return {name.lower(): member for name, member in found if inspect.isfunction(member)}
+def _applications() -> dict[str, str]:
+    """The networks' names in `keras.applications`, by their lower-case form."""
+    members = vars(keras.applications).items()
+    return {name.lower(): name for name, member in members if inspect.isfunction(member)}
+
+
+def _family_of(name: str) -> ModuleType:
+    """The module with a network's `preprocess_input`. That of MobileNetV3 lists no networks."""
+    modules = {k: m for k, m in vars(keras.applications).items() if inspect.ismodule(m)}
+    listing = [key for key, module in modules.items() if hasattr(module, name)]
+    named = [key for key in modules if name.lower().startswith(key.replace("_", ""))]
+    return modules[max(listing or named, key=len)]
 
 
 def _application(name: str) -> Source:
-    build = _applications()[name.lower()]
-    modules = filter(inspect.ismodule, vars(keras.applications).values())
-    module = next(m for m in modules if build in vars(m).values())
+    name = _applications()[name.lower()]
+    build, module = getattr(keras.applications, name), _family_of(name)
     try:
         with warnings.catch_warnings(action="ignore"):  # that the size is left open
             network = build(include_top=False, weights="imagenet")

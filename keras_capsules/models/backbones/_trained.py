@@ -8,7 +8,6 @@ from keras_capsules import _compat
 from keras_capsules._backend import Tensor
 from keras_capsules.layers import Layer
 from keras_capsules.models._scaling import PixelScaling
-from keras_capsules.models._storage import plain_graph
 from keras_capsules.task import describe
 
 
@@ -41,7 +40,7 @@ def _last_map(model: keras.Model, x: Tensor) -> Tensor:
         for layer in model.layers:
             result = record(layer, result)
     else:
-        graph = plain_graph(model)
+        graph = keras.Model(model.input, model.output)  # a classifier refuses to be cloned
         keras.models.clone_model(graph, x, clone_function=lambda step: step, call_function=record)
     for step, args, result in calls:
         is_map = len(getattr(result, "shape", ())) == len(x.shape)

@@ -1,4 +1,7 @@
-"""Refusing NaN and infinity in every batch, as one such number would ruin the weights."""
+"""Refusing NaN, infinity and unknown classes in every batch, as one would ruin the weights.
+
+These checks run before the step, because XLA drops any check within it.
+"""
 
 import copy
 import functools
@@ -7,6 +10,8 @@ from typing import Any, TypeVar
 
 import keras
 import numpy as np
+
+from keras_capsules.task import is_sparse, label_rule
 
 T = TypeVar("T")
 
@@ -25,7 +30,7 @@ def as_numpy(x: object) -> np.ndarray:
     return keras.ops.convert_to_numpy(x) if keras.ops.is_tensor(x) else np.asarray(x)
 
 
-def required(batch: T) -> T:
+def finite(batch: T) -> T:
     for place, part in enumerate(keras.tree.flatten(batch)):
         floating = isinstance(part, float) or "float" in str(getattr(part, "dtype", ""))
         if floating and not np.isfinite(as_numpy(part)).all():
@@ -33,19 +38,36 @@ def required(batch: T) -> T:
     return batch
 
 
+def checked(classes: int | None, batch: T) -> T:
+    """Return the batch if it is finite, and its class numbers are below `classes`."""
+    parts = keras.tree.flatten(finite(batch))
+    if classes and len(parts) > 1 and hasattr(parts[1], "shape"):
+        check_class_numbers(as_numpy(parts[1]), classes)
+    return batch
+
+
+def check_class_numbers(labels: np.ndarray, classes: int) -> None:
+    """Rows of labels pass."""
+    if (
+        is_sparse(labels, (None, classes))
+        and (wrong := labels[~np.isin(labels, range(classes))]).size
+    ):
+        raise ValueError(f"Received the label {wrong[0]}. {label_rule(classes)}")
+
+
 class Batches(keras.utils.PyDataset):
     """Another `PyDataset`'s batches."""
 
-    def __init__(self, source: keras.utils.PyDataset) -> None:
+    def __init__(self, source: keras.utils.PyDataset, classes: int | None) -> None:
         super().__init__(source.workers, source.use_multiprocessing, source.max_queue_size)
-        self._source = source
+        self._source, self._classes = source, classes
 
     @property
     def num_batches(self) -> int | None:
         return self._source.num_batches
 
     def __getitem__(self, index: int) -> object:
-        return required(self._source[index])
+        return checked(self._classes, self._source[index])
 
     def on_epoch_begin(self) -> None:
         self._source.on_epoch_begin()
@@ -54,12 +76,14 @@ class Batches(keras.utils.PyDataset):
         self._source.on_epoch_end()
 
 
-def loader(source: Any) -> Any:
+def loader(source: Any, classes: int | None) -> Any:
     """A PyTorch `DataLoader` like `source`."""
     twin = copy.copy(source)
-    twin.collate_fn = functools.partial(_collated, source.collate_fn)
+    twin.collate_fn = functools.partial(_collated, source.collate_fn, classes)
     return twin
 
 
-def _collated(collate: Callable[[list[object]], T], samples: list[object]) -> T:
-    return required(collate(samples))
+def _collated(
+    collate: Callable[[list[object]], T], classes: int | None, samples: list[object]
+) -> T:
+    return checked(classes, collate(samples))
