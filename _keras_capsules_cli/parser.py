@@ -298,7 +298,7 @@ def make_parser() -> argparse.ArgumentParser:
     export = command("export", "write a TFLite file, an ONNX file or a SavedModel")
     add = export.add_argument
     add("model", type=Path, metavar="MODEL", help="a run folder or a .keras file")
-    add("output", type=Path, metavar="OUTPUT", help="a .tflite or .onnx file, or a folder")
+    add("output", type=Path, metavar="OUTPUT", help="a .tflite, .onnx or .keras file, or a folder")
     add(
         "--quantization", choices=("float16", "dynamic", "int8", "integer"), help="default: float32"
     )

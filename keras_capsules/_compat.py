@@ -20,6 +20,17 @@ def all_layers(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
     return [layer, *(found for child in _children(layer) for found in all_layers(child))]
 
 
+def declared_types(layer: keras.layers.Layer) -> list[tuple[object, str]]:
+    """Where a model keeps the types that it casts its inputs to: each holder and its attribute."""
+    inputs = getattr(layer, "inputs", None) if isinstance(layer, keras.Model) else None
+    return [
+        (x, "_dtype")
+        for tensor in inputs or ()
+        for x in (tensor, source_of(tensor))
+        if hasattr(x, "_dtype")
+    ]
+
+
 def _children(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
     if isinstance(layer, keras.Sequential):  # it also holds a Functional twin of itself
         return layer.layers

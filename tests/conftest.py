@@ -1,6 +1,5 @@
 """Keras is imported only where it is needed, so that xdist's main process starts without it."""
 
-import functools
 import gc
 import os
 import sys
@@ -9,6 +8,7 @@ from unittest import mock
 
 import pytest
 from compilers import quick_xla_flags
+from tensorflow_modes import as_in_a_test
 
 from _keras_capsules_cli import main
 
@@ -80,39 +80,17 @@ def fresh_keras():
     keras.config.set_dtype_policy("float32")
 
 
-def set_tensorflow_mode(as_installed, eager):
-    import tensorflow as tf
-    from tensorflow.python import pywrap_tfe
-    from tensorflow.python.eager import context
-
-    context.ensure_initialized()
-    pywrap_tfe.TFE_ContextSetRunEagerOpAsFunction(context.context()._handle, as_installed)
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not as_installed})
-    tf.config.run_functions_eagerly(eager)
-
-
 @pytest.fixture(autouse=True)
-def tensorflow_mode(request, monkeypatch):
+def tensorflow_mode(request):
     """How TensorFlow runs within a test. `pyproject.toml` explains the two marks.
 
     Without a mark, it leaves out the preparations that tiny tensors never repay: Grappler's passes
     over each graph, a function around each eager op, and a stack trace for each op of a graph.
     Shared fixtures and new processes keep them.
     """
-    import keras
-
-    if keras.config.backend() != "tensorflow":
-        yield
-        return
     marks = {mark.name for mark in request.node.iter_markers()}
-    set_tensorflow_mode("as_installed" in marks, "eager" in marks)
-    if "as_installed" not in marks:
-        from tensorflow.python.framework import ops
-
-        untraced = functools.partial(ops._create_c_op, extract_traceback=False)
-        monkeypatch.setattr(ops, "_create_c_op", untraced)
-    yield
-    set_tensorflow_mode(as_installed=True, eager=False)
+    with as_in_a_test(as_installed="as_installed" in marks, eager="eager" in marks):
+        yield
 
 
 @pytest.fixture

@@ -87,28 +87,13 @@ def test_an_optimiser_works_out_its_step_size_once():
     assert len(calls) == 1
 
 
-def test_the_owner_of_a_trial_call_and_a_clone_are_noticed():
+def test_a_clone_is_noticed():
     seen = []
-
-    class Inner(keras.layers.Dense):
-        def __call__(self, x):
-            seen.append(_compat.outermost_owner())
-            return super().__call__(x)
-
-    class Outer(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.inner = Inner(2)
-
-        def call(self, x):
-            return self.inner(x)
 
     class Watchful(_compat.Model):
         def _about_to_be_cloned(self):
             seen.append("cloned")
 
-    (outer := Outer())(np.ones((1, 3)))
-    assert seen[0] is outer
     model = Watchful(x := keras.Input((3,)), keras.layers.ReLU()(x))
     model(x), model(np.ones((1, 3)))
     assert "cloned" not in seen

@@ -53,7 +53,11 @@ def export(args: Namespace) -> None:
     if (suffix := args.output.suffix.lower()) != ".tflite":
         if args.quantization or args.source:
             raise ValueError("--quantization and --data apply to an OUTPUT that ends in .tflite.")
-        if suffix == ".keras" and not args.output.exists():
+        if suffix == ".keras":
+            if args.output.exists():
+                raise FileExistsError(
+                    f"{args.output} exists, and a Keras model is never replaced. Choose a new name."
+                )
             with staged(args.output) as draft:
                 save_model(model, draft)
             print(f"Wrote {printable(args.output)}, without the optimiser's state.")

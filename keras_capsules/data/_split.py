@@ -21,7 +21,7 @@ from keras_capsules.data._pool import SPLITS, Division, Pool, Roster
 from keras_capsules.data._store import blocks, rows_of
 from keras_capsules.data._values import span_of
 from keras_capsules.evaluation import aligned_table
-from keras_capsules.task import EIGHT_BITS, Samples, kind_of, spelled
+from keras_capsules.task import EIGHT_BITS, Reading, Samples, kind_of, spelled
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -52,6 +52,7 @@ class Split:
         self._roster = roster
         self._digits = source.digits
         self._size = (source.crop,) * 2 if source.crop else images.shape[1:-1]
+        self._reading: Reading | None = None
         self._classes = len(source.class_names or ())
 
     def __len__(self) -> int:
@@ -98,7 +99,9 @@ class Split:
 
         shapes = (*self._size, self.images.shape[-1]), self.labels.shape[1:]
         parts = [((None, *shapes[0]), self.images.dtype.name), ((None, *shapes[1]), "int32")]
-        return as_dataset(batches, parts, -(-len(self) // batch_size))
+        dataset = as_dataset(batches, parts, -(-len(self) // batch_size))
+        dataset.reading = self._reading  # for a classifier's `fit`
+        return dataset
 
     def _by_step(
         self, batch_size: int, augment: Sequence[str], seed: int, balance: bool
@@ -168,7 +171,9 @@ def split_of(pool: Pool, rows: np.ndarray, centred: bool = True) -> Split:
     if centred and (side := pool.source.crop):
         middle = slice(start := (images.shape[1] - side) // 2, start + side)
         images = images[:][:, middle, middle]
-    return Split(images, pool.roster[rows], pool.source)
+    split = Split(images, pool.roster[rows], pool.source)
+    split._reading = pool.form.reading
+    return split
 
 
 def _remarks(roster: Roster, division: Division) -> Iterator[str]:
@@ -190,8 +195,8 @@ class ImageData:
         train, validation, test: A `Split` each. With a `validation_fraction` of 0, one is empty.
         class_names: In the order of the class numbers.
         image_shape: Of one sample in a batch, with its channel axis.
-        reading: How the samples were brought to that shape. A run gives it to its model. Before
-            a plain `fit`, set `model.reading = data.reading`.
+        reading: How the samples were brought to that shape. A model takes it from a run, or
+            from `fit` on a split's `dataset`. Otherwise set `model.reading = data.reading`.
         sample_kind: `"signal"`, `"image"` or `"volume"`.
         pixel_range: `(0, 255)` for 8-bit pixels, and otherwise the training values' own range.
         layout: The name of the reader that was used.

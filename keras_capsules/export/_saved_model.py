@@ -42,16 +42,16 @@ def _is_only_a_saved_model(path: Path) -> bool:
 def save_signature(
     served: Exported,
     path: Path,
-    extend: Callable[[dict[str, Tensor]], dict[str, Tensor]] = lambda outputs: outputs,
-    checks_shapes: bool = False,
+    extend: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None,
 ) -> None:
+    """With `extend`, which adds outputs, it is the user's file and not a converter's input."""
     tf = tensorflow()
 
     def serve(image: Tensor, *others: Tensor) -> dict[str, Tensor]:  # a classifier's keyword
-        inputs = zip((image, *others), served.specs, strict=True)  # a loaded signature checks none
-        return extend(
-            served(*(tf.ensure_shape(x, spec.shape) if checks_shapes else x for x, spec in inputs))
-        )
+        if extend is None:
+            return served(image, *others)
+        shapes = (spec.shape for spec in served.specs)  # which a loaded signature does not check
+        return extend(served(*map(tf.ensure_shape, (image, *others), shapes)))
 
     module = tf.Module()
     module.weights = [variable.value for variable in served.network.variables]
@@ -108,7 +108,7 @@ def export_saved_model(
     with interruptible(), tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
         with interruptible():  # so that an interruption has ended the export before it is kept
-            save_signature(served, folder, with_classes, checks_shapes=True)
+            save_signature(served, folder, with_classes)
             if served.description:
                 write_json(folder / DESCRIPTION, served.description)
             with true_float32():

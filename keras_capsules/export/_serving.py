@@ -103,7 +103,8 @@ class Served:
         with true_float32():
             exported = in_batches(lambda batch: run(image=batch), images)
             compare(exported, in_batches(self.traced(), images), self.task)
-        own = float_array(self._model(images, training=False))
+        with true_float32(on_cpu=False):
+            own = float_array(self._model(images, training=False))
         return difference_from_model("scores", exported["scores"], own)
 
     def as_the_model_is(self) -> Runner:
@@ -139,19 +140,23 @@ def _are_valid(images: Tensor, shape: tuple[int, ...]) -> Tensor:
     magnitudes, checks = tf.abs(images), []
     for axis, size in zip(axes, shape, strict=True):
         sums = tf.reduce_sum(magnitudes, [other for other in axes if other != axis])
-        limits = np.linspace(1e37, 1e38, size, dtype="float32")  # equal ones would become a scalar
-        checks.append(tf.reduce_all(tf.less(sums, limits, name="input_must_have_its_shape"), 1))
+        limits = np.linspace(2, 3, size, dtype="float32")  # equal ones would become a scalar
+        finite = tf.less(sums / (sums + 1), limits, name="input_must_have_its_shape")
+        checks.append(tf.reduce_all(finite, axis=1))
     return functools.reduce(tf.logical_and, checks)
 
 
 @contextlib.contextmanager
-def true_float32() -> Iterator[None]:
-    """For comparing. A GPU rounds float32 products to 10 bits, which moves scores by up to 4e-3."""
+def true_float32(*, on_cpu: bool = True) -> Iterator[None]:
+    """For comparing. A GPU rounds float32 products to 10 bits, which moves scores by up to 4e-3.
+
+    A model in half precision may need its own device, and is then not `on_cpu`.
+    """
     tf = tensorflow()
     before = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)  # for what stays on the card
     try:
-        with tf.device("CPU"):
+        with tf.device("CPU") if on_cpu else contextlib.nullcontext():
             yield
     finally:
         tf.config.experimental.enable_tensor_float_32_execution(before)

@@ -107,14 +107,15 @@ def export_tflite(
             served, quantization, {} if calibration is None else {"image": calibration}
         )
         runner, _ = open_tflite(content)
-        exported = _serving.in_batches(lambda batch: runner(image=batch), images)
         if quantization is None:
             served.difference(runner)
-        elif not all(np.isfinite(x).all() for x in exported.values()):
+        exported = _serving.in_batches(lambda batch: runner(image=batch), images)
+        if not all(np.isfinite(x).all() for x in exported.values()):
             raise RuntimeError(
                 "The export gives NaN or infinity, so it was not kept. Use a milder quantization."
             )
-        expected = _serving.in_batches(served.as_the_model_is(), images)
+        with _serving.true_float32(on_cpu=False):
+            expected = _serving.in_batches(served.as_the_model_is(), images)
         answers = [served.deciding(outputs) for outputs in (exported, expected)]
         same = answers[0].argmax(axis=1) == answers[1].argmax(axis=1)
         report = {

@@ -364,6 +364,7 @@ class CapsuleClassifier(_compat.Model):
         task = describe(self)
         training, validation, scale = _inputs.checked_for_fit(task, given)
         steps = _inputs.steps_per_epoch(given)
+        self.reading = getattr(given["x"], "reading", None) or self.reading  # of loaded data
         given |= {"x": training.x, "validation_data": validation and validation.x}
         self._trace_for("train", training.ranks)
         if validation or given["validation_split"]:

@@ -27,6 +27,6 @@ from keras_capsules.training._settings import ModelSettings, Settings
 from keras_capsules.training._steps import TensorCallback, has_diverged
 from keras_capsules.training._studies import study_table
 from keras_capsules.training._training import train
-from keras_capsules.training._validation import check_test, check_validation
+from keras_capsules.training._validation import check_validation
 
 __all__ = ["Recipe", "distribution_strategy", "load_recipe", "train"]

@@ -23,7 +23,6 @@ from keras_capsules.training import (
     check_data,
     check_fresh_layers,
     check_step,
-    check_test,
     check_validation,
     checked_strategy,
     choose,
@@ -93,7 +92,6 @@ def search(
     searched = _checked_space(data, recipe or Recipe(), model, space or {}, earlier)
     if not earlier:
         data = without_seen(data, inherited_by(searched.first_model()))
-        check_test(data)
     score = _engine.objective(searched.settings)
 
     with _search_folder.held(folder):

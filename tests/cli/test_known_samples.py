@@ -9,7 +9,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import needs_tensorflow
+from helpers import linear, needs_tensorflow
 from PIL import Image
 
 import keras_capsules as kc
@@ -87,18 +87,27 @@ def test_a_moved_copy_is_scored_on_what_is_new(run, tmp_path, cli):
 
 
 @pytest.mark.parametrize("name", ["m.keras", "m.tflite", "m.onnx"])
-def test_a_model_far_from_its_run_knows_its_samples_and_its_reading(run, tmp_path, cli, name):
+def test_a_model_far_from_its_run_knows_its_reading_and_not_its_samples(run, tmp_path, cli, name):
     if name == "m.keras":
         shutil.copy(run / "model.keras", tmp_path / name)
     else:
         cli("export", run, tmp_path / name)
-    assert scored(cli("evaluate", tmp_path / name, tmp_path / "scans")) == 6
+    shown = cli("evaluate", tmp_path / name, tmp_path / "scans")
+    assert (scored(shown), "Left out" in shown) == (60, False)
+    assert "cannot tell which samples the model has seen" in shown
     stored = np.load(run / "predictions.npz")
     shown = cli(
         "predict", tmp_path / name, *(tmp_path / "scans" / x for x in stored["samples"]), "--scores"
     )
     found = [row[3:] for row in csv.reader(io.StringIO(shown))][1:]
     np.testing.assert_allclose(np.float32(found), stored["scores"], atol=2e-4)
+
+
+def test_a_run_without_its_sketches_and_its_data_still_knows_its_samples(run, tmp_path, cli):
+    (run / "seen.npz").unlink()
+    moved = shutil.move(tmp_path / "scans", tmp_path / "moved")
+    (moved / min(names(run, "train"))).unlink()
+    assert scored(cli("evaluate", run, moved)) == 6
 
 
 def test_new_slices_of_known_patients_are_no_test(run, tmp_path, cli):
@@ -169,3 +178,19 @@ def test_runs_are_compared_by_their_samples_content(run, tmp_path, cli):
     tested = next(row["hash"] for row in listed(run) if row["split"] == "test")
     (other / "samples.csv").write_text((run / "samples.csv").read_text().replace(tested, "0" * 32))
     assert "other test samples" in cli(*compare)
+
+
+def test_a_model_that_has_left_its_run_is_warned_of(run, tmp_path):
+    images = kc.data.load(tmp_path / "scans")
+    model = kc.models.load_model(shutil.copy(run / "model.keras", tmp_path / "m.keras"))
+    with pytest.warns(UserWarning, match="not known which samples"):
+        training.train(images, tmp_path / "new", model=model, recipe=training.Recipe(epochs=1))
+
+
+def test_a_model_that_a_run_trained_in_place_is_not_tested_on_that_data(run, tmp_path):
+    images, recipe = kc.data.load(tmp_path / "scans"), training.Recipe(epochs=1)
+    model = linear(images.image_shape, 2)
+    training.train(images, tmp_path / "first", model=model, recipe=recipe)
+    shutil.rmtree(tmp_path / "first")
+    with pytest.raises(ValueError, match="has learned from"):
+        training.train(kc.data.load(tmp_path / "scans", seed=5), tmp_path / "new", model=model)

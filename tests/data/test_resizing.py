@@ -3,6 +3,7 @@
 import nibabel
 import numpy as np
 import pytest
+from helpers import least_model
 from layouts import pictures
 from PIL import Image
 from scipy.io import wavfile
@@ -46,19 +47,31 @@ def test_images_keep_their_proportions_on_their_own_background(boxes, size):
         assert abs(rows.mean() - x.shape[0] / 2) + abs(columns.mean() - x.shape[1] / 2) < 3
 
 
-def test_stretching_fills_the_shape_and_so_does_a_plain_shape(boxes):
-    for name, x in by_name(data.load(boxes, image_size=(40, 40), resize="stretch")).items():
+def test_stretching_fills_the_shape(boxes):
+    loaded = data.load(boxes, image_size=(40, 40), resize="stretch")
+    for name, x in by_name(loaded).items():
         assert np.ptp(np.nonzero(x[..., 0] < 160), axis=1) == pytest.approx([19, 19], abs=1)
-        assert (data.read_image(boxes / name, (40, 40, 1)) == x).all()
+        assert (data.read_image(boxes / name, loaded) == x).all()
 
 
-def test_a_model_that_is_built_for_the_data_reads_as_it_was_read(boxes, tmp_path):
+@pytest.mark.parametrize("retyped", [lambda shape: shape, tuple, list])
+def test_a_new_model_reads_as_the_loader_does_by_default(boxes, tmp_path, retyped):
     loaded = data.load(boxes)
-    model = kc.STMCapsNet(loaded.image_shape, 2, stem="compact", stem_filters=2)
+    shape = retyped(loaded.image_shape)
+    model = kc.STMCapsNet(shape, 2, stem="compact", stem_filters=2)
     model.save(tmp_path / "m.keras")
     again = kc.models.load_model(tmp_path / "m.keras")
-    for knowing in (model, again, again.image_shape, kc.models.plain_cnn(loaded.image_shape, 2)):
+    for knowing in (model, again, shape, kc.models.plain_cnn(shape, 2)):
         assert (data.read_image(boxes / "b/1.png", knowing) == by_name(loaded)["b/1.png"]).all()
+
+
+@pytest.mark.eager
+def test_a_model_takes_the_reading_of_the_dataset_that_it_fits(boxes):
+    loaded = data.load(boxes, image_size=(8, 8), resize="crop")
+    model = least_model("vector", (8, 8, 1), 2)
+    model.compile()
+    model.fit(loaded.train.dataset(), shuffle=False, verbose=0)
+    assert (data.read_image(boxes / "b/1.png", model) == by_name(loaded)["b/1.png"]).all()
 
 
 @pytest.mark.parametrize(
@@ -68,8 +81,8 @@ def test_only_ordinary_photos_are_cropped_for_a_backbone(tmp_path, width, channe
     x = RNG.integers(256, size=(20, 140, width, channels), dtype="uint8")
     written(tmp_path, ".png", lambda path, i: Image.fromarray(x[i].squeeze()).save(path))
     loaded = data.load(tmp_path, large_image_size=(140, 140))
-    assert loaded.image_shape.reading.resize == way
-    assert data.load(tmp_path).image_shape.reading.resize == "pad"
+    assert loaded.reading.resize == way
+    assert data.load(tmp_path).reading.resize == "pad"
     np.savez(tmp_path / "a.npz", x=x, y=np.arange(20) % 2)
     middle = x[0, :, width // 2 - 70 : width // 2 + 70]
     for source, name in ((tmp_path, "a/0.png"), (tmp_path / "a.npz", "train:1")):
@@ -106,7 +119,7 @@ def test_recordings_are_brought_to_one_rate(tmp_path, size):
         wavfile.write(path, rate, np.sin(2 * np.pi * (20 + 20 * (i % 2)) * times).astype("f"))
 
     loaded = data.load(written(tmp_path, ".wav", write), image_size=size)
-    (step,) = loaded.image_shape.reading.spacing
+    (step,) = loaded.reading.spacing
     for name, x in by_name(loaded).items():
         pitch = np.abs(np.fft.rfft(x[:, 0], 4096)).argmax() / 4096 / step
         assert pitch == pytest.approx(40 if name > "b" else 20, 0.05)
@@ -122,6 +135,6 @@ def test_volumes_keep_their_spacing(tmp_path, size):
         nibabel.save(nibabel.Nifti1Image(values, np.diag([*spacing, 1])), path)
 
     loaded = data.load(written(tmp_path, ".nii", write), image_size=size)
-    voxel = np.prod(loaded.image_shape.reading.spacing)
+    voxel = np.prod(loaded.reading.spacing)
     for name, x in by_name(loaded).items():
         assert x.sum() * voxel == pytest.approx(4.19 * (8 if name > "b" else 5) ** 3, 0.15)

@@ -250,8 +250,8 @@ def test_a_dicom_series_is_slices_of_one_group_or_a_volume(tmp_path):
     assert_holds(slices := data.load(tmp_path), x.reshape(-1, 5, 7, 1))
     assert set(slices.test.groups).isdisjoint(slices.train.groups)
     assert_holds(volumes := data.load(tmp_path, sample_kind="volume"), x[..., None])
-    assert volumes.image_shape.reading.spacing == (2.5, 1, 1)
-    found = data.read_image(tmp_path / "b/x3", volumes.image_shape, raw_values=True)
+    assert volumes.reading.spacing == (2.5, 1, 1)
+    found = data.read_image(tmp_path / "b/x3", volumes, raw_values=True)
     assert (found[..., 0] == x[3]).all()
 
 

@@ -237,7 +237,7 @@ def test_the_prediction_examples_need_nothing_else(tmp_path, reading):
     kc.export_tflite(model, tmp_path / "model.tflite")
     kc.export_saved_model(model, tmp_path / "saved")
     Image.fromarray(X[0]).resize((45, 33)).save(file := tmp_path / "photo.png")
-    scores = numpy(model(kc.data.read_image(file, model.image_shape)[None] / 255))[0]
+    scores = numpy(model(kc.data.read_image(file, model)[None] / 255))[0]
     for script, path, absent in [
         ("predict_tflite.py", "model.tflite", ["keras_capsules", "keras", "tensorflow"]),
         ("predict_saved_model.py", "saved", ["keras_capsules", "PIL"]),

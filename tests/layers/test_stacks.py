@@ -152,3 +152,39 @@ def test_six_routed_layers_learn_fashion_mnist():
     model = sequential(routed, sample.image_shape)
     model.fit(sample.train.dataset(batch_size=32, shuffle=True), epochs=3, shuffle=False, verbose=0)
     assert model.evaluate(sample.validation.dataset(), verbose=0)[1] > 0.78
+
+
+class Towers(keras.Model):
+    def __init__(self, normalize=None):
+        super().__init__()
+        self.left, self.top = layers.DenseCapsule(3, 4), layers.DenseCapsule(3, 4)
+        self.right = layers.DenseCapsule(3, 4, normalize=normalize)
+        self.scale = layers.CapsuleNormalization()
+
+    def call(self, x):
+        left, right = self.left(x), self.right(x)
+        return self.scale(right), self.top(left)
+
+
+def test_a_layer_minds_only_what_its_own_input_has_come_through():
+    (model := Towers())(normal(2, 6, 5))
+    assert [x.normalize for x in (model.left, model.right, model.top)] == [False, False, True]
+
+
+def test_weights_that_were_trained_with_the_normalisation_turn_it_on(tmp_path):
+    x, trained, rebuilt = 0.1 * normal(2, 6, 5), Towers(normalize=True), Towers()
+    trained(x), rebuilt(x)
+    trained.save_weights(tmp_path / "m.weights.h5")
+    rebuilt.load_weights(tmp_path / "m.weights.h5")
+    assert_close(rebuilt.right(x), numpy(trained.right(x)))
+
+
+@pytest.mark.parametrize("normalised", [False, True])
+def test_a_stack_of_primary_capsules_warns_unless_it_is_normalised(normalised, recwarn):
+    parts = []
+    for _ in range(6):
+        parts += [layers.PrimaryCapsule(2, 4, 3, padding="same")]
+        parts += [layers.CapsuleNormalization()] * normalised + [keras.layers.Reshape((6, 5, 8))]
+    scores = sequential([*parts, layers.DenseCapsule(3, 4)])(X.astype("float32"), training=True)
+    assert sum("CapsuleNormalization" in str(w.message) for w in recwarn) == (not normalised)
+    assert (numpy(scores).max() > 1e-3) == normalised

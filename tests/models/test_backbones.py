@@ -4,6 +4,7 @@ import json
 import sys
 import zipfile
 
+import applications
 import keras
 import numpy as np
 import pytest
@@ -148,3 +149,39 @@ def test_a_hub_that_cannot_be_reached_is_not_taken_for_a_bad_preset(tmp_path, mo
     with pytest.raises(OSError, match="Hugging Face cannot be reached") as error:
         load_backbone("hf://timm/resnet18.a1_in1k", (9, 9, 3))
     assert "config.json" not in str(error.value)
+
+
+def with_a_normalization():
+    scale = keras.layers.Normalization()
+    scale.adapt(X)
+    return keras.Sequential([keras.Input((None, None, 3)), scale, keras.layers.Conv2D(4, 3, 2)])
+
+
+def with_nested_models():
+    block = keras.Sequential([keras.layers.Conv2D(4, 4, 4), keras.layers.LayerNormalization()])
+    inner = keras.Model(x := keras.Input((None, None, 3)), block(x))
+    return keras.Model(x := keras.Input((None, None, 3)), keras.Sequential([inner])(x))
+
+
+def with_a_shared_layer():
+    twice = keras.layers.Conv2D(3, 1)
+    return keras.Model(x := keras.Input((None, None, 3)), twice(keras.ops.tanh(twice(x / 255))))
+
+
+@pytest.mark.parametrize("build", [with_a_normalization, with_nested_models, with_a_shared_layer])
+def test_each_structure_gives_its_own_features_also_in_a_copy(build, tmp_path):
+    (network := build()).save(tmp_path / "n.keras")
+    stem = load_backbone(tmp_path / "n.keras", X.shape[1:], size=24)
+    assert_close(stem(X), network(X))
+    model = tiny_model("stm", X.shape[1:], stem=stem, stem_filters=None)
+    model.save(tmp_path / "m.keras")
+    copy = type(model).from_config(model.get_config())
+    copy.set_weights(model.get_weights())
+    for other in (copy, keras.saving.load_model(tmp_path / "m.keras")):
+        assert_close(other(X), model(X))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["MobileNetV3Small", "EfficientNetB0", "ConvNeXtTiny"])
+def test_applications_give_the_features_of_keras(name, tmp_path):
+    assert max(applications.differences(name, tmp_path)) < 1e-4

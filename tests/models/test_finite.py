@@ -38,6 +38,8 @@ def model():
     ],
 )
 def test_it_is_refused(model, call):
-    with pytest.raises(Exception, match="NaN or infinit"):  # tf.data wraps the ValueError
+    with pytest.raises(
+        Exception, match=r"NaN or infinit|a finite number"
+    ):  # tf.data wraps the ValueError
         call(model)
     assert all(np.isfinite(weight).all() for weight in model.get_weights())

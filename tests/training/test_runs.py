@@ -5,15 +5,17 @@ import json
 import os
 import shutil
 import signal
+from unittest import mock
 
 import keras
 import numpy as np
 import pytest
-from helpers import ROOT, TINY, assert_close, save_npz
+from helpers import ROOT, TINY, save_npz
+from tensorflow_modes import as_in_a_test
 
 from keras_capsules import data, training
 from keras_capsules.task import Task, numbered
-from keras_capsules.training import _callbacks, _presets, build_model, choose
+from keras_capsules.training import _callbacks, _presets, _scoring, build_model, choose
 from keras_capsules.training._run_folder import Progress, RunFolder
 
 # An epoch has two steps.
@@ -29,6 +31,15 @@ def images(tmp_path_factory):
 def unbroken(images, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     training.train(images, folder, recipe=RECIPE, tensorboard=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def unbroken_eager(images, tmp_path_factory):
+    """A graph rounds otherwise than eager ops do, which a ReLU can turn into another gradient."""
+    folder = tmp_path_factory.mktemp("eager-run")
+    with as_in_a_test(eager=True), mock.patch.object(_scoring, "export_saved_model"):
+        training.train(images, folder, recipe=RECIPE)
     return folder
 
 
@@ -52,7 +63,7 @@ def assert_same_run(folder, other):
     for name in ("model.keras", "checkpoint.keras"):
         weights = (keras.saving.load_model(f / name).get_weights() for f in (folder, other))
         for pair in zip(*weights, strict=True):
-            assert_close(*pair, 1e-3)
+            np.testing.assert_array_equal(*pair)
 
 
 def test_the_run_folder(unbroken, images):
@@ -76,7 +87,7 @@ def test_the_run_folder(unbroken, images):
 @pytest.mark.eager
 @pytest.mark.parametrize("step", [3, 4])
 def test_ctrl_c_saves_and_the_resumed_run_is_the_same(
-    images, unbroken, tmp_path, monkeypatch, no_export, step
+    images, unbroken_eager, tmp_path, monkeypatch, no_export, step
 ):
     """Within an epoch, and at its end."""
     at_step(monkeypatch, step, lambda _: os.kill(os.getpid(), signal.SIGINT))
@@ -85,13 +96,13 @@ def test_ctrl_c_saves_and_the_resumed_run_is_the_same(
     if step == 4:  # as if the process had died between the checkpoint and what derives from it
         (tmp_path / "history.csv").unlink()
     training.train(images, tmp_path, resume=True)
-    assert_same_run(tmp_path, unbroken)
+    assert_same_run(tmp_path, unbroken_eager)
 
 
 @pytest.mark.slow
 @pytest.mark.eager
 def test_a_full_disk_leaves_the_last_checkpoint_whole(
-    images, unbroken, tmp_path, monkeypatch, no_export
+    images, unbroken_eager, tmp_path, monkeypatch, no_export
 ):
     def fail(model, path):
         path.write_bytes(b"half a file")
@@ -104,7 +115,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(
     assert RunFolder(tmp_path).progress().step == 3
     assert keras.saving.load_model(tmp_path / "checkpoint.keras").optimizer.iterations == 3
     training.train(images, tmp_path, resume=True)
-    assert_same_run(tmp_path, unbroken)
+    assert_same_run(tmp_path, unbroken_eager)
 
 
 @pytest.mark.eager

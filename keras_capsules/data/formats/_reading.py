@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Protocol, runtime_checkable
 
 import keras
 import numpy as np
@@ -146,9 +146,17 @@ def _of_image(image: Image.Image, form: Form) -> tuple[np.ndarray, Identity]:
     return pixels.astype("float32") if form.raw else pixels, identity
 
 
+@runtime_checkable
+class _Loaded(Protocol):
+    """What `data.load` returns."""
+
+    image_shape: tuple[int, ...]
+    reading: Reading
+
+
 def read_image(
     file: PathLike | bytes,
-    image_shape: keras.Model | Sequence[int],
+    image_shape: keras.Model | _Loaded | Sequence[int],
     *,
     raw_values: bool = False,
 ) -> np.ndarray:
@@ -159,9 +167,10 @@ def read_image(
 
     Args:
         file: A path, the bytes of an image or DICOM file, or the folder of one DICOM series.
-        image_shape: The model, which knows how its samples were read. Or a shape with the channel
-            axis, to which an image or a signal is padded and a volume is stretched.
-        raw_values: With a shape, keep the stored values. Otherwise they are brought to 8 bits. A
+        image_shape: The model or the loaded data, which know how their samples were read. Or a
+            shape with the channel axis, to which an image or a signal is padded and a volume is
+            stretched.
+        raw_values: Without a model, keep the stored values. Otherwise they are brought to 8 bits. A
             signal always keeps them.
 
     Returns:
@@ -170,6 +179,8 @@ def read_image(
     if isinstance(image_shape, keras.Model):
         task = describe(image_shape)
         form = Form.of(task.image_shape, raw_values or task.raw_values, task.reading)
+    elif isinstance(image_shape, _Loaded):
+        form = Form.of(image_shape.image_shape, raw_values, image_shape.reading)
     else:
         form = Form.of(image_shape, raw_values, Reading.usual(image_shape))
     if not isinstance(file, bytes) and os.path.isdir(file):
