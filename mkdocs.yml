@@ -39,6 +39,7 @@ nav:
       - tutorials/photos.md
       - tutorials/study.md
       - tutorials/turning.md
+      - tutorials/scene.md
       - tutorials/routing.md
   - How to:
       - data.md

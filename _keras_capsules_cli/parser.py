@@ -112,6 +112,13 @@ def _add_loading(parser: argparse.ArgumentParser) -> None:
         metavar="F",
         help="default: 0.1; 0 keeps the last epoch",
     )
+    add("--patch-size", type=int, metavar="N", help="for a hyperspectral scene (default: 9)")
+    add(
+        "--multi-label",
+        action="store_true",
+        default=None,
+        help="even if few samples have several labels",
+    )
     add("--test-fraction", type=float, metavar="F", help="if DATA has none (default: 0.1)")
     _add_reading(add)
 
@@ -289,7 +296,13 @@ def make_parser() -> argparse.ArgumentParser:
     option = on_samples("predict", "classify samples, and write CSV to standard output")
     option("--scores", action="store_true", help="add a column for each class")
     option("--probabilities", action="store_true", help="add each class's calibrated probability")
-
+    option(
+        "--output",
+        type=Path,
+        metavar="FILE.png",
+        help="for a scene: its map, with a .npy beside it",
+    )
+    option("--overwrite", action="store_true", help="replace those files")
     option = on_samples("explain", "draw which parts of each sample made its class")
     option("--output-dir", type=Path, default=Path("maps"), metavar="DIR", help="default: maps")
     option("--class", dest="class_name", metavar="NAME", help="default: the predicted class")

@@ -19,7 +19,6 @@ import numpy as np
 from smallnorb import kept
 
 from keras_capsules import data, training
-from keras_capsules.data._split import split_of
 from keras_capsules.export import predictor_of
 
 
@@ -36,9 +35,9 @@ class Clock(training.TensorCallback):
 
 
 def scored(loaded: data.ImageData, fields: dict[str, Any], images: int | None) -> dict[str, float]:
-    rows, part = loaded._division.rows["train"], copy.copy(loaded)
-    rows = np.sort(np.random.default_rng(0).permutation(rows)[:images])
-    part.train, part.validation = split_of(loaded._pool, rows), split_of(loaded._pool, rows[:0])
+    table, part = loaded.train._table, copy.copy(loaded)
+    table = table.iloc[np.random.default_rng(0).permutation(len(table))[:images]].sort_index()
+    part.train, part.validation = (data.Split(x, loaded._decoded) for x in (table, table[:0]))
     recipe, builder = training.choose(training.Recipe(**fields))
     settings, progress = training.complete(recipe, builder, part), training.Progress()
     keras.utils.set_random_seed(settings.seed)

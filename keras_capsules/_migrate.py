@@ -5,13 +5,16 @@ The tables here record what a release did, so they never follow a change in toda
 """
 
 import contextlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import keras
+import numpy as np
 
 from keras_capsules import _compat
 from keras_capsules._backend import WeightStore
+from keras_capsules.task import Reading, spread_order
 
 T = TypeVar("T")
 
@@ -73,9 +76,12 @@ def plain_model(model: keras.Model, task: Mapping[str, Any]) -> None:
         model.jit_compile = _compat.auto_jit(model)
 
 
+def is_sideways(name: str, reading: Reading) -> bool:
+    """Until 0.3, a NIfTI file's first side ran from left to right, and `flip` reversed that."""
+    return reading.version == 1 and name.lower().endswith((".nii", ".nii.gz"))
+
+
 # Runs and searches.
-
-
 # A setting that is added gets an entry here, with the value that runs had before it existed.
 _BEFORE_IT_EXISTED: dict[str, object] = {
     **dict.fromkeys(("folds", "backbone", "backbone_size", "frozen_epochs", "fine_tuning_rate")),
@@ -167,10 +173,9 @@ def load_data(
     return data if is_same(data) else another() or data
 
 
-def gives_its_folds(stored: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool:
-    """Whether data with a stored study's splits has its folds too. Until 0.2, copies were apart."""
-    ignored = "form" not in stored or "copies" in stored["data"]
-    return not (stored["settings"].get("folds") and ignored) or "copies" in arguments
+def lacks_arguments(stored: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool:
+    """Whether a resumed run of 0.2 has stored data arguments that a user's own data lacks."""
+    return splits_at_random(stored["data"]) and not splits_at_random(arguments)
 
 
 def other_reading(stored: Mapping[str, Any]) -> str:
@@ -186,3 +191,124 @@ def other_reading(stored: Mapping[str, Any]) -> str:
         "they give other samples. Its model, results, report and exports still work. To train "
         "further, start a new run. On new data, --backbone can start it from this model."
     )
+
+
+# Splits. Until 0.3 samples were dealt out at random. Runs of 0.1 and 0.2 list none of them, and
+# a study of 0.3 lists no fold that it had not begun, so those are dealt out again in the same way.
+
+Units = Callable[[np.ndarray | None, np.ndarray], np.ndarray]
+
+
+def splits_at_random(arguments: Mapping[str, Any]) -> bool:
+    """Whether these are the data arguments of a run of 0.1 or 0.2, as `load_data` gives them."""
+    return arguments.get("copies") == "ignored"
+
+
+def as_it_was_split(table: Any, arguments: Mapping[str, Any]) -> Any:
+    """A table of samples, without its copies if the run did not mind them."""
+    return table.assign(copy=table.index) if splits_at_random(arguments) else table
+
+
+def _groups_and_copies(table: Any) -> tuple[np.ndarray | None, np.ndarray]:
+    groups = np.array(table["group"].tolist()) if (table["group"] != "").any() else None
+    return groups, table["copy"].to_numpy()
+
+
+def random_splits(
+    table: Any, strata: np.ndarray, fractions: Mapping[str, float], seed: int, units_of: Units
+) -> dict[str, np.ndarray]:
+    """The rows of each split, and the others as `"train"` in the order that `limit` cuts."""
+    (groups, copies), rows = _groups_and_copies(table), table.index.to_numpy()
+    order = spread_order(strata, seed)
+    _, first, which = np.unique(copies[order], True, True)
+    order, parts = order[np.argsort(first[which], kind="stable")], {}
+    if groups is not None or len(first) < 0.95 * len(rows):
+        for name, chosen in _whole_units(strata, units_of(groups, copies), fractions, seed).items():
+            order, parts[name] = order[~chosen[order]], rows[chosen]
+        return {**parts, "train": rows[order]}
+    for name, fraction in fractions.items():
+        keep = len(order) - max(round(len(rows) * fraction), 1)
+        while keep > 0 and copies[order[keep - 1]] == copies[order[keep]]:
+            keep -= 1
+        order, parts[name] = order[:keep], rows[order[keep:]]
+    return {**parts, "train": rows[order]}
+
+
+def _whole_units(
+    strata: np.ndarray, group_of: np.ndarray, fractions: Mapping[str, float], seed: int
+) -> dict[str, np.ndarray]:
+    rng, classes, count = np.random.default_rng(seed), len(np.unique(strata)), group_of.max() + 1
+
+    def faults(chosen: dict[str, np.ndarray]) -> tuple[int, ...]:
+        rest = ~np.any([*chosen.values(), np.zeros(len(strata), bool)], axis=0)
+        lacking = [classes - len(np.unique(strata[rows])) for rows in (rest, *chosen.values())]
+        large = sum(rows.mean() > 3 * fractions[name] for name, rows in chosen.items())
+        return lacking[0], *lacking[1:2], large, *lacking[2:]
+
+    best = _drawn(strata, group_of, fractions, rng)
+    for _ in range(min(50, 50_000 // count)):
+        if not any(faults(best)):
+            break
+        best = min(best, _drawn(strata, group_of, fractions, rng), key=faults)
+    return best
+
+
+def _drawn(
+    strata: np.ndarray,
+    group_of: np.ndarray,
+    fractions: Mapping[str, float],
+    rng: np.random.Generator,
+) -> dict[str, np.ndarray]:
+    """A group counts as its rarest class, and that class's groups fill each split as near to its
+    share as they can."""
+    sizes = np.bincount(group_of)
+    rarity = np.argsort(np.argsort(np.bincount(strata), kind="stable"))
+    kinds = np.full(len(sizes), len(rarity))
+    np.minimum.at(kinds, group_of, rarity[strata])
+    shuffled = rng.permutation(len(sizes))
+    chosen = {name: np.zeros(len(sizes), bool) for name in fractions}
+    for kind in np.unique(kinds):
+        members = shuffled[kinds[shuffled] == kind]
+        spare = members[1:]  # the first stays, so that training sees the class
+        for name, fraction in fractions.items():
+            lacking = fraction * sizes[members].sum()
+            for place, group in enumerate(spare.tolist()):
+                if place == 0 or sizes[group] < 2 * lacking:
+                    chosen[name][group], lacking = True, lacking - sizes[group]
+            spare = spare[~chosen[name][spare]]
+    return {name: taken[group_of] for name, taken in chosen.items()}
+
+
+def random_folds(
+    table: Any,
+    rows: np.ndarray,
+    strata: np.ndarray,
+    decoded: Any,
+    count: int,
+    seed: int,
+    units_of: Units,
+) -> tuple[Any, np.ndarray]:
+    """The table, in which SVHN's stretches become groups, and the fold of each of the `rows`."""
+    from sklearn import model_selection
+
+    if decoded.order is not None and (table["group"] == "").all():
+        table = table.assign(group=0)
+        table.loc[rows, "group"] = np.arange(len(rows)) * 4 * count // len(rows)
+    groups, copies = _groups_and_copies(as_it_was_split(table, decoded.arguments).loc[rows])
+    if groups is None:  # only the first of each set of copies is dealt out
+        _, first, which = np.unique(copies, True, True)
+        dealt, follows, units, kind = (
+            np.sort(first),
+            first[which],
+            None,
+            model_selection.StratifiedKFold,
+        )
+    else:
+        dealt = follows = np.arange(len(rows))
+        units, kind = units_of(groups, copies), model_selection.StratifiedGroupKFold
+    numbers = np.zeros(len(rows), int)
+    with warnings.catch_warnings(action="ignore"):  # that a rare class is missing from a fold
+        folds = kind(count, shuffle=True, random_state=seed).split(dealt, strata[dealt], units)
+        for number, (_, own) in enumerate(folds):
+            numbers[dealt[own]] = number
+    return table, numbers[follows]

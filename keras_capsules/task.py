@@ -23,6 +23,7 @@ AXES = {
 SHAPES = "(steps, channels), (height, width, channels) or (depth, height, width, channels)"
 RANKS = (2, 3, 4)
 EIGHT_BITS = (0.0, 255.0)
+DECODERS = 2  # the `Reading.version` of new data and new models
 
 
 class Samples(Protocol):
@@ -80,6 +81,18 @@ def turns(labels: np.ndarray) -> np.ndarray:
     return np.asarray(found[np.argsort(by_kind)])
 
 
+def spread_order(labels: np.ndarray, seed: int) -> np.ndarray:
+    """A random order in which every stretch is stratified, and every class comes at the start."""
+    rng = np.random.default_rng(seed)
+    shuffled = rng.permutation(len(labels))
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    counts = np.bincount(labels)
+    of_row = labels[by_class]
+    rank = np.arange(len(labels)) - (np.cumsum(counts) - counts)[of_row]
+    place = np.where(rank == 0, 0, (rank + 0.5) / counts[of_row])
+    return by_class[np.lexsort((rng.random(len(labels)), place))]
+
+
 def to_targets(labels: Tensor, scores_shape: Shape, dtype: str = "float32") -> Tensor:
     """Labels in the scores' shape. A label out of range raises, or where it cannot, gives NaN."""
     labels, classes = ops.cast(labels, dtype), scores_shape[-1]
@@ -118,13 +131,16 @@ class Reading:
     Attributes:
         resize: `"stretch"` fills the shape, and `"crop"` fills it with an image's middle. `"pad"`
             fits an image into it, and resamples a signal or a volume before it is padded or cut.
+            `"patch"` cuts a patch around each pixel of a scene.
         spacing: For each side, the seconds or millimetres from one value to the next.
         zoom: For each side, the factor for a sample whose file states no spacing.
+        version: Of the decoders. A model goes on reading files as it did in training.
     """
 
     resize: str = "stretch"
     spacing: tuple[float, ...] = ()
     zoom: tuple[float, ...] = ()
+    version: int = 1
 
     @classmethod
     def usual(cls, shape: Sequence[int]) -> Self:
@@ -132,7 +148,7 @@ class Reading:
 
         A volume's zoom follows from the data. Without it, only stretching keeps all of a volume.
         """
-        return cls("stretch" if kind_of(shape) == "volume" else "pad")
+        return cls("stretch" if kind_of(shape) == "volume" else "pad", version=DECODERS)
 
 
 def stored_reading(reading: Reading | None) -> dict[str, Any]:
@@ -140,13 +156,13 @@ def stored_reading(reading: Reading | None) -> dict[str, Any]:
     if reading is None:
         return {}
     fields = vars(reading).items()
-    return {"reading": {k: v if k == "resize" else list(v) for k, v in fields if v}}
+    return {"reading": {k: list(v) if isinstance(v, tuple) else v for k, v in fields if v}}
 
 
 def restored_reading(stored: Mapping[str, Any] | None) -> Reading | None:
     """The reading that such an entry holds."""
     fields: dict[str, Any] = {
-        k: v if k == "resize" else tuple(v) for k, v in (stored or {}).items()
+        k: tuple(v) if isinstance(v, list) else v for k, v in (stored or {}).items()
     }
     return Reading(**fields) if fields else None
 

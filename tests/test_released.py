@@ -224,7 +224,7 @@ READINGS, LATER_READINGS, THIRD_READINGS = (
 def test_data_is_read_as_it_was_unless_that_was_wrong(name, tmp_path):
     source = layouts.WRITERS[name](tmp_path).source
     try:
-        found = data.fingerprint(data.load(source))
+        found = data.fingerprint(data.reload({"source": source, "copies": "ignored"}))
     except ValueError:
         found = None
     assert found == LATER_READINGS.get(name) == THIRD_READINGS.get(name)

@@ -7,6 +7,7 @@ import shutil
 
 import backbones
 import jupytext
+import numpy as np
 import pytest
 from helpers import ROOT, needs_tensorflow, separable
 from PIL import Image
@@ -79,6 +80,13 @@ def test_turning(follow, tmp_path):
     assert (names["model"].predict(names["images"]).argmax(axis=1) == names["hook"]).all()
     assert names["turns"] == pytest.approx([0, 50, 170, 290], abs=10)
     assert (tmp_path / "runs/parts/report.html").exists()
+
+
+@pytest.mark.slow
+@needs_tensorflow
+def test_scene(follow, tmp_path):
+    names = follow("tutorials/scene.md", **{"--epochs 10": "--epochs 3"})
+    assert (np.load("cube-classes.npy") == names["crops"]).mean() > 0.8
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ from keras_capsules import __version__, data, training, tuning
 
 def load(path: Path) -> data.ImageData:
     images = data.load(path)
-    images._arguments["source"] = path.name  # not this checkout's path
+    data.load_arguments(images)["source"] = path.name  # not this checkout's path
     return images
 
 

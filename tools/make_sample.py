@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from keras_capsules._files import staged
-from keras_capsules.data.layouts import SAMPLE, _idx
-from keras_capsules.data.layouts._known import FASHION_CLASSES
+from keras_capsules.data.layouts import SAMPLE, _arrays
+from keras_capsules.data.layouts._public_sets import FASHION_CLASSES
 
 PER_CLASS = {"train": 600, "test": 100}
 
 
 def main() -> None:
-    source = _idx.as_stored(Path(sys.argv[1]))
+    source = _arrays.as_stored(Path(sys.argv[1]))
     arrays = {"class_names": np.array(FASHION_CLASSES)}
     for split, count in PER_CLASS.items():
         part = source.parts[split]

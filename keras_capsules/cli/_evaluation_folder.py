@@ -7,7 +7,7 @@ from pathlib import Path
 from keras_capsules._files import is_occupied, printable, read_json, write_text
 from keras_capsules.cli import _methods
 from keras_capsules.cli._use import Scored
-from keras_capsules.data import write_test_record
+from keras_capsules.data import write_record
 from keras_capsules.evaluation import Asking, Findings
 from keras_capsules.training import Ensemble, Results, RunFolder, run_around
 
@@ -54,7 +54,7 @@ def write(args: Namespace, models: Ensemble, scored: Scored, findings: Findings)
     page = _page(folder, run if trained else None, results, models, scored, findings)
     folder.write_results(results)  # first, as it marks the folder as ours
     folder.write_predictions(findings.seeds[0])
-    write_test_record(scored.split, model.class_names, folder.record)
+    write_record(scored.split, folder.record)
     write_text(folder.report, page)
     print(f"\nWrote the results, the predictions and {printable(folder.report)}")
 

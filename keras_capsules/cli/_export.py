@@ -9,7 +9,7 @@ from keras_capsules import data, export_onnx, export_saved_model, export_tflite
 from keras_capsules._files import printable, staged
 from keras_capsules.cli._options import given
 from keras_capsules.cli._use import form_for, labels_for, own_data, own_run
-from keras_capsules.data import reload
+from keras_capsules.data import IN_MEMORY, reload
 from keras_capsules.export import CALIBRATED
 from keras_capsules.models import load_model, save_model
 from keras_capsules.task import describe, rescale
@@ -30,7 +30,8 @@ def _samples_to_check_on(args: Namespace, model: keras.Model) -> dict[str, Any]:
     try:
         own = (folder := own_run(args)) and own_data(args, folder)
     except OtherReadingError as error:  # its samples are still typical, but its classes may differ
-        own, options, labelled = None, {"source": error.source, **options}, False
+        source = {} if error.source == IN_MEMORY else {"source": error.source}
+        own, options, labelled = None, {**source, **options}, False
     except (OSError, ValueError) as error:
         if args.source:
             raise

@@ -7,6 +7,7 @@ from argparse import Namespace
 import numpy as np
 
 from keras_capsules._files import csv_line
+from keras_capsules.cli._scene_map import predict_scene
 from keras_capsules.cli._unlabelled_files import GivenSamples
 from keras_capsules.cli._use import UNCALIBRATED
 from keras_capsules.evaluation import chosen
@@ -19,6 +20,13 @@ _ANGLE_COLUMNS = {"angles": "angle", "angle_certainty": "angle_certainty"}
 
 def predict(args: Namespace) -> None:
     models = Ensemble(args.model)
+    if models.model.reading and models.model.reading.resize == "patch":
+        predict_scene(args, models)
+        return
+    if args.output:
+        raise ValueError(
+            "--output is for the map of a scene. Redirect the table, as in > file.csv."
+        )
     model, samples = models.model, GivenSamples(args, models)
     extra = list(model.class_names) if args.scores else []
     if args.probabilities:

@@ -87,7 +87,7 @@ def _of_run(folder: RunFolder, options: dict[str, Any]) -> Page:
     except OtherReadingError as error:
         facts["Data"] = f"No samples are shown. {error}"
         curves = plotting.Section("Learning curves", "", plotting.learning_curves(history))
-        return facts, [*_stored_metrics(folder, settings), curves]
+        return facts, [*_stored_sections(folder, settings), curves]
 
     facts["Data"] = f"{len(loaded.train):,} training {str(loaded).splitlines()[0]}"
     if not (validates or results):  # the test split waits for the end of the run
@@ -121,13 +121,14 @@ def _validated(folder: RunFolder, results: Results | None) -> str:
     return f"{folder.progress(folder.model).best()['val_accuracy'] if best is None else best:.2%}"
 
 
-def _stored_metrics(folder: RunFolder, settings: Settings) -> list["Section"]:
+def _stored_sections(folder: RunFolder, settings: Settings) -> list["Section"]:
     from keras_capsules import plotting
 
     if not folder.predictions.is_file():
         return []
     findings = Findings([Predictions.load(folder.predictions)], settings.seed)
-    return [*plotting.metrics_sections(findings, "test samples")]
+    methods = plotting.Section("Methods", _methods.of_run(folder, findings), None)
+    return [methods, *plotting.metrics_sections(findings, "test samples")]
 
 
 def _history(folder: RunFolder, needed: list[str]) -> dict[str, list[float]]:

@@ -49,7 +49,7 @@ class GivenSamples:
     def _samples(self) -> Iterator[Unlabelled]:
         for file in self._files:
             try:
-                found = samples_in(file, self._form, self._model.pixel_range)
+                found = samples_in(file, self._form, self._model.pixel_range, self._models.is_study)
                 while some := list(itertools.islice(found, _CHECKED_TOGETHER)):
                     if some[0].values.dtype != np.uint8:  # one dark photo is no mistake
                         values = np.stack([x.values for x in some])

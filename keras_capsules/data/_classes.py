@@ -5,14 +5,15 @@ import warnings
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from keras_capsules.data._contract import Contents
-from keras_capsules.data._names import class_name, listing, loosely, sorted_names
-from keras_capsules.data._pool import Roster
+from keras_capsules.data._names import class_name, listing, loosely, option, sorted_names
 
 Numbered = tuple[dict[str, np.ndarray], list[str]]
 
+_SLIPS, _ENOUGH_TO_TELL = 0.01, 30  # a share of the samples, and samples
 _ALPHABET = 10  # letters that occur in both cases
 
 
@@ -117,13 +118,12 @@ def _spelled_as(names: Sequence[str], merged: Sequence[str]) -> dict[str, str]:
     return {name: usual[loosely(name)] for name in names if name not in merged}
 
 
-def warn_of_contradictions(roster: Roster, names: Sequence[str]) -> None:
-    labels = roster.labels.reshape(len(roster), -1)
-    if len(rows := np.flatnonzero((labels != labels[roster.copies]).any(axis=1))):
-        pair = (rows[0], roster.copies[rows[0]])
-        shown = " and ".join(
-            f"{roster.names[k]} ({spelled(roster.labels[k], names)})" for k in pair
-        )
+def warn_of_contradictions(table: pd.DataFrame) -> None:
+    """For a table in the source's order."""
+    labels = table["label"].to_numpy()
+    if len(rows := np.flatnonzero(labels != labels[table["copy"]])):
+        pair = (rows[0], table["copy"][rows[0]])
+        shown = " and ".join(f"{table['name'][k]} ({labels[k]})" for k in pair)
         warnings.warn(
             f"{len(rows):,} sample(s) are copies of one with a different label, such as {shown}. "
             "A run names them all in samples.csv. Check their labels.",
@@ -131,9 +131,33 @@ def warn_of_contradictions(roster: Roster, names: Sequence[str]) -> None:
         )
 
 
-def spelled(label: np.ndarray, names: Sequence[str]) -> str:
-    """One sample's class, or its several."""
-    return "|".join(names[int(k)] for k in (np.flatnonzero(label) if np.ndim(label) else [label]))
+def refuse_stray_labels(table: pd.DataFrame, labels: np.ndarray) -> None:
+    """A few slips must not make all of the data multi-label."""
+    odd = np.flatnonzero(labels.sum(axis=1) != 1) if labels.ndim == 2 else labels[:0]
+    if 0 < len(odd) <= max(_SLIPS * len(labels), len(labels) >= _ENOUGH_TO_TELL):
+        shown = [f"{table['name'][k]} ({table['label'][k] or 'no label'})" for k in odd]
+        raise ValueError(
+            f"Only {len(odd):,} of {len(labels):,} samples have several labels or none: "
+            f"{listing(shown, 5)}. Give each of them one. If the data is meant to be multi-label, "
+            f"state {option('multi_label')}."
+        )
+
+
+def spelled(labels: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """Return each sample's class, or its several, as text."""
+    texts = np.array(names, object)
+    return (
+        texts[labels]
+        if labels.ndim == 1
+        else np.array(["|".join(texts[x > 0]) for x in labels], object)
+    )
+
+
+def strata_of(labels: np.ndarray) -> np.ndarray:
+    """Each sample's class, or the rarest of its classes."""
+    if labels.ndim == 1:
+        return labels
+    return np.argmax(labels / np.maximum(labels.sum(axis=0), 1), axis=1)
 
 
 def class_counts(labels: np.ndarray, classes: int) -> np.ndarray:

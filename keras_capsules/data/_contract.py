@@ -1,6 +1,6 @@
 """What a reader of one way to store data is given, and what it returns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,7 +12,7 @@ class Options:
 
     Attributes:
         layout, sample_kind, image_size, file_column, label_column, split_column, group_column,
-            label_separator, label_pattern, viewpoints: As in `data.load`.
+            label_separator, label_pattern, viewpoints, patch_size: As in `data.load`.
     """
 
     layout: str | None = None
@@ -25,6 +25,7 @@ class Options:
     label_separator: str | None = None
     label_pattern: str | None = None
     viewpoints: str | None = None
+    patch_size: int | None = None
 
 
 @dataclass
@@ -38,12 +39,14 @@ class Part:
         groups: For each sample its patient, lesion or the like.
         order: If neighbours overlap, the indices in their original order. Other splits are then
             cut from the end in one piece.
+        columns: Other facts about each sample, by heading. `load` looks for groups there.
     """
 
     samples: Any
     labels: Any
     groups: Any = None
     order: Any = None
+    columns: Mapping[str, Any] | None = None
 
 
 @dataclass
@@ -60,7 +63,7 @@ class Contents:
         standardize: Have runs standardise each sample.
         crop: Train on random squares of this side, and score the central one.
         group_heading: The column or array that the groups come from, if the user did not name it.
-            `load` then takes them only if they look like patients, and `""` is no group.
+            `load` then treats them as one of a part's `columns`.
     """
 
     parts: dict[str, Part]

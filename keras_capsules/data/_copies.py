@@ -1,73 +1,304 @@
-"""Which samples are copies of one another: exact ones, and images saved again or resized."""
+"""Which samples are copies of one another, whatever their names and whatever size they are read at.
+
+A *hash* is that of the decoded values, so it finds exact copies. A *sketch* holds an image's
+coarsest cosine waves and its mean colour, which saving it again or resizing it hardly changes.
+Mirroring or turning an image by quarters only changes the waves' signs and their order.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import xxhash
+from PIL import Image
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from keras_capsules.data._resizing import GREY
+from keras_capsules.data._store import blocks
+from keras_capsules.task import Samples
+
+_WAVES = 10  # along each side
+SKETCH = _WAVES**2 - 1 + 3
+_SMALLEST_SIDE, _ENOUGH = 16, 64
+
 
 # Distances between two sketches' waves, scaled to length 1. The two most similar digits of MNIST
 # are over 0.05 apart. A photo and its JPEG copy at quality 75 are about 0.005 apart.
 _NEAR, _NEAR_IN_A_CROWD, _SIMILAR = 0.04, 0.01, 0.1
-_CROWD = 12  # more similar images than this look alike by nature, as parts on a belt do
+_CROWD = 12  # more different but similar images look alike by nature, as handwritten ones do
 _SHADE = 0.1  # by which copies' contrasts and mean colours may differ, as a share of the contrast
 _FLAT = 1e-3  # of the mean: with less contrast, the waves are rounding errors
-
 _ROUNDS, _MOST_BITS, _FIRST = 4, 3, 12
 
 
-def components(count: int, pairs: np.ndarray) -> np.ndarray:
-    """A number for each item, which it shares with those it is paired with, and their partners."""
-    if not len(pairs):
-        return np.arange(count)
-    from scipy.sparse import coo_array, csgraph
+class Identity(NamedTuple):
+    hash: str
+    sketch: np.ndarray  # empty for a sample that has none
 
-    links = coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), shape=(count, count))
+
+UNREAD = Identity("", np.zeros(0, "float32"))
+
+
+def _hashes(shape: tuple[int, ...], contents: Iterable[Any]) -> list[str]:
+    seed = xxhash.xxh3_64_intdigest(str(shape).encode())
+    return [xxhash.xxh3_128_hexdigest(content, seed) for content in contents]
+
+
+def hashes(block: np.ndarray) -> list[str]:
+    """Equal values give equal hashes, in whatever type they are stored."""
+    if block.dtype == np.uint8:
+        return _hashes(block.shape[1:], np.ascontiguousarray(block))
+    block = np.ascontiguousarray(block, "<f4")
+    with np.errstate(invalid="ignore"):
+        small = block.astype("uint8")
+    whole = (small == block).reshape(len(block), -1).all(axis=1)
+    return _hashes(block.shape[1:], ((small if fits else block)[k] for k, fits in enumerate(whole)))
+
+
+@functools.lru_cache(maxsize=512)
+def _waves(side: int) -> np.ndarray:
+    """Each gives the same sum for one picture at any size."""
+    waves = np.cos(np.pi * (np.arange(side)[:, None] + 0.5) / side * np.arange(_WAVES)) / side
+    return np.asarray(waves * np.where(np.arange(_WAVES), np.sqrt(2), 1), "float32")
+
+
+@functools.lru_cache(maxsize=512)
+def _along_rows(width: int, channels: int) -> np.ndarray:
+    grey, colours = (GREY, np.eye(3)) if channels == 3 else (np.ones((1, 1)), np.ones((1, 3)))
+    waves = np.kron(_waves(width), grey)
+    return np.hstack([waves, np.tile(colours, (width, 1)) / width]).astype("float32")
+
+
+def sketches(block: np.ndarray) -> np.ndarray:
+    """Only grey and RGB images have one, unless they are tiny."""
+    if block.ndim != 4 or block.shape[3] not in (1, 3) or min(block.shape[1:3]) < _SMALLEST_SIDE:
+        return np.zeros((len(block), 0), "float32")
+    count, height, width, channels = block.shape
+    rows = block.reshape(count * height, -1).astype("float32") @ _along_rows(width, channels)
+    columns = rows.reshape(count, height, -1).transpose(0, 2, 1).reshape(-1, height)
+    both = (columns @ _waves(height)).reshape(count, -1)
+    return np.hstack([both[:, 1 : _WAVES**2], both[:, _WAVES**2 :: _WAVES]])
+
+
+def stacked(blocks: Sequence[np.ndarray]) -> np.ndarray:
+    """Beside samples that have a sketch, the others get one of zeros."""
+    width = max(block.shape[1] for block in blocks)
+    return np.concatenate(
+        [x if x.shape[1] == width else np.zeros((len(x), width), "f") for x in blocks]
+    )
+
+
+def of_sample(values: np.ndarray) -> Identity:
+    return Identity(hashes(values[None])[0], sketches(values[None])[0])
+
+
+def of_image(image: Image.Image, scaled: np.ndarray) -> Identity:
+    """A large one is sketched from `scaled`, its resized pixels, if they have kept enough."""
+    if image.mode not in ("L", "RGB") or max(image.size) <= _ENOUGH:
+        return of_sample(np.atleast_3d(np.asarray(image)))
+    shape = (image.height, image.width, len(image.mode))
+    size = (min(image.width, _ENOUGH), min(image.height, _ENOUGH))
+    if scaled.shape[2] < shape[2] or scaled.shape[0] < size[1] or scaled.shape[1] < size[0]:
+        small = image.resize(size, Image.Resampling.BILINEAR, reducing_gap=1.0)
+        scaled = np.atleast_3d(np.asarray(small))
+    return Identity(_hashes(shape, [image.tobytes()])[0], sketches(scaled[None])[0])
+
+
+def components(count: int, pairs: np.ndarray) -> np.ndarray:
+    """Return a number for each item, which it shares with all that a chain of pairs leads to."""
+    links = sparse.coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), shape=(count, count))
     return np.asarray(csgraph.connected_components(links, directed=False)[1])
 
 
-def copy_numbers(hashes: np.ndarray, sketches: np.ndarray) -> np.ndarray:
-    """For each sample the row of the first of its copies. One without a hash has no copies."""
-    seen: dict[str, int] = {}
-    first = np.array([seen.setdefault(h, k) if h else k for k, h in enumerate(hashes.tolist())])
-    distinct = np.flatnonzero(first == np.arange(len(first)))
+def first_of(keys: np.ndarray) -> np.ndarray:
+    """Return for each row the first row that has the same key."""
+    _, first, which = np.unique(keys, return_index=True, return_inverse=True)
+    return np.asarray(first[which])
+
+
+def first_copies(hashes: np.ndarray, sketches: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return for each sample the row of the first of its copies. One without a hash has none."""
+    rows: dict[str, int] = {}
+    first = np.array([rows.setdefault(h, k) if h else k for k, h in enumerate(hashes.tolist())])
     leaders = np.arange(len(first))
-    leaders[distinct] = distinct[alike(sketches[distinct])]
+    distinct = np.flatnonzero(first == leaders)
+    leaders[distinct] = distinct[alike(sketches[distinct], labels[distinct])]
     return leaders[first]
 
 
-def alike(sketches: np.ndarray) -> np.ndarray:
-    """For each of some different images, the row of the first that it is a copy of."""
-    if not sketches.size:
-        return np.arange(len(sketches))
-    pairs, distances = _near_pairs(sketches)
-    around = components(len(sketches), pairs)
-    crowded = np.bincount(around)[around[pairs[:, 0]]] > _CROWD
-    found = components(len(sketches), pairs[distances < np.where(crowded, _NEAR_IN_A_CROWD, _NEAR)])
-    _, first, sizes = np.unique(found, return_index=True, return_counts=True)
-    return np.where(sizes[found] > _CROWD, np.arange(len(found)), first[found])
+def alike(sketches: np.ndarray, labels: np.ndarray | None = None) -> np.ndarray:
+    """Return for each of some different images the row of the first that it is a copy of.
 
-
-def _near_pairs(sketches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Those that are at least `_SIMILAR`, and their distances.
-
-    Near sketches lie on the same side of most planes. So in the order of their sides of 64 random
-    planes they are usually neighbours, and a few such orders find nearly every pair.
+    A mirrored, turned or brightened image is a copy only if it has the same label, as that change
+    may be just what tells two classes apart.
     """
+    count = len(sketches)
+    if not sketches.size:
+        return np.arange(count)
+    labels = np.zeros(count, int) - 1 if labels is None else labels
+    pairs, distances = _similar_pairs(sketches, labels)
+
+    def class_share(sets: np.ndarray) -> np.ndarray:
+        sizes = np.bincount(sets)[sets]
+        return np.where(sizes > _CROWD, sizes / np.bincount(labels + 1)[labels + 1], 0)
+
+    # Copies stand apart from all other images. In a crowd, one image leads on to the next.
+    around, near = components(count, pairs), components(count, pairs[distances < _NEAR])
+    different = np.bincount(around[np.unique(near, return_index=True)[1]])[around]
+    crowded = (different > _CROWD) | (class_share(near) > 0.5)
+    copies = components(
+        count, pairs[distances < np.where(crowded[pairs[:, 0]], _NEAR_IN_A_CROWD, _NEAR)]
+    )
+    return np.where(class_share(copies) > 0.5, np.arange(count), first_of(copies))
+
+
+def _turned(waves: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the images' own waves, and then those of their seven turns and mirror images."""
+    across, down = np.divmod(np.arange(1, _WAVES**2), _WAVES)
+    for swapped in (waves, waves[:, down * _WAVES + across - 1]):
+        for odd in (0 * down, across, down, across + down):
+            yield swapped * (1 - 2 * (odd % 2)).astype("float32")
+
+
+def _similar_pairs(sketches: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pairs of similar sketches, and each pair's distance. A label of -1 is unknown."""
     waves, colours = sketches[:, :-3], sketches[:, -3:]
     contrast = np.sqrt(np.einsum("ij,ij->i", waves, waves))
     rows = np.flatnonzero(contrast > _FLAT * np.abs(colours[:, 1]))
-    if len(rows) < len(waves):
-        waves, colours, contrast = waves[rows], colours[rows], contrast[rows]
-    coarse, rng = waves[:, :_FIRST] / contrast[:, None], np.random.default_rng(0)
-    found, distances = [np.empty((0, 2), int)], [np.empty(0)]
-    for _ in range(_ROUNDS if len(rows) else 0):
-        sides = waves @ rng.standard_normal((waves.shape[1], 64), "float32") > 0
-        codes = np.packbits(sides).view(">u8").astype("uint64")
-        order = np.argsort(codes, kind="stable")
-        close = np.flatnonzero(np.bitwise_count(codes[order[1:]] ^ codes[order[:-1]]) <= _MOST_BITS)
-        pairs = np.stack([order[close], order[close + 1]])
-        gaps = coarse[pairs[0]] - coarse[pairs[1]]  # which rule out most pairs at little cost
-        a, b = pairs[:, np.einsum("ij,ij->i", gaps, gaps) < _SIMILAR**2]
-        apart = np.linalg.norm(waves[a] / contrast[a, None] - waves[b] / contrast[b, None], axis=1)
-        shade = np.maximum(np.abs(colours[a] - colours[b]).max(1), abs(contrast[a] - contrast[b]))
-        similar = apart < _SIMILAR
-        found.append(np.stack([rows[a], rows[b]], 1)[similar])
-        distances.append(np.where(shade < _SHADE * contrast[a], apart, _SIMILAR)[similar])
-    return np.concatenate(found), np.concatenate(distances)
+    a, b = rows[_candidate_pairs(waves, contrast, rows)]
+    first, second = waves[a] / contrast[a, None], waves[b] / contrast[b, None]
+    plain, *turned = (np.linalg.norm(first - x, axis=1) for x in _turned(second))
+    shade = np.maximum(np.abs(colours[a] - colours[b]).max(1), abs(contrast[a] - contrast[b]))
+    # Brightening changes all colours by one factor and one offset.
+    rest = colours[a] / contrast[a, None] - colours[b] / contrast[b, None]
+    brightened = np.ptp(rest, axis=1) < _SHADE
+    altered = (labels[a] == labels[b]) & (labels[a] >= 0) & brightened
+    distances = np.where(altered, np.min([plain, *turned], axis=0), plain)
+    similar = distances < _SIMILAR
+    distances = np.where(altered | (shade < _SHADE * contrast[a]), distances, _SIMILAR)
+    return np.stack([a, b], 1)[similar], distances[similar]
+
+
+def _candidate_pairs(waves: np.ndarray, contrast: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return `(2, pairs)` places among the `rows`, which include nearly all pairs of copies.
+
+    Near vectors lie on the same side of most planes. So in the order of their sides of 64 random
+    planes they are usually neighbours, and a few such orders find nearly every pair. Mirrored and
+    turned copies are near in the waves' sizes, which neither change alters.
+    """
+    rng, pairs = np.random.default_rng(0), [np.empty((2, 0), int)]
+    vectors = waves[rows]
+    vectors /= contrast[rows, None]
+    across, down = np.divmod(np.arange(1, _WAVES**2), _WAVES)
+    for by_size in (False, True) if len(rows) else ():
+        if by_size:
+            one, other = (
+                np.abs(vectors[:, x[across <= down] - 1])
+                for x in (across * _WAVES + down, down * _WAVES + across)
+            )
+            vectors = np.stack([np.maximum(one, other), np.minimum(one, other)], 2).reshape(
+                len(rows), -1
+            )
+            vectors -= vectors.mean(axis=0)
+        for _ in range(_ROUNDS):
+            sides = vectors @ rng.standard_normal((vectors.shape[1], 64), "float32") > 0
+            codes = np.packbits(sides).view(">u8").astype("uint64")
+            order = np.argsort(codes, kind="stable")
+            bits = np.bitwise_count(codes[order[1:]] ^ codes[order[:-1]])
+            close = np.flatnonzero(bits <= _MOST_BITS * (1 + by_size))
+            a, b = order[close], order[close + 1]
+            gaps = vectors[a, :_FIRST] - vectors[b, :_FIRST]  # which rule out most at little cost
+            pairs.append(np.stack([a, b])[:, np.einsum("ij,ij->i", gaps, gaps) < _SIMILAR**2])
+    return np.concatenate(pairs, axis=1)
+
+
+# Samples that share values, as overlapping windows of a signal and patches of a scene do.
+
+_RUN, _DIFFERENT = 12, 6  # values in a row, of which so many differ, do not recur by chance
+_PROBED_VALUES, _COMMON = 2**15, 0.2
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Overlaps(Protocol):
+    @property
+    def orders(self) -> list[np.ndarray]:
+        """Ways to number the samples, in each of which overlapping ones are close."""
+
+    def near(self, chosen: np.ndarray) -> np.ndarray:
+        """Return a mask of the samples that overlap any that the mask `chosen` holds."""
+
+
+@dataclass(frozen=True)
+class SharedValues:
+    """The `Overlaps` that were found in the values themselves."""
+
+    links: sparse.csr_array
+
+    @property
+    def orders(self) -> list[np.ndarray]:
+        return [np.argsort(csgraph.reverse_cuthill_mckee(self.links, symmetric_mode=True))]
+
+    @property
+    def chains(self) -> np.ndarray:
+        """A number for each sample, which is the same throughout a recording."""
+        return np.asarray(csgraph.connected_components(self.links)[1])
+
+    def near(self, chosen: np.ndarray) -> np.ndarray:
+        return np.asarray(chosen | (self.links @ chosen.astype("int32") > 0))
+
+
+def _run_hashes(values: np.ndarray) -> np.ndarray:
+    """Return a hash of each run of `_RUN` values along the last axis."""
+    bits = np.ascontiguousarray(values, "float32").view("uint32")
+    count = bits.shape[-1] - _RUN + 1
+    hashes = np.zeros((*bits.shape[:-1], count), "uint64")
+    for start in range(_RUN):
+        hashes += bits[..., start : start + count]
+        hashes *= _ODD
+    return hashes
+
+
+def shared_values(samples: Samples, distinct: np.ndarray) -> SharedValues | None:
+    """Look for each sample's corners within the others. `distinct` is false for a mere copy.
+
+    Of two overlapping samples, one holds the start or the end of the other's first line.
+    """
+    count, *sides, channels = samples.shape
+    size, line = math.prod(samples.shape[1:]), sides[-1] * channels
+    if (
+        line < 2 * _RUN
+        or count < 2
+        or (samples.dtype == np.uint8 and len(sides) > 1 and channels <= 4)
+    ):
+        return None  # in 8-bit pictures, such runs do recur by chance
+    places = np.r_[:_RUN, line - _RUN : line]
+    corners = np.concatenate([x.reshape(len(x), -1)[:, places] for x in blocks(samples)])
+    corners = corners.reshape(-1, _RUN)
+    varied = (np.diff(np.sort(corners), axis=1) != 0).sum(axis=1) >= _DIFFERENT
+    owners = np.flatnonzero(varied & distinct.repeat(2))
+    keys, first = np.unique(_run_hashes(corners[owners])[:, 0], return_index=True)
+    if not len(keys):
+        return None
+    owners = owners[first]
+
+    def pairs_in(rows: np.ndarray) -> np.ndarray:
+        hashes = _run_hashes(samples[rows].reshape(len(rows), -1))
+        places = np.searchsorted(keys, hashes).clip(max=len(keys) - 1)
+        row, at = np.nonzero(keys[places] == hashes)
+        other, is_end = np.divmod(owners[places[row, at]], 2)
+        shifted = at != is_end * (line - _RUN)  # a common beginning is no overlap
+        return np.stack([rows[row], other])[:, shifted & (rows[row] != other)]
+
+    step = max(_PROBED_VALUES // size, 8)
+    probed = np.unique(np.linspace(0, count - 1, min(step, count), dtype=int))
+    if len(np.unique(pairs_in(probed)[0])) < _COMMON * len(probed):
+        return None
+    pairs = np.hstack(
+        [pairs_in(rows) for rows in np.array_split(np.arange(count), -(-count // step))]
+    )
+    links = sparse.csr_array((np.ones(pairs.shape[1], "int32"), tuple(pairs)), (count, count))
+    return SharedValues(links + links.T)

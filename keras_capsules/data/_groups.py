@@ -1,203 +1,378 @@
-"""Finding the patient, lesion or object that each sample shows."""
+"""The step `relate`: which samples show the same patient or source, and which are neighbours.
 
-import collections
+What the data states is taken as it is. Any other column, folder or word of the files' names is a
+grouping if the samples that share a value look alike, or have one label, far more often than by
+chance. Those are just the cases in which a leak would flatter.
+"""
+
+from __future__ import annotations
+
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from keras_capsules.data import _name_parts, _splitting
-from keras_capsules.data._contract import Contents
-from keras_capsules.data._names import is_surely_group, listing, loosely, option
-from keras_capsules.data.formats import Header
+from keras_capsules import _migrate
+from keras_capsules.data import _classes, _copies
+from keras_capsules.data._copies import SharedValues
+from keras_capsules.data._decode import COLUMN, DICOM_TAGS, Decoded
+from keras_capsules.data._name_words import Names
+from keras_capsules.data._names import group_rank, is_surely_group, listing, loosely, option
 
-_HANDFUL = 5
-_COMMON = 0.2  # of the files, which share their part of the name with another
-_NOBODY = re.compile(r"|anon\w*?(?<!\d)|unknown|none|null|n/?a|patient|0+|[\W_]+", re.I)
 _OPTIONS = "--group-pattern, --group-column"
+_NOBODY = re.compile(r"|anon\w*?(?<!\d)|unknown|none|null|n/?a|patient|0+|[\W_]+", re.I)
+_HANDFUL = 5  # groups are more than this
+_LARGE, _SMALL = 0.175, 0.02  # shares of a class. Larger groups distort the splits' sizes
+_PAIRS = 1000
+# A pair is compared with a pair by chance, and wins half the time if it is unrelated.
+_ALIKE, _SURELY_ALIKE, _DEVIATIONS = 0.62, 0.7, 4.5
 
 
-class _Found(NamedTuple):
+class _Guess(NamedTuple):
+    """
+    Attributes:
+        keys: A name for each sample, or "".
+        scope: A name for what a key is local to, such as a class, or None.
+        enough: The least evidence that it needs if it costs nothing: "nothing", "labels" (for a
+            column, "column") or "looks". Samples that "overlap" need none.
+    """
+
     origin: str
     keys: np.ndarray
+    scope: np.ndarray | None
+    enough: str
 
 
-class _Samples:
-    """What a grouping is judged by."""
-
-    def __init__(self, names: Sequence[str], labels: np.ndarray) -> None:
-        self.names, self.strata = list(names), _splitting.strata_of(labels)
-
-    def filled(self, keys: Sequence[object]) -> np.ndarray:
-        """A sample without a key is a group of its own. Letter case does not matter."""
-        spelled: dict[str, str] = {}
-        texts = (str(key) or name for key, name in zip(keys, self.names, strict=True))
-        return np.array([spelled.setdefault(loosely(text), text) for text in texts])
-
-    def are_enough(self, keys: np.ndarray) -> bool:
-        """More than a handful, and more than a class's own name or its few sources would give."""
-        numbers = np.unique(keys, return_inverse=True)[1]
-        count = numbers.max() + 1
-        of_class = np.bincount(np.unique(self.strata.astype("int64") * count + numbers) // count)
-        usual = np.median(of_class[of_class > 0])
-        return bool(count > _HANDFUL and usual >= (2 if count > 2 * _HANDFUL else 3))
-
-    def first_enough(self, ways: Iterable[Sequence[str]]) -> np.ndarray | None:
-        for way in ways:
-            sizes = collections.Counter(filter(None, way))
-            several = sum(size > 1 for size in sizes.values())
-            nearly_all = 2 * sizes.total() > len(way)
-            enough = several > _HANDFUL or (several and nearly_all)
-            if enough and self.are_enough(keys := self.filled(way)):
-                return keys
-        return None
+def _numbers(*columns: np.ndarray | None) -> np.ndarray:
+    """Number the combinations of values from 0, in the order in which they first occur."""
+    numbers = np.zeros(1, "int64")
+    for column in columns:
+        if column is not None:
+            codes, values = pd.factorize(column)
+            numbers = pd.factorize(numbers * len(values) + codes)[0]
+    return numbers
 
 
-def find(
-    contents: Contents,
-    names: Sequence[str],
-    labels: np.ndarray,
-    headers: Sequence[Header | None],
-    *,
-    column: str | None,
-    pattern: str | None,
-) -> tuple[np.ndarray | None, str]:
-    """Each sample's group, and a sentence that says what was taken. Arrays have no `headers`."""
-    samples, given = _Samples(names, labels), _given(contents)
-    if pattern not in (None, "none"):
-        found = [_Found("--group-pattern", _by_pattern(samples, str(pattern), bool(headers)))]
-    elif given is not None and not contents.group_heading:
-        keys = samples.filled(given.tolist()) if given.dtype.kind == "U" else given
-        found = [_Found("--group-column" if column else "the layout", keys)]
-    else:
-        found = _by_default(samples, contents, given, headers)
-    if not found:
-        return None, f"No groups, such as patients, were found ({_OPTIONS})."
-    groups = found[0].keys
-    for other in found[1:]:
-        groups = _merged(groups, other.keys)
-    origin, count = " and ".join(one.origin for one in found), len(np.unique(groups))
-    if {column, pattern} <= {None, "none"} and (column or pattern):
-        return None, f"Groups are turned off, although there seem to be {count:,} in {origin}."
-    return groups, (
-        f"Each of {count:,} groups stays in one split. They come from {origin}, as in "
-        f"{_examples(groups, samples.names)} ({_OPTIONS})."
+def joined(groups: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return numbers for the groups that remain when those that share one of `others` are one."""
+    own = np.unique(groups, return_inverse=True)[1]
+    pairs = np.stack([own, own[_copies.first_of(others)]], 1)
+    return np.asarray(_copies.components(own.max() + 1, pairs[pairs[:, 0] != pairs[:, 1]])[own])
+
+
+class _Evidence:
+    """Compares pairs of samples with pairs that chance gives."""
+
+    def __init__(self, table: pd.DataFrame, decoded: Decoded) -> None:
+        self.classes, self.splits = _classes.strata_of(decoded.labels), _numbers(table["split"])
+        self._decoded, self._rng = decoded, np.random.default_rng(0)
+        self._shuffled = self._rng.permutation(len(table))
+        self.kinds = _numbers(self.classes, self.splits)
+        self._by_kind, self._sizes = np.argsort(self.kinds), np.bincount(self.kinds)
+        self._looks: dict[int, np.ndarray] = {}
+
+    def pairs(self, numbers: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """Return `(2, pairs)` of rows that share a number, but are in no group together yet."""
+        rows = self._shuffled[np.argsort(numbers[self._shuffled], kind="stable")]
+        a, b = rows[:-1], rows[1:]
+        chosen = np.flatnonzero((numbers[a] == numbers[b]) & (groups[a] != groups[b]))
+        return np.stack([a, b])[:, self._rng.permutation(chosen)[:_PAIRS]]
+
+    def share_labels(self, pairs: np.ndarray) -> bool:
+        """Whether they have one label, at least half way from chance to always."""
+        chance = np.square(np.bincount(self.classes) / len(self.classes)).sum()
+        gain = np.mean(np.equal(*self.classes[pairs])) - chance
+        luck = np.sqrt(chance * (1 - chance) / pairs.shape[1])
+        return bool(gain > max((1 - chance) / 2, 3.5 * luck))
+
+    def stand_ins(self, rows: np.ndarray) -> np.ndarray:
+        """Return for each row a random one of its class and its split."""
+        kinds, starts = self.kinds[rows], np.cumsum(self._sizes) - self._sizes
+        return self._by_kind[starts[kinds] + self._rng.integers(self._sizes[kinds])]
+
+    def likeness(self, pairs: np.ndarray) -> tuple[float, int]:
+        """Return how often a pair looks more alike than one by chance, and in which respect.
+
+        It is 0 if luck could explain it.
+        """
+        if (count := pairs.shape[1]) <= _DEVIATIONS**2:
+            return 0.0, 0
+        a, b = np.tile(pairs, _PAIRS // count or 1)
+        others = self.stand_ins(b)
+        signs = np.sign(self.distances(a, others) - self.distances(a, b))
+        wins = (signs * (others != a)).mean(axis=1)
+        beyond_luck = wins.max() * np.sqrt(count) > _DEVIATIONS
+        return (0.5 + wins.max() / 2) * beyond_luck, int(wins.argmax())
+
+    def distances(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """Return `(3, pairs)`: in the coarse shape, in the colour or level, and in the texture."""
+        both = zip(self._described(a), self._described(b), strict=True)
+        return np.array([np.linalg.norm(x - y, axis=1) for x, y in both])
+
+    def _described(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+        if (sketches := self._decoded.sketches[rows]).size:
+            shape, levels = sketches[:, :-3], sketches[:, -3:]
+            rings = np.hypot(*np.divmod(np.arange(1, 100), 10)).round()
+            power = np.square(shape) @ (rings[:, None] == np.unique(rings))
+        else:
+            for row in set(rows.tolist()) - self._looks.keys():
+                self._looks[row] = _outline(self._decoded.images[np.array([row])][0])
+            shape, power, levels = np.split(np.array([self._looks[k] for k in rows]), [64, 80], 1)
+        shape = shape / np.maximum(np.linalg.norm(shape, axis=1, keepdims=True), 1e-30)
+        return shape, levels, np.log(power + 1e-30)
+
+
+def _outline(sample: np.ndarray) -> np.ndarray:
+    """Stand in for a sketch: 64 means along the sample, 16 bands of its spectrum, its levels."""
+    x = sample.reshape(-1, sample.shape[-1]).astype("float64")
+    levels = x.mean(axis=0)
+
+    def pooled(values: np.ndarray, count: int) -> np.ndarray:
+        return np.add.reduceat(values, np.arange(count) * len(values) // count)
+
+    power = np.square(np.abs(np.fft.rfft(x - levels, axis=0))).sum(axis=1)
+    return np.concatenate(
+        [pooled((x - levels).sum(axis=1), 64), pooled(power, 16), levels], dtype="float32"
     )
 
 
-def _given(contents: Contents) -> np.ndarray | None:
-    parts = contents.parts.values()
-    if all(part.groups is None for part in parts):
-        return None
-    each = ([""] * len(part.labels) if part.groups is None else part.groups for part in parts)
-    return np.concatenate([np.asarray(groups) for groups in each])
+def relate(table: pd.DataFrame, decoded: Decoded) -> tuple[pd.DataFrame, list[str]]:
+    """Add the columns `copy`, `group`, `order` and `gap`, and return notes on the groups."""
+    arguments, evidence = decoded.arguments, _Evidence(table, decoded)
+    copies = _copies.first_copies(table["hash"].to_numpy(), decoded.sketches, evidence.classes)
+    table = table.assign(copy=copies)
+    names = Names(table["name"].to_numpy(), evidence.kinds) if decoded.has_files else None
+    groups, origins = _stated(table, arguments, decoded.has_files)
+    options = {arguments.get("group_column"), arguments.get("group_pattern")} - {None}
+    if _migrate.splits_at_random(arguments):
+        return table.assign(group=groups if origins and "none" not in options else ""), []
+    if not (origins and options - {"none"}):
+        groups, origins = _with_guesses(
+            groups, origins, _guesses(table, decoded, names), copies, evidence
+        )
+    count, origin = len(set(groups.tolist())), " and ".join(dict.fromkeys(origins))
+    if not origins:
+        note = f"No groups, such as patients, were found ({_OPTIONS})."
+    elif options == {"none"}:
+        note, origins = (
+            f"Groups are turned off, although there seem to be {count:,} in {origin}.",
+            [],
+        )
+    else:
+        note = (
+            f"Each of {count:,} groups stays in one split. They come from {origin}, as in "
+            f"{_examples(groups, table['name'].to_numpy())} ({_OPTIONS})."
+        )
+    order, gap = _neighbours(names, evidence)
+    columns = {"group": groups if origins else "", "order": order, "gap": gap}
+    return table.assign(**columns), [note]
 
 
-def _by_pattern(samples: _Samples, pattern: str, has_files: bool) -> np.ndarray:
+# What the user or the data states.
+
+
+def _filled(keys: np.ndarray, names: np.ndarray) -> np.ndarray:
+    """A sample without a key is a group of its own. Letter case does not matter."""
+    if all(isinstance(key, int | float) for key in keys):
+        return keys
+    spellings: dict[str, str] = {}
+    texts = (str(key) or name for key, name in zip(keys, names, strict=True))
+    return np.array([spellings.setdefault(loosely(text), text) for text in texts], object)
+
+
+def _stated(
+    table: pd.DataFrame, arguments: Mapping[str, Any], has_files: bool
+) -> tuple[np.ndarray, list[str]]:
+    """Return each sample's group, and where the groups come from."""
+    names = table["name"].to_numpy()
+    if (pattern := arguments.get("group_pattern")) not in (None, "none"):
+        return _filled(_by_pattern(names, pattern, has_files), names), ["--group-pattern"]
+    if (table["group"] != "").any():
+        origin = "--group-column" if arguments.get("group_column") else "the layout"
+        return _filled(table["group"].to_numpy(), names), [origin]
+    groups, origins = names, list[str]()
+    if _migrate.splits_at_random(arguments):
+        return groups, origins
+    titles = [
+        title
+        for title in table
+        if title.startswith(COLUMN) and is_surely_group(title[len(COLUMN) :])
+    ]
+    titles.sort(key=lambda title: group_rank(title[len(COLUMN) :]) or 0)
+    for title in (*titles, *(tag for tag in DICOM_TAGS if tag in table)):
+        keys = table[title]
+        if title in DICOM_TAGS:  # anonymising may leave one placeholder in all files
+            keys = keys.mask(keys.isin([x for x in keys.unique() if _NOBODY.fullmatch(x)]), "")
+        if keys[keys != ""].nunique() > 1:
+            merged = _merged(groups, _filled(keys.to_numpy(), names))
+            if merged is not None:
+                groups, origins = merged, [*origins, _origin(title)]
+    return groups, origins
+
+
+def _origin(title: str) -> str:
+    return f"the data's {title.removeprefix(COLUMN)!r}" if title.startswith(COLUMN) else title
+
+
+def _by_pattern(names: np.ndarray, pattern: str, has_files: bool) -> np.ndarray:
     if not has_files:
         raise ValueError(
             f"{option('group_pattern')} applies to files' names, and these samples have none. "
             f"Name a column or an array with {option('group_column')}."
         )
     rule = re.compile(pattern)
-    found = [rule.search(name.rpartition("/")[2]) or rule.search(name) for name in samples.names]
-    keys = [match and match[min(rule.groups, 1)] for match in found]
-    if missed := [name for name, key in zip(samples.names, keys, strict=True) if not key]:
+    matches = (rule.search(name.rpartition("/")[2]) or rule.search(name) for name in names)
+    keys = [match and match[min(rule.groups, 1)] for match in matches]
+    if missed := [name for name, key in zip(names, keys, strict=True) if not key]:
         raise ValueError(
             f"{option('group_pattern')} finds no group in {listing(missed, 3)}. Correct the "
             "pattern, or rename the files."
         )
-    return samples.filled(keys)
+    return np.array(keys, object)
 
 
-def _by_default(
-    samples: _Samples,
-    contents: Contents,
-    given: np.ndarray | None,
-    headers: Sequence[Header | None],
-) -> list[_Found]:
-    """Each grouping that joins more samples, unless it cuts across the earlier ones."""
-    taken: list[_Found] = []
-    groups = np.arange(len(samples.names))
-    for found in _candidates(samples, contents, given, headers):
-        merged = _splitting.joined(groups, found.keys)
-        before, own, after = (len(np.unique(x)) for x in (groups, found.keys, merged))
-        nested = not taken or (2 * after > min(before, own) and samples.are_enough(merged))
-        if after < before and nested:
-            taken, groups = [found] if after == own else [*taken, found], merged
-    return taken
+def _merged(groups: np.ndarray, others: np.ndarray) -> np.ndarray | None:
+    """Join two groupings. Return None if that adds nothing, or if they cut across each other."""
+    own, theirs = _numbers(groups), _numbers(others)
+    numbers = joined(own, theirs)
+    if numbers.max() == own.max() or 2 * (numbers.max() + 1) <= min(own.max(), theirs.max()) + 1:
+        return None
+    first = _copies.first_of(numbers)
+    names = np.where(np.isin(numbers, numbers[own != own[first]]), others[first], groups[first])
+    return names if len(set(names.tolist())) > numbers.max() else groups[first]
 
 
-def _candidates(
-    samples: _Samples,
-    contents: Contents,
-    given: np.ndarray | None,
-    headers: Sequence[Header | None],
-) -> Iterator[_Found]:
-    """What the data states is taken even if it is too little to divide, which is then refused."""
-    stated = []
-    if given is not None and len(set(given.tolist()) - {""}) > 1:
-        keys, heading = samples.filled(given.tolist()), str(contents.group_heading)
-        if is_surely_group(heading) or samples.are_enough(keys):
-            stated.append(_Found(f"the data's {heading!r}", keys))
-    stated += _tagged(samples, headers, "patient")
-    yield from stated
-    if headers and not any(len(np.unique(one.keys)) < len(one.keys) for one in stated):
-        classes = contents.class_names or ()
-        for origin, ways in (
-            ("the folders", _name_parts.by_folder(samples.names, classes)),
-            ("the files' names", [_name_parts.by_word(samples.names, classes)]),
-            ("the files' names", _recurring_numbers(samples, classes)),
-        ):
-            if (found := samples.first_enough(ways)) is not None:
-                yield _Found(origin, found)
-    yield from _tagged(samples, headers, "series")
+# What the evidence shows.
 
 
-def _tagged(samples: _Samples, headers: Sequence[Header | None], tag: str) -> list[_Found]:
-    """Anonymising may leave one placeholder in all files."""
-    values = [getattr(header, tag, "") for header in headers]
-    real = {value for value in set(values) if not _NOBODY.fullmatch(value)}
-    if len(real) < 2:
-        return []
-    return [_Found(f"DICOM's {tag}", samples.filled([v if v in real else "" for v in values]))]
+def _guesses(table: pd.DataFrame, decoded: Decoded, names: Names | None) -> Iterator[_Guess]:
+    """Numbers may start anew in each split, class or folder, so each column has several scopes."""
+    splits, labels = table["split"].to_numpy(), table["label"].to_numpy()
+    scopes = [labels, *[splits + "/" + labels] * (len(set(splits)) > 1)]
+    scopes += [names.directories] if names else []
+
+    def scoped(origin: str, keys: np.ndarray, enough: str) -> Iterator[_Guess]:
+        if pd.Series(keys[keys != ""]).duplicated().sum() <= _HANDFUL:
+            return
+        yield _Guess(origin, keys, None, enough)
+        yield _Guess(origin, keys, splits, "looks" if enough == "labels" else enough)
+        yield from (_Guess(origin, keys, scope, "looks") for scope in scopes)
+
+    if isinstance(decoded.overlaps, SharedValues):
+        chains = table["name"].to_numpy()[_copies.first_of(decoded.overlaps.chains)]
+        yield _Guess("the values that windows share", chains, None, "overlap")
+    for title in (title for title in table if title.startswith(COLUMN)):
+        headed = group_rank(title.removeprefix(COLUMN)) is not None
+        yield from scoped(
+            _origin(title), table[title].to_numpy(), "nothing" if headed else "column"
+        )
+    if names is not None:
+        for folders in names.folders():
+            yield from scoped("the folders", folders, "nothing")
+        yield from scoped("the folders", names.directories, "looks")
+        for words in names.words():
+            yield from scoped(
+                "the files' names", words.values, "labels" if words.alone else "looks"
+            )
 
 
-def _recurring_numbers(samples: _Samples, classes: Sequence[str]) -> Iterator[list[str]]:
-    """Those that recur in different names of one class. A counter recurs only across classes.
+def _with_guesses(
+    groups: np.ndarray,
+    origins: list[str],
+    guesses: Iterator[_Guess],
+    copies: np.ndarray,
+    evidence: _Evidence,
+) -> tuple[np.ndarray, list[str]]:
+    """Take the strongest guess, and then any other that holds for the samples that it adds."""
+    known, tried, weighed = joined(_numbers(groups), copies), set(), []
+    for guess in guesses:
+        numbers = _numbers(guess.scope, guess.keys)
+        sizes = np.bincount(pairs := _numbers(numbers, evidence.kinds))[pairs]
+        shares = sizes / np.bincount(evidence.kinds)[evidence.kinds]
+        # A group that is most of its class is no group.
+        dominant = (shares > 0.5) & (2 * sizes > np.bincount(numbers)[numbers])
+        alone = (guess.keys == "") | np.isin(numbers, numbers[dominant])
+        numbers = _numbers(np.where(alone, -1 - np.arange(len(numbers)), numbers))
+        if (key := zlib.crc32(numbers.tobytes())) in tried or (
+            np.bincount(numbers) > 1
+        ).sum() <= _HANDFUL:
+            continue
+        tried.add(key)
+        share = float(shares[np.bincount(numbers)[numbers] > 1].mean())
+        if strength := _strength(guess, numbers, share, known, evidence):
+            weighed.append(
+                (strength, guess._replace(keys=np.where(alone, "", guess.keys)), numbers, share)
+            )
+    for _, guess, numbers, share in sorted(weighed, key=lambda entry: -entry[0]):
+        if origins and not _strength(guess, numbers, share, known, evidence, first=False):
+            continue
+        keys = guess.keys if guess.scope is None else guess.scope + "/" + guess.keys
+        if (merged := _merged(groups, np.where(guess.keys == "", groups, keys))) is not None:
+            groups, origins = merged, [*origins, guess.origin]
+            known = joined(_numbers(groups), copies)
+    return groups, origins
 
-    Numbers that many files share come first, as serial numbers may collide by chance.
+
+def _strength(
+    guess: _Guess,
+    numbers: np.ndarray,
+    share: float,
+    known: np.ndarray,
+    evidence: _Evidence,
+    first: bool = True,
+) -> float:
+    """Return a number from 0, for a guess that does not hold, to 2 for one that is certain.
+
+    `share` is that of a typical group in its class. A guess costs something if it distorts the
+    splits' sizes or drops samples from given splits, and only the samples' looks can justify that.
     """
-    named = [re.compile(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", re.I) for name in classes]
-    stems = [_name_parts.stem_of(name) for name in samples.names]
-    strata = samples.strata.tolist()
-    for k in {k for k in set(strata) if classes[k].isdigit()}:  # `3_3_1` is not all its class
-        named[k] = re.compile(rf"^{classes[k]}(?![^\W_])")
-    stems = [named[k].sub("", stem, 1) for stem, k in zip(stems, strata, strict=True)]
-    rare = []
-    for keys in _name_parts.by_number(stems):
-        different = {row for row in zip(keys, strata, stems, strict=True) if row[0]}
-        sizes = [n for n in collections.Counter(row[:2] for row in different).values() if n > 1]
-        if sum(sizes) >= _COMMON * len(keys):
-            yield keys
-        elif len(sizes) > _HANDFUL:
-            rare.append(keys)
-    yield _name_parts.by_name(stems, strata)
-    yield from rare[:1]
+    if guess.enough == "overlap":
+        return 2.0 * (share < _LARGE)
+    if not (pairs := evidence.pairs(numbers, known)).size:
+        return 0.0
+    divided = np.isin(
+        numbers, numbers[evidence.splits != evidence.splits[_copies.first_of(numbers)]]
+    )
+    # A column of small groups with one label each is no accident of naming, and may drop a few.
+    affordable = guess.enough in ("column", "nothing") and share < _SMALL and divided.mean() < 0.5
+    costly = share > _LARGE or (divided.any() and not affordable)
+    if (likeness := evidence.likeness(pairs)[0]) >= (
+        _SURELY_ALIKE if costly or not first else _ALIKE
+    ):
+        return 1 + (likeness - 0.5) * (1 - numbers.max() / len(numbers))  # for all that it joins
+    if costly or guess.enough == "looks":
+        return 0.0
+    if evidence.share_labels(pairs) and (first or share < _SMALL):
+        return 0.5 + share / 10  # of several, the one that joins more
+    return 0.1 * (guess.enough == "nothing" and first and not divided.any())
 
 
-def _merged(groups: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Each joint group gets a name that its members share, from either, if there is one."""
-    numbers = _splitting.joined(groups, others)
-    first = np.unique(numbers, return_index=True)[1][numbers]
-    mixed = np.isin(numbers, numbers[groups != groups[first]])
-    names = np.where(mixed, others[first], groups[first])
-    return names if len(np.unique(names)) == len(np.unique(numbers)) else groups[first]
+def _examples(groups: np.ndarray, names: np.ndarray) -> str:
+    _, first, sizes = np.unique(_numbers(groups), return_index=True, return_counts=True)
+    rows = first[sizes >= min(sizes.max(), 2)]
+    return " and ".join(f"{str(groups[k])!r} for {names[k]}" for k in dict.fromkeys(rows[[0, -1]]))
 
 
-def _examples(groups: np.ndarray, names: Sequence[str]) -> str:
-    _, first, sizes = np.unique(groups, return_index=True, return_counts=True)
-    rows = np.sort(first[sizes >= min(sizes.max(), 2)])
-    shown = dict.fromkeys([rows[0], rows[-1]])
-    return " and ".join(f"{str(groups[row])!r} for {names[row]}" for row in shown)
+# The net below all groups.
+
+
+def _neighbours(names: Names | None, evidence: _Evidence) -> tuple[np.ndarray, np.ndarray]:
+    """Return each sample's rank, and how many signs part it from the one before it in its class."""
+    classes = evidence.kinds
+    order, leading = names.order() if names else (np.arange(len(classes)),) * 2
+    rows = np.lexsort((order, classes))
+    pairs, gaps = np.stack([rows[:-1], rows[1:]]), np.zeros(len(rows), int)
+    step = np.diff(leading[rows])
+    parted = step != 0 if names else step != 1  # another word, or other classes in between
+    if parted.mean() < 0.6 if len(parted) else False:
+        gaps[rows[1:]] += parted
+    likeness, respect = evidence.likeness(pairs[:, :: -(-len(rows) // _PAIRS)])
+    if likeness >= _ALIKE:
+        by_chance = evidence.distances(rows[:_PAIRS], evidence.stand_ins(rows[:_PAIRS]))[respect]
+        parts = np.array_split(pairs, -(-len(rows) // _PAIRS), axis=1)
+        apart = np.concatenate([evidence.distances(*part)[respect] for part in parts])
+        gaps[rows[1:]] += np.searchsorted(np.quantile(by_chance, [0.05, 0.25]), apart)
+    return order, gaps

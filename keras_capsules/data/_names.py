@@ -43,6 +43,11 @@ def is_stray(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in litter
 
 
+def stem_of(name: str) -> str:
+    file = name.rpartition("/")[2]
+    return re.sub(r"(\.nii)?\.[A-Za-z]\w{1,4}$", "", file)
+
+
 def words(name: str) -> list[str]:
     """`TrainImages_2` is train, images and 2."""
     return [word.lower() for word in re.findall(r"t10k|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)]

@@ -1,117 +1,142 @@
-"""`samples.csv`: a run's samples, and the split that each was in."""
+"""The table of samples, which passes through the steps of `load` and is a run's `samples.csv`.
 
-from __future__ import annotations
+Its index is each sample's row in the source. Once it is split, the rows of each split are in the
+order in which a run uses them. Beside the columns that users see, `copy` holds the row of the first
+of a sample's copies.
+"""
 
 import collections
-import dataclasses
+import contextlib
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import cast
 
 import numpy as np
+import pandas as pd
 
 from keras_capsules._files import printable, write_rows
-from keras_capsules.data import _classes
+from keras_capsules.data import _copies
 from keras_capsules.data._names import listing
-from keras_capsules.data._pool import SPLITS, Division, Pool
-from keras_capsules.data._split import ImageData, Split
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-_COLUMNS = ("name", "hash", "label", "group", "split")
+SPLITS = ("train", "validation", "test")
+BEYOND_THE_LIMIT = "beyond the limit"
+_NEEDED, _OPTIONAL = ("name", "hash", "label", "group", "split"), ("note", "order", "gap")
 # The heading tells the separator, which a spreadsheet may have changed. The names could mislead.
 _HEADING = re.compile(r"(?=.*hash.*split)\W*?\w+[\" ]*([,;\t|])", re.I)
-_DROPPED, _BEYOND_THE_LIMIT = "dropped", "beyond the limit"
+_COPY = r"^a copy of (?:the \w+ sample )?(.*?)(?:, with a different label)?$"
 
 
-def write_record(data: ImageData, file: Path) -> None:
-    """The rows of each split are in the order in which the run uses them."""
-    roster, division = data._pool.roster, data._division
-    splits = {row: name for name in SPLITS for row in division.rows[name].tolist()}
-    labels = [_classes.spelled(label, data.class_names) for label in roster.labels]
-    groups = [""] * len(roster) if roster.groups is None else roster.groups.tolist()
-    hashes, copies = roster.hashes.tolist(), roster.copies.tolist()
-
-    def cells(row: int) -> tuple[object, ...]:
-        note = "" if row in splits else division.dropped.get(row, _BEYOND_THE_LIMIT)
-        if not note and (first := copies[row]) != row:
-            note = f"a copy of {roster.names[first]}"
-            note += ", with a different label" * (labels[first] != labels[row])
-        split = splits.get(row, _DROPPED)
-        return roster.names[row], hashes[row], labels[row], groups[row], split, note
-
-    rows = [*splits, *(row for row in range(len(roster)) if row not in splits)]
-    write_rows(file, [(*_COLUMNS, "note"), *map(cells, rows)])
+def any_names() -> contextlib.ContextDecorator:
+    """A decorator for what adds text to the table. Arrow cannot hold a name that is not UTF-8."""
+    return cast(contextlib.ContextDecorator, pd.option_context("mode.string_storage", "python"))
 
 
-def write_test_record(split: Split, class_names: Sequence[str], file: Path) -> None:
-    """Of samples that were only scored."""
-    groups = [""] * len(split) if split.groups is None else split.groups.tolist()
-    labels = [_classes.spelled(label, class_names) for label in split.labels]
-    rows = zip(split.names, split._roster.hashes.tolist(), labels, groups, strict=True)
-    write_rows(file, [_COLUMNS, *((*row, "test") for row in rows)])
+def rows_in(table: pd.DataFrame, split: str) -> np.ndarray:
+    return np.asarray(table.index[table["split"] == split])
+
+
+def groups_in(table: pd.DataFrame) -> np.ndarray | None:
+    return np.array(table["group"].tolist()) if (table["group"] != "").any() else None
+
+
+@any_names()
+def arranged(
+    table: pd.DataFrame, rows: Mapping[str, np.ndarray], notes: Mapping[int, str]
+) -> pd.DataFrame:
+    """Return the table with these splits first, and the other samples dropped with their notes."""
+    table = table.sort_index()
+    names, labels, first = (table[column].to_numpy() for column in ("name", "label", "copy"))
+    splits, texts = (
+        np.full(len(table), "dropped", object),
+        table["note"].to_numpy(object, copy=True),
+    )
+    for name, own in rows.items():
+        splits[own], texts[own] = name, ""
+    for row in np.flatnonzero((first != table.index) & (splits != "dropped")):
+        differs = labels[first[row]] != labels[row]
+        texts[row] = f"a copy of {names[first[row]]}" + ", with a different label" * differs
+    texts[list(notes)] = list(notes.values())
+    order = [*(rows[name] for name in SPLITS if name in rows), np.flatnonzero(splits == "dropped")]
+    return table.assign(split=splits, note=texts).iloc[np.concatenate(order)]
+
+
+def public(table: pd.DataFrame) -> pd.DataFrame:
+    return table[[column for column in (*_NEEDED, *_OPTIONAL) if column in table]]
+
+
+def write_record(table: pd.DataFrame, file: Path) -> None:
+    table = public(table)
+    write_rows(file, [table.columns, *table.itertuples(index=False)])
 
 
 def read_record(file: Path) -> pd.DataFrame:
-    import pandas as pd
-
+    """Return the table as text, also if it has been through a spreadsheet."""
     try:
         lines = file.read_text("utf-8-sig").splitlines(keepends=True)
-        top, heading = next(
-            (k, match) for k, line in enumerate(lines) if (match := _HEADING.match(line))
-        )
+        top, heading = next((k, match) for k, x in enumerate(lines) if (match := _HEADING.match(x)))
         text = io.StringIO("".join(lines[top:]))
-        frame = pd.read_csv(text, sep=heading[1], dtype=str, keep_default_na=False, index_col=False)
-        frame = frame.rename(columns=lambda title: title.strip().lower()).fillna("")
-        frame = frame[frame["split"].str.strip() != ""].astype(object).reset_index(drop=True)
-        frame = frame[[*_COLUMNS, *{"note"} & set(frame)]]
+        table = pd.read_csv(text, sep=heading[1], dtype=str, keep_default_na=False, index_col=False)
+        table = table.rename(columns=lambda title: title.strip().lower()).fillna("")
+        table = table[table["split"].str.strip() != ""].astype(object).reset_index(drop=True)
+        table = table[[*_NEEDED, *(column for column in _OPTIONAL if column in table)]]
     except (StopIteration, KeyError, ValueError):
         raise ValueError(
-            f"{file} is no table in UTF-8 with the columns {listing(_COLUMNS)}. Restore it."
+            f"{file} is no table in UTF-8 with the columns {listing(_NEEDED)}. Restore it."
         ) from None
-    frame = frame.map(str.strip).replace(r"^'(?=[=+\-@])", "", regex=True)
-    return frame.assign(split=frame["split"].str.lower(), hash=frame["hash"].str.lower())
+    table = table.map(str.strip).replace(r"^'(?=[=+\-@])", "", regex=True)
+    return table.assign(split=table["split"].str.lower(), hash=table["hash"].str.lower())
 
 
-def as_recorded(pool: Pool, file: Path) -> tuple[Pool, Division]:
-    """A sample is found by its hash, and among copies by its name. New ones are not used."""
-    record, roster = read_record(file), pool.roster
-    free = collections.defaultdict(dict)  # type: ignore[var-annotated]
-    for row, (name, key) in enumerate(zip(roster.names, roster.hashes.tolist(), strict=True)):
+def restored(table: pd.DataFrame, file: Path, source: str) -> tuple[pd.DataFrame, list[str]]:
+    """Return the table with a stored run's groups and splits, and a note on any new samples.
+
+    A sample is found by its hash, and among copies by its name.
+    """
+    record, table = read_record(file), table.sort_index()
+    free: dict[str, dict[str, int]] = collections.defaultdict(dict)
+    for row, (name, key) in enumerate(zip(table["name"], table["hash"], strict=True)):
         free[key][printable(name)] = row
-    named = list(zip(record["name"], record["hash"], strict=True))
-    found = [free[key].pop(name, None) for name, key in named]
-    for k, (_, key) in enumerate(named):
-        if found[k] is None and free[key]:  # it was renamed
-            found[k] = free[key].pop(next(iter(free[key])))
-    places = np.array([-1 if row is None else row for row in found])
-    splits = record["split"].to_numpy(str)
-    if lost := record["name"][(places < 0) & np.isin(splits, SPLITS)].tolist():
+    rows = [
+        free[key].pop(name, -1) for name, key in zip(record["name"], record["hash"], strict=True)
+    ]
+    for k, key in enumerate(record["hash"]):
+        if rows[k] < 0 and free[key]:  # it was renamed
+            rows[k] = free[key].pop(next(iter(free[key])))
+    record = record.set_axis(rows)
+    if lost := record["name"][(record.index < 0) & record["split"].isin(SPLITS)].tolist():
         raise ValueError(
-            f"{pool.arguments['source']} has changed since this run, or is other data: "
+            f"{source} has changed since this run, or is other data: "
             f"{len(lost):,} of the samples in {file} are missing, such as {listing(lost, 3)}."
         )
-    if lacking := [name for name in ("train", "test") if name not in splits]:
+    if lacking := [name for name in ("train", "test") if name not in set(record["split"])]:
         raise ValueError(f"{file} lists no {lacking[0]} sample. Restore it.")
 
-    groups, known = None, places >= 0
-    if (record["group"] != "").any():
-        groups = roster.names.copy()
-        groups[places[known]] = record["group"][known]
-        groups = groups.astype(str)
-    notes = record["note"] if "note" in record else record["split"]
-    left = known & (splits == _DROPPED) & (notes != _BEYOND_THE_LIMIT).to_numpy()
-    source = pool.source
-    if new := sum(map(len, free.values())):
-        note = f"{new:,} sample(s) are new since the run began, and are not used."
-        source = dataclasses.replace(source, notes=[*source.notes, note])
-    return (
-        dataclasses.replace(pool, roster=dataclasses.replace(roster, groups=groups), source=source),
-        Division(
-            {name: places[splits == name] for name in SPLITS},
-            dict(zip(places[left].tolist(), notes[left], strict=True)),
+    record = record[record.index >= 0]
+    stored = record.reindex(table.index)
+    notes = stored.get("note", stored["split"]).fillna(BEYOND_THE_LIMIT)
+    columns = {
+        "group": stored["group"].fillna(table["name"]) if (record["group"] != "").any() else "",
+        "note": notes,
+        "copy": _copies_as_noted(
+            table["hash"], notes, dict(zip(record["name"], record.index, strict=True))
         ),
-    )
+        **{
+            k: pd.to_numeric(stored[k], "coerce").fillna(0).astype(int)
+            for k in _OPTIONAL[1:]
+            if k in stored
+        },
+    }
+    table = table[["name", "hash", "label"]].assign(**columns)
+    new = len(table) - len(record)
+    remarks = [f"{new:,} sample(s) are new since the run began, and are not used."] * (new > 0)
+    return arranged(table, {name: rows_in(record, name) for name in SPLITS}, {}), remarks
+
+
+def _copies_as_noted(hashes: pd.Series, notes: pd.Series, rows: Mapping[str, int]) -> np.ndarray:
+    """A later release may find other copies, but the run's folds and intervals rest on these."""
+    originals = notes.astype(str).str.extract(_COPY)[0].map(rows).dropna().astype(int)
+    exact = pd.Series(_copies.first_of(pd.factorize(hashes)[0]))[hashes != ""]
+    pairs = np.concatenate([np.stack([x.index, x], 1) for x in (originals, exact)]).astype(int)
+    return _copies.first_of(_copies.components(len(hashes), pairs))

@@ -31,6 +31,8 @@ class Form:
 def fitted(sample: np.ndarray, form: Form, spacing: Sequence[float] = ()) -> np.ndarray:
     """For uint8 pixels or float32 values, and the `spacing` that their file states."""
     *frame, channels = form.shape
+    if form.reading.resize == "patch" and sample.shape != form.shape:
+        raise ValueError(f"the model takes patches of a scene, of {form.shape}, not {sample.shape}")
     if form.reading.resize == "stretch":
         return stretched(sample, form.shape)
     if form.reading.resize == "crop":

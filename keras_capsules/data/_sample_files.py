@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from keras_capsules._files import PathLike
-from keras_capsules.data._names import FAMILIES, MEDIA, PICTURES, SUFFIXES, is_stray
+from keras_capsules.data._names import FAMILIES, MEDIA, PICTURES, SUFFIXES, is_stray, stem_of
 from keras_capsules.data.formats import is_dicom
 
 _RANKS = {suffix: rank for rank, family in enumerate(FAMILIES) for suffix in family}
@@ -56,6 +56,15 @@ def samples_among(files: Sequence[str]) -> list[str]:
     return [file for file, rank in zip(files, ranks, strict=True) if rank == best]
 
 
+def refuse_if_mostly_unread(folder: Path, files: Sequence[str], samples: Sequence[str]) -> None:
+    """One stray picture among files of another format must not pass for the data."""
+    if len(files) > 2 * len(samples):
+        named = {stem_of(file) for file in samples}  # an annotation is named for its sample
+        unread = [x for x in files if stem_of(x) not in named and _rank(x) is None]
+        if len(unread) > 4 * len(samples):
+            raise ValueError(no_samples(folder, unread))
+
+
 def holds_samples(folder: Path) -> bool:
     notes = 0
     for file in all_files(folder):
@@ -80,6 +89,7 @@ def no_samples(folder: Path, files: Sequence[str]) -> str:
     if samples_among(files):
         return f"{folder} holds {kinds_of(files)}, but the other samples are of another kind."
     return (
-        f"{folder} holds {kinds_of(files)}, which cannot be read as samples. Unpack archives, and "
+        f"{folder} holds {kinds_of(files)}, such as {os.path.basename(files[0])}, which cannot be "
+        f"read as samples. Unpack archives, and "
         f"convert other files to one of {', '.join(SUFFIXES)}."
     )

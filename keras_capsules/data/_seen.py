@@ -14,15 +14,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
 from keras_capsules._files import staged
-from keras_capsules.data import _copies, _dividing
-from keras_capsules.data._contract import Contents
-from keras_capsules.data._identity import SKETCH, joined
-from keras_capsules.data._pool import Division, Roster
-from keras_capsules.data._record import read_record
-from keras_capsules.data._split import ImageData, Split
-from keras_capsules.data._store import rows_of
+from keras_capsules.data import _copies, _record, _splits
+from keras_capsules.data._copies import SKETCH
+from keras_capsules.data._dataset import ImageData, Split
 from keras_capsules.data._unlabelled import Unlabelled
 
 _MARK = 5  # bytes
@@ -37,9 +34,10 @@ class _Use:
     sketches: np.ndarray = dataclasses.field(default_factory=lambda: np.empty((0, SKETCH), "f"))
 
     @classmethod
-    def of(cls, roster: Roster) -> Self:
-        distinct = roster.sketches[np.unique(roster.hashes, return_index=True)[1]]
-        marks = frozenset([*_sample_marks(roster), *_group_marks(roster)])
+    def of(cls, table: pd.DataFrame, sketches: np.ndarray) -> Self:
+        """`sketches` are those of the table's rows."""
+        distinct = sketches[~table["hash"].duplicated().to_numpy()]
+        marks = frozenset([*_sample_marks(table), *_group_marks(table)])
         return cls(marks, distinct[distinct.any(axis=1)].reshape(-1, SKETCH))
 
     def __or__(self, other: Self) -> Self:
@@ -47,29 +45,35 @@ class _Use:
             return self
         return type(self)(self.marks | other.marks, np.vstack([self.sketches, other.sketches]))
 
-    def copied_in(self, roster: Roster) -> np.ndarray:
-        found = np.array([mark in self.marks for mark in _sample_marks(roster)], bool)
-        if (known := len(self.sketches)) and roster.sketches.size:
-            _, first, which = np.unique(roster.hashes, return_index=True, return_inverse=True)
-            alike = _copies.alike(np.vstack([self.sketches, roster.sketches[first]]))
-            found |= (alike[known:] < known)[which]
-        return found
+    def copied_in(self, table: pd.DataFrame, sketches: np.ndarray) -> np.ndarray:
+        copied = np.array([mark in self.marks for mark in _sample_marks(table)], bool)
+        if (known := len(self.sketches)) and sketches.size:
+            _, first, which = np.unique(table["hash"], return_index=True, return_inverse=True)
+            alike = _copies.alike(np.vstack([self.sketches, sketches[first]]))
+            copied |= (alike[known:] < known)[which]
+        return copied
 
-    def grouped_in(self, roster: Roster) -> np.ndarray:
-        return np.array([mark in self.marks for mark in _group_marks(roster)] or [False])
-
-
-def _sample_marks(roster: Roster) -> list[bytes]:
-    return [bytes.fromhex(key[: 2 * _MARK]) for key in roster.hashes.tolist()]
+    def grouped_in(self, table: pd.DataFrame) -> np.ndarray:
+        return np.array([mark in self.marks for mark in _group_marks(table)] or [False])
 
 
-def _group_marks(roster: Roster) -> list[bytes]:
-    """A sample that is a group of its own is named for its file, which says nothing elsewhere."""
-    if roster.groups is None:
+def _sample_marks(table: pd.DataFrame) -> list[bytes]:
+    return [bytes.fromhex(key[: 2 * _MARK]) for key in table["hash"]]
+
+
+def _group_marks(table: pd.DataFrame) -> list[bytes]:
+    """A group that is named for one of its samples says nothing elsewhere."""
+    if (table["group"] == "").all():
         return []
-    keys = zip(map(str, roster.groups.tolist()), roster.names, roster.hashes.tolist(), strict=True)
-    texts = (own if group == name else group.casefold() for group, name, own in keys)
+    hashes = dict(zip(table["name"], table["hash"], strict=True))
+    texts = (hashes.get(group) or group.casefold() for group in map(str, table["group"]))
     return [hashlib.sha256(ascii(text).encode()).digest()[:_MARK] for text in texts]
+
+
+def _parts(samples: ImageData | Split) -> tuple[pd.DataFrame, np.ndarray]:
+    """Return the rows of the readable samples, and their sketches."""
+    table = samples._table[samples._table["hash"] != ""]
+    return table, samples._decoded.sketches[table.index]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,25 +83,19 @@ class Seen:
 
     @classmethod
     def of(cls, data: ImageData) -> Self:
-        return cls(_Use.of(data.train._roster), _Use.of(data.validation._roster))
+        return cls(_Use.of(*_parts(data.train)), _Use.of(*_parts(data.validation)))
 
     @classmethod
     def of_all(cls, data: ImageData) -> Self:
         """For a model of which only the source is known, and not the splits."""
-        roster = data._pool.roster
-        return cls(_Use.of(roster[roster.hashes != ""]))
+        return cls(_Use.of(*_parts(data)))
 
     @classmethod
     def listed_in(cls, file: Path) -> Self:
         """From a run's `samples.csv`, which holds no sketches."""
-        record, uses = read_record(file), []
-        for split in ("train", "validation"):
-            own = record[record["split"] == split]
-            names, groups, hashes = (own[key].to_numpy() for key in ("name", "group", "hash"))
-            rows = np.arange(len(own))
-            groups = np.where(groups == "", names, groups)
-            uses.append(_Use.of(Roster(names, rows, groups, hashes, np.empty((len(own), 0)), rows)))
-        return cls(*uses)
+        record = _record.read_record(file)
+        tables = (record[record["split"] == split] for split in ("train", "validation"))
+        return cls(*(_Use.of(table, np.empty((len(table), 0))) for table in tables))
 
     @classmethod
     def _marked(cls, marks: Sequence[str]) -> Self:
@@ -139,20 +137,18 @@ class Seen:
         Samples that were only validated on may be the split called `"validation"` again.
         """
         use = self.trained if name == "validation" else self.trained | self.validated
-        copied = use.copied_in(split._roster)
-        return copied, use.grouped_in(split._roster) & ~copied
+        copied = use.copied_in(*_parts(split))
+        return copied, use.grouped_in(split._table) & ~copied
 
     def knows(self, samples: Sequence[Unlabelled], groups: Mapping[str, str]) -> np.ndarray:
         """Which samples it has seen, themselves or by their group. `groups` are by hash."""
-        names = np.array([x.name for x in samples], object)
-        hashes, sketches = zip(*(x.identity for x in samples), strict=True)
-        own = np.array([groups.get(key) or name for key, name in zip(hashes, names, strict=True)])
-        rows = np.arange(len(names))
-        roster = Roster(
-            names, rows, own, np.array(hashes), joined([x[None] for x in sketches]), rows
+        table = pd.DataFrame(
+            {"name": [x.name for x in samples], "hash": [x.identity.hash for x in samples]}
         )
+        table["group"] = [groups.get(x.identity.hash) or x.name for x in samples]
+        sketches = _copies.stacked([x.identity.sketch[None] for x in samples])
         use = self.trained | self.validated
-        return np.asarray(use.copied_in(roster) | use.grouped_in(roster))
+        return np.asarray(use.copied_in(table, sketches) | use.grouped_in(table))
 
 
 def _packed(sketches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -168,17 +164,19 @@ def _unpacked(waves: np.ndarray, shades: np.ndarray) -> np.ndarray:
 
 
 def part_of(split: Split, kept: np.ndarray) -> Split:
-    rows = np.flatnonzero(kept)
-    return Split(rows_of(split.images, rows), split._roster[rows], Contents({}))
+    part = Split(split._table[kept], split._decoded)
+    part.labels = split.labels[kept]
+    return part
 
 
 def without_seen(data: ImageData, earlier: Seen) -> ImageData:
     """Without the validation and test samples that the model to be trained knows already, and
     without any copies of training samples that a stored run had in its test split."""
-    roster, before = data._pool.roster, data._division.rows
+    table = data._table
+    before = {name: _record.rows_in(table, name) for name in _record.SPLITS}
     rows, dropped = dict(before), dict[int, str]()
     # Any two hospitals have a patient 7, so groups count only where the data sets share a sample.
-    related = bool(earlier) and earlier.trained.copied_in(roster).any()
+    related = bool(earlier) and earlier.trained.copied_in(*_parts(data)).any()
     for name in ("validation", "test"):
         known = {}
         if earlier:
@@ -192,10 +190,10 @@ def without_seen(data: ImageData, earlier: Seen) -> ImageData:
                 "--folds), or start from a model that has not seen this data."
             )
         for other in ("train", "validation") if name == "test" else ():
-            known |= _dividing.shared_with(roster, rows[name], before[other], other)
+            known |= _splits.shared_with(table, rows[name], before[other], other)
         rows[name], dropped = rows[name][~np.isin(rows[name], list(known))], dropped | known
     if not len(rows["test"]):
         raise ValueError("Each test sample of this run is a copy of a training one. Start anew.")
     if not dropped:
         return data
-    return ImageData(data._pool, Division(rows, {**data._division.dropped, **dropped}))
+    return ImageData(_record.arranged(table, rows, dropped), data._decoded, data._about_groups)

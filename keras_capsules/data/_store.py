@@ -25,7 +25,7 @@ def blocks(samples: Samples) -> Iterator[np.ndarray]:
     return (samples[start : start + step] for start in range(0, len(samples), step))
 
 
-class _OnDisk:
+class LazyArray:
     """Samples that are read by index, like an array's rows."""
 
     shape: tuple[int, ...]
@@ -47,7 +47,7 @@ class _OnDisk:
         raise NotImplementedError
 
 
-class DiskImages(_OnDisk):
+class DiskImages(LazyArray):
     """In a nameless temporary file, which is read as a `MappedArray` is."""
 
     def __init__(self, rows: Iterable[np.ndarray], shape: tuple[int, ...], dtype: str) -> None:
@@ -69,7 +69,7 @@ class DiskImages(_OnDisk):
         return np.asarray(np.memmap(self._file, self.dtype, "r", shape=self.shape)[rows])
 
 
-class MappedArray(_OnDisk):
+class MappedArray(LazyArray):
     """An `.npy` file. It is mapped anew for each read, so that its pages do not pile up."""
 
     def __init__(self, path: Path) -> None:
@@ -83,7 +83,7 @@ class MappedArray(_OnDisk):
         return np.asarray(mapped[rows])
 
 
-class Rows(_OnDisk):
+class Rows(LazyArray):
     """Some rows of an array, converted as they are read."""
 
     def __init__(
@@ -97,7 +97,7 @@ class Rows(_OnDisk):
         return self._convert(self._array[self._rows[rows]])
 
 
-class Joined(_OnDisk):
+class Joined(LazyArray):
     """Several arrays, end to end."""
 
     def __init__(self, arrays: Sequence[Samples]) -> None:
@@ -113,11 +113,9 @@ class Joined(_OnDisk):
 
 
 class Arranged(Rows):
-    """Samples in memory, in an order in which each of the `runs` of rows is one slice."""
+    """Samples in memory, in an order in which each split is one slice."""
 
-    def __init__(self, samples: Samples, runs: Sequence[np.ndarray]) -> None:
-        rest = np.flatnonzero(~np.isin(np.arange(len(samples)), np.concatenate(runs)))
-        order = np.concatenate([*runs, rest])
+    def __init__(self, samples: Samples, order: np.ndarray) -> None:
         super().__init__(in_memory(Rows(samples, order, np.asarray)), np.argsort(order), np.asarray)
 
     def view(self, rows: np.ndarray) -> np.ndarray | None:

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_capsules.data import _decoding, _gathering, _sample_files, _store, _values, formats
+from keras_capsules.data import _copies, _decode, _sample_files, _store, _values, formats
 from keras_capsules.data._contract import Options
-from keras_capsules.data._identity import Identity
+from keras_capsules.data._copies import Identity
 from keras_capsules.data._names import listing
 from keras_capsules.data._resizing import Form
 from keras_capsules.data.formats import Encoded
-from keras_capsules.data.layouts import _arrays, _choosing, _value_table
+from keras_capsules.data.layouts import _arrays, _opening, _value_table
 from keras_capsules.data.tables import _value_rows
 from keras_capsules.data.tables._text import Table, is_value
 from keras_capsules.task import Samples, kind_of
@@ -41,7 +41,10 @@ def files_at(path: Path, form: Form) -> list[Encoded]:
     return list(formats.series_among(found) if kind_of(form.shape) == "volume" else found)
 
 
-def samples_in(file: Encoded, form: Form, pixel_range: Sequence[float]) -> Iterator[Unlabelled]:
+def samples_in(
+    file: Encoded, form: Form, pixel_range: Sequence[float], identify: bool = False
+) -> Iterator[Unlabelled]:
+    """Only with `identify` do the samples get their hashes and sketches."""
     if arrays := _arrays_in(Path(str(file)), form.shape):
         for name, array in arrays.items():
             if not array.shape or not math.prod(array.shape):
@@ -49,16 +52,19 @@ def samples_in(file: Encoded, form: Form, pixel_range: Sequence[float]) -> Itera
             one = array.shape in (form.shape, form.shape[:-1]) or len(array.shape) == 1
             array = array[:][None] if one else array
             own = _form_for(form, pixel_range, array.dtype != np.uint8)
-            rows = _decoding.of_arrays([array], [_values.span_of(array, name)], own, name, False)
-            samples = (row for block in _store.blocks(rows.images) for row in block)
-            for k, sample in enumerate(samples):
-                identity = Identity(rows.hashes[k], rows.sketches[k])
+            span = _values.span_of(array, name)
+            images, _ = _decode.of_arrays([array], [span], own, name, False)
+            if identify:
+                stored = _decode.as_stored(array, span, own, name, False)
+                hashes, sketches = _decode.identities([stored])
+            for k, sample in enumerate(row for block in _store.blocks(images) for row in block):
+                identity = Identity(hashes[k], sketches[k]) if identify else _copies.UNREAD
                 yield Unlabelled(name if one else f"{name}:{k + 1}", sample, identity)
         return
-    header = formats.header(file, kind_of(form.shape))
+    header = formats.header(file, kind_of(form.shape), form.reading.version)
     own = _form_for(form, pixel_range, header.deep)
-    sample, identity = formats.read_sample(file, own)
-    if _gathering.is_cropped(header, form):
+    sample, identity = formats.read_sample(file, own, identify=identify)
+    if _decode.is_cropped(header, form):
         warnings.warn(f"{file!s} is larger than the model's samples, and is cropped.", stacklevel=2)
     yield Unlabelled(str(file), sample, identity)
 
@@ -95,7 +101,7 @@ def _arrays_in(file: Path, shape: tuple[int, ...]) -> dict[str, Samples]:
             f"{file}:{name}" if len(chosen) > 1 else str(file): _arrays.npz_array(file, name)
             for name in chosen
         }
-    if not file.is_file() or not _choosing.tables_at(file) or _is_recording(file, shape):
+    if not file.is_file() or not _opening.tables_at(file) or _is_recording(file, shape):
         return {}
     rows = _value_rows.read(file, Options())
     values = rows.values.reshape(len(rows.values), -1)

@@ -1,14 +1,18 @@
-"""Whether stored numbers are 8-bit pixels in another guise."""
+"""What stored numbers mean: whether they are pixels, and which axes they have."""
 
 import math
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
+from keras_capsules.data._names import option
 from keras_capsules.data._store import blocks
-from keras_capsules.task import Samples
+from keras_capsules.task import AXES, Samples, rank_of, spelled
 
+_PROBED, _STUCK = 32, 20  # samples, and how many times their usual range a stuck pixel lies off
 _LARGEST = 1e18  # whose square float32 still holds
 
 
@@ -18,6 +22,27 @@ class Span:
     low: float
     high: float
     whole: bool
+    extremes: np.ndarray = field(repr=False)  # of each sample, `(2, samples)`
+    probe: Samples = field(repr=False)
+
+    def without_strays(self, least: float = 1.0) -> Self:
+        """Return the span of the usual values, if the whole one is `least` times as wide.
+
+        That leaves out the few most extreme samples, and a stuck pixel that all samples have.
+        """
+        lows, highs = np.sort(self.extremes)
+        few = (1 + len(lows) // 200) * (len(lows) >= 10)
+        low, high = lows[few], highs[-1 - few]
+        some = self.probe[np.unique(np.linspace(0, len(self.probe) - 1, _PROBED, dtype=int))]
+        some = some.reshape(len(some), -1)[:, :: 1 + math.prod(some.shape[1:]) // 2**16].astype(
+            "float64"
+        )
+        inner = np.quantile(some, [0.01, 0.99], axis=1, method="nearest")
+        bottom, top = np.quantile(inner[0], 0.1), np.quantile(inner[1], 0.9)
+        if high - low > _STUCK * (width := top - bottom) > 0:
+            low, high = max(low, bottom - width), min(high, top + width)
+        narrower = 0 < least * (high - low) < self.high - self.low
+        return replace(self, low=float(low), high=float(high)) if narrower else self
 
     def __str__(self) -> str:
         return f"{self.low:g} to {self.high:g}"
@@ -46,23 +71,23 @@ class Span:
 def span_of(samples: Samples, name: str) -> Span:
     if samples.dtype.kind not in "biuf":
         raise ValueError(f"{name} holds {samples.dtype} values, not numbers. Save it as numbers.")
-    low, high, whole = math.inf, -math.inf, True
+    extremes, whole = [], True
     for block in blocks(samples):
-        bounds = float(block.min()), float(block.max())
-        if not all(abs(bound) < _LARGEST for bound in bounds):
+        rows = block.reshape(len(block), -1)
+        extremes.append(bounds := np.array([rows.min(axis=1), rows.max(axis=1)], "float64"))
+        if not (np.abs(bounds) < _LARGEST).all():
             raise ValueError(f"{name} holds NaN, infinite or huge values. Remove or fill them.")
-        low, high = min(low, bounds[0]), max(high, bounds[1])
         whole = whole and (block.dtype.kind != "f" or bool((block == np.rint(block)).all()))
-    return Span(samples.dtype.newbyteorder("="), low, high, whole)
+    both = np.hstack(extremes)
+    return Span(
+        samples.dtype.newbyteorder("="), float(both.min()), float(both.max()), whole, both, samples
+    )
 
 
 def joint(spans: Sequence[Span]) -> Span:
-    return Span(
-        np.result_type(*(span.dtype for span in spans)),
-        min(span.low for span in spans),
-        max(span.high for span in spans),
-        all(span.whole for span in spans),
-    )
+    both = np.hstack([span.extremes for span in spans])
+    dtype, whole = np.result_type(*(x.dtype for x in spans)), all(x.whole for x in spans)
+    return Span(dtype, float(both.min()), float(both.max()), whole, both, spans[0].probe)
 
 
 def white_of(span: Span, name: str) -> int:
@@ -84,3 +109,102 @@ def converted(values: np.ndarray, white: int | None) -> np.ndarray:
     if white == 65535:
         return np.rint(values / np.float32(257)).astype("uint8")
     return np.rint(values * np.float32(255 / white)).astype("uint8")
+
+
+# What the axes of a stored array mean: signals, images or volumes.
+
+_COLOURS = 4
+_MOST_BANDS = 16
+_KIND = option("sample_kind")
+
+
+def with_channels(shape: Sequence[int], kind: str, name: str) -> tuple[int, ...]:
+    """One sample's shape as that kind, with the channel axis that it may lack."""
+    if len(shape) - rank_of(kind) not in (-1, 0):
+        raise ValueError(
+            f"{name} holds samples of shape {tuple(shape)}, but a {kind} is ({AXES[kind]}), with "
+            "or without the channels. Reshape them, or state another kind."
+        )
+    return (*shape, 1)[: rank_of(kind)]
+
+
+def kind_of_array(shape: tuple[int, ...], span: Span, name: str) -> str:
+    """For samples of two or more axes."""
+    if len(shape) == 2:
+        return _signal_or_image(shape, span, name)
+    if len(shape) > 4:
+        raise ValueError(
+            f"{name} holds samples of shape {shape}. Reshape them to at most ({AXES['volume']})."
+        )
+    if shape[0] in (1, 3) and shape[-1] > _COLOURS:
+        raise ValueError(
+            f"{name} seems to hold channels first, {shape} for each sample. Save "
+            f"array.transpose{(0, *range(2, len(shape) + 1), 1)} instead, or keep the order by "
+            f"stating {_KIND}."
+        )
+    return "volume" if len(shape) == 4 else image_or_volume(shape, name)
+
+
+def _signal_or_image(shape: tuple[int, ...], span: Span, name: str) -> str:
+    first, second = shape
+    if span.can_be_pixels and (second > 1 or span.whole):
+        if not span.whole and max(shape) > 8 * min(shape):
+            _doubt(name, shape, "grey images, as their values can be pixels", "signal")
+        return "image"
+    if second > 4 * first:
+        raise ValueError(
+            f"{name} seems to hold signals with the channels first, {shape} for each. Save "
+            f"array.transpose(0, 2, 1) instead, or keep the order by stating {_KIND}."
+        )
+    if first == second:
+        _doubt(name, shape, f"signals, as values from {span} are no pixels", "image")
+    return "signal"
+
+
+def image_or_volume(shape: tuple[int, ...], name: str) -> str:
+    if shape[2] <= _COLOURS:
+        return "image"
+    if shape[0] == shape[1] == shape[2]:
+        return "volume"
+    if shape[1] == shape[2]:
+        raise ValueError(
+            f"{name} holds samples of {spelled(shape)}, which may be volumes of {shape[0]} slices "
+            f"or images of many bands. Say which with {_KIND}."
+        )
+    if shape[2] > _MOST_BANDS:
+        _doubt(name, shape, f"images of {shape[2]} bands", "volume")
+    return "image"
+
+
+def _doubt(name: str, shape: tuple[int, ...], reading: str, other: str) -> None:
+    warnings.warn(
+        f"The samples of {spelled(shape)} in {name} are read as {reading}. If they are {other}s, "
+        f"or to silence this, state {_KIND}.",
+        stacklevel=2,
+    )
+
+
+def unflattened(
+    count: int, span: Span, kind: str | None, size: Sequence[int] | None, name: str
+) -> tuple[int, ...]:
+    """The shape of a sample that is stored as one row of `count` values."""
+    if size and len(size) > 1 and kind != "signal":
+        for channels in (1, 3):
+            if count == channels * math.prod(size):
+                return (*size, channels)
+    if kind == "signal" or (kind is None and not span.can_be_pixels):
+        return (count, 1)
+    axes = 3 if kind == "volume" else 2
+    for channels in (1, 3):
+        side = round((count / channels) ** (1 / axes))
+        if side**axes * channels == count:
+            if kind is None and not span.whole:
+                _doubt(name, (count,), f"images of {side}x{side}", "signal")
+            return (*[side] * axes, channels)
+    if kind is None and not span.whole:
+        return (count, 1)
+    raise ValueError(
+        f"{name} has {count} pixels in each row, which is no {'cube' if axes == 3 else 'square'}. "
+        f"Give the sides with {option('image_size')}, or remove other columns. For signals, state "
+        f"{_KIND}."
+    )

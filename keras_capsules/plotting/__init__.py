@@ -25,7 +25,7 @@ from keras_capsules.plotting._sections import (
     model_sections,
     routing_sections,
 )
-from keras_capsules.plotting._sheet import contact_sheet
+from keras_capsules.plotting._sheet import class_map, contact_sheet
 
 __all__ = [
     "angles",

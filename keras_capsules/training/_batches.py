@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_capsules._backend import Tensor, tensorflow
-from keras_capsules.data import ImageData, as_dataset, batches_by_step, has_upright_last_side
+from keras_capsules.data import ImageData, as_dataset, batches_by_step
 from keras_capsules.models import CapsuleClassifier, label_form
 from keras_capsules.task import Task, describe, rescale
 from keras_capsules.training import _memory
@@ -44,11 +44,6 @@ def fit_arguments(
     at_step = batches_by_step(
         data, settings.batch_size, settings.augment, settings.seed, settings.class_weights
     )
-    if getattr(model, "flip_average", False) and has_upright_last_side(data):
-        raise ValueError(
-            "`flip_average` mirrors a sample's last side, which in NIfTI files does not run from "
-            "left to right. Leave it out."
-        )
     adapt, size = _adapter(model), settings.batch_size
     share = -(-size // replicas)
     # A classifier weighs TensorFlow's unequal shares itself. For an empty one, filler is better.

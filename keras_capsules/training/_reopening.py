@@ -12,9 +12,11 @@ import keras
 from keras_capsules import _compat, _migrate
 from keras_capsules._files import read_json
 from keras_capsules.data import (
+    IN_MEMORY,
     Form,
     ImageData,
     Seen,
+    as_recorded,
     completed,
     fingerprint,
     load_arguments,
@@ -26,12 +28,20 @@ from keras_capsules.models import reloaded
 from keras_capsules.task import restored_reading
 from keras_capsules.training._run_folder import SAMPLES, Results, RunFolder
 
+_FROM_PYTHON = (
+    "No command can read that again. To go on, pass the same data to `training.train` with "
+    "resume=True. To score other data, name it."
+)
+
 
 class OtherReadingError(ValueError):
     """The data of a stored run or search is there, but gives other samples today."""
 
     def __init__(self, source: str, why: str) -> None:
-        super().__init__(f"{source} does not give the samples that were trained on. {why}")
+        lead = f"{source} does not give the samples that were trained on."
+        super().__init__(
+            f"{'The data was passed in Python.' if source == IN_MEMORY else lead} {why}"
+        )
         self.source = source
 
 
@@ -42,13 +52,12 @@ def data_of(stored: Mapping[str, Any], arguments: Mapping[str, Any], folder: Pat
     and divided as `samples.csv` says.
     """
     source, why = arguments.get("source") or "The sample", _migrate.other_reading(stored)
+    if source == IN_MEMORY:
+        raise OtherReadingError(source, _FROM_PYTHON)
     if not why:
-        if not (_ask_alike(stored["data"], arguments) and (folder / SAMPLES).is_file()):
+        if not _has_record(stored, arguments, folder):
             return reload(arguments)
-        form = stored["form"]
-        reading = restored_reading(form.get("reading"))
-        found = Form.of(form["shape"], form["raw_values"], reading)
-        return reload({**stored["data"], **arguments}, found, folder / SAMPLES)
+        return reload({**stored["data"], **arguments}, _form_in(stored), folder / SAMPLES)
 
     def is_same(data: ImageData) -> bool:
         return bool(fingerprint(data) == stored["fingerprint"])
@@ -64,10 +73,22 @@ def data_of(stored: Mapping[str, Any], arguments: Mapping[str, Any], folder: Pat
     return data
 
 
+def _form_in(stored: Mapping[str, Any]) -> Form:
+    form = stored["form"]
+    return Form.of(form["shape"], form["raw_values"], restored_reading(form.get("reading")))
+
+
+def _has_record(stored: Mapping[str, Any], arguments: Mapping[str, Any], folder: Path) -> bool:
+    """Whether the folder lists the samples that these arguments ask for."""
+    return (
+        "form" in stored and _ask_alike(stored["data"], arguments) and (folder / SAMPLES).is_file()
+    )
+
+
 def _ask_alike(stored: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool:
     """Whether they differ in nothing but the data's place, and in what `arguments` leave open."""
     before, now = completed(stored), completed(arguments)
-    ignored = {"source", "skip_unreadable"}
+    ignored = {"source", "skip_unreadable", "multi_label"}
     return all(_as_json(before.get(key)) == _as_json(now[key]) for key in now.keys() - ignored)
 
 
@@ -78,7 +99,9 @@ def _as_json(value: object) -> object:
 def as_stored(stored: Mapping[str, Any], data: ImageData, folder: Path) -> ImageData:
     """The run's or search's own splits of data that was loaded anew. Or else that data."""
     arguments = load_arguments(data)
-    if fingerprint(data) == stored["fingerprint"] and _migrate.gives_its_folds(stored, arguments):
+    if _has_record(stored, arguments, folder) and not _migrate.lacks_arguments(stored, arguments):
+        return as_recorded(data, _form_in(stored), folder / SAMPLES)
+    if arguments["source"] == IN_MEMORY or ("form" in stored and not (folder / SAMPLES).is_file()):
         return data
     return data_of(stored, arguments, folder)
 

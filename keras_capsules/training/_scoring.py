@@ -11,7 +11,7 @@ import keras_capsules
 from keras_capsules import _compat
 from keras_capsules._backend import tensorflow
 from keras_capsules._files import shell_word
-from keras_capsules.data import ImageData, training_blocks, typical_samples
+from keras_capsules.data import ImageData, blocks, typical_samples
 from keras_capsules.evaluation import Findings, Predictions, fit_calibration
 from keras_capsules.export import accuracy_of, export_saved_model, predictor_of
 from keras_capsules.models import (
@@ -43,7 +43,7 @@ def calibrate(
             probabilities = to_probabilities(scores, calibration, data.multi_label)
             thresholds = _sensitivity.thresholds(probabilities, data, settings)
     set_calibration(best, calibration, thresholds)
-    samples = (rescale(block, best.pixel_range) for block in training_blocks(data))
+    samples = (rescale(block, best.pixel_range) for block in blocks(data.train.images))
     best.value_scale = measured_scale(extremes(samples))
     if isinstance(best, CapsuleClassifier):
         best.schedule_steps = None  # a later `fit` is a run of its own

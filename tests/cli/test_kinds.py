@@ -127,3 +127,19 @@ def test_predict_takes_tables_and_arrays(cli, tmp_path):
         assert_close(scores, numpy(model(np.float32(X))), 5e-4)
     np.save(tmp_path / "signals.npy", SIGNALS)
     assert "Scale them" in cli("predict", file, tmp_path / "signals.npy", status=1)
+
+
+def test_a_scene_is_trained_on_and_mapped(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    labels = np.repeat([3, 8], 30 * 17).reshape(34, 30)
+    cube = np.random.default_rng(0).normal(size=(34, 30, 11)) + labels[..., None] * np.arange(11)
+    (tmp_path / "field").mkdir()
+    np.save("field/cube.npy", cube)
+    np.save("field/map.npy", labels * (np.arange(30) > 3))
+    cli("train", "field", "--output-dir", "run", "--patch-size", 3, "--model", "cnn", *QUICK)
+    assert "3x3x11" in cli("inspect", "field", "--patch-size", 3)
+    cli("predict", "run", "field/cube.npy")
+    assert (np.load("cube-classes.npy") == labels).mean() > 0.9
+    assert np.ptp(Image.open("cube-classes.png")) > 0
+    assert cli("evaluate", "run", "field")
+    cli("report", "run")

@@ -66,7 +66,7 @@ def run(finished, tmp_path):
 
 def test_the_table(run):
     rows = listed(run)
-    assert list(rows[0]) == ["name", "hash", "label", "group", "split", "note"]
+    assert list(rows[0]) == ["name", "hash", "label", "group", "split", "note", "order", "gap"]
     assert len({row["hash"] for row in rows}) == len(rows) == 60
     assert {row["label"] for row in rows} == {"'=ill", "well"}
     assert all(f"/{row['group']} (" in row["name"] for row in rows)

@@ -140,9 +140,10 @@ def test_a_studys_own_samples_get_only_the_models_that_have_not_seen_them(home, 
         shutil.copytree(home / "study/seed-3/fold-1", tmp_path / "s" / fold)
     for name in ("run.json", "results.json", "samples.csv"):
         shutil.copy(home / "study/seed-3" / name, tmp_path / "s")
+    tested = (tmp_path / "s/fold-1/samples.csv").read_text().count(",test,")
     with pytest.warns(UserWarning, match="got no answer"):
         some = table(cli("predict", tmp_path / "s", *files[:120], "--debug"))
-    assert some["class_name"].isna().sum() == (some["models"] == 0).sum() == 60
+    assert some["class_name"].isna().sum() == (some["models"] == 0).sum() == 120 - tested
 
 
 @pytest.mark.slow
@@ -193,7 +194,7 @@ def test_the_report_of_a_study_says_how_it_was_made(home, cli):
     for words in (
         "120 images from 40 groups in 2 classes",
         f"in 2 folds. The first fold had {sizes['train']} samples for training, "
-        f"{sizes['validation']} for validation and 60 for testing",
+        f"{sizes['validation']} for validation and {sizes['test']} for testing",
         "The loss was the sparse categorical crossentropy",
         "at a peak learning rate of 0.03",
         "sensitivity of at least 0.9",

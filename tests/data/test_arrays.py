@@ -12,7 +12,7 @@ from scipy import ndimage
 from keras_capsules import data
 from keras_capsules.data._augment import augmented
 from keras_capsules.data._classes import renumber
-from keras_capsules.data.layouts import SAMPLE, _tfds
+from keras_capsules.data.layouts import SAMPLE, _public_sets
 
 X, Y = separable(40, (6, 5, 1), 4)
 
@@ -216,7 +216,7 @@ def test_emnist_is_upright_and_its_letters_count_from_1(tmp_path, offline_tfds, 
 
 
 def test_a_silent_server_gives_advice(offline_tfds, monkeypatch):
-    monkeypatch.setattr(_tfds, "_TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(_public_sets, "_TIMEOUT_SECONDS", 0.2)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/"
@@ -253,8 +253,8 @@ def test_splits_are_seeded_stratified_and_kept_by_a_limit(tmp_path):
 
 
 def test_stored_runs_find_their_splits_again(tmp_path):
-    """Runs and searches record this fingerprint, so the splits behind it must not change."""
-    assert data.load()._fingerprint[:16] == "98d436f730a09d6d"
+    """Runs and searches of 0.1 and 0.2 record only this fingerprint."""
+    assert data.reload({"copies": "ignored"})._fingerprint[:16] == "98d436f730a09d6d"
 
 
 def test_batches_resume_at_any_step_and_balance_the_classes(tmp_path):

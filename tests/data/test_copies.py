@@ -6,7 +6,7 @@ from layouts import X, Y, pictures
 from PIL import Image
 
 from keras_capsules import data
-from keras_capsules.data import _copies, _identity, _runs
+from keras_capsules.data import _copies
 
 RNG = np.random.default_rng(0)
 
@@ -28,7 +28,7 @@ def test_copies_stay_in_one_split_and_in_one_fold(tmp_path, copied, seed):
     loaded = data.load(tmp_path / "a.npz", seed=seed, test_fraction=0.3)
     assert loaded.train.groups is None
     assert len(loaded.test) == pytest.approx(0.3 * len(rows), abs=3 + copied / 16)
-    folds = [_runs.fold_of(loaded, k + 1, 3, seed) for k in range(3)]
+    folds = [data.fold_of(loaded, k + 1, 3, seed) for k in range(3)]
     for found in map(contents, (loaded, *folds)):
         assert are_apart(found)
         assert sum(map(len, found)) == len(rows)
@@ -49,7 +49,7 @@ def test_a_given_test_split_stays_whole_and_its_copies_leave(tmp_path):
     assert test == [x.tobytes() for x in X[34:44]]
     assert sorted(train + validation) == sorted(x.tobytes() for x in X[:34])
     assert "14 sample(s) are dropped" in str(loaded)
-    assert sum(len(_runs.fold_of(loaded, k, 2, 0).test) for k in (1, 2)) == 58
+    assert sum(len(data.fold_of(loaded, k, 2, 0).test) for k in (1, 2)) == 58
 
 
 def test_copies_with_different_labels_are_reported(tmp_path):
@@ -84,19 +84,29 @@ def test_resaved_and_resized_images_are_copies(tmp_path, size):
     assert kept == set(range(12, 30))
 
 
-def copies_among(images):
-    images = np.asarray(images, "uint8")
-    found = _copies.copy_numbers(np.array(_identity.hashes(images)), _identity.sketches(images))
+def copies_among(images, labels=None):
+    """By default, among many other images of their class."""
+    images = np.concatenate([np.asarray(images, "uint8"), photos(60, (32, 32))])
+    labels = np.r_[labels or [0] * (len(images) - 60), [0] * 60]
+    found = _copies.first_copies(np.array(_copies.hashes(images)), _copies.sketches(images), labels)
     return len(images) - len(set(found))
 
 
 def test_what_only_looks_alike_is_no_copy():
     (photo,) = np.array(photos(1, (32, 32))) // 2
-    noisy = photo + RNG.integers(5, size=(40, *photo.shape))
-    assert copies_among(noisy[:5]) == 4
-    assert copies_among(noisy) == 0  # as parts on a belt are
-    assert copies_among([photo, photo + 40, photo * 2, photo[..., ::-1]]) == 0
+    noisy = photo + RNG.integers(5, size=(90, *photo.shape))
+    assert copies_among(noisy[:30]) == 29
+    assert copies_among(noisy) == 0  # most of their class, as parts on a belt are
+    assert copies_among([photo, photo[..., ::-1]]) == 0
     assert copies_among([np.full((32, 32, 3), level) for level in (7, 8, 9)]) == 0
+
+
+def test_mirrored_turned_and_brightened_images_are_copies_unless_that_is_their_class():
+    (photo,) = np.array(photos(1, (32, 32))) // 2
+    turned = [np.rot90(x, k) for x in (photo, photo[:, ::-1]) for k in range(4)]
+    changed = [*turned, photo + 40, photo * 1.7, turned[5] * 0.6]
+    assert copies_among(changed) == len(changed) - 1
+    assert copies_among(changed, list(range(len(changed)))) == 0
 
 
 def test_the_sketch_is_the_cosine_transform():
@@ -106,15 +116,15 @@ def test_the_sketch_is_the_cosine_transform():
         waves = np.cos(np.pi * u * (row + 0.5) / 19) * np.cos(np.pi * v * (column + 0.5) / 17)
         expected[:, u, v] += grey[:, column, row] * waves * np.sqrt(2) ** (bool(u) + bool(v))
     wanted = np.hstack([expected.reshape(2, -1)[:, 1:] / (17 * 19), x.mean(axis=(1, 2))])
-    np.testing.assert_allclose(_identity.sketches(x), wanted, atol=1e-3)
+    np.testing.assert_allclose(_copies.sketches(x), wanted, atol=1e-3)
 
 
 def test_hashes_stay_what_runs_have_stored():
     x = np.arange(6).reshape(1, 2, 3, 1)
     assert (
-        _identity.hashes(x.astype("uint8"))
-        == _identity.hashes(x / 1)
+        _copies.hashes(x.astype("uint8"))
+        == _copies.hashes(x / 1)
         == ["d55b8b9d251b16d56ef6251995858c32"]
     )
-    assert _identity.hashes(x / 2) == ["1a29f03f7dfab72e73f40e6fc6917dd4"]
-    assert _identity.hashes(x.reshape(1, 3, 2, 1)) != _identity.hashes(x)
+    assert _copies.hashes(x / 2) == ["1a29f03f7dfab72e73f40e6fc6917dd4"]
+    assert _copies.hashes(x.reshape(1, 3, 2, 1)) != _copies.hashes(x)

@@ -3,9 +3,8 @@
 import nibabel
 import numpy as np
 import pytest
-from helpers import tiny_model
 
-from keras_capsules import data, training
+from keras_capsules import data
 from keras_capsules.data import _runs
 
 LABELS = np.arange(160) % 2
@@ -64,7 +63,4 @@ def test_flip_swaps_a_nifti_volumes_left_and_right(tmp_path):
         nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), folder / f"{number}.nii.gz")
     scans = data.load(tmp_path / "scans")
     batch = np.asarray(_runs.batches_by_step(scans, 16, ["flip"], 0, False)(0)[0])
-    assert set(map(tuple, np.argwhere(batch)[:, 1:4].tolist())) == {(0, 0, 5), (3, 0, 5)}
-    model = tiny_model("stm", scans.image_shape, 2, flip_average=True)
-    with pytest.raises(ValueError, match=r"`flip_average`.*NIfTI"):
-        training.train(scans, tmp_path / "run", model=model)
+    assert set(map(tuple, np.argwhere(batch)[:, 1:4].tolist())) == {(5, 4, 0), (5, 4, 3)}

@@ -3,11 +3,12 @@
 import itertools
 
 import numpy as np
+import openpyxl
 import pytest
+from helpers import needs_linux
 from layouts import NAMES, SPLITS, X, Y, name, pictures, table
 
 from keras_capsules import data
-from keras_capsules.data import _groups
 
 
 def splits(loaded):
@@ -62,12 +63,18 @@ def test_given_splits_that_share_a_group_lose_its_training_samples(tmp_path):
         data.load(file)
 
 
-def groups_in(names, **stated):
-    """Without files, which would only take time."""
-    classes, found = np.unique([name.split("/")[0] for name in names], return_inverse=True)
-    contents = data.Contents({"train": data.Part(names, found)}, classes.tolist())
-    stated = {"column": None, "pattern": None, **stated}
-    return _groups.find(contents, names, found, [None] * len(names), **stated)[0]
+def written(folder, names, sources=None):
+    """Files of one source share their coarse pattern. Without `sources`, all are unrelated."""
+    rng = np.random.default_rng(0)
+    patterns = rng.integers(40, 160, (len(names), 4, 4, 1)).repeat(4, 1).repeat(4, 2)
+    x = patterns[np.arange(len(names)) if sources is None else sources]
+    noise = rng.integers(60, size=(len(names), 8, 8, 1)).repeat(2, 1).repeat(2, 2)
+    return pictures(folder, names.__getitem__, np.uint8(x + noise))
+
+
+def groups_in(folder, names, sources=None):
+    found = data.load(written(folder, names, sources)).samples.set_index("name")["group"][names]
+    return found.to_numpy() if (found != "").any() else None
 
 
 def named(pattern, patients=24, each=5):
@@ -104,8 +111,8 @@ def named(pattern, patients=24, each=5):
         *("p{p}/{k}", "site{site}/{own}/{k}", "images/{p}/visit{k}/1", "batch_{k}/{p}_{k}"),
     ],
 )
-def test_patients_are_found_in_paths(pattern):
-    found = groups_in(named(f"{{c}}/{pattern}.png")).reshape(24, 5)
+def test_patients_are_found_in_paths(tmp_path, pattern):
+    found = groups_in(tmp_path, named(f"{{c}}/{pattern}.png"), np.arange(120) // 5).reshape(24, 5)
     assert (found == found[:, :1]).all()
     assert len(set(found[:, 0])) == 24
 
@@ -114,30 +121,73 @@ def test_patients_are_found_in_paths(pattern):
     "pattern",
     [
         *("{n}", "IMG_{n:04}", "P10{n:05}", "{c} ({n})", "{n}_{c}", "{c}.{n}", "{any}"),
-        *("{word}_s_{k}{k}", "{n}{p}_{any}_m", "site{site}_{n}", "site{site}/{n}"),
-        *("IMG_202001{p:02}_12000{k}", "Screenshot 2020-01-{p:02} at 1.0{k}.33"),
+        *("site{site}_{n}", "site{site}/{n}", "{side}_{n}", "{n}_{k}x{k}", "{c}{c}{site}_{n}"),
     ],
 )
-def test_counters_class_names_and_a_few_sites_are_no_patients(pattern):
-    assert groups_in(named(f"{{c}}/{pattern}.png")) is None
+def test_counters_class_names_and_a_few_sites_are_no_patients(tmp_path, pattern):
+    assert groups_in(tmp_path, named(f"{{c}}/{pattern}.png")) is None
 
 
-def test_a_few_patients_with_several_files_among_many_with_one():
-    names = [f"{'ab'[p % 2]}/{p:05}_{k}.png" for p in range(400) for k in range(1 + (p < 12))]
-    assert len(set(groups_in(names))) == 400
+def test_a_few_patients_with_several_files_among_many_with_one(tmp_path):
+    names = [f"{'ab'[p % 2]}/{p:05}_{k}.png" for p in range(400) for k in range(1 + (p < 24))]
+    assert len(set(groups_in(tmp_path, names))) == 400
 
 
-@pytest.mark.parametrize(("file", "count"), [("{k}", 7), ("{c}{p}-{k}", 14)])
-def test_numbered_folders_are_shared_by_the_classes_unless_their_files_say_otherwise(file, count):
-    places = itertools.product(("cup", "cow"), range(7), range(3))
-    names = [f"{c}/{p}/{file.format(c=c, p=p, k=k)}.png" for c, p, k in places]
-    assert len(set(groups_in(names))) == count
+@pytest.mark.parametrize(("shared", "count"), [(True, 12), (False, 24)])
+def test_looks_tell_whether_the_classes_share_their_numbers(tmp_path, shared, count):
+    places = list(itertools.product(range(2), range(12), range(5)))
+    names = [f"{'ab'[c]}/{p}_{k}.png" for c, p, k in places]
+    sources = [p + 12 * c * (not shared) for c, p, _ in places]
+    assert len(set(groups_in(tmp_path, names, sources))) == count
+
+
+@pytest.mark.parametrize("restarts", [True, False])
+def test_looks_tell_whether_given_splits_share_their_numbers(tmp_path, restarts):
+    places = [
+        (s, c, p, k) for s in (0, 1) for c in (0, 1) for p in range(20 - 12 * s) for k in range(4)
+    ]
+    names = [f"{('train', 'test')[s]}/{'ab'[c]}/{p}_{k + 4 * s}.png" for s, c, p, k in places]
+    sources = [p + 20 * c + 40 * s * restarts for s, c, p, _ in places]
+    samples = data.load(written(tmp_path, names, sources)).samples
+    assert (samples["split"] == "dropped").sum() == (0 if restarts else 64)
+    source = samples["name"].map(dict(zip(names, sources, strict=True)))
+    assert samples[samples["split"] != "dropped"].groupby(source)["split"].nunique().max() == 1
+
+
+def test_words_that_only_name_a_kind_of_their_class_cost_no_samples(tmp_path):
+    places = itertools.product(("train", "test"), range(2), range(12), range(5))
+    names = [f"{s}/{'ab'[c]}/breed{'abcdefghijkl'[b]}{'xy'[c]}_{s}{k}.png" for s, c, b, k in places]
+    assert groups_in(tmp_path, names) is None
+
+
+@pytest.mark.parametrize("title", ["Akte", "NHS no.", "受試者", "x7"])
+@pytest.mark.parametrize("evidence", ["labels", "looks"])
+def test_a_column_is_a_group_by_its_values(tmp_path, title, evidence):
+    patients = np.random.default_rng(1).permutation(150) // 5
+    labels = (patients if evidence == "labels" else np.arange(150)) % 2
+    written(tmp_path, [f"{i}.png" for i in range(150)], patients if evidence == "looks" else None)
+    heading = ("file", "scanner", title, "label")
+    rows = [(f"{i}.png", i % 7, f"Q{patients[i]}", labels[i]) for i in range(150)]
+    samples = data.load(table(tmp_path / "t.csv", heading, rows.__getitem__, range(150))).samples
+    assert dict(zip(samples["name"], samples["group"], strict=True)) == {x[0]: x[2] for x in rows}
+
+
+def test_merged_cells_give_each_row_its_patient(tmp_path):
+    pictures(tmp_path, lambda i: f"{i}.png")
+    sheet = (book := openpyxl.Workbook()).active
+    for row in [("file", "label", "patient"), *((f"{i}.png", name(i), i // 3) for i in range(48))]:
+        sheet.append(row)
+    for top in range(2, 50, 3):
+        sheet.merge_cells(f"C{top}:C{top + 2}")
+    book.save(tmp_path / "t.xlsx")
+    samples = data.load(tmp_path / "t.xlsx").samples
+    assert list(samples["group"]) == [str(int(file[:-4]) // 3) for file in samples["name"]]
 
 
 def test_the_options_overrule_what_is_found(tmp_path):
-    pictures(tmp_path, lambda i: f"{'ab'[i % 2]}/{i % 12}_{'uvwxyz'[i // 8]}{i}.png")
+    pictures(tmp_path, lambda i: f"{'ab'[i % 2]}/{i % 12 + 100}_{'uvwxyz'[i // 8]}{i}.png")
     assert "12 groups" in str(data.load(tmp_path))
-    assert "'0' for a/0_" in str(data.load(tmp_path))
+    assert "'100' for a/100_" in str(data.load(tmp_path))
     assert set(data.load(tmp_path, group_pattern=r"_(\D)").train.groups) < set("uvwxyz")
     for option in ("group_pattern", "group_column"):
         assert (loaded := data.load(tmp_path, **{option: "none"})).train.groups is None
@@ -214,3 +264,13 @@ def test_a_table_beside_class_folders_gives_their_groups(tmp_path, monkeypatch, 
             assert list(split.groups) == [str(int(file[7:-4]) // 4) for file in split.names]
     with pytest.raises(ValueError, match="'ward'"):
         data.load(tmp_path, group_column="ward")
+
+
+@needs_linux
+def test_names_that_are_not_utf_8_are_grouped_and_recorded(tmp_path):
+    names = named("{c}/\udce9{own}/{k}.png")
+    loaded = data.load(written(tmp_path, names, np.arange(120) // 5))
+    data.write_record(fold := data.fold_of(loaded, 1, 2, 0), tmp_path / "samples.csv")
+    again = data.as_recorded(loaded, data.form_of(loaded), tmp_path / "samples.csv")
+    assert list(again.test.names) == list(fold.test.names)
+    assert len(set(again.test.groups)) == 12

@@ -3,6 +3,7 @@
 import layouts
 import numpy as np
 import pytest
+import scipy.io
 from formats import write_idx, write_smallnorb
 from layouts import NAMES, X, Y, pictures, table
 
@@ -49,7 +50,8 @@ def test_every_built_in_layout_claims_its_own_kind(tmp_path):
         sources[case.layout] = case.source
     sources["file-table"] = layouts.table_beside_its_images(tmp_path / ".files").source
     sources["value-table"] = layouts.pixel_table(tmp_path / ".values").source
-    sources["file-names"] = tmp_path
+    sources["file-names"], sources["scene"] = tmp_path, tmp_path / ".scene.mat"
+    scipy.io.savemat(sources["scene"], {"cube": np.ones((4, 5, 6)), "gt": np.full((4, 5), 2)})
     for layout in registry.BUILT_IN:
         options = data.Options(label_pattern="(.)" if layout.name == "file-names" else None)
         first = next(x for x in registry.BUILT_IN if x.claims(sources[layout.name], options))

@@ -103,7 +103,7 @@ def test_signals_keep_their_steps(tmp_path):
         1000 + RNG.normal(size=(400 if i == 7 else 30 + i, 2)).astype("f") for i in range(20)
     ]
     loaded = data.load(written(tmp_path, ".npy", lambda path, i: np.save(path, signals[i])))
-    assert 70 < loaded.image_shape[0] < 90
+    assert loaded.image_shape[0] == 49  # which the one stray does not change
     assert "1 are larger, and are cropped" in str(loaded)
     for name, x in by_name(loaded).items():
         own = signals[int(name[2:-4])][: len(x)]

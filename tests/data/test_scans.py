@@ -9,9 +9,11 @@ import nibabel
 import numpy as np
 import pydicom
 import pytest
+import scipy.io
 import tifffile
 from layouts import X, pictures
 from PIL import Image
+from scipy.io import wavfile
 
 from keras_capsules import data
 
@@ -103,7 +105,7 @@ def test_nifti_volumes_are_turned_alike(tmp_path, suffix):
         nibabel.save(turned if volume[0, 0, 0] % 2 else image, path)
 
     x = samples((4, 5, 7), "int16", -1000)
-    assert_holds(load(tmp_path, suffix, x, write), x[..., None])
+    assert_holds(load(tmp_path, suffix, x, write), x.transpose(0, 3, 2, 1)[:, :, ::-1, ::-1, None])
     small = data.load(tmp_path, image_size=(1, 1, 1))
     assert all(np.abs(x.mean(axis=(1, 2, 3)) - v).min() < 100 for v in small.train.images.ravel())
 
@@ -263,3 +265,89 @@ def test_dicoms_own_groups(tmp_path, tag):
     loaded = data.load(tmp_path)
     for split in (loaded.train, loaded.test):
         assert list(split.groups) == [f"1.{int(name[2:-4]) % 12}" for name in split.names]
+
+
+@pytest.mark.parametrize("plane", [(1, 0, 0, 0, 1, 0), (0, 1, 0, 0, 0, -1), (-1, 0, 0, 0, 0, -1)])
+def test_one_scan_has_the_same_axes_as_dicom_and_as_nifti(tmp_path, plane):
+    across, down = np.reshape(plane, (2, 3))
+    normal, affine = np.cross(across, down), np.eye(4)
+    affine[:3, :3] = np.stack([normal, down, across], 1) * [[-1], [-1], [1]]
+    for i, x in enumerate(samples((4, 5, 7), "int16", high=2000)):
+        for kind in ("dicom", "nifti"):
+            (tmp_path / kind / "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
+        nibabel.save(nibabel.Nifti1Image(x, affine), tmp_path / f"nifti/{'ab'[i % 2]}/{i}.nii")
+        for k, one in enumerate(x):
+            tags = {
+                "ImageOrientationPatient": list(plane),
+                "ImagePositionPatient": (k * normal).tolist(),
+                "SeriesInstanceUID": f"1.2.{i + 1}",
+            }
+            write_dicom(tmp_path / f"dicom/{'ab'[i % 2]}/{i}-{3 - k}.dcm", one, **tags)
+    dicom, nifti = (data.load(tmp_path / x, sample_kind="volume") for x in ("dicom", "nifti"))
+    assert_holds(
+        dicom, np.concatenate([x.images for x in (nifti.train, nifti.validation, nifti.test)])
+    )
+
+
+@pytest.mark.parametrize("function", ["SIGMOID", "table"])
+def test_dicom_windows_of_every_kind_match_eight_bit_files(tmp_path, function):
+    lut = pydicom.Dataset()
+    lut.add_new("LUTDescriptor", "US", [3000, 0, 8])
+    lut.add_new(
+        "LUTData", "US", (table := np.rint(255 * np.linspace(0, 1, 3000) ** 2).astype(int)).tolist()
+    )
+    sigmoid = {"WindowCenter": 1000, "WindowWidth": 800, "VOILUTFunction": "SIGMOID"}
+    tags = {"VOILUTSequence": [lut]} if function == "table" else sigmoid
+    x = samples((6, 6), "uint16")
+    pictures(tmp_path, lambda i: f"{'ab'[i % 2]}/{i}.png", X[:4])
+    loaded = load(tmp_path, ".dcm", x, functools.partial(write_dicom, **tags))
+    shown = table[x] if function == "table" else 255 / (1 + np.exp(-4 * (x - 1000.0) / 800))
+    for name, sample in zip(loaded.train.names, loaded.train.images, strict=True):
+        if name.endswith(".dcm"):
+            np.testing.assert_allclose(sample[..., 0], shown[int(name[2:-4])], atol=1)
+
+
+def test_the_frames_of_one_dicom_file_are_put_in_order(tmp_path):
+    def item(**tags):
+        (found := pydicom.Dataset()).update(tags)
+        return [found]
+
+    order, x = [2, 0, 3, 1], samples((4, 5, 7), "int16", high=2000)
+    axial = item(ImageOrientationPatient=[1, 0, 0, 0, 1, 0])
+    tags = {
+        "SharedFunctionalGroupsSequence": item(PlaneOrientationSequence=axial),
+        "PerFrameFunctionalGroupsSequence": [
+            item(PlanePositionSequence=item(ImagePositionPatient=[0, 0, k]))[0] for k in order
+        ],
+    }
+    loaded = load(tmp_path, ".dcm", x[:, order], functools.partial(write_dicom, **tags))
+    assert_holds(loaded, x[..., None])
+
+
+def test_a_deep_png_with_transparency_keeps_its_depth(tmp_path):
+    def write(path, x):
+        path.write_bytes(imagecodecs.png_encode(np.dstack([x, np.full_like(x, 65535)])))
+
+    x = samples((5, 7), "uint16", high=200)
+    assert_holds(load(tmp_path, ".png", x, write), x[..., None])
+
+
+def test_a_complex_signal_has_two_channels(tmp_path):
+    x = samples((40, 2), "float32")
+    loaded = load(
+        tmp_path, ".mat", x, lambda path, v: scipy.io.savemat(path, {"iq": v @ [1, 1j], "fs": 9})
+    )
+    assert_holds(loaded, x)
+
+
+def test_mono_and_stereo_sounds_may_be_mixed(tmp_path):
+    x = samples((40, 2), "float32", -1, 1)
+    x[:4, :, 1] = x[:4, :, 0]
+    sounds = [*x[:4, :, 0], *x[4:]]
+    assert_holds(load(tmp_path, ".wav", sounds, lambda path, v: wavfile.write(path, 8000, v)), x)
+
+
+def test_files_of_another_format_are_named_despite_a_stray_picture(tmp_path):
+    pictures(tmp_path, lambda i: f"{'ab'[i]}/preview.png", X[:2])
+    with pytest.raises(ValueError, match=r"6 \.edf files"):
+        load(tmp_path, ".edf", range(12), lambda path, _: path.write_text("0"))

@@ -100,7 +100,9 @@ def test_stated_columns_win(folder):
     loaded = data.load(file, **stated, split_column="stage")
     assert labels_by_row(loaded, X[::-1]) == list(NAMES[Y])
     assert (loaded.test.images == X[::-1][:5]).all()
-    assert (data.load(file, **stated, split_column="none").test.images != X[::-1][:5]).any()
+    assert list(data.load(file, **stated, split_column="none").test.names) != list(
+        loaded.test.names
+    )
 
 
 def test_a_name_in_several_folders_is_settled_by_the_row_or_refused(tmp_path):
@@ -296,7 +298,7 @@ def test_a_list_without_a_heading(tmp_path, file, line):
     assert labels_by_row(loaded := data.load(tmp_path)) == list(NAMES[Y])
     assert len(loaded.test) == 9
     (tmp_path / "meta/test.txt").unlink()
-    assert len(data.load(tmp_path).train) == 31
+    assert len(data.load(tmp_path).train) == 32
 
 
 @pytest.mark.parametrize(
@@ -312,7 +314,7 @@ def test_a_list_for_one_split_beside_class_folders(tmp_path, train, test, place)
     mark = "," if place.endswith(".csv") else "\t"
     table(tmp_path / place, None, lambda i: (f"s{i}.png", name(i)), range(39, COUNT), mark)
     assert labels_by_row(loaded := data.load(tmp_path)) == list(NAMES[Y])
-    assert (len(loaded.train), len(loaded.test)) == (35, 9)
+    assert (len(loaded.train), len(loaded.test)) == (36, 9)
     table(tmp_path / place, None, lambda i: (f"s{i}.png", Y[i]), range(39, COUNT), mark)
     with pytest.raises(ValueError, match=r"labels '0', '1', '2', but the class folders|disagree"):
         data.load(tmp_path)

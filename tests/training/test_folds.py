@@ -10,7 +10,7 @@ from sklearn import metrics
 
 import keras_capsules as kc
 from keras_capsules import training
-from keras_capsules.data import _runs
+from keras_capsules.data import _runs, fold_of
 from keras_capsules.training import Recipe, _callbacks
 
 pytestmark = pytest.mark.usefixtures("no_export")
@@ -30,7 +30,7 @@ def test_folds_cover_all_samples_in_proportion_and_keep_groups_whole(tmp_path, g
     data = data if grouped else kc.data.load(tmp_path / "d.npz", group_column="none")
     with np.load(tmp_path / "d.npz") as stored:
         x, y = stored["x"], stored["y"]
-    folds = [_runs.fold_of(data, k + 1, 4, 0) for k in range(4)]
+    folds = [fold_of(data, k + 1, 4, 0) for k in range(4)]
     everything = sorted(f"train:{row + 1}" for row in range(240))
     assert sorted(name for fold in folds for name in fold.test.names) == everything
     for fold in folds:
@@ -123,8 +123,8 @@ def test_impossible_folds_are_refused_before_anything_is_written(tmp_path):
     data, shared = kc.data.load(save_npz(tmp_path / "d.npz", 30)), linear((12, 10, 1), 3)
     grouped = study(tmp_path / "g.npz")
     for source, options, folds, words in (
-        (data, {}, 11, "10 samples in the largest class are too few for 11 folds"),
-        (grouped, {}, 31, "30 groups are too few"),
+        (data, {}, 11, "samples of each class are too few for 11 folds"),
+        (grouped, {}, 31, "groups are too few for 31"),
         (data, {"model": lambda input_shape, num_classes: shared}, 2, "each fold would go on"),
     ):
         with pytest.raises(ValueError, match=words):

@@ -19,9 +19,9 @@ import json, sys, keras, tensorflow as tf
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 from keras_capsules import data, training
-from keras_capsules.data import _split
+from keras_capsules.data import _dataset
 from keras_capsules.training import _scoring
-_scoring.export, augmented, places = lambda *args: None, _split.augmented, []
+_scoring.export, augmented, places = lambda *args: None, _dataset.augmented, []
 
 def on_the_device(*arguments):
     with tf.device("CPU:1"):
@@ -36,7 +36,7 @@ def make_train_function(model, force=False):
         made(model)
         compiled, model.train_function = model.train_function, step
 
-_split.augmented, made = on_the_device, keras.Model.make_train_function
+_dataset.augmented, made = on_the_device, keras.Model.make_train_function
 keras.Model.make_train_function = make_train_function
 layers = [keras.layers.Flatten(), keras.layers.Dense(3, "softmax")]
 model = keras.Sequential([keras.Input((12, 10, 1)), *layers])

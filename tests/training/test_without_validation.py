@@ -25,7 +25,7 @@ def test_the_commands(tmp_path, cli):
     assert "calibration_error_before" not in results["test_metrics"]
     last = kc.models.load_model(run / "checkpoint.keras")
     assert all(map(np.array_equal, model.get_weights(), last.get_weights()))
-    assert (run / "samples.csv").read_text().count(",train,") == 36
+    assert (run / "samples.csv").read_text().count(",train,") == 37
     assert "no calibration" in cli("evaluate", run)
     assert "without validation" in cli("evaluate", run, "--split", "validation", status=1)
     cli("report", run)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_capsules.data import _kinds
+from keras_capsules.data import _values
 from keras_capsules.data._values import span_of
 from keras_capsules.data.formats._scan import Scan, asking, stated_spacing
-from keras_capsules.data.tables import _recording
+from keras_capsules.data.tables import _value_rows
 
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv")
 
@@ -18,16 +18,19 @@ _TIME = re.compile(r"t|time\w*", re.I)
 
 
 def _of(array: np.ndarray, kind: str, spacing: tuple[float, ...] = ()) -> Scan:
-    shape = _kinds.with_channels(array.shape, kind, "it")
+    shape = _values.with_channels(array.shape, kind, "it")
+    if array.dtype.kind == "c":  # the real parts, and then the imaginary ones
+        array = np.concatenate([array.real.reshape(shape), array.imag.reshape(shape)], axis=-1)
+        shape = array.shape
     spacing = spacing if kind == "signal" else ()
     deep = array.dtype != np.uint8
     return Scan(shape, deep, lambda: np.array(array).reshape(shape), array.itemsize, spacing)
 
 
 def _kind_of(array: np.ndarray, name: str) -> str:
-    span = span_of(array, "it")
+    span = span_of(array.real, "it")
     with asking():
-        return "signal" if array.ndim == 1 else _kinds.kind_of_array(array.shape, span, name)
+        return "signal" if array.ndim == 1 else _values.kind_of_array(array.shape, span, name)
 
 
 def opened_npy(name: str, kind: str | None) -> Scan:
@@ -44,12 +47,18 @@ def opened_wav(name: str) -> Scan:
     x = stored.astype("float32")
     if stored.dtype.kind != "f":
         x = x / 2 ** (8 * stored.itemsize - 1) - (stored.dtype.kind == "u")
-    return _of(x, "signal", stated_spacing(1 / rate))
+    return _of(x, "signal", stated_spacing(1 / rate))._replace(is_sound=True)
 
 
 def opened_text(name: str, kind: str | None) -> Scan:
-    values, step = _recording.read(Path(name), as_signal=kind in (None, "signal"))
+    values, step = _value_rows.read_recording(Path(name), as_signal=kind in (None, "signal"))
     return _of(values, kind or "signal", stated_spacing(step))
+
+
+def _holds_more(nested: np.ndarray, count: int) -> bool:
+    fields = [nested[name] for name in nested.dtype.names] if nested.dtype.names else [nested]
+    inner = [np.asarray(x) for field in fields for x in np.ravel(field)]
+    return any(_holds_more(x, count) if x.dtype.kind in "OV" else x.size > count for x in inner)
 
 
 def opened_mat(name: str, kind: str | None) -> Scan:
@@ -63,14 +72,18 @@ def opened_mat(name: str, kind: str | None) -> Scan:
     if size > (whole := Scan((size, 1), True, lambda: np.empty(0), 8)).most_values:
         return whole
     content = {k: np.asarray(v) for k, v in scipy.io.loadmat(name, squeeze_me=True).items()}
-    numbers = {k: v for k, v in content.items() if v.dtype.kind in "biuf" and v.size}
+    numbers = {k: v for k, v in content.items() if v.dtype.kind in "biufc" and v.size}
     step = next((1 / float(v) for k, v in numbers.items() if _RATE.fullmatch(k) and not v.ndim), 0)
     for key in [k for k, v in numbers.items() if _TIME.fullmatch(k) and v.ndim == 1]:
-        step = _recording.step_of(numbers.pop(key)) or step
+        step = _value_rows.step_of(numbers.pop(key)) or step
     most = max((array.size for array in numbers.values()), default=0)
     largest = {key: numbers[key] for key in sorted(numbers) if numbers[key].size == most}
     if most < 2:
         raise ValueError("it holds no array of numbers outside structs and cells")
+    if others := [k for k, v in content.items() if v.dtype.kind in "OV" and _holds_more(v, most)]:
+        raise ValueError(
+            f"its largest array is within the struct or cell {others[0]}; save it apart"
+        )
     if all(array.ndim == 1 for array in largest.values()):
         return _of(np.stack(list(largest.values()), 1), "signal", stated_spacing(step))
     if len(largest) > 1:

@@ -29,10 +29,28 @@ class Scan(NamedTuple):
     as_pixels: Callable[[np.ndarray], np.ndarray] | None = None  # if it says how it is shown
     patient: str = ""
     series: str = ""
+    is_sound: bool = False
 
     @property
     def most_values(self) -> int:
         return MAX_BYTES // (self.value_bytes + _WORKING_BYTES)
+
+
+def reoriented(scan: Scan, directions: np.ndarray) -> Scan:
+    """Return a scan with the axes of an axial DICOM series: up, to the back, and to the left.
+
+    `directions` has a row for each side, in DICOM's coordinates. In an image, the head is on top.
+    """
+    from scipy.optimize import linear_sum_assignment
+
+    wanted = np.asarray(directions, float)[:, ::-1] * [1 if len(directions) == 3 else -1, 1, 1]
+    sides, axes = linear_sum_assignment(-np.abs(wanted))
+    order, backwards = np.argsort(axes).tolist(), tuple(sides[wanted[sides, axes] < 0].tolist())
+    return scan._replace(
+        shape=(*(scan.shape[k] for k in order), scan.shape[-1]),
+        values=lambda: np.flip(scan.values(), backwards).transpose(*order, -1),
+        spacing=scan.spacing and tuple(scan.spacing[k] for k in order),
+    )
 
 
 class UnreadableImageError(ValueError):

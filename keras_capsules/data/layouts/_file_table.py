@@ -1,17 +1,20 @@
 """Tables of file names and labels."""
 
 import collections
+import contextlib
+import dataclasses
 import functools
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_capsules.data._contract import Contents, Layout, Options, Part
-from keras_capsules.data._names import is_storage, option, split_in_name
-from keras_capsules.data.layouts import _choosing, _opening
-from keras_capsules.data.tables import _columns, _headings, _named_files
+from keras_capsules.data._names import group_rank, is_storage, option, split_in_name
+from keras_capsules.data.layouts import _opening
+from keras_capsules.data.tables import _columns, _named_files
 from keras_capsules.data.tables._named_files import NamedFiles
 
 
@@ -20,49 +23,46 @@ class FileTable(Layout):
     options = ("file_column", "label_column", "split_column", "group_column", "label_separator")
 
     def claims(self, path: Path, options: Options) -> bool:
-        tables = _choosing.leading(path)
+        tables = _opening.leading(path)
         if options.file_column is not None:
             return bool(tables)
-        whole = [t for t in tables if _choosing.split_of(t, path) in (None, "train")]
+        whole = [t for t in tables if _opening.split_of(t, path) in (None, "train")]
         noted = path.is_dir() and _opening.has_class_folders(_opening.unwrapped(path), whole)
         if not noted:
             return any(_named_files.found_in(table, options) for table in tables)
         lists = list(filter(None, (readable_list(table, options) for table in tables)))
-        if lists and _choosing.names_columns(options):
+        if lists and _opening.names_columns(options):
             return not all(_lacks_labels(files, options) for files in lists)
         for files in lists:
             _refuse_if_at_odds(files, _opening.unwrapped(path))
         return False
 
     def read(self, path: Path, options: Options) -> Contents:
-        found: Any = functools.cache(lambda table: _named_files.found_in(table, options))
+        found: Any = functools.partial(_named_files.found_in, options=options)
 
         def suits(table: Path) -> bool:
             names = found(table)
-            return names is not None and (len(_choosing.leading(path)) == 1 or names.fits(options))
+            return names is not None and (len(_opening.leading(path)) == 1 or names.fits(options))
 
-        tables = _choosing.by_split(path, suits, "file names with labels")
+        tables = _opening.by_split(path, suits, "file names with labels")
         titles = set(found(tables["train"]).heading or ())
 
-        def rows(table: Path, split: str) -> _choosing.Rows:
+        def rows(table: Path, split: str) -> _opening.Rows:
             own = found(table).heading
             if own and set(own) < titles and set(own).isdisjoint(labelled):
-                raise _headings.UnlabelledError  # its other columns are not the labels
+                raise _columns.UnlabelledError  # its other columns are not the labels
             return rows_in(found(table), split, options, labelled)
 
         labelled: set[str] = set()
-        contents = _choosing.joined(tables, rows)
-        _check_apart(contents, path)
-        contents.parts = {split: merged(part, path) for split, part in contents.parts.items()}
-        return contents
+        return one_row_for_each_file(_opening.joined(tables, rows), path)
 
 
-def rows_in(files: NamedFiles, own: str, options: Options, labelled: set[str]) -> _choosing.Rows:
+def rows_in(files: NamedFiles, own: str, options: Options, labelled: set[str]) -> _opening.Rows:
     """Adds the label columns' headings to `labelled`."""
     table = files.table.path
-    columns = _columns.Columns(table, files.heading, files.frame(), options)
+    columns = _columns.Columns(table, files.heading, files.frame, options)
     columns.take("files", [files.column])
-    stated = _headings.stated_labels(table, files.heading, files.width, options)
+    stated = _columns.stated_labels(table, files.heading, files.width, options)
     if files.column in stated:
         raise ValueError(f"{table} has its file names in that column. Name another as the labels.")
     groups, splits = columns.groups(), columns.splits(stated)
@@ -85,11 +85,11 @@ def rows_in(files: NamedFiles, own: str, options: Options, labelled: set[str]) -
     note = " ".join(
         [columns.note(), *(f"Line {row.line} is taken for units." for row in files.units)]
     )
-    groups, heading = columns.likely_groups() if groups is None else (groups, None)
-    return _choosing.Rows(Part(np.array(paths, object), labels, groups), splits, note, heading)
+    part = Part(np.array(paths, object), labels, groups, columns=columns.others())
+    return _opening.Rows(part, splits, note)
 
 
-def _check_apart(contents: Contents, path: Path) -> None:
+def one_row_for_each_file(contents: Contents, path: Path | str) -> Contents:
     seen: dict[str, str] = {}
     for split, part in contents.parts.items():
         for file in part.samples:
@@ -98,6 +98,8 @@ def _check_apart(contents: Contents, path: Path) -> None:
                     f"{path}: {file} is in both the {seen[file]} and the {split} split. Keep it in "
                     "one."
                 )
+    contents.parts = {split: merged(part, Path(path)) for split, part in contents.parts.items()}
+    return contents
 
 
 def merged(part: Part, path: Path) -> Part:
@@ -110,8 +112,8 @@ def merged(part: Part, path: Path) -> Part:
     files = list(first)
     if path.is_dir() and all(labels[file] == {Path(file).parent.name} for file in files):
         files.sort(key=lambda file: Path(file).parts)  # the same splits as from the folders alone
-    groups = None if part.groups is None else part.groups[[first[file] for file in files]]
-    return Part(files, [sorted(labels[file]) for file in files], groups)
+    kept = _opening.rows_of(part, [first[file] for file in files])
+    return dataclasses.replace(kept, samples=files, labels=[sorted(labels[file]) for file in files])
 
 
 def readable_list(table: Path, options: Options) -> NamedFiles | None:
@@ -128,15 +130,15 @@ def _lacks_labels(files: NamedFiles, options: Options) -> bool:
         with warnings.catch_warnings(action="ignore"):
             rows_in(files, "train", options, set())
     except ValueError as error:
-        return isinstance(error, _headings.UnlabelledError) and options.label_column is None
+        return isinstance(error, _columns.UnlabelledError) and options.label_column is None
     return False
 
 
 def _refuse_if_at_odds(files: NamedFiles, root: Path) -> None:
     """Folders and labels may name the classes differently, but must sort the files alike."""
     table, titles = files.table.path, files.heading or []
-    sure = [title for title in titles if _headings.LABEL_HEADING.fullmatch(title)]
-    likely = sure or [title for title in titles if title.lower() in _headings.LIKELY_LABELS]
+    sure = [title for title in titles if _columns.LABEL_HEADING.fullmatch(title)]
+    likely = sure or [title for title in titles if title.lower() in _columns.LIKELY_LABELS]
     if titles and not likely:
         return
     try:
@@ -157,3 +159,55 @@ def _refuse_if_at_odds(files: NamedFiles, root: Path) -> None:
             f"disagree. Give the table's path or name its column with {option('label_column')}, "
             f"or state {option('layout')} as folders."
         )
+
+
+# What tables add to class folders: a split that has no folders, and the samples' groups.
+
+
+class Listed(NamedTuple):
+    split: str
+    table: Path
+    part: Part
+    note: str
+
+
+def _lists_at(path: Path, options: Options) -> Iterator[NamedFiles]:
+    tables = (readable_list(table, options) for table in _opening.tables_at(path))
+    return filter(None, tables)
+
+
+def listed_splits(path: Path, wanted: set[str], options: Options) -> Iterator[Listed]:
+    for files in _lists_at(path, options):
+        if (split := _opening.split_of(files.table.path, path)) and split in wanted:
+            with contextlib.suppress(_columns.UnlabelledError):
+                rows = rows_in(files, split, Options(), set())
+                yield Listed(split, files.table.path, merged(rows.part, path), rows.note)
+
+
+def add_columns(contents: Contents, path: Path, options: Options) -> bool:
+    """Give the parts what tables state about their files. Return whether that names groups."""
+    known: dict[str | None, dict[str | None, str]] = {}  # the user's groups are under None
+    stated = options.group_column
+    for files in _lists_at(path, options):
+        if stated and stated.casefold() not in map(str.casefold, files.heading or ()):
+            continue
+        columns = _columns.Columns(files.table.path, files.heading, files.frame, options)
+        columns.take("files", [files.column])
+        others: Any = {None: columns.groups()} if stated else columns.others()
+        if others:
+            split = _opening.split_of(files.table.path, path) or "train"
+            rows = zip(columns.frame[files.column], columns.frame.to_numpy(), strict=True)
+            paths = [files.finder.find(cell, split, row) for cell, row in rows]
+            for title, values in others.items():
+                known.setdefault(title, {}).update(zip(paths, values, strict=True))
+    if stated and not known:
+        raise ValueError(
+            f"{option('group_column')} does not apply, as no table in {path} has file names and a "
+            f"column {stated!r}. Correct it, or use {option('group_pattern')}."
+        )
+    for part in contents.parts.values():
+        own: Any = {
+            k: np.array([x.get(file, "") for file in part.samples]) for k, x in known.items()
+        }
+        part.groups, part.columns = own.pop(None, None), own
+    return any(title is None or group_rank(title) is not None for title in known)

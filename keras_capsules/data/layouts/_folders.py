@@ -1,6 +1,9 @@
-"""A folder of samples for each class, with or without folders for the splits."""
+"""Files whose classes are in their paths: in a folder for each class, or in their own names."""
 
+import os
+import re
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from keras_capsules.data._contract import Contents, Layout, Options, Part
@@ -13,8 +16,15 @@ from keras_capsules.data._names import (
     split_in_name,
     words,
 )
-from keras_capsules.data._sample_files import all_files, no_samples, samples_among, subfolders
-from keras_capsules.data.layouts import _doubts, _masks, _opening, _side_tables
+from keras_capsules.data._sample_files import (
+    all_files,
+    holds_samples,
+    no_samples,
+    refuse_if_mostly_unread,
+    samples_among,
+    subfolders,
+)
+from keras_capsules.data.layouts import _file_table, _opening
 from keras_capsules.data.layouts._opening import DATA_FILES, class_folders, named, unwrapped
 
 Classes = dict[str, list[tuple[str, Path]]]  # for each split, its classes' names and folders
@@ -35,11 +45,11 @@ class Folders(Layout):
         root = unwrapped(path)
         classes = _splits_within_classes(root) or _classes(root)
         contents, wanted = Contents({}), {"train", "validation", "test"} - classes.keys()
-        listed = list(_side_tables.listed_splits(path, wanted))
+        listed = list(_file_table.listed_splits(path, wanted, options))
         elsewhere = {file for _, _, part, _ in listed for file in part.samples}
         found = _samples_in(classes, elsewhere, contents.notes)
         if options.layout is None:
-            _doubts.refuse_false_classes(root, found.get("train", {}))
+            refuse_false_classes(root, found.get("train", {}))
         for split, folders in classes.items():
             each = [
                 (name, found[split][folder]) for name, folder in folders if folder in found[split]
@@ -51,7 +61,7 @@ class Folders(Layout):
         for split, table, part, note in listed:
             _add_listed(contents, split, table, part)
             contents.notes.append(note)
-        grouped = _side_tables.add_groups(contents, path, options)
+        grouped = _file_table.add_columns(contents, path, options)
         used = [*(table for _, table, _, _ in listed), *map(Path, elsewhere)]
         _warn_of_the_rest(
             root,
@@ -77,8 +87,9 @@ def _samples_in(
                     f"The class folder {no_samples(folder, everything[folder])} Add samples, or "
                     "remove the folder."
                 )
-            if not _masks.is_mask_folder(name):
-                masks |= _masks.masks_among(own, str(folder))
+            refuse_if_mostly_unread(folder, everything[folder], own)
+            if not _opening.is_mask_folder(name):
+                masks |= _opening.masks_among(own, str(folder))
             if own := [file for file in own if file not in masks and file not in elsewhere]:
                 found[split][folder] = own
     notes += _opening.passed_over(files, chosen, masks)
@@ -172,3 +183,116 @@ def _warn_of_the_rest(root: Path, used: list[Path], settled: bool) -> None:
             "folders.",
             stacklevel=5,
         )
+
+
+# Refusing folders that look like classes, but are something else.
+
+_NEARLY_ALL = 0.75
+_PATIENT = re.compile(r"(patient|pat|case)[ _-]?(id)?[ _-]?\d+", re.I)
+_ASIDES = re.compile(
+    r"(.*[ _-])?(example|sample|preview|demo|doc|figure|plot|asset|thumbnail|screenshot|result"
+    r"|output|backup|unlabell?ed|unsorted|readme)s?",
+    re.I,
+)
+
+
+def refuse_false_classes(root: Path, files: Mapping[Path, Sequence[str]]) -> None:
+    """`files` are the samples in each folder that would be a class."""
+    if len(files) > 1 and (found := _doubt(files)):
+        raise ValueError(
+            f"The folders in {root} are {listing([folder.name for folder in files])}, but {found} "
+            f"If each of them is a class, state {option('layout')} as folders."
+        )
+
+
+def _doubt(files: Mapping[Path, Sequence[str]]) -> str | None:
+    names, total = [folder.name for folder in files], sum(map(len, files.values()))
+    if all(is_storage(name) or _opening.is_mask_folder(name) for name in names) and not all(
+        "mask" in name.lower() for name in names
+    ):
+        return (
+            "those are places where files are kept. Give the table that holds the labels, or the "
+            "folder that holds the class folders."
+        )
+    inner = {folder: [f.name for f in subfolders(folder) if holds_samples(f)] for folder in files}
+    if _are_patients(names, {name for own in inner.values() for name in own}):
+        return (
+            "those sound like patients. Give a table of file names and labels. If the classes are "
+            f"the folders within them, state {option('label_pattern')} as '([^/]+)/[^/]+$'."
+        )
+    for folder, own in files.items():
+        others = [other for other in files if other != folder]
+        flat = not any(len(inner[other]) > 1 for other in others)
+        nearly_all = len(own) >= _NEARLY_ALL * total and flat
+        again = len({other.name for other in others} & set(inner[folder])) > 1 and flat
+        if len(inner[folder]) > 1 and (nearly_all or again):
+            return (
+                f"{folder.name} holds {len(own):,} of the {total:,} samples, in folders of its "
+                f"own: {listing(inner[folder], 4)}. If those are the classes, give {folder}."
+            )
+    for folder in files:
+        if _ASIDES.fullmatch(folder.name) and not all(map(_ASIDES.fullmatch, names)):
+            return f"{folder.name} does not sound like a class. Move it out of that folder."
+        if _opening.is_mask_folder(folder.name) and _are_named_after_others(folder, files):
+            return f"{folder.name} seems to hold the others' masks. Move it out of that folder."
+    return None
+
+
+def _are_patients(names: Sequence[str], inner: set[str]) -> bool:
+    """As in patient_7, or in 10253/healthy beside many more such numbers."""
+    numbers = [int(found[1]) for name in names if (found := re.fullmatch(r"\D{0,3}(\d+)", name))]
+    counted = all(name.isdigit() for name in names) and max(numbers) <= len(names)
+    numbered = len(numbers) == len(names) and not counted
+    return all(map(_PATIENT.fullmatch, names)) or (numbered and 4 <= 2 * len(inner) < len(names))
+
+
+def _are_named_after_others(folder: Path, files: Mapping[Path, Sequence[str]]) -> bool:
+    """`with_mask` beside `without_mask` is a class."""
+    others = [other for other in files if other != folder]
+    if any("mask" in other.name.lower() for other in others):
+        return False
+    known = {_opening.bare_name(file) for other in others for file in files[other]}
+    return 2 * sum(_opening.bare_name(file) in known for file in files[folder]) > len(files[folder])
+
+
+# Files whose own names hold their classes.
+
+
+class FileNames(Layout):
+    name = "file-names"
+    options = ("label_pattern", "group_column")
+
+    def claims(self, path: Path, options: Options) -> bool:
+        return options.label_pattern is not None and path.is_dir()
+
+    def read(self, path: Path, options: Options) -> Contents:
+        rule = re.compile(options.label_pattern or "")
+        if not rule.groups or not path.is_dir():
+            raise ValueError(
+                f"{option('label_pattern')} needs a folder of files, and brackets around the "
+                r"class, as in '^(\w+?)_'."
+            )
+        everything = list(all_files(path))
+        if not (files := samples_among(everything)):
+            raise ValueError(no_samples(path, everything))
+        masks, contents, missed = _opening.masks_among(files, str(path)), Contents({}), []
+        for file in (file for file in files if file not in masks):
+            *above, name = Path(file).relative_to(path).parts
+            if (found := rule.search(name) or rule.search("/".join([*above, name]))) and found[1]:
+                split = next(filter(None, map(split_in_name, above)), "train")
+                part = contents.parts.setdefault(split, Part([], []))
+                part.samples.append(file)
+                part.labels.append([found[1]])
+            else:
+                missed.append(name)
+        if missed:
+            raise ValueError(
+                f"{option('label_pattern')} finds no class in {listing(missed, 3)}. Correct the "
+                "pattern, or move those files away."
+            )
+        first = next(iter(contents.parts.values()))
+        example = f"{first.labels[0][0]!r} in {os.path.relpath(first.samples[0], path)}"
+        contents.notes.append(f"The classes come from the files' names, as {example}.")
+        contents.notes += _opening.passed_over(everything, files, masks)
+        _file_table.add_columns(contents, path, options)
+        return contents

@@ -1,18 +1,19 @@
 """Tables with a label and all the pixels or samples of one image or signal in each row."""
 
 import math
+import re
 import warnings
 from pathlib import Path
 
 import numpy as np
 
-from keras_capsules.data import _kinds
+from keras_capsules.data import _values
 from keras_capsules.data._contract import Contents, Layout, Options, Part
-from keras_capsules.data._names import class_name, listing, option
+from keras_capsules.data._names import class_name, listing, option, split_in_name
 from keras_capsules.data._values import joint, span_of
-from keras_capsules.data.layouts import _choosing, _opening
-from keras_capsules.data.tables import _columns, _headings, _value_rows
-from keras_capsules.data.tables._text import Table
+from keras_capsules.data.layouts import _opening
+from keras_capsules.data.tables import _columns, _value_rows
+from keras_capsules.data.tables._text import table_at
 from keras_capsules.data.tables._value_rows import ValueRows
 
 _FEW_CLASSES = 50
@@ -23,7 +24,7 @@ class ValueTable(Layout):
     options = ("label_column", "split_column", "group_column", "label_separator")
 
     def claims(self, path: Path, options: Options) -> bool:
-        tables = _choosing.leading(path)
+        tables = _opening.leading(path)
         if path.is_dir() and _opening.has_class_folders(_opening.unwrapped(path), tables):
             return False
         arrays = path.is_dir() and _opening.holds(path, r"\.npy$")
@@ -31,13 +32,13 @@ class ValueTable(Layout):
         return bool(sure) or any(_holds_values(table, options) for table in tables)
 
     def read(self, path: Path, options: Options) -> Contents:
-        alone = _choosing.leading(path)
-        tables = _choosing.by_split(
+        alone = _opening.leading(path)
+        tables = _opening.by_split(
             path, lambda t: [t] == alone or _holds_values(t, options), "values"
         )
         training: list[ValueRows] = []
 
-        def rows(table: Path, split: str) -> _choosing.Rows:
+        def rows(table: Path, split: str) -> _opening.Rows:
             found = _value_rows.read(table, options)
             columns = _columns.Columns(table, found.heading, found.text, options)
             groups, splits = columns.groups(), columns.splits(found.stated)
@@ -45,17 +46,16 @@ class ValueTable(Layout):
             training.append(found)
             labels = columns.labels(chosen)
             columns.take("values", found.places)
-            groups, heading = columns.likely_groups() if groups is None else (groups, None)
-            part = Part(found.values, labels, groups)
-            return _choosing.Rows(part, splits, columns.note(), heading)
+            part = Part(found.values, labels, groups, columns=columns.others())
+            return _opening.Rows(part, splits, columns.note())
 
-        contents = _choosing.joined(tables, rows)
+        contents = _opening.joined(tables, rows)
         contents.sample_kind = _shape(contents, training[0], options, str(tables["train"]))
         return contents
 
 
 def _holds_values(table: Path, options: Options) -> bool:
-    return _value_rows.first_row(Table(table), options) is not None
+    return _value_rows.first_row(table_at(table), options) is not None
 
 
 def _label_columns(
@@ -63,12 +63,12 @@ def _label_columns(
 ) -> list[int]:
     """Empty where the headings settle it. An end column is moved out of the values."""
     free = columns.candidates()
-    if any(_headings.LABEL_HEADING.fullmatch(columns.title(c)) for c in free):
+    if any(_columns.LABEL_HEADING.fullmatch(columns.title(c)) for c in free):
         return []
     likely = [c for c in free if columns.is_class_like(c)]
     repeating = [c for c in free if columns.frame[c].duplicated().any()]
     if earlier and not free and len(found.places) == len(earlier[0].places):
-        raise _headings.UnlabelledError
+        raise _columns.UnlabelledError
     if earlier and earlier[0].stated and earlier[0].heading == found.heading:
         label = earlier[0].stated[0]  # the other splits follow the training table
     elif likely or len(repeating) == 1:
@@ -104,7 +104,7 @@ def end_with_labels(found: ValueRows, path: Path) -> int:
         )
     choose = f"state {option('label_column')} as first or last, or add a heading `label`."
     if not (first or last):
-        raise _headings.UnlabelledError(
+        raise _columns.UnlabelledError(
             f"{path} has no label column: neither end holds a few whole numbers. Add one, {choose}"
         )
     if first == last:
@@ -145,7 +145,55 @@ def _shape(contents: Contents, found: ValueRows, options: Options, name: str) ->
         return kind
     square = math.isqrt(count) ** 2 == count and channels == [3] and span.can_be_pixels
     kind = kind or ("image" if square or len(options.image_size or ()) == 2 else "signal")
-    sides = _kinds.unflattened(count, span, kind, options.image_size, name)[:-1]
+    sides = _values.unflattened(count, span, kind, options.image_size, name)[:-1]
     for part in contents.parts.values():
         part.samples = part.samples.reshape(len(part.samples), *sides, -1)
     return kind
+
+
+# The UCR archive's signals: NAME_TRAIN.tsv and NAME_TEST.tsv, with the class first in each row.
+
+_FILES = r"_(?-i:TRAIN|TEST)\.(tsv|txt)$"
+_LABEL_FIRST = Options(label_column="first")
+
+
+class Ucr(Layout):
+    name = "ucr"
+
+    def claims(self, path: Path, options: Options) -> bool:
+        if not _opening.holds(path, _FILES) or options.label_column or options.group_column:
+            return False
+        table = table_at(_opening.data_files(path, _FILES)[0])
+        first = _value_rows.first_row(table, options)
+        if first is None or any(len(r.cells) >= len(first.cells) for r in table.head if r < first):
+            return False
+        return not all(re.fullmatch(r"1?\d?\d|2[0-5]\d", cell) for cell in first.cells[1:])
+
+    def read(self, path: Path, options: Options) -> Contents:
+        files = _opening.data_files(path, _FILES)
+        if len({file.stem.rpartition("_")[0] for file in files}) != 1:
+            raise ValueError(f"{path} holds no UCR data set, or several. Give each its own folder.")
+        by_split = {split_in_name(file.stem): file for file in reversed(files)}  # .tsv before .txt
+        contents = Contents({}, sample_kind="signal")
+        for split, file in ({"train": path} if path.is_file() else by_split).items():
+            rows = _value_rows.read(file, _LABEL_FIRST, gaps=True)
+            labels = _columns.Columns(file, None, rows.text, Options()).labels(rows.stated)
+            contents.parts[str(split)] = Part(_filled(rows.values, file), labels)
+            contents.notes.append(f"Rows for {split}: {file.name}, with the labels first.")
+        return contents
+
+
+def _filled(values: np.ndarray, file: Path) -> np.ndarray:
+    """The archive pads short signals with NaN, and marks gaps with it."""
+    gaps = np.isnan(values)
+    rows = np.flatnonzero(gaps.any(axis=1) & ~gaps.all(axis=1))
+    for row in rows:
+        known = np.flatnonzero(~gaps[row])
+        values[row] = np.interp(np.arange(values.shape[1]), known, values[row, known])
+    if rows.size:
+        warnings.warn(
+            f"{rows.size} signal(s) in {file} hold NaN. Gaps are bridged by a line, and an end "
+            "keeps its last value.",
+            stacklevel=2,
+        )
+    return values

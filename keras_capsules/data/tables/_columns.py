@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,31 +15,144 @@ from numpy.typing import ArrayLike
 from keras_capsules.data._contract import Options
 from keras_capsules.data._names import (
     class_name,
-    group_rank,
     is_surely_group,
     listing,
     option,
     split_in_name,
     words,
 )
-from keras_capsules.data.tables import _cells
-from keras_capsules.data.tables._headings import (
-    INDEX_HEADING,
-    LABEL_HEADING,
-    LIKELY_LABELS,
-    UnlabelledError,
-    find,
-    is_counting,
-)
-from keras_capsules.data.tables._text import is_number
+from keras_capsules.data.tables._text import Row, is_number
 
 if TYPE_CHECKING:
     import pandas as pd
+
+LABEL_HEADING = re.compile(
+    r"(label|class|classe|categor(y|ie)|target|tag)s?[ _]?(\d*|name|id)|y", re.I
+)
+# Not sure enough to be taken for the labels, but enough to doubt that anything else holds them.
+LIKELY_LABELS = ("dx", "diagnosis", "finding", "species", "breed", "grade", "level", "emotion")
+INDEX_HEADING = re.compile(r"|#|id|idx|index|no\.?|row|unnamed: \d+(\.\d+)?", re.I)
+
+_TOTALS = re.compile(r"((grand )?totals?|sum|mean|average):?", re.I)
+
+
+class UnlabelledError(ValueError):
+    """As a competition's test table is."""
+
+
+def find(path: Path, heading: Sequence[str] | None, argument: str, name: str) -> int:
+    if heading is None:
+        raise ValueError(
+            f"{path} has no heading row, so {option(argument)} cannot name {name!r}. Add one."
+        )
+    places = [c for c, title in enumerate(heading) if title == name] or [
+        c for c, title in enumerate(heading) if title.casefold() == name.strip().casefold()
+    ]
+    if len(places) != 1:
+        error = UnlabelledError if argument == "label_column" and not places else ValueError
+        raise error(
+            f"{path} has {'several columns' if places else 'no column'} {name!r}, for "
+            f"{option(argument)}. Its header: {listing(heading)}"
+        )
+    return places[0]
+
+
+def stated_labels(
+    path: Path, heading: Sequence[str] | None, width: int, options: Options
+) -> list[int]:
+    names = options.label_column
+    if names is None:
+        return []
+    titles = [title.casefold() for title in heading or ()]
+    if isinstance(names, str) and names.strip().casefold() not in titles:
+        if names in ("first", "last"):
+            return [0 if names == "first" else width - 1]
+        names = names.split(",")
+    names = [names] if isinstance(names, str) else names
+    return [find(path, heading, "label_column", name) for name in names]
+
+
+def is_counting(values: Iterable[object]) -> bool:
+    """Whether a column numbers the rows, from 0 or 1."""
+    cells = [class_name(value) for value in values]
+    return len(cells) > 3 and any(
+        cells == [str(n + start) for n in range(len(cells))] for start in (0, 1)
+    )
+
+
+def titles(heading: Row, below: Sequence[Row]) -> list[str]:
+    """NumPy starts a heading with #, and R gives its column of row numbers none."""
+    wider = all(len(row.cells) > len(heading.cells) for row in below)
+    numbered = wider and is_counting([row.cells[0] for row in below])
+    return [""] * numbered + [heading.cells[0].removeprefix("#").strip(), *heading.cells[1:]]
+
+
+def ends_in_totals(path: Path, frame: pd.DataFrame) -> bool:
+    """Whether the last row is a spreadsheet's summary."""
+    for _, cells in frame.items():
+        if (
+            len(cells)
+            and _TOTALS.fullmatch(cells.iloc[-1])
+            and (cells == cells.iloc[-1]).sum() == 1
+        ):
+            warnings.warn(
+                f"Not used, as it holds totals: {path}, line {frame.index[-1]}", stacklevel=2
+            )
+            return True
+    return False
+
+
+# One label or several in a cell.
+
+MISSING = re.compile(r"nan|#?n/a|null|-?inf(inity)?|#[a-z/0]+[!?]", re.I)
+
+
+def parted(cells: set[str], separator: str | None, path: Path) -> dict[str, list[str]]:
+    """The class names in each of a column's distinct cells."""
+    if separator == "none":
+        return {cell: [cell] if cell else [] for cell in cells}
+    if separator is not None:
+        if not separator or not any(separator in cell for cell in cells):
+            raise ValueError(
+                f"No label in {path} holds {separator!r}. Correct {option('label_separator')}, or "
+                "leave it out."
+            )
+        return {cell: _split(cell, re.escape(separator)) for cell in cells}
+    if all(re.fullmatch(r"\[.*\]", cell) for cell in cells):  # lists as Python prints them
+        return {cell: [name.strip("'\"") for name in _split(cell[1:-1], ",")] for cell in cells}
+    if all(re.fullmatch(r"-?\d+,0+", cell) for cell in cells):  # whole numbers with decimal commas
+        return {cell: [cell.partition(",")[0]] for cell in cells}
+    names = {name for cell in cells for name in _split(cell, "[|;]")}
+    marks = "[|;,]" if _commas_part_labels(names, path) else "[|;]"
+    return {cell: _split(cell, marks) for cell in cells}
+
+
+def _split(cell: str, marks: str) -> list[str]:
+    return [name.strip() for name in re.split(marks, cell) if name.strip()]
+
+
+def _commas_part_labels(names: set[str], path: Path) -> bool:
+    """`cat, dog` beside `dog` is a list. `Smith, John` beside `Lee, Ann` is a name."""
+    lists = [_split(name, ",") for name in names if "," in name]
+    uses = collections.Counter(piece for pieces in lists for piece in set(pieces))
+    shared = [piece for piece, count in uses.items() if count > 1]
+    if names & uses.keys() or not shared:
+        return bool(names & uses.keys())
+    if len(shared) > 1 or not any(", " in name for name in names):
+        return True
+    raise ValueError(
+        f"{path} has labels such as {min(name for name in names if ',' in name)!r}, which may be "
+        f"one class or several. State {option('label_separator')} as none or as a comma."
+    )
+
+
+# The columns of a table that hold labels, splits and groups.
 
 _SPLIT_HEADINGS = ("split", "set", "subset", "usage")
 _REMARKS = re.compile(
     r"(is[ _]?)?(verified|checked|reviewed|valid|test|train|flag(ged)?|augmented|duplicate)", re.I
 )
+_MOST_OTHERS = 64
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
@@ -82,18 +196,21 @@ class Columns:
         self.complain(groups == "", "the row has no group. Give it one, or remove it.")
         return groups
 
-    def likely_groups(self) -> tuple[np.ndarray | None, str | None]:
-        """Those of a column that is left over and headed like `patient`, and its heading."""
-        ranks = {c: rank for c in self.free if (rank := group_rank(self.title(c))) is not None}
-        for column in sorted(ranks, key=lambda c: (not is_surely_group(self.title(c)), ranks[c])):
-            groups = self._as_groups(column)
-            if len(set(groups.tolist()) - {""}) > 1:
-                return groups, self.title(column)
-        return None, None
+    def others(self) -> dict[str, np.ndarray]:
+        """Return the columns that are left over and could hold groups, by their headings."""
+        columns = {}
+        for column in self.free[:_MOST_OTHERS]:
+            values = self._as_groups(column)
+            filled = values != ""
+            # Merged cells that were saved as text leave each value in its first row alone.
+            if filled[0] and len(set(values[filled])) == filled.sum() <= 0.6 * len(values):
+                values = values[np.maximum.accumulate(filled * np.arange(len(values)))]
+            columns[self.title(column) or f"column {column + 1}"] = values
+        return columns
 
     def _as_groups(self, column: int) -> np.ndarray:
         cells = self.frame[column]
-        spelled = {c: "" if _cells.MISSING.fullmatch(c) else class_name(c) for c in set(cells)}
+        spelled = {c: "" if MISSING.fullmatch(c) else class_name(c) for c in set(cells)}
         return np.array([spelled[cell] for cell in cells])
 
     def splits(self, reserved: Sequence[int]) -> np.ndarray | None:
@@ -146,15 +263,13 @@ class Columns:
                 f"The columns {listing([self.title(c) for c in chosen])} of {self.path} must each "
                 "hold 0 or 1, for a class. Fill their gaps, and replace other numbers."
             )
-        parts = _cells.parted(set(cells.ravel()), self.options.label_separator, self.path)
+        parts = parted(set(cells.ravel()), self.options.label_separator, self.path)
         rows = [[name for cell in row for name in parts[cell]] for row in cells]
         self.complain(
             [not row for row in rows],
             "the row needs a file name and a label, or values and a label. Complete or remove it.",
         )
-        gaps = {
-            name for names in parts.values() for name in names if _cells.MISSING.fullmatch(name)
-        }
+        gaps = {name for names in parts.values() for name in names if MISSING.fullmatch(name)}
         self.complain(
             [bool(gaps.intersection(row)) for row in rows],
             f"the label is {min(gaps, default='')!r}, which marks a missing value. Label or remove "

@@ -1,19 +1,21 @@
-"""A table's first rows, which show how it is laid out, and its body, which pandas reads."""
+"""The rows and cells of a text file or a spreadsheet."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import csv
+import functools
 import io
 import itertools
 import re
+import warnings
+import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TextIO
 
-from keras_capsules.data._names import MEDIA, SUFFIXES
-from keras_capsules.data.tables import _sheets
+from keras_capsules.data._names import MEDIA, SUFFIXES, listing, split_in_name
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,7 +55,7 @@ def is_file_name(cell: str) -> bool:
 class Table:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._text = _sheets.as_text(path) if path.suffix.lower() == ".xlsx" else None
+        self._text = as_text(path) if path.suffix.lower() == ".xlsx" else None
         lines = self._first_lines()
         if 10 * sum(bool(_LISTED.fullmatch(line[:512])) for line in lines) > 8 * len(
             [line for line in lines if line.strip()]
@@ -143,6 +145,12 @@ class Table:
                 ) from None
 
 
+@functools.cache
+def table_at(path: Path) -> Table:
+    """Each layout asks for it in turn. `layouts.read` empties the cache when it is done."""
+    return Table(path)
+
+
 def _with_tabs(line: str) -> str:
     """In a list, spaces part a file's name from its class, but may also lie within either."""
     if (found := _LISTED.fullmatch(line) if len(line) <= 512 else None) is None:
@@ -184,3 +192,43 @@ def _fit(mark: str, rows: list[Row]) -> tuple[bool, ...]:
     if mark == " " and (wordy or padded):
         return (False, False)
     return (True, mark != " ", freeing, 10 * equal >= 9 * len(rows))
+
+
+# Excel workbooks, as the CSV text that they would be saved as.
+
+MAX_BYTES = 2**28  # unpacked
+
+
+def as_text(path: Path) -> str:
+    """Return the sheet with the most rows. Each row of a merged cell gets its value."""
+    import openpyxl
+    import pandas as pd
+
+    try:
+        with zipfile.ZipFile(path) as archive, warnings.catch_warnings(action="ignore"):
+            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+                raise ValueError(f"it unpacks to over {MAX_BYTES >> 20} MiB")
+            merges = any(
+                b"mergeCell" in archive.read(x) for x in archive.namelist() if "sheets/" in x
+            )
+            book = openpyxl.load_workbook(path, read_only=not merges, data_only=True)
+            for sheet in book.worksheets if merges else ():
+                for merged in list(sheet.merged_cells.ranges):
+                    sheet.unmerge_cells(str(merged))
+                    first, *below = (sheet.cell(*place) for place in merged.left)
+                    for cell in below:
+                        cell.value = first.value
+            with contextlib.closing(book):
+                sheets = pd.read_excel(
+                    book, None, header=None, dtype=object, na_filter=False, engine="openpyxl"
+                )
+    except Exception as error:  # the library raises whatever its parser meets
+        raise ValueError(f'{path} cannot be read ({error}). Save it as "CSV UTF-8".') from None
+    filled = sorted((name for name in sheets if len(sheets[name])), key=lambda n: -len(sheets[n]))
+    if len(filled) > 1 and any(map(split_in_name, filled)):
+        raise ValueError(
+            f"{path} has the sheets {listing(filled)}. Save each split's as a file of its own."
+        )
+    if filled[1:]:
+        warnings.warn(f"Not used: the sheet(s) {listing(filled[1:])} of {path}", stacklevel=1)
+    return sheets[filled[0]].to_csv(sep="\t", header=False, index=False) if filled else ""

@@ -1,4 +1,4 @@
-"""DICOM files, alone or as the slices of a series."""
+"""DICOM and NIfTI files."""
 
 import collections
 import os
@@ -8,9 +8,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from keras_capsules.data.formats._scan import Scan, medical, quietly, stated_spacing
+from keras_capsules.data.formats._scan import Scan, medical, quietly, reoriented, stated_spacing
 
-SUFFIXES = (".dcm", ".dicom", ".ima")
+DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 
 _DARK = 1 / 16  # of the range: as bright as 12-bit values get in a file that claims 16
 
@@ -71,14 +71,17 @@ def _rescaled(x: np.ndarray, scale: Any) -> np.ndarray:
     return x * float(scale.get("RescaleSlope") or 1) + float(scale.get("RescaleIntercept") or 0)
 
 
+def _directions(tags: Any) -> np.ndarray:
+    """Return the ways in which the slices, the rows and the columns follow one another."""
+    axes = _of_frame(tags, 0, "PlaneOrientationSequence").get("ImageOrientationPatient")
+    across, down = np.array(axes or [1, 0, 0, 0, 1, 0], float).reshape(2, 3)
+    return np.array([np.cross(across, down), down, across])
+
+
 def _place(tags: Any, frame: int = 0) -> float | None:
     """How far a slice lies along its own normal."""
     position = _of_frame(tags, frame, "PlanePositionSequence").get("ImagePositionPatient")
-    axes = _of_frame(tags, frame, "PlaneOrientationSequence").get("ImageOrientationPatient")
-    if not position:
-        return None
-    normal = np.cross(*np.array(axes or [1, 0, 0, 0, 1, 0], float).reshape(2, 3))
-    return float(normal @ np.array(position, float))
+    return float(_directions(tags)[0] @ np.array(position, float)) if position else None
 
 
 def _spacing(tags: Any, places: Sequence[float | None]) -> tuple[float, ...]:
@@ -91,14 +94,23 @@ def _spacing(tags: Any, places: Sequence[float | None]) -> tuple[float, ...]:
     return stated_spacing(between or abs(float(stated)), *within)
 
 
-def opened(stream: BinaryIO | str) -> Scan:
-    pydicom, tags = medical("pydicom"), _tags(stream)
+def opened_dicom(stream: BinaryIO | str, version: int) -> Scan:
+    scan = _as_stored(stream, tags := _tags(stream), version)
+    return scan if version == 1 else reoriented(scan, _directions(tags)[4 - len(scan.shape) :])
+
+
+def _as_stored(stream: BinaryIO | str, tags: Any, version: int) -> Scan:
+    """Frames that each have a place of their own are put in the order of those."""
+    pydicom = medical("pydicom")
     frames, meaning = _frames(tags), tags.PhotometricInterpretation
     palette = meaning == "PALETTE COLOR"
     stack = (frames, tags.Rows, tags.Columns, 3 if palette else tags.SamplesPerPixel)
     scales = [_of_frame(tags, k, "PixelValueTransformationSequence") for k in range(frames)]
     mapped, shape = any(map(_is_mapped, scales)), stack[frames == 1 :]
     top = -1 if tags.PixelRepresentation else 2**tags.BitsStored - 1
+    places: list[Any] = [_place(tags, k) for k in range(frames)]
+    placed = version > 1 and None not in places and len(set(places)) == frames
+    order = np.argsort(places) if placed else np.arange(frames)
 
     def values() -> np.ndarray:
         if not isinstance(stream, str):
@@ -106,14 +118,17 @@ def opened(stream: BinaryIO | str) -> Scan:
         x = pydicom.dcmread(stream).pixel_array
         if palette:
             x = pydicom.pixels.apply_color_lut(x, tags)[..., :3]
-            return (x >> 8 * (x.itemsize - 1)).astype("uint8").reshape(shape)
+            return (x >> 8 * (x.itemsize - 1)).astype("uint8").reshape(stack)[order].reshape(shape)
         if mapped:
             x = np.stack(list(map(_rescaled, x.reshape(stack), scales)))
-        return (top - x if meaning == "MONOCHROME1" else x).reshape(shape)
+        return (top - x if meaning == "MONOCHROME1" else x).reshape(stack)[order].reshape(shape)
 
     def as_pixels(x: np.ndarray) -> np.ndarray:
+        inverted = meaning == "MONOCHROME1"
+        if version > 1 and (shown := _by_curve(tags, top - x if inverted else x)) is not None:
+            return np.rint(255 * (1 - shown if inverted else shown)).astype("B")
         low, high = _shown_range(tags, x, mapped)
-        if meaning == "MONOCHROME1":
+        if inverted:
             low, high = top - high, top - low
         return np.rint(np.clip((x.astype("float32") - low) / (high - low), 0, 1) * 255).astype("B")
 
@@ -123,21 +138,41 @@ def opened(stream: BinaryIO | str) -> Scan:
         deep,
         values,
         8 if mapped else -(-tags.BitsAllocated // 8),
-        _spacing(tags, [_place(tags, k) for k in range(frames)]),
+        _spacing(tags, [places[k] for k in order]),
         as_pixels if deep else None,
         str(tags.get("PatientID") or tags.get("PatientName") or ""),
         str(tags.get("StudyInstanceUID") or tags.get("SeriesInstanceUID") or ""),
     )
 
 
+def _window(tags: Any) -> tuple[float, float] | None:
+    """Return the centre and the width of the first window that the file states."""
+    stated = _of_frame(tags, 0, "FrameVOILUTSequence")
+    if not stated.get("WindowWidth") or stated.get("WindowCenter") is None:
+        return None
+    return float(np.ravel(stated.WindowCenter)[0]), float(np.ravel(stated.WindowWidth)[0])
+
+
+def _by_curve(tags: Any, x: np.ndarray) -> np.ndarray | None:
+    """Return brightness from 0 to 1, if the file states a sigmoid window or only a VOI LUT."""
+    stated, window = _of_frame(tags, 0, "FrameVOILUTSequence"), _window(tags)
+    if window and stated.get("VOILUTFunction") == "SIGMOID":
+        return np.asarray(0.5 + 0.5 * np.tanh(2 * (x - window[0]) / window[1]))
+    if window or not stated.get("VOILUTSequence"):
+        return None
+    (_, first, bits), data = (
+        stated.VOILUTSequence[0].LUTDescriptor,
+        stated.VOILUTSequence[0].LUTData,
+    )
+    table = np.frombuffer(data, "<u2") if isinstance(data, bytes) else np.ravel(data)
+    places = np.rint(x.astype("float32") - first).clip(0, len(table) - 1).astype(int)
+    return np.asarray(np.minimum(table[places] / (2**bits - 1), 1))
+
+
 def _shown_range(tags: Any, x: np.ndarray, mapped: bool) -> tuple[float, float]:
     """The values that are black and white: by the file's window, or else by its number of bits."""
-    window = _of_frame(tags, 0, "FrameVOILUTSequence")
-    if window.get("WindowWidth") and window.get("WindowCenter") is not None:
-        centre, width = (
-            float(np.ravel(window[k].value)[0]) for k in ("WindowCenter", "WindowWidth")
-        )
-        return centre - width / 2, centre + width / 2
+    if window := _window(tags):
+        return window[0] - window[1] / 2, window[0] + window[1] / 2
     white = 2 ** (tags.BitsStored - tags.PixelRepresentation) - 1
     if mapped or x.min() < 0 or 0 < x.max() < _DARK * white:
         raise ValueError(
@@ -147,7 +182,7 @@ def _shown_range(tags: Any, x: np.ndarray, mapped: bool) -> tuple[float, float]:
     return 0, white
 
 
-def opened_series(series: Series) -> Scan:
+def opened_series(series: Series, version: int) -> Scan:
     """The slices are ordered by their places, or else by their numbers."""
     tags = [_tags(file) for file in series.files]
     places = [_place(one) for one in tags]
@@ -157,14 +192,15 @@ def opened_series(series: Series) -> Scan:
             "the slices of this series do not each state a position or a number of their own"
         )
     order = np.argsort(keys).tolist()
-    slices = [opened(series.files[k]) for k in order]
+    slices = [_as_stored(series.files[k], tags[k], version) for k in order]
     if len({one.shape for one in slices}) > 1:
         raise ValueError("the slices of this series differ in size")
-    return slices[len(slices) // 2]._replace(
+    scan = slices[len(slices) // 2]._replace(
         shape=(len(slices), *slices[0].shape),
         values=lambda: np.stack([one.values() for one in slices]),
         spacing=_spacing(tags[0], [places[k] for k in order]),
     )
+    return scan if version == 1 else reoriented(scan, _directions(tags[0]))
 
 
 def series_among(files: Sequence[str]) -> dict[str | Series, list[int]]:
@@ -192,3 +228,34 @@ def _series_key(file: str) -> tuple[str, ...]:
         return (file,)
     own = (str(tags.get(name, "")) for name in ("PatientID", "SeriesInstanceUID"))
     return (file,) if _frames(tags) > 1 else (os.path.dirname(file), *own)
+
+
+# NIfTI files. Their axes become those of DICOM, however they are stored.
+
+NIFTI_SUFFIXES = (".nii", ".nii.gz")
+
+_MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
+
+
+def opened_nifti(name: str, version: int) -> Scan:
+    nibabel = medical("nibabel")
+    image = nibabel.load(name, mmap=False)
+    if not 2 <= len(image.shape) <= 4:
+        raise ValueError(f"its shape is {image.shape}; keep 2 to 4 axes")
+    stored = (*image.shape, 1, 1)[:4]
+    turns = nibabel.io_orientation(image.affine)
+    axes = np.argsort(turns[:, 0]).tolist()
+    for axis in [axis for axis in axes if stored[axis] == 1][:1]:  # one slice
+        axes.remove(axis)
+    shape, data = (*(stored[axis] for axis in axes), stored[3]), image.dataobj
+
+    def values() -> np.ndarray:
+        return nibabel.apply_orientation(np.asarray(data).reshape(stored), turns).reshape(shape)
+
+    unit = _MILLIMETRES.get(image.header.get_xyzt_units()[0], 1.0)
+    spacing = stated_spacing(*unit * nibabel.affines.voxel_sizes(image.affine)[axes])
+    scaled = (data.slope, data.inter) != (1, 0)
+    deep = data.dtype != np.uint8 or scaled
+    scan = Scan(shape, deep, values, 8 if scaled else data.dtype.itemsize, spacing)
+    right_front_up = np.diag([-1, -1, 1])[turns[axes, 0].astype(int)]
+    return scan if version == 1 else reoriented(scan, right_front_up)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -9,19 +10,20 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 from keras import ops
 
-from keras_capsules import _checks
-from keras_capsules._backend import Tensor, import_tensorflow, tensorflow
+from keras_capsules import _checks, _migrate
+from keras_capsules._backend import Shape, Tensor, dataset_options, import_tensorflow, tensorflow
+from keras_capsules.data import _record, _values
 from keras_capsules.data._augment import AUGMENTATIONS, TURNS, augmented, crop
 from keras_capsules.data._classes import class_counts
-from keras_capsules.data._contract import Contents
-from keras_capsules.data._feeding import as_dataset
-from keras_capsules.data._pool import SPLITS, Division, Pool, Roster
-from keras_capsules.data._store import blocks, rows_of
-from keras_capsules.data._values import span_of
+from keras_capsules.data._decode import Decoded
+from keras_capsules.data._names import listing
+from keras_capsules.data._record import SPLITS
+from keras_capsules.data._store import Arranged, blocks, rows_of
 from keras_capsules.evaluation import aligned_table
-from keras_capsules.task import EIGHT_BITS, Reading, Samples, kind_of, spelled
+from keras_capsules.task import EIGHT_BITS, kind_of, spelled
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -39,21 +41,22 @@ class Split:
         names: Each sample's file within the source, or its array and its row from 1, as `test:7`.
     """
 
-    def __init__(
-        self,
-        images: Samples,
-        roster: Roster,
-        source: Contents,
-    ) -> None:
-        self.images = images
-        self.labels = roster.labels
-        self.groups = roster.groups
-        self.names = roster.names
-        self._roster = roster
-        self._digits = source.digits
-        self._size = (source.crop,) * 2 if source.crop else images.shape[1:-1]
-        self._reading: Reading | None = None
-        self._classes = len(source.class_names or ())
+    def __init__(self, table: pd.DataFrame, decoded: Decoded, centred: bool = True) -> None:
+        """`centred` takes the middle of samples that training crops at random."""
+        rows, side = table.index.to_numpy(), decoded.source.crop
+        self.images = rows_of(decoded.images, rows)
+        if centred and side:
+            middle = slice(start := (self.images.shape[1] - side) // 2, start + side)
+            self.images = self.images[:][:, middle, middle]
+        self.labels = decoded.labels[rows]
+        self.groups = _record.groups_in(table)
+        self.names = table["name"].to_numpy(object)
+        self._table, self._decoded = table, decoded
+
+    @property
+    def _size(self) -> tuple[int, ...]:
+        side = self._decoded.source.crop
+        return (side, side) if side else self.images.shape[1:-1]
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -61,7 +64,7 @@ class Split:
     @property
     def units(self) -> np.ndarray | None:
         """What an interval draws as one: each sample's group, or without groups its copies."""
-        _, first, which = np.unique(self._roster.copies, return_index=True, return_inverse=True)
+        _, first, which = np.unique(self._table["copy"], return_index=True, return_inverse=True)
         plain = self.groups is not None or len(first) == len(self)
         return self.groups if plain else self.names[first[which]]
 
@@ -100,7 +103,7 @@ class Split:
         shapes = (*self._size, self.images.shape[-1]), self.labels.shape[1:]
         parts = [((None, *shapes[0]), self.images.dtype.name), ((None, *shapes[1]), "int32")]
         dataset = as_dataset(batches, parts, -(-len(self) // batch_size))
-        dataset.reading = self._reading  # for a classifier's `fit`
+        dataset.reading = self._decoded.form.reading  # for a classifier's `fit`
         return dataset
 
     def _by_step(
@@ -129,7 +132,7 @@ class Split:
         return at_step
 
     def _balancing_weights(self) -> np.ndarray:
-        rarity = 1 / np.maximum(class_counts(self.labels, self._classes), 1)
+        rarity = 1 / np.maximum(class_counts(self.labels, 0), 1)
         if self.labels.ndim == 1:
             weights = rarity[self.labels]
         else:  # an image counts as much as its rarest class
@@ -144,7 +147,7 @@ class Split:
             _checks.choice("augment", name, AUGMENTATIONS)
             if name in TURNS and len(self._size) == 1:
                 raise ValueError(f"A signal cannot be turned. Leave {name!r} out of `augment`.")
-        if self._digits and (mirroring := {"flip", "mirror"} & set(augment)):
+        if self._decoded.source.digits and (mirroring := {"flip", "mirror"} & set(augment)):
             raise ValueError(
                 f"These images are digits, which mirroring spoils. Leave out `{min(mirroring)}`."
             )
@@ -155,37 +158,44 @@ class Split:
         images = self.images[indices]
         if images.shape[1:-1] != self._size:
             images = crop(images, self._size, rng)
-        return augmented(images, augment, rng, is_sideways(self)), self.labels[indices].astype(
-            "int32"
-        )
+        sideways = _migrate.is_sideways(self.names[0], self._decoded.form.reading)
+        return augmented(images, augment, rng, sideways), self.labels[indices].astype("int32")
 
 
-def is_sideways(split: Split) -> bool:
-    """Whether its samples' first side runs from left to right, as NIfTI files are read."""
-    return str(split.names[0]).lower().endswith((".nii", ".nii.gz"))
+def as_dataset(
+    batches: Callable[[], Iterator[Sequence[Tensor]]],
+    parts: Sequence[tuple[Shape, str]],
+    count: int,
+) -> tf.data.Dataset:
+    """`parts` gives the shape and the type of each part of a batch."""
+    import tensorflow as tf
+
+    signature = tuple(tf.TensorSpec(*part) for part in parts)
+    dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
+    dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
+    options = dataset_options()
+    # Augmentation needs TensorFlow's shared threads, so the generator must not occupy them.
+    options.threading.private_threadpool_size = 1
+    return dataset.prefetch(2).with_options(options)
 
 
-def split_of(pool: Pool, rows: np.ndarray, centred: bool = True) -> Split:
-    """`centred` takes the middle of samples that training crops at random."""
-    images = rows_of(pool.images, rows)
-    if centred and (side := pool.source.crop):
-        middle = slice(start := (images.shape[1] - side) // 2, start + side)
-        images = images[:][:, middle, middle]
-    split = Split(images, pool.roster[rows], pool.source)
-    split._reading = pool.form.reading
-    return split
-
-
-def _remarks(roster: Roster, division: Division) -> Iterator[str]:
-    if len(later := np.flatnonzero(roster.copies != np.arange(len(roster)))):
-        copy, original = roster.names[[later[0], roster.copies[later[0]]]]
+def _remarks(table: pd.DataFrame, counts: np.ndarray, class_names: Sequence[str]) -> Iterator[str]:
+    """`counts` are `(classes, splits)`."""
+    if len(later := table[table["copy"] != table.index].sort_index()):
+        copy, original = later["name"].iloc[0], table["name"][later["copy"].iloc[0]]
         yield f"{len(later):,} sample(s) are copies of others, as {copy} is of {original}."
-    if leaks := [row for row in sorted(division.dropped) if roster.hashes[row]]:
+    dropped = table[(table["split"] == "dropped") & (table["hash"] != "")]
+    if len(leaks := dropped[dropped["note"] != _record.BEYOND_THE_LIMIT]):
         yield (
             f"{len(leaks):,} sample(s) are dropped to keep the splits apart. For example, "
-            f"{roster.names[leaks[0]]} is {division.dropped[leaks[0]]}. A run lists them in "
-            "samples.csv."
+            f"{leaks['name'].iloc[0]} is {leaks['note'].iloc[0]}. A run lists them in samples.csv."
         )
+    for split, own in zip(SPLITS[1:], counts.T[1:], strict=True):
+        if own.any() and (lacking := [class_names[k] for k in np.flatnonzero(own == 0).tolist()]):
+            yield (
+                f"The {split} split has no sample of {listing(lacking)}. Its balanced accuracy and "
+                "its other means over the classes leave that out."
+            )
 
 
 class ImageData:
@@ -198,29 +208,42 @@ class ImageData:
         reading: How the samples were brought to that shape. A model takes it from a run, or
             from `fit` on a split's `dataset`. Otherwise set `model.reading = data.reading`.
         sample_kind: `"signal"`, `"image"` or `"volume"`.
-        pixel_range: `(0, 255)` for 8-bit pixels, and otherwise the training values' own range.
+        pixel_range: `(0, 255)` for 8-bit pixels, and otherwise the training values' own range,
+            without stray values that lie far outside the rest.
         layout: The name of the reader that was used.
         notes: Sentences that say which reading was taken.
         multi_label: Whether an image may have several labels.
     """
 
-    def __init__(self, pool: Pool, division: Division) -> None:
+    def __init__(self, table: pd.DataFrame, decoded: Decoded, about_groups: Sequence[str]) -> None:
+        if decoded.resident:
+            images = Arranged(decoded.images, table.index.to_numpy())
+            decoded = dataclasses.replace(decoded, images=images)
         self.train, self.validation, self.test = (
-            split_of(pool, division.rows[name], centred=name != "train") for name in SPLITS
+            Split(table[table["split"] == name], decoded, name != "train") for name in SPLITS
         )
-        self.class_names = list(pool.source.class_names or ())
+        self.class_names = list(decoded.source.class_names or ())
         self.image_shape = tuple(self.test.images.shape[1:])
-        self.reading = pool.form.reading
+        self.reading = decoded.form.reading
         self.multi_label: bool = self.train.labels.ndim == 2
         self.sample_kind = kind_of(self.image_shape)
         self.pixel_range = EIGHT_BITS
         if self.train.images.dtype != np.uint8:
-            span = span_of(self.train.images, "The training data")
+            span = _values.span_of(self.train.images, "The training data").without_strays(2)
             self.pixel_range = (span.low, span.high if span.high > span.low else span.low + 1)
-        self.layout = pool.layout
-        self.notes = [*pool.source.notes, *_remarks(pool.roster, division)]
-        self._pool, self._division, self._source = pool, division, pool.source
-        self._arguments = pool.arguments
+        self.layout = decoded.layout
+        remarks = _remarks(table, self._counts(), self.class_names)
+        self.notes = [*decoded.source.notes, *about_groups, *remarks]
+        self._table, self._decoded, self._about_groups = table, decoded, about_groups
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        """A table with a row for each sample, as a run stores it in `samples.csv`."""
+        return _record.public(self._table).reset_index(drop=True)
+
+    def _counts(self) -> np.ndarray:
+        splits = (self.train, self.validation, self.test)
+        return np.stack([class_counts(x.labels, len(self.class_names)) for x in splits], axis=1)
 
     @functools.cached_property
     def _fingerprint(self) -> str:
@@ -234,10 +257,12 @@ class ImageData:
 
     def __str__(self) -> str:
         splits = (self.train, self.validation, self.test)
-        counts = np.stack([class_counts(s.labels, len(self.class_names)) for s in splits], axis=1)
         rows = [
             ("class", "train", "validation", "test"),
-            *((name, *row) for name, row in zip(self.class_names, counts.tolist(), strict=True)),
+            *(
+                (name, *row)
+                for name, row in zip(self.class_names, self._counts().tolist(), strict=True)
+            ),
             (f"{self.sample_kind}s", *map(len, splits)),
         ]
         kind = "classes, several for each image" if self.multi_label else "classes"
