@@ -349,3 +349,13 @@ def test_a_stored_run_with_muon_keeps_its_stem_its_rate_and_its_length(model, ra
 def test_a_stored_run_as_a_backbone_is_not_tested_on_its_training_data(patients, cli):
     options = ["--backbone", SECOND / "patients-run", "--output-dir", "new"]
     assert "has learned from" in cli("train", patients, *options, status=1)
+
+
+def test_the_folds_that_a_stored_study_has_not_begun_are_its_own(patients):
+    """`patients-fold.csv` is the second of three folds, as release 0.3 cut it with seed 0."""
+    folder = THIRD / "patients-study"
+    plan = json.loads((folder / "run.json").read_text())
+    stored = training.data_of(plan, {**plan["data"], "source": str(patients)}, folder)
+    found = data.fold_of(stored, 2, 3, 0).samples
+    wanted = [(row["name"], row["split"]) for row in rows(THIRD / "patients-fold.csv")]
+    assert list(zip(found["name"], found["split"], strict=True)) == wanted

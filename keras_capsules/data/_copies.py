@@ -228,6 +228,10 @@ class Overlaps(Protocol):
     def orders(self) -> list[np.ndarray]:
         """Ways to number the samples, in each of which overlapping ones are close."""
 
+    @property
+    def tiles(self) -> np.ndarray:
+        """A number for each sample, which it shares with most of those that it overlaps."""
+
     def near(self, chosen: np.ndarray) -> np.ndarray:
         """Return a mask of the samples that overlap any that the mask `chosen` holds."""
 
@@ -241,6 +245,10 @@ class SharedValues:
     @property
     def orders(self) -> list[np.ndarray]:
         return [np.argsort(csgraph.reverse_cuthill_mckee(self.links, symmetric_mode=True))]
+
+    @property
+    def tiles(self) -> np.ndarray:
+        return np.asarray(self.orders[0] // (1 + self.links.nnz // self.links.shape[0]))
 
     @property
     def chains(self) -> np.ndarray:

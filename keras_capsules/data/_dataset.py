@@ -63,8 +63,10 @@ class Split:
 
     @property
     def units(self) -> np.ndarray | None:
-        """What an interval draws as one: each sample's group, or without groups its copies."""
-        _, first, which = np.unique(self._table["copy"], return_index=True, return_inverse=True)
+        """What an interval draws as one: each sample's group, or else its copies or its area."""
+        overlaps = self._decoded.overlaps
+        keys = self._table["copy"] if overlaps is None else overlaps.tiles[self._table.index]
+        _, first, which = np.unique(keys, return_index=True, return_inverse=True)
         plain = self.groups is not None or len(first) == len(self)
         return self.groups if plain else self.names[first[which]]
 

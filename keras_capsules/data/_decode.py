@@ -181,7 +181,7 @@ def of_arrays(
         fitted.append(_fitted(rows, form, origin))
         mapped = type(array) is not np.ndarray and math.prod(array.shape) >= _store.MAPPING_FROM
         resident &= not mapped if fitted[-1] is rows else isinstance(fitted[-1], np.ndarray)
-    return _store.Joined(fitted), resident
+    return _store.Joined(fitted) if fitted[1:] else fitted[0], resident
 
 
 def identities(arrays: Sequence[Samples]) -> tuple[list[str], np.ndarray]:

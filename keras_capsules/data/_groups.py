@@ -26,7 +26,7 @@ _OPTIONS = "--group-pattern, --group-column"
 _NOBODY = re.compile(r"|anon\w*?(?<!\d)|unknown|none|null|n/?a|patient|0+|[\W_]+", re.I)
 _HANDFUL = 5  # groups are more than this
 _LARGE, _SMALL = 0.175, 0.02  # shares of a class. Larger groups distort the splits' sizes
-_PAIRS = 1000
+_PAIRS, _AT_ONCE = 1000, 16
 # A pair is compared with a pair by chance, and wins half the time if it is unrelated.
 _ALIKE, _SURELY_ALIKE, _DEVIATIONS = 0.62, 0.7, 4.5
 
@@ -118,25 +118,29 @@ class _Evidence:
             rings = np.hypot(*np.divmod(np.arange(1, 100), 10)).round()
             power = np.square(shape) @ (rings[:, None] == np.unique(rings))
         else:
-            for row in set(rows.tolist()) - self._looks.keys():
-                self._looks[row] = _outline(self._decoded.images[np.array([row])][0])
+            new = np.array(sorted(set(rows.tolist()) - self._looks.keys()), int)
+            for some in np.array_split(new, len(new) // _AT_ONCE or 1) if len(new) else ():
+                self._looks.update(zip(some, _outlines(self._decoded.images[some]), strict=True))
             shape, power, levels = np.split(np.array([self._looks[k] for k in rows]), [64, 80], 1)
         shape = shape / np.maximum(np.linalg.norm(shape, axis=1, keepdims=True), 1e-30)
         return shape, levels, np.log(power + 1e-30)
 
 
-def _outline(sample: np.ndarray) -> np.ndarray:
-    """Stand in for a sketch: 64 means along the sample, 16 bands of its spectrum, its levels."""
-    x = sample.reshape(-1, sample.shape[-1]).astype("float64")
-    levels = x.mean(axis=0)
+def _outlines(samples: np.ndarray) -> np.ndarray:
+    """Stand in for sketches: 64 means along a sample, 16 bands of its spectrum, its levels."""
+    x = (
+        samples.reshape(len(samples), -1, samples.shape[-1])
+        .transpose(0, 2, 1)
+        .astype("f", order="C")
+    )
+    levels = x.mean(axis=2)
+    line = x.sum(axis=1) - levels.sum(axis=1, keepdims=True)
 
     def pooled(values: np.ndarray, count: int) -> np.ndarray:
-        return np.add.reduceat(values, np.arange(count) * len(values) // count)
+        return np.add.reduceat(values, np.arange(count) * values.shape[1] // count, axis=1)
 
-    power = np.square(np.abs(np.fft.rfft(x - levels, axis=0))).sum(axis=1)
-    return np.concatenate(
-        [pooled((x - levels).sum(axis=1), 64), pooled(power, 16), levels], dtype="float32"
-    )
+    power = np.square(np.abs(np.fft.rfft(line)), dtype="float64")
+    return np.hstack([pooled(line, 64), pooled(power, 16), levels])
 
 
 def relate(table: pd.DataFrame, decoded: Decoded) -> tuple[pd.DataFrame, list[str]]:
@@ -343,11 +347,19 @@ def _strength(
         _SURELY_ALIKE if costly or not first else _ALIKE
     ):
         return 1 + (likeness - 0.5) * (1 - numbers.max() / len(numbers))  # for all that it joins
-    if costly or guess.enough == "looks":
+    if costly or guess.enough == "looks" or (guess.enough == "labels" and _are_kinds(guess)):
         return 0.0
     if evidence.share_labels(pairs) and (first or share < _SMALL):
         return 0.5 + share / 10  # of several, the one that joins more
     return 0.1 * (guess.enough == "nothing" and first and not divided.any())
+
+
+def _are_kinds(guess: _Guess) -> bool:
+    """Words without a number, of which some are far more common than others, as breeds are."""
+    counts = pd.Series(guess.keys[guess.keys != ""], dtype=object).value_counts()
+    words = counts[[count > 1 and not re.search(r"\d", word) for word, count in counts.items()]]
+    mostly = 2 * (words - 1).sum() > (counts - 1).sum()
+    return bool(mostly and words.max() > 3 * words.median())
 
 
 def _examples(groups: np.ndarray, names: np.ndarray) -> str:

@@ -132,13 +132,17 @@ class Seen:
             np.savez_compressed(draft, **arrays)
 
     def among(self, split: Split, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """Which samples are copies of seen ones, and which others share a group with one.
+        """Which samples are copies of seen ones, and which others share a group or values.
 
         Samples that were only validated on may be the split called `"validation"` again.
         """
         use = self.trained if name == "validation" else self.trained | self.validated
         copied = use.copied_in(*_parts(split))
-        return copied, use.grouped_in(split._table) & ~copied
+        related, rows = use.grouped_in(split._table), split._table.index
+        if overlaps := split._decoded.overlaps:
+            chosen = np.isin(np.arange(len(split._decoded.labels)), rows[copied])
+            related = related | overlaps.near(chosen)[rows]
+        return copied, related & ~copied
 
     def knows(self, samples: Sequence[Unlabelled], groups: Mapping[str, str]) -> np.ndarray:
         """Which samples it has seen, themselves or by their group. `groups` are by hash."""

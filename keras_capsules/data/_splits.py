@@ -219,12 +219,16 @@ def _dealt(
 
 
 def _count_of_stretches(classes: list[np.ndarray], share: float) -> int:
-    """Several give a split more variety, but each must be able to reach from gap to gap."""
-    usual = np.median([own[:, 1].sum() for own in classes]) * share
-    count = usual / _STRETCH
+    """Several give a split more variety, but each must be able to reach from gap to gap.
+
+    That matters for runs of about one length, as one source each gives. Runs of all lengths are
+    rather kinds of their class, such as breeds.
+    """
+    count = np.median([own[:, 1].sum() for own in classes]) * share / _STRETCH
     for _, sizes, gaps in (own.T for own in classes):
-        runs = np.bincount(np.cumsum(gaps > 0), sizes).astype(int)
-        if (fitting := 2 * _SLACK * share * sizes.sum() / np.median(runs.repeat(runs))) >= 1:
+        runs = np.bincount(np.cumsum(gaps > 0), sizes)
+        fitting = 2 * _SLACK * share * sizes.sum() / runs.max()
+        if fitting >= 1 and runs.max() <= 2 * np.median(runs):
             count = min(count, fitting)
     return max(int(count), 1)
 

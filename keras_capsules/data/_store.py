@@ -80,6 +80,8 @@ class MappedArray(LazyArray):
 
     def _read(self, rows: np.ndarray) -> np.ndarray:
         mapped = np.memmap(self._path, self.dtype, "r", self._offset, self.shape, self._order)
+        if 2 * len(rows) * math.prod(self.shape[1:]) > _BLOCK and (np.diff(rows) == 1).all():
+            return np.asarray(mapped[rows[0] : rows[-1] + 1])  # a whole block needs no copy
         return np.asarray(mapped[rows])
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import keras
 import layouts
@@ -141,5 +142,13 @@ def test_a_scene_is_trained_on_and_mapped(cli, tmp_path, monkeypatch):
     cli("predict", "run", "field/cube.npy")
     assert (np.load("cube-classes.npy") == labels).mean() > 0.9
     assert np.ptp(Image.open("cube-classes.png")) > 0
-    assert cli("evaluate", "run", "field")
+    shutil.copytree("field", "again")
+    np.save("again/map.npy", labels)
+    clear = np.ones(labels.shape, bool)
+    for name in data.load("field", patch_size=3).samples.query("split in ('train', 'validation')")[
+        "name"
+    ]:
+        row, column = map(int, name.split()[1::2])
+        clear[max(row - 2, 0) : row + 3, max(column - 2, 0) : column + 3] = False
+    assert f"on {clear.sum()} " in cli("evaluate", "run", "again")
     cli("report", "run")

@@ -128,3 +128,11 @@ def test_hashes_stay_what_runs_have_stored():
     )
     assert _copies.hashes(x / 2) == ["1a29f03f7dfab72e73f40e6fc6917dd4"]
     assert _copies.hashes(x.reshape(1, 3, 2, 1)) != _copies.hashes(x)
+
+
+def test_files_to_classify_get_no_hashes(tmp_path, monkeypatch):
+    loaded = data.load(pictures(tmp_path, lambda i: f"{Y[i]}/{i}.png"))
+    np.save(tmp_path / "x.npy", X)
+    monkeypatch.delattr(_copies, "_hashes")
+    for file, count in ((loaded.test.names[0], 1), ("x.npy", len(X))):
+        assert len(list(data.samples_in(tmp_path / file, data.form_of(loaded), (0, 255)))) == count

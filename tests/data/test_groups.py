@@ -1,9 +1,11 @@
 """No patient in two splits."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import openpyxl
+import pandas as pd
 import pytest
 from helpers import needs_linux
 from layouts import NAMES, SPLITS, X, Y, name, pictures, table
@@ -274,3 +276,20 @@ def test_names_that_are_not_utf_8_are_grouped_and_recorded(tmp_path):
     again = data.as_recorded(loaded, data.form_of(loaded), tmp_path / "samples.csv")
     assert list(again.test.names) == list(fold.test.names)
     assert len(set(again.test.groups)) == 12
+
+
+def test_breeds_are_no_groups_although_each_has_one_label(tmp_path):
+    sizes = np.repeat([3, 4, 5, 6, 7, 8, 9, 10, 11, 28, 30, 32, 34, 36], 2)
+    words = [f"{'ab'[k % 2]}/{chr(97 + k // 2)}{'xy'[k % 2]}" for k in range(len(sizes))]
+    names = [f"{word}_{n}.png" for n, word in enumerate(np.repeat(words, sizes))]
+    assert groups_in(tmp_path, names) is None
+
+
+def test_a_table_beside_class_folders_is_parsed_once(tmp_path, monkeypatch):
+    pictures(tmp_path, lambda i: f"{name(i)}/{i}.png")
+    table(
+        tmp_path / "t.csv", ("image", "patient", "label"), lambda i: (f"{i}.png", i // 4, name(i))
+    )
+    monkeypatch.setattr(pd, "read_csv", parse := mock.Mock(wraps=pd.read_csv))
+    assert data.load(tmp_path).train.groups is not None
+    assert parse.call_count == 1

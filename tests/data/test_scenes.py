@@ -75,3 +75,8 @@ def test_a_small_field_is_trained_on_and_named(tmp_path):
 def test_mistakes_are_named(tmp_path, labels, options, message):
     with pytest.raises(ValueError, match=message):
         data.load(scene(tmp_path, labels=labels), **options)
+
+
+def test_an_interval_does_not_count_overlapping_patches_apart(tmp_path):
+    test = data.load(scene(tmp_path), patch_size=3).test
+    assert 3 <= len(set(test.units)) < len(test) / 5

@@ -10,7 +10,7 @@ import keras_tuner
 import numpy as np
 import own_code
 import pytest
-from helpers import COMMAND, ROOT, TINY, finish, free_port, least_model, save_npz, start
+from helpers import COMMAND, ROOT, TINY, finish, free_port, least_model, save_npz, separable, start
 
 from keras_capsules import data, training, tuning
 from keras_capsules.tuning import _engine, _search
@@ -258,7 +258,7 @@ def test_a_builders_arguments_can_be_searched():
 
 @pytest.mark.eager
 def test_each_trial_trains_a_copy_of_a_given_model(tmp_path, no_export):
-    images, folder = data.load(save_npz(tmp_path / "data.npz")), tmp_path / "search"
+    images, folder = data.load(separable(120, (12, 10, 1), 3)), tmp_path / "search"
     model, recipe = own_code.build_plain((12, 10, 1), 3), training.Recipe(epochs=1, batch_size=8)
     before, space = model.get_weights(), {"learning_rate": [1e-9, 0.05]}
     best = tuning.search(

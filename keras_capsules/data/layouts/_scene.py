@@ -49,6 +49,11 @@ class Patches(LazyArray):
         ways = ((column, row), (row, column), (row, row + column), (row, row - column))
         return [np.argsort(np.lexsort(keys)) for keys in ways]
 
+    @property
+    def tiles(self) -> np.ndarray:
+        row, column = self._pixels // (2 * self.shape[1] - 1)
+        return np.asarray(row * self._cube.shape[1] + column)
+
     def near(self, chosen: np.ndarray) -> np.ndarray:
         from scipy import ndimage
 

@@ -281,6 +281,7 @@ class Finder:
         if holds_only_tables(table.parent.resolve()):
             self._root = Path(os.path.normpath(table.parent / os.pardir))
             self._usual += [os.pardir, os.path.join(os.pardir, "images")]
+        self._usual = [folder for folder in self._usual if os.path.isdir(table.parent / folder)]
         self._listings: dict[str, dict[str, list[str]]] = {}
 
     def check_depth(self) -> None:
