@@ -140,7 +140,7 @@ def _outlines(samples: np.ndarray) -> np.ndarray:
         return np.add.reduceat(values, np.arange(count) * values.shape[1] // count, axis=1)
 
     power = np.square(np.abs(np.fft.rfft(line)), dtype="float64")
-    return np.hstack([pooled(line, 64), pooled(power, 16), levels])
+    return np.hstack([pooled(line, 64), np.sqrt(pooled(power, 16)), levels], dtype="float32")
 
 
 def relate(table: pd.DataFrame, decoded: Decoded) -> tuple[pd.DataFrame, list[str]]:
