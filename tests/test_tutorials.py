@@ -101,6 +101,7 @@ def test_routing(follow, tmp_path):
 @pytest.mark.slow
 @needs_tensorflow
 @pytest.mark.eager
+@pytest.mark.filterwarnings("ignore:It is not known which samples")  # it has no run folder
 def test_fine_tuning_a_shipped_model(follow, tmp_path):
     shutil.copytree(ROOT / "exported_models", tmp_path / "exported_models")
     save_photos(tmp_path / "my_photos")
