@@ -40,7 +40,7 @@ def random_data() -> kc.data.ImageData:
 
 def batches(model: Any, data: kc.data.ImageData, augment: list[str]) -> Iterator[Any]:
     recipe = kc.training.Recipe(batch_size=BATCH, augment=augment)
-    settings = kc.training.complete(*kc.training.choose(recipe), data)
+    settings = kc.training.complete_settings(*kc.training.resolve_model(recipe), data)
     return map(kc.training.fit_arguments(model, settings, data)["x"].__getitem__, itertools.count())
 
 

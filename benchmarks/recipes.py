@@ -38,10 +38,13 @@ def scored(loaded: data.ImageData, fields: dict[str, Any], images: int | None) -
     table, part = loaded.train._table, copy.copy(loaded)
     table = table.iloc[np.random.default_rng(0).permutation(len(table))[:images]].sort_index()
     part.train, part.validation = (data.Split(x, loaded._decoded) for x in (table, table[:0]))
-    recipe, builder = training.choose(training.Recipe(**fields))
-    settings, progress = training.complete(recipe, builder, part), training.Progress()
+    recipe, builder = training.resolve_model(training.Recipe(**fields))
+    settings, progress = training.complete_settings(recipe, builder, part), training.Progress()
     keras.utils.set_random_seed(settings.seed)
-    model, clock = training.build_model(settings, builder, training.task_of(part)), Clock(progress)
+    model, clock = (
+        training.build_model(settings, builder, training.task_for_data(part)),
+        Clock(progress),
+    )
     training.Epochs(settings, builder, part).fit(model, progress, [clock])
     held_out = loaded.validation
     right = predictor_of(model).scores(held_out.images).argmax(axis=1) == held_out.labels

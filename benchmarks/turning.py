@@ -22,7 +22,7 @@ from smallnorb import kept
 
 from keras_capsules import data, models, training
 from keras_capsules.data._augment import augmented
-from keras_capsules.task import Task, numbered
+from keras_capsules.task import Task, numbered_classes
 
 BATCH, RATE, AUGMENT, TIMED_STEPS = 32, 5e-3, ("turn", "shift"), 60
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -54,12 +54,12 @@ def built(name: str, arguments: dict[str, Any], train: Arrays, steps: int) -> ke
     """As the commands build it, with Muon, and with the compact stem if it does not turn."""
     arguments = arguments if name == "equivariant" else {"stem": "compact", **arguments}
     recipe = training.Recipe(model=name, arguments=arguments, muon=True, learning_rate=RATE)
-    recipe, builder = training.choose(recipe)
-    task = Task(train[0].shape[1:], numbered(train[1].max() + 1), (0, 255), False)
+    recipe, builder = training.resolve_model(recipe)
+    task = Task(train[0].shape[1:], numbered_classes(train[1].max() + 1), (0, 255), False)
     model = training.build_model(
-        training.complete_model(recipe, builder, "image", False), builder, task
+        training.complete_model_settings(recipe, builder, "image", False), builder, task
     )
-    models.plan_optimizer(model, models.Plan(0, steps, steps))
+    models.plan_optimizer(model, models.SchedulePlan(0, steps, steps))
     if isinstance(model, models.CapsuleClassifier):
         model.compile(model.optimizer, model.loss, schedule_steps=steps)
     return model

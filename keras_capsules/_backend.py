@@ -21,7 +21,7 @@ WeightStore: TypeAlias = Mapping[str, Tensor]  # a layer's part of a weights fil
 register = keras.saving.register_keras_serializable(package="keras_capsules")
 
 _exporting: contextvars.ContextVar[bool | None] = contextvars.ContextVar("exporting", default=None)
-_in_integers = contextvars.ContextVar("in_integers", default=False)
+_in_integers = contextvars.ContextVar("quantizing_to_int8", default=False)
 
 
 @contextlib.contextmanager
@@ -38,7 +38,7 @@ def exporting(whether: bool = True) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def in_integers(whether: bool = True) -> Iterator[None]:
+def quantizing_to_int8(whether: bool = True) -> Iterator[None]:
     """Say that what this thread traces is to be computed in 8 bits, which cannot hold a square."""
     token = _in_integers.set(whether)
     try:
@@ -47,7 +47,7 @@ def in_integers(whether: bool = True) -> Iterator[None]:
         _in_integers.reset(token)
 
 
-def is_in_integers() -> bool:
+def is_quantizing_to_int8() -> bool:
     return _in_integers.get()
 
 
@@ -67,7 +67,7 @@ def dtype_policy(policy: keras.DTypePolicy | str | None) -> Iterator[None]:
         keras.config.set_dtype_policy(before)
 
 
-def fits(found: Shape, wanted: Shape) -> bool:
+def shapes_match(found: Shape, wanted: Shape) -> bool:
     """Whether two shapes agree wherever both are known."""
     known = [(a, b) for a, b in zip(found, wanted, strict=False) if isinstance(a, int)]
     return len(found) == len(wanted) and all(a == b for a, b in known if isinstance(b, int))
@@ -93,7 +93,7 @@ def import_tensorflow(purpose: str, remedy: str) -> ModuleType:
     return tf
 
 
-def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def compile_function(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A function of tensors that takes arrays, and runs as one graph where the backend has them."""
     if tf := tensorflow():
         xla = sys.platform == "linux"  # elsewhere a build or a device may lack it
@@ -119,7 +119,7 @@ def dataset_options() -> tf.data.Options:
     return options
 
 
-def largest(x: Tensor, axis: int | tuple[int, ...]) -> Tensor:
+def max_keepdims(x: Tensor, axis: int | tuple[int, ...]) -> Tensor:
     """`ops.max` with the axes kept. In eager TensorFlow, Keras's own refuses an empty batch."""
     if (tf := tensorflow()) and tf.is_tensor(x):
         return tf.reduce_max(x, axis, keepdims=True)
@@ -133,7 +133,7 @@ def on_cpu() -> bool:
     return all(name.startswith("cpu") for name in keras.distribution.list_devices())
 
 
-def require(condition: Tensor, message: str) -> None:
+def runtime_assert(condition: Tensor, message: str) -> None:
     """Raise `message` at run time unless `condition` holds. Only TensorFlow without XLA can."""
     if tf := tensorflow():
         tf.debugging.Assert(condition, [message])

@@ -13,18 +13,18 @@ class ArgumentWarning(UserWarning):
     """An argument that is probably not what was meant. Loading a stored model does not give it."""
 
 
-def doubt(message: str) -> None:
+def warn(message: str) -> None:
     warnings.warn(message, ArgumentWarning, stacklevel=4)
 
 
-def flag(name: str, value: object) -> bool:
+def boolean(name: str, value: object) -> bool:
     """A switch. Python would take the word "no" for True."""
     if isinstance(value, str):
         raise ValueError(f"`{name}` must be true or false. Received: {value!r}")
     return bool(value)
 
 
-def whole(name: str, value: object, *, minimum: int = 1) -> int:
+def integer(name: str, value: object, *, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(
             f"`{name}` must be a whole number of at least {minimum}. Received: {value!r}"
@@ -32,22 +32,24 @@ def whole(name: str, value: object, *, minimum: int = 1) -> int:
     return int(value)
 
 
-def wholes(name: str, value: object, *, length: int | None = None) -> tuple[int, ...]:
+def positive_integers(name: str, value: object, *, length: int | None = None) -> tuple[int, ...]:
     items = value if isinstance(value, Sequence) and not isinstance(value, str) else ()
     if len(items) == 0 or length not in (None, len(items)):
         raise ValueError(
             f"`{name}` must hold {length or 'one or more'} whole numbers. Received: {value!r}"
         )
-    return tuple(whole(f"{name}[{i}]", item) for i, item in enumerate(items))
+    return tuple(integer(f"{name}[{i}]", item) for i, item in enumerate(items))
 
 
-def extent(name: str, value: object) -> int | tuple[int, ...]:
+def integer_or_tuple(name: str, value: object) -> int | tuple[int, ...]:
     """A kernel size or stride: one number for all axes, or a number for each."""
-    return wholes(name, value) if isinstance(value, Sequence) else whole(name, value)
+    return positive_integers(name, value) if isinstance(value, Sequence) else integer(name, value)
 
 
 def per_axis(name: str, value: int | Sequence[int], rank: int) -> tuple[int, ...]:
-    return (value,) * rank if isinstance(value, int) else wholes(name, value, length=rank)
+    return (
+        (value,) * rank if isinstance(value, int) else positive_integers(name, value, length=rank)
+    )
 
 
 def number(name: str, value: object, *, low: float = 0.0, high: float = math.inf) -> float:
@@ -64,7 +66,7 @@ def positive(name: str, value: object) -> float:
     return found
 
 
-def choice(name: str, value: T, options: Collection[object]) -> T:
+def one_of(name: str, value: T, options: Collection[object]) -> T:
     if value not in list(options):
         listed = ", ".join(map(repr, options))
         raise ValueError(f"`{name}` must be one of {listed}. Received: {value!r}")

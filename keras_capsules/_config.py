@@ -29,7 +29,7 @@ def is_flag(parameter: inspect.Parameter) -> bool:
     return isinstance(parameter.default, bool) or parameter.annotation in (bool, bool | None)
 
 
-def is_ours(thing: object) -> bool:
+def is_from_this_package(thing: object) -> bool:
     return str(getattr(thing, "__module__", "")).startswith("keras_capsules.")
 
 
@@ -38,7 +38,7 @@ def constructor_arguments(subclass: type, *, ours_only: bool = True) -> list[str
     return [
         name
         for cls in subclass.__mro__[: subclass.__mro__.index(keras.layers.Layer)]
-        if "__init__" in vars(cls) and (is_ours(cls) or not ours_only)
+        if "__init__" in vars(cls) and (is_from_this_package(cls) or not ours_only)
         for name in named_parameters(vars(cls)["__init__"])
     ]
 
@@ -49,7 +49,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(f'`{match}`' for match in close)}?" if close else ""
 
 
-def refuse_unknown(cls: type, given: Iterable[str], known: Iterable[str]) -> None:
+def check_known_arguments(cls: type, given: Iterable[str], known: Iterable[str]) -> None:
     known = list(known)
     if unknown := sorted(set(given) - set(known)):
         hint = suggestion(unknown[0], known) or f" See help({cls.__name__})."
@@ -59,21 +59,23 @@ def refuse_unknown(cls: type, given: Iterable[str], known: Iterable[str]) -> Non
 def check_layer_keywords(cls: type, kwargs: Mapping[str, object]) -> None:
     """Refuse what is left over for `keras.layers.Layer`, and unknown to it."""
     unknown = set(kwargs) - set(_OLD_LAYER_KEYWORDS)
-    refuse_unknown(cls, unknown, [*constructor_arguments(cls, ours_only=False), *_LAYER_KEYWORDS])
+    check_known_arguments(
+        cls, unknown, [*constructor_arguments(cls, ours_only=False), *_LAYER_KEYWORDS]
+    )
 
 
-def stored(value: object) -> Any:
+def serialize(value: object) -> Any:
     """`value` in a form that JSON takes. Keras's objects become their configs."""
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if isinstance(value, list | tuple | range):
-        items = map(stored, value)
+        items = map(serialize, value)
         return tuple(items) if isinstance(value, tuple) else list(items)
     return keras.saving.serialize_keras_object(value)
 
 
-def restored(value: object, custom_objects: Mapping[str, object] | None = None) -> Any:
-    """The object that `stored` made a config of, or `value` itself."""
+def deserialize(value: object, custom_objects: Mapping[str, object] | None = None) -> Any:
+    """The object that `serialize` made a config of, or `value` itself."""
     if isinstance(value, dict | list | tuple):
         return keras.saving.deserialize_keras_object(value, custom_objects)
     return value

@@ -26,7 +26,7 @@ _FORMULA = tuple("=+-@\t\r")
 
 
 @contextlib.contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=path.parent) as scratch:
@@ -49,7 +49,7 @@ def staged(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def unless_held(path: Path, remedy: str) -> Iterator[None]:
+def warn_if_locked(path: Path, remedy: str) -> Iterator[None]:
     """For writing what can be derived again. On Windows, a spreadsheet holds the file it shows."""
     try:
         yield
@@ -66,7 +66,7 @@ def printable(text: object) -> str:
     return str(text).encode(errors="backslashreplace").decode()
 
 
-def shell_word(path: Path) -> str:
+def shell_quote(path: Path) -> str:
     """A path as it is typed in this platform's shell."""
     text = printable(path)
     if sys.platform != "win32":
@@ -75,7 +75,7 @@ def shell_word(path: Path) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
-    with staged(path) as draft:
+    with atomic_path(path) as draft:
         draft.write_text(printable(text), encoding="utf-8", newline="")
 
 

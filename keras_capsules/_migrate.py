@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_capsules import _compat
 from keras_capsules._backend import WeightStore
-from keras_capsules.task import Reading, spread_order
+from keras_capsules.task import Preprocessing, stratified_order
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ def plain_model(model: keras.Model, task: Mapping[str, Any]) -> None:
         model.jit_compile = _compat.auto_jit(model)
 
 
-def is_sideways(name: str, reading: Reading) -> bool:
+def has_transposed_axes(name: str, reading: Preprocessing) -> bool:
     """Until 0.3, a NIfTI file's first side ran from left to right, and `flip` reversed that."""
     return reading.version == 1 and name.lower().endswith((".nii", ".nii.gz"))
 
@@ -178,7 +178,7 @@ def lacks_arguments(stored: Mapping[str, Any], arguments: Mapping[str, Any]) -> 
     return splits_at_random(stored["data"]) and not splits_at_random(arguments)
 
 
-def other_reading(stored: Mapping[str, Any]) -> str:
+def explain_other_samples(stored: Mapping[str, Any]) -> str:
     """Why unchanged data may not give the samples of this run or search. Empty if it must."""
     if "form" in stored:
         return ""
@@ -204,7 +204,7 @@ def splits_at_random(arguments: Mapping[str, Any]) -> bool:
     return arguments.get("copies") == "ignored"
 
 
-def as_it_was_split(table: Any, arguments: Mapping[str, Any]) -> Any:
+def without_ignored_copies(table: Any, arguments: Mapping[str, Any]) -> Any:
     """A table of samples, without its copies if the run did not mind them."""
     return table.assign(copy=table.index) if splits_at_random(arguments) else table
 
@@ -219,7 +219,7 @@ def random_splits(
 ) -> dict[str, np.ndarray]:
     """The rows of each split, and the others as `"train"` in the order that `limit` cuts."""
     (groups, copies), rows = _groups_and_copies(table), table.index.to_numpy()
-    order = spread_order(strata, seed)
+    order = stratified_order(strata, seed)
     _, first, which = np.unique(copies[order], True, True)
     order, parts = order[np.argsort(first[which], kind="stable")], {}
     if groups is not None or len(first) < 0.95 * len(rows):
@@ -294,7 +294,7 @@ def random_folds(
     if decoded.order is not None and (table["group"] == "").all():
         table = table.assign(group=0)
         table.loc[rows, "group"] = np.arange(len(rows)) * 4 * count // len(rows)
-    groups, copies = _groups_and_copies(as_it_was_split(table, decoded.arguments).loc[rows])
+    groups, copies = _groups_and_copies(without_ignored_copies(table, decoded.arguments).loc[rows])
     if groups is None:  # only the first of each set of copies is dealt out
         _, first, which = np.unique(copies, True, True)
         dealt, follows, units, kind = (

@@ -10,7 +10,7 @@ STOPPING = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextlib.contextmanager
-def handled(numbers: tuple[int, ...], action: Callable[[], None]) -> Iterator[None]:
+def on_signals(numbers: tuple[int, ...], action: Callable[[], None]) -> Iterator[None]:
     """Call `action` on these signals. Only the main thread gets any."""
 
     def handler(number: int, frame: FrameType | None) -> None:
@@ -49,8 +49,8 @@ def interruptible() -> Iterator[None]:
 
     try:
         with (
-            handled((signal.SIGINT,) if callable(usual) else (), note),
-            handled((signal.SIGTERM,) if fatal else (), terminate),
+            on_signals((signal.SIGINT,) if callable(usual) else (), note),
+            on_signals((signal.SIGTERM,) if fatal else (), terminate),
         ):
             yield
     finally:

@@ -114,8 +114,8 @@ class CrossEntropyLoss(keras.losses.Loss):
         **kwargs: Any,
     ) -> None:
         super().__init__(name=name, **kwargs)
-        self.multi_label = _checks.flag("multi_label", multi_label)
-        self.from_logits = _checks.flag("from_logits", from_logits)
+        self.multi_label = _checks.boolean("multi_label", multi_label)
+        self.from_logits = _checks.boolean("from_logits", from_logits)
         self.scale = _checks.positive("scale", scale)
         if self.scale != 1 and not self.from_logits:
             raise ValueError("`scale` applies to logits. Set from_logits=True, or leave it out.")

@@ -24,7 +24,7 @@ class CapsuleAccuracy(keras.metrics.Mean):
 
     def __init__(self, *, multi_label: bool = False, name: str = "accuracy", **kwargs: Any) -> None:
         super().__init__(name=name, **kwargs)
-        self.multi_label = _checks.flag("multi_label", multi_label)
+        self.multi_label = _checks.boolean("multi_label", multi_label)
         _compat.set_direction(self)
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:

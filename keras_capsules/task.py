@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_capsules import _checks
-from keras_capsules._backend import Shape, Tensor, require
+from keras_capsules._backend import Shape, Tensor, runtime_assert
 
 # The three kinds of sample, told apart by their axes.
 
@@ -22,8 +22,8 @@ AXES = {
 }
 SHAPES = "(steps, channels), (height, width, channels) or (depth, height, width, channels)"
 RANKS = (2, 3, 4)
-EIGHT_BITS = (0.0, 255.0)
-DECODERS = 2  # the `Reading.version` of new data and new models
+UINT8_RANGE = (0.0, 255.0)
+DECODER_VERSION = 2  # the `Reading.version` of new data and new models
 
 
 class Samples(Protocol):
@@ -40,7 +40,7 @@ class Samples(Protocol):
     def __getitem__(self, rows: slice | np.ndarray, /) -> np.ndarray: ...
 
 
-def kind_of(shape: Sequence[int | None]) -> str:
+def sample_kind_of(shape: Sequence[int | None]) -> str:
     """For one sample's shape, with its channel axis."""
     return list(AXES)[RANKS.index(len(shape))]
 
@@ -49,19 +49,19 @@ def rank_of(kind: str) -> int:
     return RANKS[list(AXES).index(kind)]
 
 
-def few_dozen(shape: Sequence[int]) -> int:
+def num_check_samples(shape: Sequence[int]) -> int:
     """How many samples of this shape are kept to check an export on: 48, or fewer large ones."""
     return min(max(2**23 // math.prod(shape), 8), 48)
 
 
-def spelled(shape: Sequence[int]) -> str:
+def format_shape(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
 
 
 # Integer, one-hot and multi-hot labels, brought to one form.
 
 
-def label_rule(classes: int) -> str:
+def label_rule_message(classes: int) -> str:
     return (
         f"Labels must be whole numbers from 0 to {classes - 1}, or rows of {classes} values from "
         "0 to 1. Renumber the labels from 0, or build the model with more classes."
@@ -73,7 +73,7 @@ def is_sparse(labels: Tensor, scores_shape: Shape) -> bool:
     return len(labels.shape) < len(scores_shape) or labels.shape[-1] == 1 != scores_shape[-1]
 
 
-def turns(labels: np.ndarray) -> np.ndarray:
+def rank_within_class(labels: np.ndarray) -> np.ndarray:
     """How many samples with the same label come before each."""
     kinds = np.unique(labels, axis=0, return_inverse=True)[1].ravel()
     by_kind = np.argsort(kinds, kind="stable")
@@ -81,7 +81,7 @@ def turns(labels: np.ndarray) -> np.ndarray:
     return np.asarray(found[np.argsort(by_kind)])
 
 
-def spread_order(labels: np.ndarray, seed: int) -> np.ndarray:
+def stratified_order(labels: np.ndarray, seed: int) -> np.ndarray:
     """A random order in which every stretch is stratified, and every class comes at the start."""
     rng = np.random.default_rng(seed)
     shuffled = rng.permutation(len(labels))
@@ -104,14 +104,15 @@ def to_targets(labels: Tensor, scores_shape: Shape, dtype: str = "float32") -> T
     differ = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes)
     if differ or len(labels.shape) != len(scores_shape):
         raise ValueError(
-            f"{label_rule(classes)} Received shape {tuple(labels.shape)} for scores of shape "
+            f"{label_rule_message(classes)} Received shape {tuple(labels.shape)} for scores "
+            f"of shape "
             f"{tuple(scores_shape)}."
         )
     if not sparse:
         return labels
     targets = ops.cast(ops.equal(labels, ops.arange(classes, dtype=dtype)), dtype)
     found = ops.sum(targets, axis=-1, keepdims=True)
-    require(ops.all(found > 0), label_rule(classes))
+    runtime_assert(ops.all(found > 0), label_rule_message(classes))
     return ops.where(found > 0, targets, ops.full_like(targets, math.nan))
 
 
@@ -125,7 +126,7 @@ MEASURED = ("calibration", "value_scale", "thresholds")
 
 
 @dataclass(frozen=True)
-class Reading:
+class Preprocessing:
     """How a sample of another size is brought to a model's shape.
 
     Attributes:
@@ -148,10 +149,12 @@ class Reading:
 
         A volume's zoom follows from the data. Without it, only stretching keeps all of a volume.
         """
-        return cls("stretch" if kind_of(shape) == "volume" else "pad", version=DECODERS)
+        return cls(
+            "stretch" if sample_kind_of(shape) == "volume" else "pad", version=DECODER_VERSION
+        )
 
 
-def stored_reading(reading: Reading | None) -> dict[str, Any]:
+def preprocessing_config(reading: Preprocessing | None) -> dict[str, Any]:
     """The entry `reading` of a config or a description, if there is a reading."""
     if reading is None:
         return {}
@@ -159,12 +162,12 @@ def stored_reading(reading: Reading | None) -> dict[str, Any]:
     return {"reading": {k: list(v) if isinstance(v, tuple) else v for k, v in fields if v}}
 
 
-def restored_reading(stored: Mapping[str, Any] | None) -> Reading | None:
+def preprocessing_from_config(stored: Mapping[str, Any] | None) -> Preprocessing | None:
     """The reading that such an entry holds."""
     fields: dict[str, Any] = {
         k: tuple(v) if isinstance(v, list) else v for k, v in (stored or {}).items()
     }
-    return Reading(**fields) if fields else None
+    return Preprocessing(**fields) if fields else None
 
 
 @dataclass(frozen=True)
@@ -176,7 +179,7 @@ class Task:
     raw_values: bool = False  # trained on values as they were stored, and not on 8-bit pixels
     calibration: Sequence[float] | None = None
     value_scale: Sequence[float] | None = None  # of its training samples: see below
-    reading: Reading | None = None  # without one, samples are stretched
+    reading: Preprocessing | None = None  # without one, samples are stretched
     thresholds: Sequence[float | None] | None = None  # see `models.deciding`
 
     @property
@@ -184,7 +187,7 @@ class Task:
         return len(self.class_names)
 
 
-def numbered(classes: int) -> list[str]:
+def numbered_classes(classes: int) -> list[str]:
     return [str(number) for number in range(classes)]
 
 
@@ -201,19 +204,19 @@ def checked_task(
             f"`input_shape` must be {SHAPES}, without the batch axis; grey "
             f"images have 1 channel, as in (28, 28, 1). Received: {input_shape!r}"
         )
-    shape = _checks.wholes("input_shape", input_shape)
+    shape = _checks.positive_integers("input_shape", input_shape)
     if len(shape) == 2 and shape[0] == shape[1] > _MOST_CHANNELS:
-        _checks.doubt(
+        _checks.warn(
             f"`input_shape` {shape} is read as signals of {shape[1]} channels. Grey images have "
             f"1 channel, as in {(*shape, 1)}."
         )
     if len(shape) == 3 and shape[0] <= _MOST_CHANNELS < min(shape[1:]):  # such rows do exist
-        _checks.doubt(
+        _checks.warn(
             f"`input_shape` {shape} looks channels-first, but is read as {shape[0]} row(s) of "
             f"{shape[2]} channels. For images, put the channels last: {(*shape[1:], shape[0])}."
         )
-    num_classes = _checks.whole("num_classes", num_classes, minimum=2)
-    names = numbered(num_classes) if class_names is None else [str(n) for n in class_names]
+    num_classes = _checks.integer("num_classes", num_classes, minimum=2)
+    names = numbered_classes(num_classes) if class_names is None else [str(n) for n in class_names]
     if len(names) != num_classes:
         raise ValueError(
             f"`class_names` must hold {num_classes} names, one for each class. "
@@ -222,17 +225,17 @@ def checked_task(
     bounds = [_checks.number("pixel_range", value, low=-math.inf) for value in pixel_range]
     if len(bounds) != 2 or bounds[0] >= bounds[1]:
         raise ValueError(f"`pixel_range` must be (lowest, highest). Received: {pixel_range!r}")
-    several, reading = _checks.flag("multi_label", multi_label), Reading.usual(shape)
+    several, reading = _checks.boolean("multi_label", multi_label), Preprocessing.usual(shape)
     return Task(shape, names, (bounds[0], bounds[1]), several, reading=reading)
 
 
-def describe(model: keras.Model) -> Task:
+def task_of(model: keras.Model) -> Task:
     """From the model's attributes of these names. A plain Keras classifier may lack any."""
     if not isinstance(model, keras.Model):
         raise TypeError(f"Expected a Keras model. Received: {type(model).__name__}")
     shape = getattr(model, "image_shape", None) or _input_shape(model)
-    names = getattr(model, "class_names", None) or numbered(count_classes(model, shape))
-    low, high = getattr(model, "pixel_range", EIGHT_BITS)
+    names = getattr(model, "class_names", None) or numbered_classes(count_classes(model, shape))
+    low, high = getattr(model, "pixel_range", UINT8_RANGE)
     multi_label, raw = (getattr(model, name, False) for name in ("multi_label", "raw_values"))
     measured = {name: tuple(getattr(model, name, None) or ()) or None for name in MEASURED}
     known: dict[str, Any] = {**measured, "reading": getattr(model, "reading", None)}
@@ -276,7 +279,7 @@ def count_classes(model: keras.Model, image_shape: Sequence[int]) -> int:
 def rescale(images: Tensor, pixel_range: Sequence[float]) -> Tensor:
     """8-bit pixels in a model's range. Other values go in as they are."""
     low, high = pixel_range
-    if (low, high) == EIGHT_BITS or keras.backend.standardize_dtype(images.dtype) != "uint8":
+    if (low, high) == UINT8_RANGE or keras.backend.standardize_dtype(images.dtype) != "uint8":
         return images
     pixels = images[:]
     if keras.ops.is_tensor(pixels):
@@ -294,7 +297,7 @@ _TIMES_FAINTER = 3  # than the faintest training sample
 _DARKEST_SHARE = 1 / 12  # of the range: 12-bit values that were taken for 16-bit ones fill a 16th
 
 
-def extremes(batches: Iterable[np.ndarray]) -> np.ndarray:
+def min_max_per_sample(batches: Iterable[np.ndarray]) -> np.ndarray:
     """Each sample's lowest and highest value, `(2, samples)`."""
     axes = ((x, tuple(range(1, x.ndim))) for x in batches)
     return np.concatenate([[x.min(axis), x.max(axis)] for x, axis in axes], 1, dtype="float64")
@@ -307,7 +310,7 @@ def _peaks(found: np.ndarray) -> np.ndarray:
 def measured_scale(
     found: np.ndarray, earlier: Sequence[float] | None = None
 ) -> tuple[float, ...] | None:
-    """The scale of samples with these `extremes` and of any `earlier` ones, if that is known."""
+    """The scale of samples with these extremes and of any `earlier` ones, if that is known."""
     if not len(peaks := _peaks(found)):
         return tuple(earlier) if earlier else None
     low, high, least = float(found.min()), float(found.max()), float(peaks.min())
@@ -326,7 +329,7 @@ def is_eight_bit(scale: Sequence[float]) -> bool:
 
 
 def scale_mismatch(scale: Sequence[float], found: np.ndarray) -> str | None:
-    """Words for how samples with these `extremes` differ from a model's scale, if they do."""
+    """Words for how samples with these extremes differ from a model's scale, if they do."""
     (low, high, least), (lows, highs), peaks = scale, found, _peaks(found)
     if not len(lows):
         return None

@@ -110,7 +110,7 @@ def test_docstrings_give_every_argument(module):
         if not inspect.isclass(thing):
             gaps[name] = unexplained(thing, inspect.getdoc(thing))
             continue
-        ours = [cls for cls in thing.__mro__ if _config.is_ours(cls)]
+        ours = [cls for cls in thing.__mro__ if _config.is_from_this_package(cls)]
         if thing not in (kc.data.ImageData, kc.data.Split):  # only `load` constructs these
             constructors = [cls for cls in ours if "__init__" in vars(cls)]
             if issubclass(thing, keras.Model):  # a network does not pass keywords on to its base

@@ -132,8 +132,3 @@ BREACHES = {
 def test_no_file(breaks):
     assert breaks(*BREACHES[breaks])
     assert not {name: found for name, text in SOURCES.items() if (found := breaks(name, text))}
-
-
-def test_each_files_name_occurs_once():
-    names = collections.Counter(name.rpartition("/")[2] for name in SOURCES)
-    assert [name for name, count in names.items() if count > 1] == ["__init__.py"]

@@ -172,7 +172,7 @@ def test_a_stored_run_keeps_the_defaults_that_it_had(tmp_path, no_export):
     stated = json.loads(stored_best.read_text())["settings"]["arguments"].keys()
     arguments = {name: repeated.arguments[name] for name in stated}
     as_a_program_has_it = dataclasses.replace(repeated, arguments=arguments, epochs=2)
-    new = training.complete(*training.choose(as_a_program_has_it), images)
+    new = training.complete_settings(*training.resolve_model(as_a_program_has_it), images)
     assert new.model_arguments["sharpness"] == 1
 
     folder = shutil.copytree(FOLDER / "words-search/best", tmp_path / "run")
@@ -235,9 +235,11 @@ def test_data_is_read_as_it_was_unless_that_was_wrong(name, tmp_path):
 def test_a_stored_label_column_that_had_no_effect_is_dropped():
     plan = json.loads((SECOND / "stopped-run/run.json").read_text())
     arguments = {**plan["data"], "source": str(SECOND / "wide.npz"), "label_column": "dx"}
-    assert data.fingerprint(training.data_of(plan, arguments, SECOND)) == plan["fingerprint"]
+    assert (
+        data.fingerprint(training.reload_run_data(plan, arguments, SECOND)) == plan["fingerprint"]
+    )
     with pytest.raises(ValueError, match="no array 'dx'"):
-        training.data_of({**plan, "fingerprint": "of other data"}, arguments, SECOND)
+        training.reload_run_data({**plan, "fingerprint": "of other data"}, arguments, SECOND)
 
 
 @needs_tensorflow
@@ -341,7 +343,7 @@ def test_a_stored_run_with_muon_keeps_its_stem_its_rate_and_its_length(model, ra
     then, images = training.Settings.stored_in({"settings": fields}), data.load(SECOND / "wide.npz")
     in_a_program = training.Recipe(model=model, muon=True, batch_size=16)
     for recipe, resumed in (in_a_program, then), (training.Recipe(**then.as_recipe_fields()), None):
-        now = training.complete(*training.choose(recipe), images, resumed)
+        now = training.complete_settings(*training.resolve_model(recipe), images, resumed)
         assert (now.model_arguments["stem"], now.peak_rate, now.epochs) == ("compact", rate, 120)
 
 
@@ -355,7 +357,7 @@ def test_the_folds_that_a_stored_study_has_not_begun_are_its_own(patients):
     """`patients-fold.csv` is the second of three folds, as release 0.3 cut it with seed 0."""
     folder = THIRD / "patients-study"
     plan = json.loads((folder / "run.json").read_text())
-    stored = training.data_of(plan, {**plan["data"], "source": str(patients)}, folder)
+    stored = training.reload_run_data(plan, {**plan["data"], "source": str(patients)}, folder)
     found = data.fold_of(stored, 2, 3, 0).samples
     wanted = [(row["name"], row["split"]) for row in rows(THIRD / "patients-fold.csv")]
     assert list(zip(found["name"], found["split"], strict=True)) == wanted

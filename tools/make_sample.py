@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_capsules._files import staged
+from keras_capsules._files import atomic_path
 from keras_capsules.data.layouts import SAMPLE, _arrays
 from keras_capsules.data.layouts._public_sets import FASHION_CLASSES
 
@@ -26,7 +26,7 @@ def main() -> None:
         arrays[f"x_{split}"] = part.samples[np.sort(first)]
         arrays[f"y_{split}"] = part.labels[np.sort(first)].astype("uint8")
     # NumPy reads any zip archive of .npy files, and bzip2 fits more images than its own deflate.
-    with staged(SAMPLE) as draft, zipfile.ZipFile(draft, "w") as archive:
+    with atomic_path(SAMPLE) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in arrays.items():
             np.save(content := io.BytesIO(), array)
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), content.getvalue(), zipfile.ZIP_BZIP2)

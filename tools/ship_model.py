@@ -6,7 +6,7 @@ from pathlib import Path
 import keras
 
 from keras_capsules import export_saved_model, export_tflite
-from keras_capsules._files import staged
+from keras_capsules._files import atomic_path
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("run", type=Path)
@@ -18,7 +18,7 @@ if args.folder.exists():
 trained = keras.saving.load_model(args.run / "model.keras", compile=False)
 model = type(trained).from_config({**trained.get_config(), "dtype": "float32"})
 model.set_weights(trained.get_weights())
-with staged(args.folder) as draft:
+with atomic_path(args.folder) as draft:
     draft.mkdir()
     model.save(draft / "model.keras")
     export_saved_model(model, draft / "saved_model")

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from keras_capsules import _exhaustion
+from keras_capsules import _out_of_memory
 from keras_capsules.cli import (
     _compare,
     _evaluate,
@@ -33,6 +33,8 @@ def run_command(args: Namespace) -> None:
             _importing.import_file(file)
         commands[args.command](args)
     except Exception as error:
-        if (words := _exhaustion.exhaustion_behind(error)) is None:
+        if (words := _out_of_memory.out_of_memory_message(error)) is None:
             raise
-        raise MemoryError(f"Out of memory or disk space. {_exhaustion.ADVICE} ({words})") from error
+        raise MemoryError(
+            f"Out of memory or disk space. {_out_of_memory.ADVICE} ({words})"
+        ) from error

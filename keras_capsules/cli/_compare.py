@@ -10,7 +10,7 @@ import numpy as np
 from keras_capsules._files import printable, write_csv, write_text
 from keras_capsules.cli import _pictures, _table_files
 from keras_capsules.cli._options import checked_file
-from keras_capsules.data import read_record
+from keras_capsules.data import read_sample_table
 from keras_capsules.evaluation import Findings, aligned_table, metric_cell, metric_label
 from keras_capsules.training import Results, RunFolder, Settings, finished_run
 
@@ -128,7 +128,7 @@ def _difference(other: _Entry, first: _Entry, metric: str) -> _Difference:
 def _by_content(run: _Entry) -> Findings | None:
     if not run.folder.record.is_file():
         return None
-    record = read_record(run.folder.record)
+    record = read_sample_table(run.folder.record)
     keys = dict(zip(record["name"], record["hash"] + record["label"], strict=True))
     named = [keys.get(printable(name).strip()) for name in run.findings.seeds[0].samples]
     if None in named:

@@ -9,7 +9,7 @@ from keras_capsules._files import read_json
 from keras_capsules.cli import _evaluation_folder, _use
 from keras_capsules.cli._options import given
 from keras_capsules.cli._use import Scored
-from keras_capsules.data import Seen, load_for_scoring, part_of, without_seen
+from keras_capsules.data import SeenSamples, load_for_scoring, part_of, without_seen
 from keras_capsules.evaluation import (
     Findings,
     Predictions,
@@ -19,7 +19,7 @@ from keras_capsules.evaluation import (
     untested_classes,
 )
 from keras_capsules.export import accuracy_of
-from keras_capsules.task import kind_of
+from keras_capsules.task import sample_kind_of
 from keras_capsules.training import Ensemble, Results, RunFolder, finished_run, study_table
 
 
@@ -85,7 +85,7 @@ def _samples(args: Namespace, models: Ensemble, name: str) -> Scored:
     )
     _use.check_scale(args, model, split.images, args.source)
     allowed, remark = _unseen(args, models.seen, split, name)
-    samples, kept = f"{kind_of(model.image_shape)}s", np.asarray(allowed.any(axis=1))
+    samples, kept = f"{sample_kind_of(model.image_shape)}s", np.asarray(allowed.any(axis=1))
     share = "all of the data" if kept.all() else "the rest of the data"
     what = f"{name} {samples}" if is_split else f"{samples} ({share}, as it has no test split)"
     if models.is_study:
@@ -94,18 +94,18 @@ def _samples(args: Namespace, models: Ensemble, name: str) -> Scored:
 
 
 def _of_its_run(args: Namespace, models: Ensemble, own: data.ImageData, name: str) -> Scored:
-    loaded, model = without_seen(own, Seen()) if name == "test" else own, models.model
+    loaded, model = without_seen(own, SeenSamples()) if name == "test" else own, models.model
     split, left = getattr(loaded, name), len(own.test) - len(loaded.test)
     if not len(split):
         raise ValueError(f"{args.model} was trained without {name} data. Leave out --split.")
     split.labels = _use.labels_for(split, loaded, model.class_names, args.class_map, own=True)
     remark = f"Left out: {left:,} sample(s) that copy one that the model has learned from."
-    what = f"{name} {kind_of(model.image_shape)}s"
+    what = f"{name} {sample_kind_of(model.image_shape)}s"
     return Scored(split, np.ones((len(split), 1), bool), what, remark if left else "")
 
 
 def _unseen(
-    args: Namespace, seen: list[Seen], split: data.Split, name: str
+    args: Namespace, seen: list[SeenSamples], split: data.Split, name: str
 ) -> tuple[np.ndarray, str]:
     """Which models may answer on each sample, and a remark on the samples that none may."""
     everything = np.ones((len(split), len(seen)), bool)

@@ -7,9 +7,9 @@ from pathlib import Path
 from keras_capsules._files import is_occupied, printable, read_json, write_text
 from keras_capsules.cli import _methods
 from keras_capsules.cli._use import Scored
-from keras_capsules.data import write_record
-from keras_capsules.evaluation import Asking, Findings
-from keras_capsules.training import Ensemble, Results, RunFolder, run_around
+from keras_capsules.data import write_sample_table
+from keras_capsules.evaluation import Findings, ScoreFunction
+from keras_capsules.training import Ensemble, Results, RunFolder, find_run_folder
 
 EVALUATED = "evaluated"
 """The key in `results.json` that tells such a folder from a run's."""
@@ -36,7 +36,7 @@ def check_free(args: Namespace, split: str) -> None:
 
 def write(args: Namespace, models: Ensemble, scored: Scored, findings: Findings) -> None:
     """The page is drawn before anything is written, as that takes longest."""
-    folder, run, model = RunFolder(args.output_dir), run_around(args.model), models.model
+    folder, run, model = RunFolder(args.output_dir), find_run_folder(args.model), models.model
     trained = read_json(run.results) if run and run.results.is_file() else {}
     source = args.source or (run and read_json(run.plan)["data"]["source"]) or "The sample"
     results: Results = {
@@ -54,7 +54,7 @@ def write(args: Namespace, models: Ensemble, scored: Scored, findings: Findings)
     page = _page(folder, run if trained else None, results, models, scored, findings)
     folder.write_results(results)  # first, as it marks the folder as ours
     folder.write_predictions(findings.seeds[0])
-    write_record(scored.split, folder.record)
+    write_sample_table(scored.split, folder.record)
     write_text(folder.report, page)
     print(f"\nWrote the results, the predictions and {printable(folder.report)}")
 
@@ -76,7 +76,7 @@ def _page(
         "Test accuracy": f"{results['test_accuracy']:.2%} on {len(images):,} {scored.what}",
     }
 
-    def asking(row: int) -> Asking:
+    def asking(row: int) -> ScoreFunction:
         return functools.partial(models.probabilities, allowed=scored.allowed[row])
 
     methods = _methods.of_evaluation(run, len(models.members), findings)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_capsules._files import is_occupied, printable, staged, write_rows
+from keras_capsules._files import atomic_path, is_occupied, printable, write_rows
 from keras_capsules.cli._unlabelled_files import GivenSamples
 from keras_capsules.evaluation import occlusion
-from keras_capsules.models import deciding
+from keras_capsules.models import decision_values
 from keras_capsules.training import Ensemble
 
 _MOST_SAMPLES = 1000
@@ -44,16 +44,18 @@ def explain(args: Namespace) -> None:
     for number, (name, sample, allowed) in enumerate(samples, start=1):
         found = models.answers(sample[None], allowed[None])
         label = int(
-            deciding(found["scores"], found["probabilities"], found.get("thresholds")).argmax()
+            decision_values(
+                found["scores"], found["probabilities"], found.get("thresholds")
+            ).argmax()
         )
         if args.class_name is not None:
             label = model.class_names.index(args.class_name)
         ask = functools.partial(models.probabilities, allowed=allowed)
         values = occlusion(ask, sample, label, model.multi_label)
         stem = f"{number:04}-" + re.sub(r"\W+", "-", Path(printable(name)).stem)[:40]
-        with staged(folder / f"{stem}.npy") as draft:
+        with atomic_path(folder / f"{stem}.npy") as draft:
             np.save(draft, values)
-        with staged(folder / f"{stem}.png") as draft:
+        with atomic_path(folder / f"{stem}.png") as draft:
             saliency_maps([sample], [values], model.pixel_range).savefig(draft, dpi=200)
         probability = round(float(found["probabilities"][0, label]), 4)
         rows.append([name, model.class_names[label], probability, f"{stem}.png", f"{stem}.npy"])

@@ -6,14 +6,14 @@ from typing import Any
 import keras
 
 from keras_capsules import data, export_onnx, export_saved_model, export_tflite
-from keras_capsules._files import printable, staged
+from keras_capsules._files import atomic_path, printable
 from keras_capsules.cli._options import given
 from keras_capsules.cli._use import form_for, labels_for, own_data, own_run
 from keras_capsules.data import IN_MEMORY, reload
 from keras_capsules.export import CALIBRATED
 from keras_capsules.models import load_model, save_model
-from keras_capsules.task import describe, rescale
-from keras_capsules.training import OtherReadingError
+from keras_capsules.task import rescale, task_of
+from keras_capsules.training import DataMismatchError
 
 
 def _samples_to_check_on(args: Namespace, model: keras.Model) -> dict[str, Any]:
@@ -26,10 +26,10 @@ def _samples_to_check_on(args: Namespace, model: keras.Model) -> dict[str, Any]:
         not args.quantization or (has_samples and args.quantization not in CALIBRATED)
     ):
         return {}
-    task, options, labelled = describe(model), given(args, data.load), True
+    task, options, labelled = task_of(model), given(args, data.load), True
     try:
         own = (folder := own_run(args)) and own_data(args, folder)
-    except OtherReadingError as error:  # its samples are still typical, but its classes may differ
+    except DataMismatchError as error:  # its samples are still typical, but its classes may differ
         source = {} if error.source == IN_MEMORY else {"source": error.source}
         own, options, labelled = None, {**source, **options}, False
     except (OSError, ValueError) as error:
@@ -59,7 +59,7 @@ def export(args: Namespace) -> None:
                 raise FileExistsError(
                     f"{args.output} exists, and a Keras model is never replaced. Choose a new name."
                 )
-            with staged(args.output) as draft:
+            with atomic_path(args.output) as draft:
                 save_model(model, draft)
             print(f"Wrote {printable(args.output)}, without the optimiser's state.")
             return

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from keras_capsules.models import Build
+from keras_capsules.models import ModelBuilder
 
 
 def import_file(file: Path) -> ModuleType:
@@ -32,7 +32,7 @@ def import_file(file: Path) -> ModuleType:
     return module
 
 
-def builder_in(file: Path, name: str) -> Build:
+def builder_in(file: Path, name: str) -> ModelBuilder:
     module = import_file(file)
     if not callable(build := getattr(module, name, None)):
         own = [

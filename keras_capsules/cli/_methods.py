@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from keras_capsules._files import read_json
-from keras_capsules.data import read_record
+from keras_capsules.data import read_sample_table
 from keras_capsules.evaluation import RESAMPLES, Findings, metric_label, untested_classes
 from keras_capsules.models import resolved_stem
-from keras_capsules.task import kind_of, spelled
+from keras_capsules.task import format_shape, sample_kind_of
 from keras_capsules.training import Results, RunFolder, Settings
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def of_evaluation(run: RunFolder | None, models: int, findings: Findings) -> str
 def _of_training(folder: RunFolder) -> Iterator[str]:
     results, first = read_json(folder.results), folder.plain_runs()[0]
     shape = results.get("form", {}).get("shape")
-    settings = Settings.stored_in(results, kind_of(shape) if shape else "image")
+    settings = Settings.stored_in(results, sample_kind_of(shape) if shape else "image")
     yield from _of_data(folder, results, settings)
     yield from _of_model(first, settings, results["parameters"])
     yield from _of_epochs(first, settings)
@@ -81,13 +81,13 @@ def _of_data(folder: RunFolder, results: Results, settings: Settings) -> Iterato
     if not folder.record.is_file():
         yield f"The data had {classes}."
         return
-    record = read_record(folder.record)
+    record = read_sample_table(folder.record)
     runs = folder.plain_runs()[: settings.folds or 1]
-    own = [read_record(run.record) for run in runs if run.record.is_file()] or [record]
+    own = [read_sample_table(run.record) for run in runs if run.record.is_file()] or [record]
     used = record[record["name"].isin({n for x in own for n in x["name"][x["split"] != "dropped"]})]
     groups = used["group"][used["group"] != ""].nunique()
     within = f" from {groups:,} groups" if groups else ""
-    shape = f", read at {spelled(results['form']['shape'])}" if "form" in results else ""
+    shape = f", read at {format_shape(results['form']['shape'])}" if "form" in results else ""
     yield f"We used {len(used):,} {settings.sample_kind}s{within} in {classes}{shape}."
     counts = own[0]["split"].value_counts()
     train, validation, test = (f"{counts.get(x, 0):,}" for x in ("train", "validation", "test"))

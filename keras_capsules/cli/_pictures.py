@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from keras_capsules._files import printable, staged, unused_paths
+from keras_capsules._files import atomic_path, printable, unused_paths
 from keras_capsules.cli._options import checked_file
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def target(args: Namespace, usual: str) -> Path:
 
 
 def write(figure: "Figure", output: Path) -> None:
-    with staged(output) as draft, warnings.catch_warnings():
+    with atomic_path(output) as draft, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(draft, format="png", dpi=110)
     print(f"Wrote {printable(output)}")

@@ -10,8 +10,8 @@ from keras_capsules._files import csv_line
 from keras_capsules.cli._scene_map import predict_scene
 from keras_capsules.cli._unlabelled_files import GivenSamples
 from keras_capsules.cli._use import UNCALIBRATED
-from keras_capsules.evaluation import chosen
-from keras_capsules.models import deciding
+from keras_capsules.evaluation import predicted_rows
+from keras_capsules.models import decision_values
 from keras_capsules.training import Ensemble
 
 _COLUMNS = ("file", "class_name", "score")
@@ -41,8 +41,8 @@ def predict(args: Namespace) -> None:
         if is_first:
             sys.stdout.write(csv_line([*_COLUMNS, *angles, *extra]))
         scores, probabilities, is_first = found["scores"], found["probabilities"], False
-        ranks = deciding(scores, probabilities, found.get("thresholds"))
-        for row, said in enumerate(chosen(ranks, model.multi_label)):
+        ranks = decision_values(scores, probabilities, found.get("thresholds"))
+        for row, said in enumerate(predicted_rows(ranks, model.multi_label)):
             best, count = ranks[row].argmax(), int(allowed[row].sum())
             numbers = [each[row, best] for each in (scores, *angles.values())]
             numbers += list(scores[row]) if args.scores else []

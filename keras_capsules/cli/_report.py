@@ -12,19 +12,25 @@ from keras_capsules.cli import _methods
 from keras_capsules.cli._evaluation_folder import is_evaluation
 from keras_capsules.cli._options import checked_file, given
 from keras_capsules.data import samples_named
-from keras_capsules.evaluation import Findings, Predictions, asking
+from keras_capsules.evaluation import Findings, Predictions, score_function
 from keras_capsules.export import predictor_of
-from keras_capsules.models import load_model, model_title, read_model, routing_effect, unwrapped
-from keras_capsules.task import describe, kind_of
+from keras_capsules.models import (
+    inner_optimizer,
+    load_model,
+    model_title,
+    read_model,
+    routing_effect,
+)
+from keras_capsules.task import sample_kind_of, task_of
 from keras_capsules.training import (
-    OtherReadingError,
+    DataMismatchError,
     Results,
     RunFolder,
     Settings,
     finished_run,
     predictions_of,
     study_table,
-    unchanged_data,
+    verified_run_data,
 )
 
 if TYPE_CHECKING:
@@ -68,7 +74,7 @@ def _of_run(folder: RunFolder, options: dict[str, Any]) -> Page:
     from keras_capsules import plotting
 
     model = load_model(folder.path)
-    kind = kind_of(describe(model).image_shape)
+    kind = sample_kind_of(task_of(model).image_shape)
     settings, samples = Settings.stored_in(plan := read_json(folder.plan), kind), f"{kind}s"
     results = read_json(folder.results) if folder.results.is_file() else None
     validates = plan["data"].get("validation_fraction") != 0
@@ -83,8 +89,8 @@ def _of_run(folder: RunFolder, options: dict[str, Any]) -> Page:
         else "not scored, as the run is unfinished",
     }
     try:
-        loaded = unchanged_data(folder, options, _MOVED)
-    except OtherReadingError as error:
+        loaded = verified_run_data(folder, options, _MOVED)
+    except DataMismatchError as error:
         facts["Data"] = f"No samples are shown. {error}"
         curves = plotting.Section("Learning curves", "", plotting.learning_curves(history))
         return facts, [*_stored_sections(folder, settings), curves]
@@ -151,7 +157,7 @@ def _of_study(folder: RunFolder, options: dict[str, Any]) -> Page:
 
     (results, findings), first = finished_run(folder), folder.plain_runs()[0]
     model = load_model(first.path)
-    settings = Settings.stored_in(results, kind_of(describe(model).image_shape))
+    settings = Settings.stored_in(results, sample_kind_of(task_of(model).image_shape))
     what = "out-of-fold samples" if settings.folds else "test samples"
     count = f"{len(findings.seeds[0].labels):,}"
     parts = " and ".join(name for name in ("folds", "seeds") if getattr(settings, name))
@@ -171,20 +177,20 @@ def _of_study(folder: RunFolder, options: dict[str, Any]) -> Page:
         *plotting.confusion_sections(findings.together, summed),
     ]
     try:
-        loaded = unchanged_data(folder, options, _MOVED)
+        loaded = verified_run_data(folder, options, _MOVED)
     except ValueError as error:
         if options:
             raise
         facts["Data"] += f". No samples are shown. {error}"
         return facts, sections
-    task, found = describe(model), Predictions.averaged(findings.seeds)
+    task, found = task_of(model), Predictions.averaged(findings.seeds)
     own = finished_run(first)[1].seeds[0]
     images, own_images = (samples_named(loaded, x.samples) for x in (found, own))
     whose = f"the model in {first.path.relative_to(folder.path).as_posix()}"
     return facts, [
         *sections,
         *plotting.mistake_sections(task, images, found),
-        *plotting.map_sections(task, own_images, own, lambda row: asking(model), whose),
+        *plotting.map_sections(task, own_images, own, lambda row: score_function(model), whose),
     ]
 
 
@@ -205,5 +211,7 @@ def _own_rate(settings: Settings, folder: RunFolder, model: keras.Model) -> str:
     """Fine-tuning has replaced the first optimiser, whose rate was then the model's default."""
     if settings.backbone:
         return str(getattr(model, "default_learning_rate", "default"))
-    rate = unwrapped(read_model(folder.model, compile=True).optimizer).get_config()["learning_rate"]
+    rate = inner_optimizer(read_model(folder.model, compile=True).optimizer).get_config()[
+        "learning_rate"
+    ]
     return rate["class_name"] if isinstance(rate, dict) else f"{rate:.6g}"

@@ -4,12 +4,12 @@ from argparse import Namespace
 
 import numpy as np
 
-from keras_capsules._files import printable, staged
+from keras_capsules._files import atomic_path, printable
 from keras_capsules.cli import _pictures
 from keras_capsules.cli._options import checked_file
 from keras_capsules.cli._use import check_scale
-from keras_capsules.data import Patches, scene_at
-from keras_capsules.models import deciding
+from keras_capsules.data import Patches, read_scene
+from keras_capsules.models import decision_values
 from keras_capsules.training import Ensemble
 
 _AT_ONCE, _CHECKED = 4096, 512
@@ -31,7 +31,7 @@ def predict_scene(args: Namespace, models: Ensemble) -> None:
         raise FileExistsError(
             f"{array} is no map of classes, so it is not replaced. Choose another --output."
         )
-    cube = scene_at(file, model.image_shape[-1])
+    cube = read_scene(file, model.image_shape[-1])
     patches = Patches(cube, np.indices(cube.shape[:2]).reshape(2, -1), model.image_shape[0])
     check_scale(args, model, patches[:: -(-len(patches) // _CHECKED)], file)
     best = []
@@ -39,10 +39,12 @@ def predict_scene(args: Namespace, models: Ensemble) -> None:
         some = patches[start : start + _AT_ONCE]
         found = models.answers(some, np.ones((len(some), len(models.members)), bool))
         best.append(
-            deciding(found["scores"], found["probabilities"], found.get("thresholds")).argmax(1)
+            decision_values(
+                found["scores"], found["probabilities"], found.get("thresholds")
+            ).argmax(1)
         )
     classes = np.concatenate(best).reshape(cube.shape[:2])
-    with staged(array) as draft:  # the classes are named for their numbers in the training map
+    with atomic_path(array) as draft:  # the classes are named for their numbers in the training map
         np.save(draft, np.array(model.class_names).astype("int32")[classes])
     print(f"Wrote {printable(array)}")
     _pictures.write(class_map(classes, model.class_names), picture)

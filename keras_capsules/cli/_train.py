@@ -14,23 +14,23 @@ from keras_capsules._locking import FolderInUseError, locked
 from keras_capsules.cli._importing import builder_in
 from keras_capsules.cli._options import given
 from keras_capsules.data import reload
-from keras_capsules.models import Build, find_backbone
+from keras_capsules.models import ModelBuilder, find_backbone
 from keras_capsules.training import (
     Recipe,
     RunFolder,
     check_recipe,
     check_size,
-    choose,
-    data_of,
     is_built_in,
     is_chief,
-    stated_in,
+    reload_run_data,
+    resolve_model,
+    stated_recipe_fields,
 )
 
 
 def _recipe(
     args: Namespace, plan: Path | None = None
-) -> tuple[Recipe, Build | None, dict[str, Any]]:
+) -> tuple[Recipe, ModelBuilder | None, dict[str, Any]]:
     """The recipe, the user's builder if there is one, and the data arguments.
 
     The options override --recipe, which overrides the `plan` of a run that is resumed.
@@ -42,8 +42,8 @@ def _recipe(
         options["model"] = f"{Path(file).name}:{function}"
     elif function.endswith(".py"):
         raise ValueError(f"--model must also name the function to call, as in {function}:build.")
-    named, loading = stated_in(args.recipe) if args.recipe else ({}, {})
-    stored, loading = stated_in(plan) if plan else ({}, loading)
+    named, loading = stated_recipe_fields(args.recipe) if args.recipe else ({}, {})
+    stored, loading = stated_recipe_fields(plan) if plan else ({}, loading)
     if args.source is not None and loading.get("source") != os.path.realpath(args.source):
         # Another source: of the stored data arguments, only a resumed run's still apply.
         loading = loading if getattr(args, "resume", False) else {}
@@ -57,7 +57,7 @@ def _recipe(
     for imported in args.imports:  # a stored label counts only for a file that the user named
         if build is None and imported.name == file:
             build = builder_in(imported, function)
-    builder = choose(recipe, build)[1]
+    builder = resolve_model(recipe, build)[1]
     check_recipe(recipe, builder)  # before a long load
     if args.image_size and len(args.image_size) <= 3 and is_built_in(builder):
         check_size(args.image_size, recipe.batch_size)
@@ -99,7 +99,9 @@ def train(args: Namespace) -> None:
         )
     run = functools.partial(
         training.train,
-        data_of(read_json(RunFolder(folder).plan), loading, folder) if resumed else reload(loading),
+        reload_run_data(read_json(RunFolder(folder).plan), loading, folder)
+        if resumed
+        else reload(loading),
         model=build,
         recipe=recipe,
         resume=args.resume,
@@ -125,7 +127,7 @@ def tune(args: Namespace) -> None:
     with tuning.held(folder):  # refuse before a long load
         stored = tuning.stored_search(folder)
     tuning.search(
-        data_of(stored, loading, folder) if stored else reload(loading),
+        reload_run_data(stored, loading, folder) if stored else reload(loading),
         folder,
         model=build,
         recipe=recipe,

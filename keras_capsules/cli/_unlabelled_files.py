@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_capsules.cli._use import check_scale, form_for
-from keras_capsules.data import Unlabelled, UnreadableImageError, files_at, samples_in
+from keras_capsules.data import Unlabelled, UnreadableImageError, find_sample_files, read_unlabelled
 from keras_capsules.export import SCORING_BATCH
 from keras_capsules.task import rescale
 from keras_capsules.training import Ensemble
@@ -29,7 +29,7 @@ class GivenSamples:
     def __init__(self, args: Namespace, models: Ensemble) -> None:
         self._args, self._models, self._model = args, models, models.model
         self._form = form_for(models.model)
-        self._files = [file for path in args.images for file in files_at(path, self._form)]
+        self._files = [file for path in args.images for file in find_sample_files(path, self._form)]
         self._unreadable: list[str] = []
         self._known = 0
 
@@ -49,7 +49,9 @@ class GivenSamples:
     def _samples(self) -> Iterator[Unlabelled]:
         for file in self._files:
             try:
-                found = samples_in(file, self._form, self._model.pixel_range, self._models.is_study)
+                found = read_unlabelled(
+                    file, self._form, self._model.pixel_range, self._models.is_study
+                )
                 while some := list(itertools.islice(found, _CHECKED_TOGETHER)):
                     if some[0].values.dtype != np.uint8:  # one dark photo is no mistake
                         values = np.stack([x.values for x in some])

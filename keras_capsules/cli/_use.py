@@ -10,19 +10,19 @@ import numpy as np
 from keras_capsules import data
 from keras_capsules._files import read_json
 from keras_capsules.cli._options import given
-from keras_capsules.data import Form, blocks, renumber
+from keras_capsules.data import SampleSpec, in_chunks, renumber_labels
 from keras_capsules.export import Predictor
 from keras_capsules.task import (
     Samples,
     Task,
     assumed_scale,
-    extremes,
-    kind_of,
-    numbered,
+    min_max_per_sample,
+    numbered_classes,
     rescale,
+    sample_kind_of,
     scale_mismatch,
 )
-from keras_capsules.training import RunFolder, run_around, unchanged_data
+from keras_capsules.training import RunFolder, find_run_folder, verified_run_data
 
 UNCALIBRATED = "This model has no calibration, so its probabilities are its normalised scores."
 
@@ -36,23 +36,25 @@ class Scored(NamedTuple):
     remark: str  # on those that were left out
 
 
-def form_for(model: Predictor | Task) -> Form:
-    return Form.of(model.image_shape, model.raw_values, model.reading)
+def form_for(model: Predictor | Task) -> SampleSpec:
+    return SampleSpec.of(model.image_shape, model.raw_values, model.reading)
 
 
 def check_scale(args: Namespace, model: Predictor, samples: Samples, source: str | Path) -> None:
-    unknown = kind_of(model.image_shape) == "signal" and not (model.value_scale or model.raw_values)
+    unknown = sample_kind_of(model.image_shape) == "signal" and not (
+        model.value_scale or model.raw_values
+    )
     if args.any_scale or unknown:  # a signal model that was trained by hand has no range
         return
     scale = model.value_scale or assumed_scale(model.pixel_range)
-    values = (rescale(block, model.pixel_range) for block in blocks(samples))
-    if words := scale_mismatch(scale, extremes(values)):
+    values = (rescale(block, model.pixel_range) for block in in_chunks(samples))
+    if words := scale_mismatch(scale, min_max_per_sample(values)):
         raise ValueError(f"In {source}, the {words} If they are meant to differ, pass --any-scale.")
 
 
 def own_run(args: Namespace) -> RunFolder | None:
     """The run that holds the model, unless other data than its own is named."""
-    folder, named = run_around(args.model), args.source
+    folder, named = find_run_folder(args.model), args.source
     if folder is None or not named:
         return folder
     source = read_json(folder.plan)["data"]["source"]
@@ -61,7 +63,7 @@ def own_run(args: Namespace) -> RunFolder | None:
 
 def own_data(args: Namespace, folder: RunFolder) -> data.ImageData:
     remedy = "Name it where it is now. Otherwise put it back as it was."
-    return unchanged_data(folder, given(args, data.load), remedy)
+    return verified_run_data(folder, given(args, data.load), remedy)
 
 
 def labels_for(
@@ -72,6 +74,6 @@ def labels_for(
     own: bool,
 ) -> np.ndarray:
     """A run on numbered classes may have been handed a model with names for those numbers."""
-    if own and not class_map and loaded.class_names == numbered(len(wanted)):
+    if own and not class_map and loaded.class_names == numbered_classes(len(wanted)):
         return split.labels
-    return renumber(split.labels, loaded.class_names, wanted, class_map)
+    return renumber_labels(split.labels, loaded.class_names, wanted, class_map)

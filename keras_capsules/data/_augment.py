@@ -14,7 +14,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_capsules._backend import Tensor, compiled
+from keras_capsules._backend import Tensor, compile_function
 
 Rng = np.random.Generator
 
@@ -192,7 +192,7 @@ def _chain(changes: tuple[Callable[..., Tensor], ...]) -> Callable[..., Tensor]:
             samples = ops.cast(change(samples, *columns), dtype)
         return samples
 
-    return compiled(apply)
+    return compile_function(apply)
 
 
 def augmented(

@@ -41,7 +41,7 @@ def numbered(contents: Contents, origin: str) -> Contents:
             f"These spellings are merged with a class that has nearly the same name: {spellings}."
         )
         labels = {
-            split: renumber(y, names, merged, _spelled_as(names, merged))
+            split: renumber_labels(y, names, merged, _spelled_as(names, merged))
             for split, y in labels.items()
         }
         names = merged
@@ -179,7 +179,7 @@ def check_classes(names: Sequence[str], labels: np.ndarray) -> None:
         )
 
 
-def renumber(
+def renumber_labels(
     labels: np.ndarray,
     names: Sequence[str],
     wanted: Sequence[str],

@@ -18,7 +18,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from keras_capsules.data._resizing import GREY
-from keras_capsules.data._store import blocks
+from keras_capsules.data._store import in_chunks
 from keras_capsules.task import Samples
 
 _WAVES = 10  # along each side
@@ -84,11 +84,11 @@ def sketches(block: np.ndarray) -> np.ndarray:
     return np.hstack([both[:, 1 : _WAVES**2], both[:, _WAVES**2 :: _WAVES]])
 
 
-def stacked(blocks: Sequence[np.ndarray]) -> np.ndarray:
+def stacked(in_chunks: Sequence[np.ndarray]) -> np.ndarray:
     """Beside samples that have a sketch, the others get one of zeros."""
-    width = max(block.shape[1] for block in blocks)
+    width = max(block.shape[1] for block in in_chunks)
     return np.concatenate(
-        [x if x.shape[1] == width else np.zeros((len(x), width), "f") for x in blocks]
+        [x if x.shape[1] == width else np.zeros((len(x), width), "f") for x in in_chunks]
     )
 
 
@@ -284,7 +284,7 @@ def shared_values(samples: Samples, distinct: np.ndarray) -> SharedValues | None
     ):
         return None  # in 8-bit pictures, such runs do recur by chance
     places = np.r_[:_RUN, line - _RUN : line]
-    corners = np.concatenate([x.reshape(len(x), -1)[:, places] for x in blocks(samples)])
+    corners = np.concatenate([x.reshape(len(x), -1)[:, places] for x in in_chunks(samples)])
     corners = corners.reshape(-1, _RUN)
     varied = (np.diff(np.sort(corners), axis=1) != 0).sum(axis=1) >= _DIFFERENT
     owners = np.flatnonzero(varied & distinct.repeat(2))

@@ -21,9 +21,9 @@ from keras_capsules.data._classes import class_counts
 from keras_capsules.data._decode import Decoded
 from keras_capsules.data._names import listing
 from keras_capsules.data._record import SPLITS
-from keras_capsules.data._store import Arranged, blocks, rows_of
+from keras_capsules.data._store import Arranged, in_chunks, rows_of
 from keras_capsules.evaluation import aligned_table
-from keras_capsules.task import EIGHT_BITS, kind_of, spelled
+from keras_capsules.task import UINT8_RANGE, format_shape, sample_kind_of
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -142,11 +142,11 @@ class Split:
         return (weights / weights.mean()).astype("float32")
 
     def _check(self, batch_size: int, augment: Sequence[str]) -> None:
-        _checks.whole("batch_size", batch_size)
+        _checks.integer("batch_size", batch_size)
         if isinstance(augment, str):
             raise ValueError(f"`augment` must be a list of names, such as [{augment!r}].")
         for name in augment:
-            _checks.choice("augment", name, AUGMENTATIONS)
+            _checks.one_of("augment", name, AUGMENTATIONS)
             if name in TURNS and len(self._size) == 1:
                 raise ValueError(f"A signal cannot be turned. Leave {name!r} out of `augment`.")
         if self._decoded.source.digits and (mirroring := {"flip", "mirror"} & set(augment)):
@@ -160,7 +160,7 @@ class Split:
         images = self.images[indices]
         if images.shape[1:-1] != self._size:
             images = crop(images, self._size, rng)
-        sideways = _migrate.is_sideways(self.names[0], self._decoded.form.reading)
+        sideways = _migrate.has_transposed_axes(self.names[0], self._decoded.form.reading)
         return augmented(images, augment, rng, sideways), self.labels[indices].astype("int32")
 
 
@@ -228,8 +228,8 @@ class ImageData:
         self.image_shape = tuple(self.test.images.shape[1:])
         self.reading = decoded.form.reading
         self.multi_label: bool = self.train.labels.ndim == 2
-        self.sample_kind = kind_of(self.image_shape)
-        self.pixel_range = EIGHT_BITS
+        self.sample_kind = sample_kind_of(self.image_shape)
+        self.pixel_range = UINT8_RANGE
         if self.train.images.dtype != np.uint8:
             span = _values.span_of(self.train.images, "The training data").without_strays(2)
             self.pixel_range = (span.low, span.high if span.high > span.low else span.low + 1)
@@ -253,7 +253,7 @@ class ImageData:
         digest = hashlib.sha256(ascii((self.class_names, self.image_shape)).encode())
         for split in (self.train, self.validation, self.test):
             digest.update(split.labels.astype("<i4").tobytes())
-            for block in blocks(split.images):
+            for block in in_chunks(split.images):
                 digest.update(block.tobytes())
         return digest.hexdigest()
 
@@ -268,6 +268,8 @@ class ImageData:
             (f"{self.sample_kind}s", *map(len, splits)),
         ]
         kind = "classes, several for each image" if self.multi_label else "classes"
-        title = f"{spelled(self.image_shape)} {self.sample_kind}s, {len(self.class_names)} {kind}"
+        title = (
+            f"{format_shape(self.image_shape)} {self.sample_kind}s, {len(self.class_names)} {kind}"
+        )
         table = aligned_table([(f"  {name}", f"{a:>7} {b:>10} {c:>8}") for name, a, b, c in rows])
         return "\n".join([title, table, *self.notes])

@@ -16,10 +16,16 @@ from keras_capsules import _migrate
 from keras_capsules.data import _copies, _resizing, _store, _values, formats
 from keras_capsules.data._contract import Contents, Part
 from keras_capsules.data._names import option
-from keras_capsules.data._resizing import Form, zoom_of
+from keras_capsules.data._resizing import SampleSpec, zoom_of
 from keras_capsules.data._values import Span
 from keras_capsules.data.formats import Encoded, Header, UnreadableImageError
-from keras_capsules.task import DECODERS, Reading, Samples, kind_of, spelled
+from keras_capsules.task import (
+    DECODER_VERSION,
+    Preprocessing,
+    Samples,
+    format_shape,
+    sample_kind_of,
+)
 
 COLUMN = "column: "
 """What the headings of the data's own columns begin with in the table."""
@@ -43,7 +49,7 @@ class Decoded:
     images: Samples
     labels: np.ndarray
     sketches: np.ndarray
-    form: Form
+    form: SampleSpec
     source: Contents
     layout: str
     arguments: dict[str, Any]
@@ -71,7 +77,7 @@ def decode(
     contents: Contents,
     layout: str,
     arguments: dict[str, Any],
-    form: Form | None,
+    form: SampleSpec | None,
     choose: Callable[[pd.DataFrame], np.ndarray],
 ) -> tuple[pd.DataFrame, Decoded]:
     """Add the column `hash` and any of `DICOM_TAGS`.
@@ -79,15 +85,20 @@ def decode(
     Without a `form`, it takes one that suits the rows that `choose` picks from the table.
     """
     parts, origin = list(contents.parts.values()), arguments["source"] or "The sample"
-    kind = kind_of(form.shape) if form else arguments.get("sample_kind") or contents.sample_kind
+    kind = (
+        sample_kind_of(form.shape) if form else arguments.get("sample_kind") or contents.sample_kind
+    )
     wishes = Wishes.of(arguments, origin, kind)
     arrays, notes, overlaps = [x.samples for x in parts if is_array(x.samples)], [], None
     if arrays:
         spans = [_values.span_of(array, origin) for array in arrays]
         if contents.crop:
-            form = Form(arrays[0].shape[1:], False, Reading())
+            form = SampleSpec(arrays[0].shape[1:], False, Preprocessing())
         elif hasattr(arrays[0], "near"):  # the patches of a scene know how they overlap
-            form, overlaps = form or Form(arrays[0].shape[1:], True, Reading("patch")), arrays[0]
+            form, overlaps = (
+                form or SampleSpec(arrays[0].shape[1:], True, Preprocessing("patch")),
+                arrays[0],
+            )
         elif form is None:
             form = form_of_arrays(
                 contents.parts["train"].samples.shape[1:], _values.joint(spans), wishes
@@ -134,7 +145,7 @@ def _header_of(file: Encoded, kind: str | None, version: int) -> Header | None:
 
 
 def _of_files(
-    parts: Sequence[Part], form: Form, skip_unreadable: bool
+    parts: Sequence[Part], form: SampleSpec, skip_unreadable: bool
 ) -> tuple[Samples, list[str], np.ndarray]:
     """Return the samples, hashes and sketches. An unreadable file gets a blank and no hash."""
     problems, hashes, sketches, dtype = [], [], [], "float32" if form.raw else "uint8"
@@ -169,7 +180,11 @@ def _report(problems: list[str], skip_unreadable: bool) -> None:
 
 
 def of_arrays(
-    arrays: Sequence[Samples], spans: Sequence[Span], form: Form, origin: str, any_length: bool
+    arrays: Sequence[Samples],
+    spans: Sequence[Span],
+    form: SampleSpec,
+    origin: str,
+    any_length: bool,
 ) -> tuple[Samples, bool]:
     """Return the samples, and whether they fit in memory.
 
@@ -187,15 +202,17 @@ def of_arrays(
 def identities(arrays: Sequence[Samples]) -> tuple[list[str], np.ndarray]:
     """Return the hash and the sketch of each of their rows."""
     hashes, sketches = [], []
-    for block in (block for array in arrays for block in _store.blocks(array)):
+    for block in (block for array in arrays for block in _store.in_chunks(array)):
         hashes += _copies.hashes(block)
         sketches.append(_copies.sketches(block))
     return hashes, _copies.stacked(sketches)
 
 
-def as_stored(array: Samples, span: Span, form: Form, origin: str, any_length: bool) -> Samples:
+def as_stored(
+    array: Samples, span: Span, form: SampleSpec, origin: str, any_length: bool
+) -> Samples:
     """The rows with their axes, as pixels or as values, but at their own size."""
-    kind, stored = kind_of(form.shape), array.shape[1:]
+    kind, stored = sample_kind_of(form.shape), array.shape[1:]
     if len(stored) > 1:
         own = _values.with_channels(stored, kind, origin)
     elif math.prod(stored) == math.prod(form.shape):
@@ -214,11 +231,11 @@ def as_stored(array: Samples, span: Span, form: Form, origin: str, any_length: b
     return _store.Rows(array, everything, lambda x: _values.converted(x.reshape(-1, *own), white))
 
 
-def _fitted(rows: Samples, form: Form, origin: str) -> Samples:
+def _fitted(rows: Samples, form: SampleSpec, origin: str) -> Samples:
     """An array that has the form's shape is taken as it is."""
     if rows.shape[1:] == form.shape:
         return rows
-    samples = (row for block in _store.blocks(rows) for row in block)
+    samples = (row for block in _store.in_chunks(rows) for row in block)
     fitted = map(functools.partial(_resizing.fitted, form=form), samples)
     try:
         return _store.store(fitted, len(rows), form.shape, rows.dtype.name)
@@ -226,8 +243,8 @@ def _fitted(rows: Samples, form: Form, origin: str) -> Samples:
         raise ValueError(f"{origin}: {error}. Convert the samples first.") from None
 
 
-def _about_reading(form: Form, headers: Sequence[Header]) -> list[str]:
-    kind, sides = kind_of(form.shape), form.shape[:-1]
+def _about_reading(form: SampleSpec, headers: Sequence[Header]) -> list[str]:
+    kind, sides = sample_kind_of(form.shape), form.shape[:-1]
     headers = [header for header in headers if len(header.shape) == len(form.shape)]
     notes = []
     if form.shape[-1] == 4 and any(header.alpha for header in headers):
@@ -246,18 +263,18 @@ def _about_reading(form: Form, headers: Sequence[Header]) -> list[str]:
     if len({(x.shape[:-1], x.spacing * (kind != "image")) for x in headers}) < 2:
         return notes
     if form.reading.resize == "stretch":
-        return [*notes, f"The {kind}s are stretched to {spelled(sides)} (--resize)."]
+        return [*notes, f"The {kind}s are stretched to {format_shape(sides)} (--resize)."]
     if kind == "image":
         return [*notes, "The images keep their proportions, and are padded (--resize)."]
     count = sum(is_cropped(header, form) for header in headers)
     cropped = f". {count:,} are larger, and are cropped" if count else ""
     kept = "rate" if kind == "signal" else "spacing"
-    padded = f"The {kind}s keep their {kept}, and are padded to {spelled(sides)}"
+    padded = f"The {kind}s keep their {kept}, and are padded to {format_shape(sides)}"
     return [*notes, f"{padded}{cropped} (--resize)."]
 
 
-def is_cropped(header: Header, form: Form) -> bool:
-    if form.reading.resize == "stretch" or kind_of(form.shape) == "image":
+def is_cropped(header: Header, form: SampleSpec) -> bool:
+    if form.reading.resize == "stretch" or sample_kind_of(form.shape) == "image":
         return False
     zoomed = np.multiply(header.shape[:-1], zoom_of(form, header.spacing))
     return bool((zoomed > np.add(form.shape[:-1], _ROUNDING)).any())
@@ -287,58 +304,63 @@ class Wishes(NamedTuple):
     def of(cls, arguments: Mapping[str, Any], origin: str, kind: str | None) -> Self:
         names = ("image_size", "channels", "resize", "large_image_size")
         size, channels, resize, large = map(arguments.get, names)
-        version = 1 if _migrate.splits_at_random(arguments) else DECODERS
+        version = 1 if _migrate.splits_at_random(arguments) else DECODER_VERSION
         return cls(origin, kind, size, channels, resize, large, version)
 
     def granted(
         self, shape: Sequence[int], raw: bool, extent: np.ndarray, usual: np.ndarray | None = None
-    ) -> Form:
+    ) -> SampleSpec:
         """`extent` is what `shape` is to hold of a sample of the `usual` spacing, in its values."""
-        found, size, channels = kind_of(shape), self.size, self.channels
+        found, size, channels = sample_kind_of(shape), self.size, self.channels
         if (size and len(size) != len(shape) - 1) or self.kind not in (None, found):
-            stated = f"a size of {spelled(size)}" if size else f"the kind {self.kind!r}"
+            stated = f"a size of {format_shape(size)}" if size else f"the kind {self.kind!r}"
             raise ValueError(
-                f"{self.origin} holds {found}s of {spelled(shape)}, so {stated} cannot apply."
+                f"{self.origin} holds {found}s of {format_shape(shape)}, so {stated} cannot apply."
             )
         if channels not in (None, shape[-1]) and (found == "signal" or shape[-1] not in (1, 3, 4)):
             raise ValueError(
                 f"{self.origin} holds {found}s of {shape[-1]} channel(s), which cannot be "
                 f"converted to {channels}. Leave out {option('channels')}."
             )
-        sides, reading = size or shape[:-1], Reading(self.resize or "pad", version=self.version)
+        sides, reading = (
+            size or shape[:-1],
+            Preprocessing(self.resize or "pad", version=self.version),
+        )
         if self.resize != "stretch" and found != "image":
             zoom = sides / extent
             spacing = () if usual is None else tuple((usual / zoom).tolist())
-            reading = Reading("pad", spacing, tuple(zoom.tolist()), self.version)
-        return Form.of((*sides, channels or shape[-1]), raw, reading)
+            reading = Preprocessing("pad", spacing, tuple(zoom.tolist()), self.version)
+        return SampleSpec.of((*sides, channels or shape[-1]), raw, reading)
 
 
-def form_of_arrays(stored: tuple[int, ...], whole: Span, wishes: Wishes) -> Form:
+def form_of_arrays(stored: tuple[int, ...], whole: Span, wishes: Wishes) -> SampleSpec:
     """Arrays keep their shape. `stored` is that of a row."""
     kind, size, origin = wishes.kind, wishes.size, wishes.origin
     span = whole if whole.dtype == np.uint8 or wishes.version == 1 else whole.without_strays()
     if size and not kind and (len(stored) <= 2 or len(size) == 3):
-        kind = kind_of((*size, 1))
+        kind = sample_kind_of((*size, 1))
     if len(stored) <= 1:
         shape = _values.unflattened(math.prod(stored), span, kind, size, origin)
     else:
         kind = kind or _values.kind_of_array(stored, span, origin)
         shape = _values.with_channels(stored, kind, origin)
-    pixels = span.is_eight_bit and (kind_of(shape) == "image" or (span.whole and span.top == 255))
+    pixels = span.is_eight_bit and (
+        sample_kind_of(shape) == "image" or (span.whole and span.top == 255)
+    )
     pixels &= whole.top == span.top  # or the strays would set the scale
     return wishes.granted(shape, not pixels, np.array(shape[:-1]))
 
 
 def form_of_files(
     training: Sequence[Header], files: Sequence[tuple[Encoded, Header]], wishes: Wishes
-) -> Form:
+) -> SampleSpec:
     """Images get their median size, and colour if any has colour. Of other `files`, the largest
     is to fit, at the median spacing."""
     training = training or [Header((1, 1, 1), False)]
     rank = collections.Counter(len(header.shape) for header in training).most_common(1)[0][0]
     training = [header for header in training if len(header.shape) == rank]
     shapes, usual = np.array([header.shape for header in training]), None
-    kind, sizes = kind_of(shapes[0]), shapes[:, :-1]
+    kind, sizes = sample_kind_of(shapes[0]), shapes[:, :-1]
     extent = np.median(sizes, axis=0)
     if wishes.resize != "stretch" and (spacings := [x.spacing for x in training if x.spacing]):
         usual = np.median(spacings, axis=0)
@@ -375,7 +397,7 @@ def _are_photos(training: Sequence[Header], frame: Sequence[int]) -> bool:
 def _probed(files: Sequence[tuple[Encoded, Header]], channels: int = 0) -> Iterator[np.ndarray]:
     for file, header in files[:: -(-len(files) // _PROBED)]:
         shape = (*header.shape[:-1], channels or header.shape[-1])
-        form = Form.of(shape, True, Reading(version=header.version))
+        form = SampleSpec.of(shape, True, Preprocessing(version=header.version))
         with contextlib.suppress(UnreadableImageError):
             yield formats.read_sample(file, form)[0]
 

@@ -20,9 +20,9 @@ from keras_capsules.data._contract import Contents, Options, Part
 from keras_capsules.data._dataset import ImageData, Split
 from keras_capsules.data._decode import COLUMN, Decoded
 from keras_capsules.data._names import listing, option
-from keras_capsules.data._resizing import Form
+from keras_capsules.data._resizing import SampleSpec
 from keras_capsules.data.layouts import IN_MEMORY, VIEWPOINTS, InMemory
-from keras_capsules.task import AXES, kind_of, spelled
+from keras_capsules.task import AXES, format_shape, sample_kind_of
 
 _USUAL_FRACTION = 0.1
 _MOST_PLACES = 2**24  # 4,096 by 4,096, or 256 cubed
@@ -99,10 +99,10 @@ def load(
 
 @_record.any_names()
 def reload(
-    given: Mapping[str, Any], form: Form | None = None, record: Path | None = None
+    given: Mapping[str, Any], form: SampleSpec | None = None, record: Path | None = None
 ) -> ImageData:
     """Return `load` of these arguments, or of a stored run's in its `form` and with its splits."""
-    arguments = completed(given)
+    arguments = checked_load_arguments(given)
     table, contents, layout = _find(given.get("source"), arguments, form)
     if "train" not in contents.parts:
         held = listing(list(contents.parts))
@@ -145,7 +145,7 @@ def fold_of(data: ImageData, number: int, folds: int, seed: int) -> ImageData:
 def _find(
     source: Any,
     arguments: dict[str, Any],
-    form: Form | None,
+    form: SampleSpec | None,
     hints: Mapping[str, Any] = {},
     only: Callable[[Contents], Contents] = lambda x: x,
 ) -> tuple[pd.DataFrame, Contents, str]:
@@ -155,7 +155,9 @@ def _find(
     )
     _check_options(contents, arguments)
     contents = only(_classes.numbered(contents, arguments["source"] or "The sample"))
-    kind = kind_of(form.shape) if form else arguments.get("sample_kind") or contents.sample_kind
+    kind = (
+        sample_kind_of(form.shape) if form else arguments.get("sample_kind") or contents.sample_kind
+    )
     if kind == "volume":
         contents.parts = {split: _with_series(part) for split, part in contents.parts.items()}
     path = Path(source) if isinstance(source, str | os.PathLike) else None
@@ -226,7 +228,7 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 
-def completed(given: Mapping[str, Any]) -> dict[str, Any]:
+def checked_load_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `load`, checked, as a run stores them."""
     found = _DEFAULTS | {name: value for name, value in given.items() if value is not None}
     source = found["source"]
@@ -234,23 +236,26 @@ def completed(given: Mapping[str, Any]) -> dict[str, Any]:
         source and os.fspath(source) if isinstance(source, str | os.PathLike | None) else IN_MEMORY
     )
     if size := found.get("large_image_size"):
-        found["large_image_size"] = list(_checks.wholes("large_image_size", size, length=2))
+        found["large_image_size"] = list(
+            _checks.positive_integers("large_image_size", size, length=2)
+        )
     found |= {
         "source": str(Path(name).resolve()) if name and Path(name).exists() else name,
-        "image_size": (size := found["image_size"]) and list(_checks.wholes("image_size", size)),
-        "channels": _checks.choice("channels", found["channels"], (None, 1, 3)),
-        "limit": None if found["limit"] is None else _checks.whole("limit", found["limit"]),
-        "seed": _checks.whole("seed", found["seed"], minimum=0),
+        "image_size": (size := found["image_size"])
+        and list(_checks.positive_integers("image_size", size)),
+        "channels": _checks.one_of("channels", found["channels"], (None, 1, 3)),
+        "limit": None if found["limit"] is None else _checks.integer("limit", found["limit"]),
+        "seed": _checks.integer("seed", found["seed"], minimum=0),
         "skip_unreadable": bool(found["skip_unreadable"]),
     }
     _checks.positive("test_fraction", found["test_fraction"])
     for key in ("validation_fraction", "test_fraction"):
         found[key] = _checks.number(key, found[key], high=0.9)
-    _checks.choice("resize", found.get("resize", "pad"), ("pad", "crop", "stretch"))
+    _checks.one_of("resize", found.get("resize", "pad"), ("pad", "crop", "stretch"))
     for size in (found["image_size"], found.get("large_image_size")):
         if size and math.prod(size) > _MOST_PLACES:
             raise ValueError(
-                f"Samples of {spelled(size)} would take too much memory. The sides of "
+                f"Samples of {format_shape(size)} would take too much memory. The sides of "
                 f"{option('image_size')} may multiply to at most {_MOST_PLACES:,}."
             )
     for key in found.keys() & {"group_pattern", "label_pattern"}:
@@ -272,11 +277,11 @@ def _options_in(arguments: dict[str, Any]) -> Options:
             raise ValueError(f"`{name}` must be text. Received: {given[name]!r}")
     if given["group_column"] == "none":
         given["group_column"] = None
-    _checks.choice("sample_kind", given["sample_kind"], (None, *AXES))
-    if _checks.choice("viewpoints", given["viewpoints"] or "all", VIEWPOINTS) == "all":
+    _checks.one_of("sample_kind", given["sample_kind"], (None, *AXES))
+    if _checks.one_of("viewpoints", given["viewpoints"] or "all", VIEWPOINTS) == "all":
         given["viewpoints"] = None
     if (size := given["image_size"]) is not None:
-        if len(_checks.wholes("image_size", size)) > 3:
+        if len(_checks.positive_integers("image_size", size)) > 3:
             raise ValueError(f"`image_size` must hold 1 to 3 whole numbers. Received: {size!r}")
         given["image_size"] = tuple(size)
     return Options(**given)
@@ -302,7 +307,7 @@ def _check_options(contents: Contents, arguments: dict[str, Any]) -> None:
 @_record.any_names()
 def load_for_scoring(
     arguments: dict[str, Any],
-    form: Form,
+    form: SampleSpec,
     class_names: Sequence[str],
     wanted: str | None = None,
     class_map: Mapping[str, str] | None = None,
@@ -311,7 +316,7 @@ def load_for_scoring(
 
     By default it is the test split, or else all of the data.
     """
-    name, arguments = arguments["source"], completed({**arguments, "image_size": None})
+    name, arguments = arguments["source"], checked_load_arguments({**arguments, "image_size": None})
 
     def only(contents: Contents) -> Contents:
         if wanted not in (None, *contents.parts):
@@ -322,13 +327,18 @@ def load_for_scoring(
         key = wanted or next(x for x in ("test", "train", "validation") if x in contents.parts)
         return dataclasses.replace(contents, parts={key: contents.parts[key]})
 
-    hints: dict[str, Any] = {"image_size": form.shape[:-1], "sample_kind": kind_of(form.shape)}
+    hints: dict[str, Any] = {
+        "image_size": form.shape[:-1],
+        "sample_kind": sample_kind_of(form.shape),
+    }
     if form.reading.resize == "patch":
         hints = {"patch_size": form.shape[0]}
     table, contents, layout = _find(name, arguments, form, hints, only)
     table, decoded = _decode.decode(table, contents, layout, arguments, form, np.asarray)
     table, _ = _groups.relate(table, decoded)
-    labels = _classes.renumber(decoded.labels, contents.class_names or (), class_names, class_map)
+    labels = _classes.renumber_labels(
+        decoded.labels, contents.class_names or (), class_names, class_map
+    )
     table = table.assign(label=_classes.spelled(labels, class_names))[table["hash"] != ""]
     if not len(table):
         raise ValueError(f"No readable image is left in {name}. Add more images.")

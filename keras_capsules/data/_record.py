@@ -66,12 +66,12 @@ def public(table: pd.DataFrame) -> pd.DataFrame:
     return table[[column for column in (*_NEEDED, *_OPTIONAL) if column in table]]
 
 
-def write_record(table: pd.DataFrame, file: Path) -> None:
+def write_sample_table(table: pd.DataFrame, file: Path) -> None:
     table = public(table)
     write_rows(file, [table.columns, *table.itertuples(index=False)])
 
 
-def read_record(file: Path) -> pd.DataFrame:
+def read_sample_table(file: Path) -> pd.DataFrame:
     """Return the table as text, also if it has been through a spreadsheet."""
     try:
         lines = file.read_text("utf-8-sig").splitlines(keepends=True)
@@ -94,7 +94,7 @@ def restored(table: pd.DataFrame, file: Path, source: str) -> tuple[pd.DataFrame
 
     A sample is found by its hash, and among copies by its name.
     """
-    record, table = read_record(file), table.sort_index()
+    record, table = read_sample_table(file), table.sort_index()
     free: dict[str, dict[str, int]] = collections.defaultdict(dict)
     for row, (name, key) in enumerate(zip(table["name"], table["hash"], strict=True)):
         free[key][printable(name)] = row

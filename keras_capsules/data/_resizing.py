@@ -8,27 +8,29 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
-from keras_capsules.task import Reading, kind_of
+from keras_capsules.task import Preprocessing, sample_kind_of
 
 GREY = np.array([[0.299], [0.587], [0.114]], "float32")
 _ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
-class Form:
+class SampleSpec:
     """What every sample is brought to."""
 
     shape: tuple[int, ...]
     raw: bool  # float32 values as they are stored, and not uint8 pixels
-    reading: Reading
+    reading: Preprocessing
 
     @classmethod
-    def of(cls, shape: Sequence[int], raw: bool, reading: Reading | None) -> Self:
+    def of(cls, shape: Sequence[int], raw: bool, reading: Preprocessing | None) -> Self:
         """Signals always keep their values, and a model without a reading stretches."""
-        return cls(tuple(shape), raw or kind_of(shape) == "signal", reading or Reading())
+        return cls(
+            tuple(shape), raw or sample_kind_of(shape) == "signal", reading or Preprocessing()
+        )
 
 
-def fitted(sample: np.ndarray, form: Form, spacing: Sequence[float] = ()) -> np.ndarray:
+def fitted(sample: np.ndarray, form: SampleSpec, spacing: Sequence[float] = ()) -> np.ndarray:
     """For uint8 pixels or float32 values, and the `spacing` that their file states."""
     *frame, channels = form.shape
     if form.reading.resize == "patch" and sample.shape != form.shape:
@@ -49,7 +51,7 @@ def fitted(sample: np.ndarray, form: Form, spacing: Sequence[float] = ()) -> np.
     return padded(stretched(sample, (*size, channels)), form.shape)
 
 
-def scaled_image(image: Image.Image, form: Form) -> np.ndarray:
+def scaled_image(image: Image.Image, form: SampleSpec) -> np.ndarray:
     """Once it is `padded`, this is `fitted` without a detour through NumPy."""
     *size, channels = form.shape
     if form.reading.resize == "pad":
@@ -61,7 +63,7 @@ def scaled_image(image: Image.Image, form: Form) -> np.ndarray:
     return _scaled(image, (*size, channels))
 
 
-def zoom_of(form: Form, spacing: Sequence[float]) -> Sequence[float]:
+def zoom_of(form: SampleSpec, spacing: Sequence[float]) -> Sequence[float]:
     """By how much each side of a signal or a volume is resampled."""
     if spacing and form.reading.spacing:
         return [own / wanted for own, wanted in zip(spacing, form.reading.spacing, strict=True)]

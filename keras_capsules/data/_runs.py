@@ -14,15 +14,17 @@ from keras_capsules.data import _record
 from keras_capsules.data._augment import USUAL, augmented
 from keras_capsules.data._dataset import ImageData, Split
 from keras_capsules.data._load import reload, restored
-from keras_capsules.data._resizing import Form, resized
-from keras_capsules.data._store import blocks, store
-from keras_capsules.task import Samples, few_dozen, kind_of, turns
+from keras_capsules.data._resizing import SampleSpec, resized
+from keras_capsules.data._store import in_chunks, store
+from keras_capsules.task import Samples, num_check_samples, rank_within_class, sample_kind_of
 
 _SMALLEST_PHOTO = 96
 _AT_ONCE = 32
 
 
-def usual_augment(data: ImageData, candidates: Sequence[str] | None = None) -> tuple[str, ...]:
+def default_augmentations(
+    data: ImageData, candidates: Sequence[str] | None = None
+) -> tuple[str, ...]:
     """The source's own, or those of the `candidates` that leave its classes apart."""
     if data._decoded.source.augment is not None:
         return data._decoded.source.augment
@@ -36,7 +38,7 @@ def has_harmless_shifts(data: ImageData) -> bool:
     return bool(harmless(data.train, ["shift"]))
 
 
-def wants_standardizing(data: ImageData) -> bool:
+def needs_standardizing(data: ImageData) -> bool:
     return data._decoded.source.standardize
 
 
@@ -48,7 +50,7 @@ def looks_like_photos(data: ImageData) -> bool:
     return plain and pixels and channels == 3 and max(sides) >= _SMALLEST_PHOTO
 
 
-def transformed(
+def map_samples(
     data: ImageData, function: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...]
 ) -> ImageData:
     """With `function` of the training and validation samples, as float32, in their place."""
@@ -64,11 +66,13 @@ def transformed(
 
 def typical_samples(data: ImageData) -> np.ndarray:
     """A few dozen, of each class in turn. Validation samples come first, as they are unseen."""
-    wanted, found = few_dozen(data.image_shape), []
+    wanted, found = num_check_samples(data.image_shape), []
     for name in ("validation", "train"):
         if wanted and len(split := Split(getattr(data, name)._table, data._decoded)):
             kinds = np.unique(split.labels, axis=0, return_inverse=True)[1].ravel()
-            found.append(split.images[np.sort(np.lexsort((kinds, turns(kinds)))[:wanted])])
+            found.append(
+                split.images[np.sort(np.lexsort((kinds, rank_within_class(kinds)))[:wanted])]
+            )
             wanted -= len(found[-1])
     return np.concatenate(found)
 
@@ -79,8 +83,8 @@ def samples_named(data: ImageData, names: np.ndarray) -> Samples:
     return Split(data._table.loc[[rows[name] for name in names]], data._decoded).images
 
 
-def write_record(samples: ImageData | Split, file: Path) -> None:
-    _record.write_record(samples._table, file)
+def write_sample_table(samples: ImageData | Split, file: Path) -> None:
+    _record.write_sample_table(samples._table, file)
 
 
 def load_arguments(data: ImageData) -> dict[str, Any]:
@@ -92,11 +96,11 @@ def fingerprint(data: ImageData) -> str:
     return data._fingerprint
 
 
-def form_of(data: ImageData) -> Form:
+def sample_spec_of(data: ImageData) -> SampleSpec:
     return data._decoded.form
 
 
-def as_recorded(data: ImageData, form: Form, record: Path) -> ImageData:
+def with_recorded_splits(data: ImageData, form: SampleSpec, record: Path) -> ImageData:
     """Return the same samples in a stored run's form, with its groups and its splits."""
     decoded = data._decoded
     if form == decoded.form:
@@ -126,7 +130,10 @@ _DEVIATIONS = 3  # by which the samples that turn wrong must outnumber those tha
 def harmless(split: Split, names: Sequence[str]) -> tuple[str, ...]:
     rng, (*sides, channels) = np.random.default_rng(0), split.images.shape[1:]
     rows = np.sort(rng.permutation(len(split))[:_SAMPLES])
-    shape = (*(min(n, _LARGEST_SIDE[kind_of(split.images.shape[1:])]) for n in sides), channels)
+    shape = (
+        *(min(n, _LARGEST_SIDE[sample_kind_of(split.images.shape[1:])]) for n in sides),
+        channels,
+    )
     samples = np.stack([resized(split.images[row].astype("float32"), shape) for row in rows])
     axes = tuple(range(samples.ndim - 1))
     samples = (samples - samples.mean(axes)) / np.maximum(samples.std(axes), 1e-12)
@@ -149,7 +156,9 @@ def harmless(split: Split, names: Sequence[str]) -> tuple[str, ...]:
 def are_standardized(split: Split) -> bool:
     """Whether all signals have one level and one amplitude, so that neither can be the class."""
     means, deviations = (
-        np.concatenate([measure(block, axis=1, dtype="float64") for block in blocks(split.images)])
+        np.concatenate(
+            [measure(block, axis=1, dtype="float64") for block in in_chunks(split.images)]
+        )
         for measure in (np.mean, np.std)
     )
     spread = np.maximum(np.ptp(means, axis=0), np.ptp(deviations, axis=0))

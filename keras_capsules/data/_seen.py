@@ -16,7 +16,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from keras_capsules._files import staged
+from keras_capsules._files import atomic_path
 from keras_capsules.data import _copies, _record, _splits
 from keras_capsules.data._copies import SKETCH
 from keras_capsules.data._dataset import ImageData, Split
@@ -77,7 +77,7 @@ def _parts(samples: ImageData | Split) -> tuple[pd.DataFrame, np.ndarray]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Seen:
+class SeenSamples:
     trained: _Use = dataclasses.field(default_factory=_Use)
     validated: _Use = dataclasses.field(default_factory=_Use)
 
@@ -93,7 +93,7 @@ class Seen:
     @classmethod
     def listed_in(cls, file: Path) -> Self:
         """From a run's `samples.csv`, which holds no sketches."""
-        record = _record.read_record(file)
+        record = _record.read_sample_table(file)
         tables = (record[record["split"] == split] for split in ("train", "validation"))
         return cls(*(_Use.of(table, np.empty((len(table), 0))) for table in tables))
 
@@ -128,7 +128,7 @@ class Seen:
         arrays: dict[str, Any] = {"marks": np.array(self.marks, "S")}
         for k, use in enumerate((self.trained, self.validated)):
             arrays[f"waves{k}"], arrays[f"shades{k}"] = _packed(use.sketches)
-        with staged(file) as draft:
+        with atomic_path(file) as draft:
             np.savez_compressed(draft, **arrays)
 
     def among(self, split: Split, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -173,7 +173,7 @@ def part_of(split: Split, kept: np.ndarray) -> Split:
     return part
 
 
-def without_seen(data: ImageData, earlier: Seen) -> ImageData:
+def without_seen(data: ImageData, earlier: SeenSamples) -> ImageData:
     """Without the validation and test samples that the model to be trained knows already, and
     without any copies of training samples that a stored run had in its test split."""
     table = data._table

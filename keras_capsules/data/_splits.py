@@ -19,7 +19,7 @@ from keras_capsules.data._decode import Decoded
 from keras_capsules.data._groups import joined
 from keras_capsules.data._names import option
 from keras_capsules.data._record import BEYOND_THE_LIMIT, SPLITS, arranged, groups_in, rows_in
-from keras_capsules.task import spread_order
+from keras_capsules.task import stratified_order
 
 _STRETCH, _MOST_STRETCHES = 25, 5  # the least samples in a stretch, if a split has several
 _SLACK = 0.4  # of a stretch, by which its end may move to a place where neighbours differ
@@ -84,7 +84,7 @@ def _completed(
 ) -> pd.DataFrame:
     """`table` is in the source's order. With `end`, splits are cut from the end of that order."""
     at_random, notes, labels = "order" not in table, dict[int, str](), decoded.labels
-    minded = _migrate.as_it_was_split(table, arguments)
+    minded = _migrate.without_ignored_copies(table, arguments)
     readable = (table["hash"] != "").to_numpy()
     rows = {
         name: own if at_random else own[readable[own]] for name, own in given.items() if len(own)
@@ -108,7 +108,9 @@ def _completed(
     rows = kept_apart(minded, rows, decoded.overlaps, notes)
 
     if (limit := arguments["limit"]) and not at_random and end is None:
-        rows["train"] = rows["train"][spread_order(_classes.strata_of(labels[rows["train"]]), seed)]
+        rows["train"] = rows["train"][
+            stratified_order(_classes.strata_of(labels[rows["train"]]), seed)
+        ]
     notes |= dict.fromkeys(rows["train"][limit or len(table) :].tolist(), BEYOND_THE_LIMIT)
     notes |= dict.fromkeys(np.flatnonzero(~readable).tolist(), "unreadable")
     rows["train"] = rows["train"][:limit]

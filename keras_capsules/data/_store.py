@@ -19,7 +19,7 @@ _BLOCK = 2**21  # values
 _Index = int | slice | np.ndarray
 
 
-def blocks(samples: Samples) -> Iterator[np.ndarray]:
+def in_chunks(samples: Samples) -> Iterator[np.ndarray]:
     """All rows, a few at a time."""
     step = max(_BLOCK // math.prod(samples.shape[1:]), 1)
     return (samples[start : start + step] for start in range(0, len(samples), step))
@@ -134,7 +134,7 @@ def rows_of(samples: Samples, rows: np.ndarray) -> Samples:
 
 def in_memory(samples: Samples) -> np.ndarray:
     result, start = np.empty(samples.shape, samples.dtype), 0
-    for block in blocks(samples):
+    for block in in_chunks(samples):
         result[start : start + len(block)] = block
         start += len(block)
     return result

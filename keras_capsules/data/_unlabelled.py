@@ -13,12 +13,12 @@ from keras_capsules.data import _copies, _decode, _sample_files, _store, _values
 from keras_capsules.data._contract import Options
 from keras_capsules.data._copies import Identity
 from keras_capsules.data._names import listing
-from keras_capsules.data._resizing import Form
+from keras_capsules.data._resizing import SampleSpec
 from keras_capsules.data.formats import Encoded
 from keras_capsules.data.layouts import _arrays, _opening, _value_table
 from keras_capsules.data.tables import _value_rows
 from keras_capsules.data.tables._text import Table, is_value
-from keras_capsules.task import Samples, kind_of
+from keras_capsules.task import Samples, sample_kind_of
 
 _SPARE = 4  # columns of a recording that hold its times or remarks
 
@@ -29,7 +29,7 @@ class Unlabelled(NamedTuple):
     identity: Identity
 
 
-def files_at(path: Path, form: Form) -> list[Encoded]:
+def find_sample_files(path: Path, form: SampleSpec) -> list[Encoded]:
     """For a model of volumes, the DICOM slices of each series are one."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
@@ -38,11 +38,11 @@ def files_at(path: Path, form: Form) -> list[Encoded]:
     files = list(_sample_files.all_files(path))
     if not (found := _sample_files.samples_among(files)):
         raise ValueError(_sample_files.no_samples(path, files))
-    return list(formats.series_among(found) if kind_of(form.shape) == "volume" else found)
+    return list(formats.series_among(found) if sample_kind_of(form.shape) == "volume" else found)
 
 
-def samples_in(
-    file: Encoded, form: Form, pixel_range: Sequence[float], identify: bool = False
+def read_unlabelled(
+    file: Encoded, form: SampleSpec, pixel_range: Sequence[float], identify: bool = False
 ) -> Iterator[Unlabelled]:
     """Only with `identify` do the samples get their hashes and sketches."""
     if arrays := _arrays_in(Path(str(file)), form.shape):
@@ -57,11 +57,11 @@ def samples_in(
             if identify:
                 stored = _decode.as_stored(array, span, own, name, False)
                 hashes, sketches = _decode.identities([stored])
-            for k, sample in enumerate(row for block in _store.blocks(images) for row in block):
+            for k, sample in enumerate(row for block in _store.in_chunks(images) for row in block):
                 identity = Identity(hashes[k], sketches[k]) if identify else _copies.UNREAD
                 yield Unlabelled(name if one else f"{name}:{k + 1}", sample, identity)
         return
-    header = formats.header(file, kind_of(form.shape), form.reading.version)
+    header = formats.header(file, sample_kind_of(form.shape), form.reading.version)
     own = _form_for(form, pixel_range, header.deep)
     sample, identity = formats.read_sample(file, own, identify=identify)
     if _decode.is_cropped(header, form):
@@ -69,7 +69,7 @@ def samples_in(
     yield Unlabelled(str(file), sample, identity)
 
 
-def _form_for(form: Form, pixel_range: Sequence[float], deep: bool) -> Form:
+def _form_for(form: SampleSpec, pixel_range: Sequence[float], deep: bool) -> SampleSpec:
     """A model that was built by hand with a range beyond 8 bits takes deep values as they are."""
     return dataclasses.replace(form, raw=form.raw or (deep and pixel_range[1] > 255))
 
@@ -78,7 +78,7 @@ def _is_recording(file: Path, shape: tuple[int, ...]) -> bool:
     """Whether a text file is one sample, and no table with a sample in each row."""
     rows = [row for row in Table(file).head if any(map(is_value, row.cells))]
     width = max((len(row.cells) for row in rows), default=0)
-    if kind_of(shape) != "signal":
+    if sample_kind_of(shape) != "signal":
         return len(shape) == 3 and width == shape[1] and len(rows) == min(shape[0], len(rows) or 1)
     one_row = len(rows) <= shape[1] and abs(width - math.prod(shape)) > 1
     return bool(rows) and (one_row or width <= min(shape[1] + _SPARE, math.prod(shape) - 1))

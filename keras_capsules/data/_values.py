@@ -9,8 +9,8 @@ from typing import Self
 import numpy as np
 
 from keras_capsules.data._names import option
-from keras_capsules.data._store import blocks
-from keras_capsules.task import AXES, Samples, rank_of, spelled
+from keras_capsules.data._store import in_chunks
+from keras_capsules.task import AXES, Samples, format_shape, rank_of
 
 _PROBED, _STUCK = 32, 20  # samples, and how many times their usual range a stuck pixel lies off
 _LARGEST = 1e18  # whose square float32 still holds
@@ -72,7 +72,7 @@ def span_of(samples: Samples, name: str) -> Span:
     if samples.dtype.kind not in "biuf":
         raise ValueError(f"{name} holds {samples.dtype} values, not numbers. Save it as numbers.")
     extremes, whole = [], True
-    for block in blocks(samples):
+    for block in in_chunks(samples):
         rows = block.reshape(len(block), -1)
         extremes.append(bounds := np.array([rows.min(axis=1), rows.max(axis=1)], "float64"))
         if not (np.abs(bounds) < _LARGEST).all():
@@ -168,7 +168,8 @@ def image_or_volume(shape: tuple[int, ...], name: str) -> str:
         return "volume"
     if shape[1] == shape[2]:
         raise ValueError(
-            f"{name} holds samples of {spelled(shape)}, which may be volumes of {shape[0]} slices "
+            f"{name} holds samples of {format_shape(shape)}, which may be volumes of "
+            f"{shape[0]} slices "
             f"or images of many bands. Say which with {_KIND}."
         )
     if shape[2] > _MOST_BANDS:
@@ -178,7 +179,8 @@ def image_or_volume(shape: tuple[int, ...], name: str) -> str:
 
 def _doubt(name: str, shape: tuple[int, ...], reading: str, other: str) -> None:
     warnings.warn(
-        f"The samples of {spelled(shape)} in {name} are read as {reading}. If they are {other}s, "
+        f"The samples of {format_shape(shape)} in {name} are read as {reading}. If they are "
+        f"{other}s, "
         f"or to silence this, state {_KIND}.",
         stacklevel=2,
     )

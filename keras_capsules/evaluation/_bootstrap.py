@@ -46,7 +46,7 @@ def interval(value: float, drawn: np.ndarray, units: float, worst: float = 0.0) 
     return [round(float(min(low, value)), 6), round(float(max(high, value)), 6)]
 
 
-def effective_units(answers: Answers, groups: ArrayLike | None) -> tuple[Table, Table]:
+def effective_sample_sizes(answers: Answers, groups: ArrayLike | None) -> tuple[Table, Table]:
     """How many independent samples or groups each metric of `measure` rests on.
 
     A mean over classes is as easily moved as if each class were as rare as the rarest.

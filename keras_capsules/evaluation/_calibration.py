@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import optimize, special
 
-from keras_capsules.evaluation._labels import as_rows, is_unbalanced
+from keras_capsules.evaluation._labels import is_unbalanced, label_rows
 from keras_capsules.models import are_logits, score_features, set_calibration
-from keras_capsules.task import describe
+from keras_capsules.task import task_of
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -33,7 +33,7 @@ def calibrate(model: keras.Model, images: ArrayLike | tf.data.Dataset, labels: A
         labels: Class numbers, or one-hot or multi-hot rows.
     """
     scores = model.predict(images, verbose=0)
-    set_calibration(model, fit_calibration(scores, labels, describe(model).multi_label))
+    set_calibration(model, fit_calibration(scores, labels, task_of(model).multi_label))
 
 
 def fit_calibration(scores: np.ndarray, labels: ArrayLike, multi_label: bool) -> tuple[float, ...]:
@@ -43,7 +43,7 @@ def fit_calibration(scores: np.ndarray, labels: ArrayLike, multi_label: bool) ->
     criterion. Otherwise they would only add noise.
     """
     scores = np.asarray(scores, "float64")
-    truth = as_rows(labels, scores)
+    truth = label_rows(labels, scores)
     (count, classes), logits = truth.shape, are_logits(scores)
     # After Platt: n right answers prove a rate of (n + 1) / (n + 2), and not certainty.
     doubt = 1 / (count + 2)
@@ -74,7 +74,7 @@ def fit_calibration(scores: np.ndarray, labels: ArrayLike, multi_label: bool) ->
     return tuple(round(float(x), 6) for x in (each if pays or is_unbalanced(truth) else shared).x)
 
 
-def claims(
+def confidence_and_correctness(
     values: np.ndarray, truth: np.ndarray, multi_label: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """How sure each answer was, and whether it was right. Multi-label: a claim for each class."""
@@ -98,5 +98,7 @@ def reliability_bins(confidence: np.ndarray, right: np.ndarray) -> tuple[np.ndar
 
 def calibration_error(values: np.ndarray, truth: np.ndarray, multi_label: bool) -> float:
     """The expected calibration error."""
-    counts, confidence, accuracy = reliability_bins(*claims(values, truth, multi_label))
+    counts, confidence, accuracy = reliability_bins(
+        *confidence_and_correctness(values, truth, multi_label)
+    )
     return float(np.average(np.abs(confidence - accuracy), weights=counts))

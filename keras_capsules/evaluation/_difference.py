@@ -29,7 +29,9 @@ def paired(
     values = [np.array([measure(x)[0][metric] for x in seeds]) for seeds in (first, second)]
     value = float(values[0].mean() - values[1].mean())
     drawn = less(lambda x: _bootstrap.resampled(x, groups, 0)[0][metric])
-    units = min(float(_bootstrap.effective_units(x, groups)[0][metric]) for x in (*first, *second))
+    units = min(
+        float(_bootstrap.effective_sample_sizes(x, groups)[0][metric]) for x in (*first, *second)
+    )
     reach = np.abs(np.subtract(_bootstrap.interval(value, drawn, units, worst=-1.0), value))
     if (folds := first[0].folds) is not None and (folds == second[0].folds).all():
         each = less(lambda x: np.array([_within(x, folds == k, metric) for k in np.unique(folds)]))

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_capsules.task import label_rule
+from keras_capsules.task import label_rule_message
 
 
-def as_rows(labels: ArrayLike, scores: np.ndarray) -> np.ndarray:
+def label_rows(labels: ArrayLike, scores: np.ndarray) -> np.ndarray:
     """From class numbers, or from one-hot or multi-hot rows."""
     if scores.ndim != 2 or not len(scores) or scores.shape[1] < 2 or not np.isfinite(scores).all():
         raise ValueError(
@@ -19,11 +19,11 @@ def as_rows(labels: ArrayLike, scores: np.ndarray) -> np.ndarray:
     if labels.shape == scores.shape and np.isin(labels, (0, 1)).all():
         return labels.astype(bool)
     if labels.size != len(scores) or not np.isin(labels, np.arange(classes)).all():
-        raise ValueError(label_rule(classes))
+        raise ValueError(label_rule_message(classes))
     return np.asarray(labels.reshape(-1, 1) == np.arange(classes))
 
 
-def chosen(values: np.ndarray, multi_label: bool) -> np.ndarray:
+def predicted_rows(values: np.ndarray, multi_label: bool) -> np.ndarray:
     if multi_label:
         return values > 0.5
     return np.asarray(values.argmax(axis=1)[:, None] == np.arange(values.shape[1]))

@@ -10,10 +10,10 @@ from typing import Any, Protocol, Self
 import numpy as np
 from scipy import sparse
 
-from keras_capsules._files import staged, write_csv
+from keras_capsules._files import atomic_path, write_csv
 from keras_capsules.evaluation import _metrics
-from keras_capsules.evaluation._labels import as_rows, chosen
-from keras_capsules.models import are_logits, deciding, to_probabilities
+from keras_capsules.evaluation._labels import label_rows, predicted_rows
+from keras_capsules.models import are_logits, decision_values, to_probabilities
 from keras_capsules.task import Samples
 
 AVERAGED = ("scores", "probabilities", "thresholds")
@@ -116,15 +116,15 @@ class Predictions:
 
     @property
     def truth(self) -> np.ndarray:
-        return as_rows(self.labels, self.scores)
+        return label_rows(self.labels, self.scores)
 
     @property
     def deciding(self) -> np.ndarray:
-        return np.asarray(deciding(self.scores, self.probabilities, self.thresholds))
+        return np.asarray(decision_values(self.scores, self.probabilities, self.thresholds))
 
     @property
     def answers(self) -> _metrics.Answers:
-        said = chosen(self.deciding, self.multi_label)
+        said = predicted_rows(self.deciding, self.multi_label)
         return _metrics.Answers(self.truth, said, self.probabilities, self.multi_label, self.folds)
 
     @property
@@ -143,7 +143,7 @@ class Predictions:
         return dataclasses.replace(self, **{k: v[order] for k, v in rows.items()})
 
     def save(self, path: Path) -> None:
-        with staged(path) as draft:
+        with atomic_path(path) as draft:
             np.savez_compressed(draft, **{k: v for k, v in vars(self).items() if v is not None})
 
     @classmethod

@@ -13,11 +13,11 @@ import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_capsules.evaluation._labels import as_rows
-from keras_capsules.models import checked_input, deciding, float_array, to_probabilities
-from keras_capsules.task import describe, kind_of
+from keras_capsules.evaluation._labels import label_rows
+from keras_capsules.models import checked_input, decision_values, float_array, to_probabilities
+from keras_capsules.task import sample_kind_of, task_of
 
-Asking: TypeAlias = Callable[[np.ndarray], np.ndarray]
+ScoreFunction: TypeAlias = Callable[[np.ndarray], np.ndarray]
 """From a batch in a model's range to its probabilities."""
 
 _WINDOWS = {"signal": 40, "image": 10, "volume": 6}  # along each side
@@ -38,34 +38,34 @@ def saliency(model: keras.Model, images: ArrayLike, labels: ArrayLike | None = N
         images: An array of images, signals or volumes, as for `predict`.
         labels: One class for each sample, as a number or a one-hot row. By default the predicted.
     """
-    task = describe(model)
+    task = task_of(model)
     checked_input(task, images := np.asarray(images))
     samples = images.astype("float32").reshape(-1, *task.image_shape)
     scores = model.predict(samples, verbose=0)
     if labels is None:
         probabilities = to_probabilities(scores, task.calibration, task.multi_label)
-        classes = deciding(scores, probabilities, task.thresholds).argmax(axis=1)
-    elif ((rows := as_rows(labels, scores)).sum(axis=1) == 1).all():
+        classes = decision_values(scores, probabilities, task.thresholds).argmax(axis=1)
+    elif ((rows := label_rows(labels, scores)).sum(axis=1) == 1).all():
         classes = rows.argmax(axis=1)
     else:
         raise ValueError("`labels` must name one class for each sample. Pass class numbers.")
     pairs = zip(samples, classes, strict=True)
-    return np.stack([occlusion(asking(model), *pair, task.multi_label) for pair in pairs])
+    return np.stack([occlusion(score_function(model), *pair, task.multi_label) for pair in pairs])
 
 
-def asking(model: keras.Model) -> Asking:
-    task = describe(model)
+def score_function(model: keras.Model) -> ScoreFunction:
+    task = task_of(model)
     return lambda batch: to_probabilities(
         float_array(model.predict_on_batch(batch)), task.calibration, task.multi_label
     )
 
 
 def occlusion(
-    probabilities: Asking, sample: np.ndarray, label: int, multi_label: bool
+    probabilities: ScoreFunction, sample: np.ndarray, label: int, multi_label: bool
 ) -> np.ndarray:
     """`saliency` of one sample, in the range that the function takes."""
     sides, sample = sample.shape[:-1], sample.astype("float32")
-    along = [_windows(side, _WINDOWS[kind_of(sample.shape)]) for side in sides]
+    along = [_windows(side, _WINDOWS[sample_kind_of(sample.shape)]) for side in sides]
     change = np.median(sample.reshape(-1, sample.shape[-1]), axis=0) - sample
     masks = (functools.reduce(np.multiply.outer, each) for each in itertools.product(*along))
     copies = itertools.chain([sample], (sample + mask[..., None] * change for mask in masks))

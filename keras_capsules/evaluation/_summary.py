@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from keras_capsules import _checks
 from keras_capsules.evaluation import _bootstrap, _calibration, _metrics
-from keras_capsules.evaluation._labels import as_rows, chosen
+from keras_capsules.evaluation._labels import label_rows, predicted_rows
 from keras_capsules.evaluation._metrics import Table
-from keras_capsules.task import numbered
+from keras_capsules.task import numbered_classes
 
 
 class Measured(TypedDict):
@@ -59,10 +59,10 @@ def summarize(
     """
     values, multi_label = (
         np.asarray(probabilities, "float64"),
-        _checks.flag("multi_label", multi_label),
+        _checks.boolean("multi_label", multi_label),
     )
-    truth = as_rows(labels, values)
-    names = numbered(truth.shape[1]) if class_names is None else list(class_names)
+    truth = label_rows(labels, values)
+    names = numbered_classes(truth.shape[1]) if class_names is None else list(class_names)
     scores = values if scores is None else np.asarray(scores)
     _check(truth, values, names, multi_label)
     if scores.shape != values.shape:
@@ -73,7 +73,9 @@ def summarize(
                 f"`{name}s` must name one {name} for each of the {len(truth)} samples."
             )
     folds = None if folds is None else np.asarray(folds)
-    answers = _metrics.Answers(truth, chosen(scores, multi_label), values, multi_label, folds)
+    answers = _metrics.Answers(
+        truth, predicted_rows(scores, multi_label), values, multi_label, folds
+    )
     return mean_summary([answers], groups, names, seed)
 
 
@@ -84,7 +86,9 @@ def mean_summary(
     truth, multi_label = seeds[0].truth, seeds[0].multi_label
     overall, each = _metrics.mean_tables(map(_metrics.measure, seeds))
     drawn, each_drawn = _metrics.mean_tables(_bootstrap.resampled(x, groups, seed) for x in seeds)
-    units, each_units = _metrics.mean_tables(_bootstrap.effective_units(x, groups) for x in seeds)
+    units, each_units = _metrics.mean_tables(
+        _bootstrap.effective_sample_sizes(x, groups) for x in seeds
+    )
     summary: Summary = {**_with_intervals(overall, drawn, units), "classes": []}
     errors = [_calibration.calibration_error(x.probabilities, truth, multi_label) for x in seeds]
     summary["metrics"]["calibration_error"] = float(np.mean(errors))

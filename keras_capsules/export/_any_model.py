@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_capsules import _compat
-from keras_capsules._backend import Tensor, exporting, fits, tensorflow
+from keras_capsules._backend import Tensor, exporting, shapes_match, tensorflow
 from keras_capsules.export._float32 import in_float32, is_mixed
 from keras_capsules.export._recurrence import portable_recurrence
 from keras_capsules.export._serving import TOLERANCE, Outputs, difference_from_model, true_float32
@@ -133,7 +133,9 @@ def _inputs_of(model: keras.Model, example: Any) -> tuple[Any, list[np.ndarray]]
     if (
         (isinstance(example, Mapping) and not by_name)
         or len(arrays) != len(inputs)
-        or not all(map(fits, (x.shape[1:] for x in inputs), (shape[1:] for shape in shapes)))
+        or not all(
+            map(shapes_match, (x.shape[1:] for x in inputs), (shape[1:] for shape in shapes))
+        )
         or len({shape[:1] for shape in shapes}) != 1
         or shapes[0][:1] in ((), (0,))
     ):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from keras_capsules._backend import tensorflow
-from keras_capsules._files import PathLike, staged
+from keras_capsules._files import PathLike, atomic_path
 from keras_capsules._signals import interruptible
 from keras_capsules.export import _serving
 from keras_capsules.export._request import Exported, refusal, refuse_python, reported, requested
@@ -91,7 +91,7 @@ def export_onnx(
             converted.metadata_props.add(key=_DESCRIPTION, value=json.dumps(served.description))
         content = converted.SerializeToString()
         difference = served.difference(_session(path, content)[1])
-    with interruptible(), staged(path) as draft:
+    with interruptible(), atomic_path(path) as draft:
         draft.write_bytes(content)
     return reported(path, len(content), difference, served, verbose)
 

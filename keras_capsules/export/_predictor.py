@@ -11,7 +11,14 @@ from keras_capsules._files import read_json
 from keras_capsules.export import _onnx, _saved_model, _serving, _tflite
 from keras_capsules.export._tflite_conversion import open_tflite
 from keras_capsules.models import load_model, to_probabilities
-from keras_capsules.task import Reading, Samples, Task, describe, rescale, restored_reading
+from keras_capsules.task import (
+    Preprocessing,
+    Samples,
+    Task,
+    preprocessing_from_config,
+    rescale,
+    task_of,
+)
 
 
 @dataclass
@@ -24,7 +31,7 @@ class Predictor:
     raw_values: bool = False
     calibration: list[float] | None = None
     value_scale: list[float] | None = None
-    reading: Reading | None = None
+    reading: Preprocessing | None = None
     thresholds: list[float | None] | None = None
 
     def outputs(self, images: Samples) -> _serving.Outputs:
@@ -46,7 +53,7 @@ class Predictor:
 
 
 def predictor_of(model: keras.Model, task: Task | None = None) -> Predictor:
-    task = task or describe(model)
+    task = task or task_of(model)
     run = _serving.Served(model, for_export=False, task=task).traced()
     return _with(run, task.image_shape, _serving.description(task))
 
@@ -83,4 +90,6 @@ def _with(run: _serving.Runner, shape: tuple[int, ...], content: dict[str, Any])
     fields = {key: content[key] for key in ("class_names", "pixel_range", "multi_label")}
     optional = content.keys() & {"raw_values", "calibration", "value_scale", "thresholds"}
     fields |= {key: content[key] for key in optional}
-    return Predictor(run, shape, reading=restored_reading(content.get("reading")), **fields)
+    return Predictor(
+        run, shape, reading=preprocessing_from_config(content.get("reading")), **fields
+    )

@@ -12,7 +12,7 @@ from keras_capsules._backend import tensorflow
 from keras_capsules._files import is_occupied, printable
 from keras_capsules.export._any_model import ServedModel
 from keras_capsules.export._serving import Served
-from keras_capsules.task import describe, takes_integers
+from keras_capsules.task import takes_integers, task_of
 
 Exported: TypeAlias = Served | ServedModel
 
@@ -50,7 +50,7 @@ def requested(
 
 def _check_classifier(model: keras.Model) -> None:
     try:
-        describe(model)
+        task_of(model)
     except ValueError as error:
         raise ValueError(f"{error} {_WITH_AN_EXAMPLE}") from None
     if takes_integers(model):

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from keras_capsules._backend import Tensor, import_tensorflow, tensorflow
-from keras_capsules._files import PathLike, is_occupied, staged, write_json
+from keras_capsules._files import PathLike, atomic_path, is_occupied, write_json
 from keras_capsules._signals import interruptible
 from keras_capsules.export._request import Exported, refuse_python, reported, requested
 from keras_capsules.export._serving import Served, true_float32
@@ -114,7 +114,7 @@ def export_saved_model(
             with true_float32():
                 loaded = tf.saved_model.load(str(folder))  # its variables last only as it does
             difference = served.difference(loaded.signatures["serving_default"])
-        with staged(path) as draft:
+        with atomic_path(path) as draft:
             shutil.move(folder, draft)
     size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
     return reported(path, size, difference, served, verbose)

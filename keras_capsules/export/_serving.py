@@ -8,20 +8,20 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_capsules._backend import Tensor, exporting, is_in_integers, tensorflow
+from keras_capsules._backend import Tensor, exporting, is_quantizing_to_int8, tensorflow
 from keras_capsules.export._float32 import in_float32
 from keras_capsules.export._recurrence import portable_recurrence
 from keras_capsules.metrics import CapsuleAccuracy
 from keras_capsules.models import (
     CapsuleClassifier,
-    deciding,
+    decision_values,
     float_array,
     probabilities_in_graph,
     random_images,
     to_probabilities,
 )
 from keras_capsules.ops import pose_angles
-from keras_capsules.task import Samples, Task, describe, stored_reading
+from keras_capsules.task import Samples, Task, preprocessing_config, task_of
 
 TOLERANCE = 1e-4
 SCORING_BATCH = 32
@@ -52,7 +52,7 @@ class Served:
         unrolled: bool = False,
     ) -> None:
         self.network = model.scores_and_poses() if isinstance(model, CapsuleClassifier) else model
-        self.task = task or describe(model)
+        self.task = task or task_of(model)
         self.image_shape = self.task.image_shape
         self._model, self._for_export, self._unrolled = model, for_export, unrolled
         self._has_angles = isinstance(model, CapsuleClassifier) and model.has_angles
@@ -73,9 +73,9 @@ class Served:
             values = self.deciding(outputs)
             least = 0.5 if self.task.multi_label else keras.ops.flip(values, 1)
             outputs["predicted"] = keras.ops.cast(values > least, "float32")
-            if is_in_integers():  # a cast would not be of int8
+            if is_quantizing_to_int8():  # a cast would not be of int8
                 outputs["predicted"] = keras.ops.where(values > least, values * 0 + 1, values * 0)
-        if not self._for_export or is_in_integers():  # int8 has no NaN
+        if not self._for_export or is_quantizing_to_int8():  # int8 has no NaN
             return outputs
         valid = _are_valid(images, self.image_shape)
         return {
@@ -87,7 +87,9 @@ class Served:
 
     @property
     def specs(self) -> list[Any]:
-        batch = 1 if is_in_integers() else None  # the devices that need integers need fixed shapes
+        batch = (
+            1 if is_quantizing_to_int8() else None
+        )  # the devices that need integers need fixed shapes
         return [tensorflow().TensorSpec((batch, *self.image_shape), "float32", name="image")]
 
     @property
@@ -113,7 +115,7 @@ class Served:
 
     def deciding(self, outputs: Mapping[str, Tensor]) -> Tensor:
         found = outputs["scores"], outputs.get("probabilities")
-        return deciding(*found, self.task.thresholds, keras.ops)
+        return decision_values(*found, self.task.thresholds, keras.ops)
 
     def traced(self) -> Runner:
         if tf := tensorflow():
@@ -172,7 +174,7 @@ def description(task: Task) -> dict[str, Any]:
         **({"value_scale": list(task.value_scale)} if task.value_scale else {}),
         **({"calibration": list(task.calibration)} if task.calibration else {}),
         **({"thresholds": list(task.thresholds)} if task.thresholds else {}),
-        **stored_reading(task.reading),
+        **preprocessing_config(task.reading),
     }
 
 
@@ -199,7 +201,7 @@ def compare(exported: Outputs, expected: Outputs, task: Task) -> None:
         own = to_probabilities(exported["scores"], task.calibration, task.multi_label)
         expected = {**expected, "probabilities": own}
     if "predicted" in expected:  # a probability at its threshold may fall on either side
-        values = deciding(None, exported["probabilities"], task.thresholds)
+        values = decision_values(None, exported["probabilities"], task.thresholds)
         own = np.where(np.abs(values - 0.5) < TOLERANCE, exported["predicted"], values > 0.5)
         expected = {**expected, "predicted": own}
     if "angles" in expected:  # so does a short pose, and 360 degrees are the same as 0

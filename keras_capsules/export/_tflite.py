@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_capsules import _checks
-from keras_capsules._files import PathLike, printable, staged, write_json
+from keras_capsules._files import PathLike, atomic_path, printable, write_json
 from keras_capsules._signals import interruptible
 from keras_capsules.export import _serving
 from keras_capsules.export._any_model import ServedModel
@@ -66,7 +66,7 @@ def export_tflite(
         classes); given `validation_data`, also `accuracy` and `keras_accuracy`.
     """
     path = Path(path)
-    _checks.choice("quantization", quantization, ALLOWED_LOSS)
+    _checks.one_of("quantization", quantization, ALLOWED_LOSS)
     allowed = ALLOWED_LOSS[quantization] if max_accuracy_loss is None else max_accuracy_loss
     _checks.number("max_accuracy_loss", allowed)
     paths = [path, description_path(path)]
@@ -141,7 +141,7 @@ def export_tflite(
                 _check_scores(exported["scores"], expected["scores"], quantization == "integer")
             if validation_data is None:
                 _check_answers(answers[0], answers[1], task.multi_label, allowed)
-    with interruptible(), staged(path) as draft:
+    with interruptible(), atomic_path(path) as draft:
         draft.write_bytes(content)
         write_json(description_path(path), _serving.description(task))
     if verbose:
@@ -161,7 +161,7 @@ def _of_any_model(
         typical = {name: x[:_CALIBRATION_IMAGES] for name, x in served.example.items()}
         content = converted(served, quantization, typical)
         difference = served.difference(open_tflite(content)[0], exact=quantization is None)
-    with interruptible(), staged(path) as draft:
+    with interruptible(), atomic_path(path) as draft:
         draft.write_bytes(content)
         description_path(path).unlink(missing_ok=True)  # of a classifier that it replaces
     return reported(path, len(content), difference, served, verbose)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_capsules._backend import in_integers, tensorflow
+from keras_capsules._backend import quantizing_to_int8, tensorflow
 from keras_capsules.export._request import Exported, refusal
 from keras_capsules.export._saved_model import save_signature
 from keras_capsules.export._serving import Outputs
@@ -58,7 +58,7 @@ def converted(served: Exported, quantization: str | None, calibration: Outputs) 
             yield {name: row[None] for name, row in zip(calibration, rows, strict=True)}
 
     with tempfile.TemporaryDirectory() as folder, _quiet(), _naming_unsupported_ops(served):
-        with in_integers(whole):
+        with quantizing_to_int8(whole):
             save_signature(served, Path(folder))
         converter = tf.lite.TFLiteConverter.from_saved_model(folder)
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]

@@ -8,7 +8,11 @@ files are the kernels. Nothing here is public.
 
 from keras_capsules.kernels._elementwise import can_gate, clip, gated
 from keras_capsules.kernels._formulas import dynamic, em, inverted, self_attention, variational
-from keras_capsules.kernels._lone import filled_up, in_company, lone_sample_is_slow
 from keras_capsules.kernels._route import Children, route_or
+from keras_capsules.kernels._single_sample_batches import (
+    convolve_padding_batch,
+    pad_batch,
+    single_sample_is_slow,
+)
 from keras_capsules.kernels._squashing import squash
-from keras_capsules.kernels._transform import convolution_pays, convolve
+from keras_capsules.kernels._transform import convolve, is_convolution_faster

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_capsules import _compat
-from keras_capsules._backend import Shape, Tensor, fits, tensorflow
+from keras_capsules._backend import Shape, Tensor, shapes_match, tensorflow
 from keras_capsules.kernels._running import Apart, Program, Stage
 
 Tensors = Sequence[Tensor]
@@ -25,7 +25,7 @@ def _check(inputs: Sequence[Buffer], shapes: Sequence[Shape]) -> None:
     """A kernel checks no index, so any other shape would take it outside its memory."""
     for (name, _, wanted), found in zip(inputs, shapes, strict=False):
         wanted = tuple(shapes[0][0] if size is None else size for size in wanted)
-        if not fits(found, wanted):
+        if not shapes_match(found, wanted):
             raise ValueError(f"The CPU kernel needs {name} of shape {wanted}. Received: {found}")
 
 

@@ -16,8 +16,8 @@ from keras_capsules.ops import (
     NORMALIZATION_EPSILON,
     RESOLUTION,
     EMSettings,
-    children_seen,
     digamma,
+    window_child_weights,
 )
 from keras_capsules.ops.fast import Gains
 
@@ -48,7 +48,7 @@ def em(
     children: Children, beta_u: Tensor, beta_a: Tensor, settings: EMSettings
 ) -> tuple[Tensor, Tensor]:
     _, count, dim = children.poses.shape
-    seen = children_seen(count, children.windows)
+    seen = window_child_weights(count, children.windows)
     scales = children.kernel.shape[1] / seen if settings.normalize_cost else [dim]
     fixed = (1 / settings.temperature, settings.variance_floor)
     method = Method(

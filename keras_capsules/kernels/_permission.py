@@ -3,8 +3,12 @@
 Each kernel adds only the shapes that it is written for, and the sizes from which it pays.
 """
 
+import importlib.util
+
 from keras_capsules import _compat
 from keras_capsules._backend import Tensor, is_exporting, on_cpu, tensorflow
+
+_HAS_COMPILER = importlib.util.find_spec("llvmlite") is not None
 
 
 def may_run(training: bool, *tensors: Tensor) -> bool:
@@ -15,7 +19,7 @@ def may_run(training: bool, *tensors: Tensor) -> bool:
     into a file.
     """
     tf, exporting = tensorflow(), is_exporting()  # None if nobody has said
-    if not tf or exporting or not on_cpu():
+    if not tf or not _HAS_COMPILER or exporting or not on_cpu():
         return False
     if not all(tf.is_tensor(x) and x.dtype == tf.float32 for x in tensors):
         return False

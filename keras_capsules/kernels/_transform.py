@@ -46,7 +46,9 @@ def _fits(x: Tensor, weights: Tensor, training: bool) -> bool:
     return may_run(training, x, weights) and not any(n % lanes() for n in weights.shape[2:])
 
 
-def convolution_pays(x: Tensor, weights: Tensor, strides: tuple[int, ...], padding: str) -> bool:
+def is_convolution_faster(
+    x: Tensor, weights: Tensor, strides: tuple[int, ...], padding: str
+) -> bool:
     """Whether the kernels can train this convolution, and faster than the direct form."""
     grid, (*taps, inputs, filters) = tuple(x.shape)[1:-1], weights.shape
     if len(grid) != 2 or None in grid or not _fits(x, weights, training=True):

@@ -9,7 +9,7 @@ from keras import ops
 from keras_capsules import _checks, kernels
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._base import KernelLayer
-from keras_capsules.ops import widen
+from keras_capsules.ops import upcast
 
 
 @register
@@ -33,8 +33,8 @@ class SAttention(KernelLayer):
 
     def __init__(self, *, reduction: int = 8, algorithm: str = "auto", **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        self.reduction = _checks.whole("reduction", reduction)
-        self.algorithm = _checks.choice("algorithm", algorithm, ("auto", "direct"))
+        self.reduction = _checks.integer("reduction", reduction)
+        self.algorithm = _checks.one_of("algorithm", algorithm, ("auto", "direct"))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
@@ -85,7 +85,7 @@ class SAttention(KernelLayer):
 
     def _positions(self, inputs: Tensor) -> Tensor:
         shape = ops.shape(inputs)
-        x = ops.cast(widen(inputs), self.variable_dtype)
+        x = ops.cast(upcast(inputs), self.variable_dtype)
         return ops.reshape(x, (-1, math.prod(shape[1:-1]), shape[-1]))
 
     def _by_channel(self, x: Tensor) -> Tensor:

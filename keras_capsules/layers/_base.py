@@ -40,7 +40,7 @@ class Layer(keras.layers.Layer):
         super().__init__(**kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        arguments = {name: _config.stored(value) for name, value in self._arguments().items()}
+        arguments = {name: _config.serialize(value) for name, value in self._arguments().items()}
         return {**super().get_config(), **arguments}
 
     def _arguments(self) -> dict[str, object]:

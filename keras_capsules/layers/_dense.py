@@ -23,8 +23,8 @@ def _grid_and_types(shape: Shape) -> tuple[Shape, int]:
 class FullRouting(VectorRoutedLayer):
     def __init__(self, num_capsules: int, capsule_dim: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.num_capsules = _checks.whole("num_capsules", num_capsules)
-        self.capsule_dim = _checks.whole("capsule_dim", capsule_dim)
+        self.num_capsules = _checks.integer("num_capsules", num_capsules)
+        self.capsule_dim = _checks.integer("capsule_dim", capsule_dim)
         self.supports_masking = True
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
@@ -152,8 +152,8 @@ class SharedCapsule(FullRouting):
         **kwargs: Any,
     ) -> None:
         super().__init__(num_capsules, capsule_dim, **kwargs)
-        self.num_shared_matrices = _checks.whole("num_shared_matrices", num_shared_matrices)
-        self.per_type = _checks.flag("per_type", per_type)
+        self.num_shared_matrices = _checks.integer("num_shared_matrices", num_shared_matrices)
+        self.per_type = _checks.boolean("per_type", per_type)
 
     def build(self, input_shape: Shape) -> None:
         self.compute_output_shape(input_shape)

@@ -13,8 +13,8 @@ from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._base import KernelLayer
 from keras_capsules.layers._dense import FullRouting
 from keras_capsules.layers._routed import fixed_shape
-from keras_capsules.ops import Sharing, Turns, halved, turned_filters
-from keras_capsules.routing import ignores_axes
+from keras_capsules.ops import Rotations, Sharing, downsample_by_half, rotated_filters
+from keras_capsules.routing import is_rotation_equivariant
 
 ORIENTATIONS = (4, 8, 16)
 # A loss on lengths grows whichever part of a pose is largest. With this head start that is the
@@ -64,21 +64,21 @@ class EquivariantConv(KernelLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.filters = _checks.whole("filters", filters)
-        self.kernel_size = _checks.whole("kernel_size", kernel_size)
+        self.filters = _checks.integer("filters", filters)
+        self.kernel_size = _checks.integer("kernel_size", kernel_size)
         if self.kernel_size % 2 == 0:
             raise ValueError(
                 "`kernel_size` must be odd, so that a filter turns about a pixel. "
                 f"Received: {kernel_size!r}"
             )
-        self.orientations = int(_checks.choice("orientations", orientations, ORIENTATIONS))
-        self.mirror = _checks.flag("mirror", mirror)
-        self.strides = int(_checks.choice("strides", strides, (1, 2)))
+        self.orientations = int(_checks.one_of("orientations", orientations, ORIENTATIONS))
+        self.mirror = _checks.boolean("mirror", mirror)
+        self.strides = int(_checks.one_of("strides", strides, (1, 2)))
         if self.strides == 2 and self.kernel_size == 1:
             raise ValueError("`strides=2` needs a `kernel_size` of at least 3. Received: 1")
         self.activation = keras.activations.get(activation)
-        self.use_bias = _checks.flag("use_bias", use_bias)
-        self._turns = Turns(self.orientations, self.mirror)
+        self.use_bias = _checks.boolean("use_bias", use_bias)
+        self._turns = Rotations(self.orientations, self.mirror)
 
     def __call__(self, inputs: Tensor, *args: object, **kwargs: Any) -> Tensor:
         _check_mirror(self, inputs)
@@ -116,12 +116,12 @@ class EquivariantConv(KernelLayer):
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         convolve = self._of_image if len(inputs.shape) == 4 else self._of_features
-        maps = kernels.in_company(lambda x: convolve(x, training), inputs, training)
+        maps = kernels.convolve_padding_batch(lambda x: convolve(x, training), inputs, training)
         features = ops.reshape(maps, (-1, *maps.shape[1:3], len(self._turns), self.filters))
         return self.activation(features + self.bias if self.use_bias else features)
 
     def _filters(self, size: Sequence[int]) -> Tensor:
-        return turned_filters(ops.convert_to_tensor(self.kernel), self._turns, size)
+        return rotated_filters(ops.convert_to_tensor(self.kernel), self._turns, size)
 
     def _of_image(self, images: Tensor, training: bool) -> Tensor:
         """On an even side, a stride's steps keep the image's centre only between the pixels."""
@@ -132,9 +132,9 @@ class EquivariantConv(KernelLayer):
 
     def _of_features(self, features: Tensor, training: bool) -> Tensor:
         maps = ops.reshape(features, (-1, *features.shape[1:3], math.prod(features.shape[3:])))
-        maps = halved(maps) if self.strides == 2 else maps
+        maps = downsample_by_half(maps) if self.strides == 2 else maps
         arguments = (maps, self._filters([self.kernel_size] * 2), (1, 1), "same")
-        if training and kernels.convolution_pays(*arguments):
+        if training and kernels.is_convolution_faster(*arguments):
             return kernels.convolve(*arguments, training=True)
         return ops.conv(*arguments, "channels_last")
 
@@ -170,12 +170,14 @@ class EquivariantCapsule(FullRouting):
     def __init__(
         self, num_capsules: int, capsule_dim: int, *, mirror: bool = False, **kwargs: Any
     ) -> None:
-        _checks.whole("capsule_dim", capsule_dim, minimum=2)
+        _checks.integer("capsule_dim", capsule_dim, minimum=2)
         super().__init__(num_capsules, capsule_dim, **kwargs)
-        self.mirror = _checks.flag("mirror", mirror)
+        self.mirror = _checks.boolean("mirror", mirror)
         self.supports_masking = False
         self._check_pairing()
-        if not self._routing_is_implied and not ignores_axes(self.routing, self.capsule_dim):
+        if not self._routing_is_implied and not is_rotation_equivariant(
+            self.routing, self.capsule_dim
+        ):
             raise ValueError(
                 f"{type(self.routing).__name__} cannot route in EquivariantCapsule `{self.name}`: "
                 "its result depends on the axes of a pose or on the order of the children, so it "
@@ -188,7 +190,7 @@ class EquivariantCapsule(FullRouting):
         return super().__call__(inputs, *args, **kwargs)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        counts = [len(Turns(n, self.mirror)) for n in ORIENTATIONS]
+        counts = [len(Rotations(n, self.mirror)) for n in ORIENTATIONS]
         if (
             len(input_shape) not in (5, 6)
             or None in input_shape[1:]
@@ -204,7 +206,7 @@ class EquivariantCapsule(FullRouting):
     def build(self, input_shape: Shape) -> None:
         self.compute_output_shape(input_shape)
         places, types = math.prod(input_shape[1:4]), math.prod(input_shape[4:-1])
-        self._turns = Turns(input_shape[3] // (2 if self.mirror else 1), self.mirror)
+        self._turns = Rotations(input_shape[3] // (2 if self.mirror else 1), self.mirror)
         self.input_spec = fixed_shape(input_shape, 3)
         shape = (types, self.num_capsules, input_shape[-1], self.capsule_dim)
         # Neighbours are alike and share a matrix, so their votes add up almost in step.

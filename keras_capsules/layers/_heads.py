@@ -11,7 +11,7 @@ from keras_capsules import _checks, _compat
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._base import Layer
 from keras_capsules.layers._vanishing import VanishingWatch
-from keras_capsules.ops import length, widen
+from keras_capsules.ops import length, upcast
 from keras_capsules.task import to_targets
 
 
@@ -77,7 +77,7 @@ class CapsuleMask(Layer):
 
 
 def mask_capsules(capsules: Tensor, labels: Tensor) -> Tensor:
-    capsules = widen(capsules)
+    capsules = upcast(capsules)
     _, classes, dim = capsules.shape
     if labels is None:
         keep = ops.one_hot(ops.argmax(length(capsules), axis=-1), classes)
@@ -110,8 +110,8 @@ class CapsuleDecoder(Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.image_shape = _checks.wholes("image_shape", image_shape)
-        self.hidden_units = _checks.wholes("hidden_units", hidden_units)
+        self.image_shape = _checks.positive_integers("image_shape", image_shape)
+        self.hidden_units = _checks.positive_integers("hidden_units", hidden_units)
         sizes = [(units, "relu") for units in self.hidden_units]
         self.dense_layers = [
             keras.layers.Dense(units, activation, dtype=self.dtype_policy)

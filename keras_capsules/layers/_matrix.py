@@ -23,7 +23,7 @@ from keras_capsules.ops import (
     VARIANCE_FLOOR,
     Sharing,
     Windows,
-    widen,
+    upcast,
 )
 from keras_capsules.routing import EM
 
@@ -32,7 +32,7 @@ _MAX_VOTE_VALUES = 2**27  # for one image: 0.5 GiB, which training makes about 2
 
 
 def _bounded(x: Tensor, dtype: str, training: bool = False) -> Tensor:
-    return kernels.clip(ops.cast(widen(x), dtype), LARGEST_POSE, training)
+    return kernels.clip(ops.cast(upcast(x), dtype), LARGEST_POSE, training)
 
 
 @register
@@ -52,7 +52,7 @@ class PrimaryMatrixCapsule(KernelLayer):
 
     def __init__(self, num_types: int, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        self.num_types = _checks.whole("num_types", num_types)
+        self.num_types = _checks.integer("num_types", num_types)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.num_types, POSE + 1)
@@ -129,7 +129,7 @@ class MatrixRoutedLayer(RoutedLayer):
 
     def _split(self, inputs: Tensor, training: bool) -> tuple[Tensor, Tensor]:
         """The poses and the activations, a row for each capsule."""
-        capsules = ops.reshape(ops.cast(widen(inputs), self.variable_dtype), (-1, POSE + 1))
+        capsules = ops.reshape(ops.cast(upcast(inputs), self.variable_dtype), (-1, POSE + 1))
         poses, activations = ops.split(capsules, [POSE], axis=1)
         return _bounded(poses, self.variable_dtype, training), activations
 
@@ -175,10 +175,10 @@ class ConvMatrixCapsule(MatrixRoutedLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.num_types = _checks.whole("num_types", num_types)
-        self.kernel_size = _checks.extent("kernel_size", kernel_size)
-        self.strides = _checks.extent("strides", strides)
-        self.padding = _checks.choice("padding", padding, ("valid", "same"))
+        self.num_types = _checks.integer("num_types", num_types)
+        self.kernel_size = _checks.integer_or_tuple("kernel_size", kernel_size)
+        self.strides = _checks.integer_or_tuple("strides", strides)
+        self.padding = _checks.one_of("padding", padding, ("valid", "same"))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         grid = self._output_grid(input_shape[1:-2], self.kernel_size, self.strides, self.padding)
@@ -240,9 +240,9 @@ class ClassMatrixCapsule(MatrixRoutedLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.num_capsules = _checks.whole("num_capsules", num_capsules)
-        self.coordinate_addition = _checks.flag("coordinate_addition", coordinate_addition)
-        self.return_poses = _checks.flag("return_poses", return_poses)
+        self.num_capsules = _checks.integer("num_capsules", num_capsules)
+        self.coordinate_addition = _checks.boolean("coordinate_addition", coordinate_addition)
+        self.return_poses = _checks.boolean("return_poses", return_poses)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape | tuple[Shape, Shape]:
         shape = (input_shape[0], self.num_capsules)

@@ -10,7 +10,7 @@ from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._base import Layer
 from keras_capsules.layers._matrix import ConvMatrixCapsule, PrimaryMatrixCapsule
 from keras_capsules.layers._routed import spread
-from keras_capsules.ops import masked, normalize_samples
+from keras_capsules.ops import apply_mask, normalize_samples
 
 
 @register
@@ -60,4 +60,4 @@ class CapsuleNormalization(Layer):
 
 def normalized(capsules: Tensor, mask: Tensor) -> Tensor:
     present = None if mask is None else ops.cast(spread(mask, capsules), "float32")
-    return normalize_samples(masked(capsules, mask), present)
+    return normalize_samples(apply_mask(capsules, mask), present)

@@ -8,7 +8,7 @@ from keras import ops
 from keras_capsules import _checks, kernels
 from keras_capsules._backend import Shape, Tensor, is_exporting, on_cpu, register
 from keras_capsules.layers._base import KernelLayer
-from keras_capsules.ops import ACTIVATIONS, Activation, activation_name, every_nth, widen
+from keras_capsules.ops import ACTIVATIONS, Activation, activation_name, subsample, upcast
 from keras_capsules.ops.fast import break_even_batch
 
 ALGORITHMS = ("auto", "direct", "transform")
@@ -50,13 +50,13 @@ class PrimaryCapsule(KernelLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        self.num_types = _checks.whole("num_types", num_types)
-        self.capsule_dim = _checks.whole("capsule_dim", capsule_dim)
-        self.kernel_size = _checks.extent("kernel_size", kernel_size)
-        self.strides = _checks.extent("strides", strides)
-        self.padding = _checks.choice("padding", padding, ("valid", "same"))
+        self.num_types = _checks.integer("num_types", num_types)
+        self.capsule_dim = _checks.integer("capsule_dim", capsule_dim)
+        self.kernel_size = _checks.integer_or_tuple("kernel_size", kernel_size)
+        self.strides = _checks.integer_or_tuple("strides", strides)
+        self.padding = _checks.one_of("padding", padding, ("valid", "same"))
         self.activation = activation_name(activation)
-        self.algorithm = _checks.choice("algorithm", algorithm, ALGORITHMS)
+        self.algorithm = _checks.one_of("algorithm", algorithm, ALGORITHMS)
         self.supports_masking = self.kernel_size == self.strides == 1
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
@@ -103,16 +103,18 @@ class PrimaryCapsule(KernelLayer):
         def direct() -> Tensor:
             features = ops.cast(x, self.compute_dtype)
             if self.compute_dtype == "float16":
-                features = ops.cast(widen(features), "float16")
+                features = ops.cast(upcast(features), "float16")
             kernel = ops.cast(self.kernel, self.compute_dtype)
             steps = self._steps
             if max(self.kernel.shape[:-2]) == 1 < max(steps):
-                features, steps = every_nth(features, steps), (1,) * len(steps)
+                features, steps = subsample(features, steps), (1,) * len(steps)
             settings = (kernel, steps, self.padding, "channels_last")
-            return widen(kernels.in_company(lambda x: ops.conv(x, *settings), features, training))
+            return upcast(
+                kernels.convolve_padding_batch(lambda x: ops.conv(x, *settings), features, training)
+            )
 
         def transform() -> Tensor:  # in float32: half precision would not survive the transforms
-            features = ops.cast(widen(x), self.variable_dtype)
+            features = ops.cast(upcast(x), self.variable_dtype)
             return kernels.convolve(
                 features, ops.convert_to_tensor(self.kernel), self._steps, self.padding, training
             )
@@ -132,6 +134,6 @@ class PrimaryCapsule(KernelLayer):
         if training:  # Batches are seldom tiny, and a branch would slow the backward pass.
             return transform()
         pays = ops.shape(x)[0] >= math.ceil(least)
-        if kernels.lone_sample_is_slow(training):
+        if kernels.single_sample_is_slow(training):
             pays = ops.logical_or(pays, ops.equal(ops.shape(x)[0], 1))
         return ops.cond(pays, transform, direct)

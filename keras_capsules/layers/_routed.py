@@ -10,17 +10,17 @@ from keras import ops
 from keras_capsules import _checks, _compat, _config, _migrate
 from keras_capsules._backend import Shape, Tensor, WeightStore, is_exporting
 from keras_capsules.layers._base import KernelLayer
-from keras_capsules.ops import Sharing, Windows, masked
+from keras_capsules.ops import Sharing, Windows, apply_mask
 from keras_capsules.routing import (
     Parents,
     Routing,
     Votes,
     connect_routing,
     is_switched_off,
-    of_layer,
+    layer_votes,
+    optional_arguments_of,
     plain_call,
-    take_routing,
-    wanted_by,
+    routing_for_layer,
 )
 
 MAX_ROUTING_WEIGHTS = 2**28  # 1 GiB, which gradients and Adam make 4 GiB
@@ -48,14 +48,16 @@ class RoutedLayer(KernelLayer):
     ) -> None:
         """`shorthand` holds the layer's arguments that stand for those of its default routing."""
         super().__init__(**{**kwargs, "autocast": False})
-        self.algorithm = _checks.choice("algorithm", algorithm, self._algorithms)
-        iterations = _checks.whole("routing_iterations", routing_iterations)
+        self.algorithm = _checks.one_of("algorithm", algorithm, self._algorithms)
+        iterations = _checks.integer("routing_iterations", routing_iterations)
         default = self._default_routing(iterations=iterations, **shorthand, name="routing")
         self._shorthand = {"routing_iterations": "iterations", **{name: name for name in shorthand}}
         self._routing_is_implied = routing is None
         if routing is not None:
             self._refuse_shorthand(default)
-        self.routing = take_routing(default if routing is None else routing, self.variable_dtype)
+        self.routing = routing_for_layer(
+            default if routing is None else routing, self.variable_dtype
+        )
         if not self.trainable:
             self.routing.trainable = False
 
@@ -183,7 +185,7 @@ class RoutedLayer(KernelLayer):
         raise NotImplementedError
 
     def _votes(self, inputs: Tensor, mask: Tensor, training: bool = False) -> Votes:
-        return of_layer(
+        return layer_votes(
             **self._parts(inputs, mask, training),
             algorithm="export" if is_exporting() else self.algorithm,
             sharing=self._sharing,
@@ -218,8 +220,10 @@ class RoutedLayer(KernelLayer):
             self.build(tuple(inputs.shape))
         _compat.check_input(self, inputs)
         votes = self._votes(inputs, mask)
-        extras = wanted_by(self.routing.couplings, activations=votes.activations, mask=votes.mask)
-        shares = masked(self.routing.couplings(votes.compute(), **extras), votes.mask)
+        extras = optional_arguments_of(
+            self.routing.couplings, activations=votes.activations, mask=votes.mask
+        )
+        shares = apply_mask(self.routing.couplings(votes.compute(), **extras), votes.mask)
         windows = self._windows
         axes = ops.shape(inputs)[1:-1] if windows is None else (*windows.grid, windows.size)
         return ops.reshape(shares, (-1, *axes, votes.kernel.shape[1]))

@@ -55,11 +55,11 @@ class ConvCapsuleTranspose(VectorRoutedLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.num_types = _checks.whole("num_types", num_types)
-        self.capsule_dim = _checks.whole("capsule_dim", capsule_dim)
-        self.kernel_size = _checks.extent("kernel_size", kernel_size)
-        self.strides = _checks.extent("strides", strides)
-        self.padding = _checks.choice("padding", padding, ("valid", "same"))
+        self.num_types = _checks.integer("num_types", num_types)
+        self.capsule_dim = _checks.integer("capsule_dim", capsule_dim)
+        self.kernel_size = _checks.integer_or_tuple("kernel_size", kernel_size)
+        self.strides = _checks.integer_or_tuple("strides", strides)
+        self.padding = _checks.one_of("padding", padding, ("valid", "same"))
 
     def _sizes(self, input_shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         """The kernel's size and the stride, along each axis."""

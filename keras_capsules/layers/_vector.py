@@ -11,7 +11,7 @@ from keras_capsules import _checks, _compat, _migrate
 from keras_capsules._backend import Tensor, WeightStore
 from keras_capsules.layers._normalization import CapsuleNormalization, normalized
 from keras_capsules.layers._routed import RoutedLayer
-from keras_capsules.ops import Activation, bound_samples, masked
+from keras_capsules.ops import Activation, apply_mask, clip_sample_norms
 from keras_capsules.routing import Dynamic, InvertedAttention, Routing
 
 # The usual initial scale has to keep short children from fading. Normalised ones do not need
@@ -51,7 +51,7 @@ class VectorRoutedLayer(RoutedLayer):
         }
         super().__init__(shorthand, **kwargs)
         self.vote_scale = _checks.positive("vote_scale", vote_scale)
-        self.normalize = None if normalize is None else _checks.flag("normalize", normalize)
+        self.normalize = None if normalize is None else _checks.boolean("normalize", normalize)
         self._after_normalization = False
 
     def __call__(self, inputs: Tensor, *args: object, **kwargs: Any) -> Tensor:
@@ -110,7 +110,7 @@ class VectorRoutedLayer(RoutedLayer):
 
     def _children(self, inputs: Tensor, mask: Tensor) -> Tensor:
         """A masked child becomes zero, and so adds to no parent."""
-        children = ops.cast(bound_samples(masked(inputs, mask)), self.variable_dtype)
+        children = ops.cast(clip_sample_norms(apply_mask(inputs, mask)), self.variable_dtype)
         if not self.normalize:
             return children
         on = ops.convert_to_tensor(self.normalization_on)

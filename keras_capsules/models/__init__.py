@@ -11,19 +11,23 @@ from keras_capsules.models._inspection import (
     random_images,
 )
 from keras_capsules.models._metric_labels import for_any_labels, label_form
-from keras_capsules.models._optimization import scheduled_optimizer, select_for_muon, unwrapped
+from keras_capsules.models._optimization import (
+    inner_optimizer,
+    scheduled_optimizer,
+    select_for_muon,
+)
 from keras_capsules.models._probabilities import (
     are_logits,
-    deciding,
+    decision_values,
     probabilities_in_graph,
     score_features,
     to_probabilities,
 )
 from keras_capsules.models._registry import (
     UNNAMED,
-    Build,
+    ModelBuilder,
     NamedModel,
-    Space,
+    SearchRanges,
     model_names,
     named_model,
     register_model,
@@ -31,24 +35,24 @@ from keras_capsules.models._registry import (
 from keras_capsules.models._replicas import prepare_replicas
 from keras_capsules.models._routing_effect import routing_effect
 from keras_capsules.models._scaling import PixelScaling
-from keras_capsules.models._schedules import Plan, pace_under_ceiling, plan_optimizer
+from keras_capsules.models._schedules import SchedulePlan, pace_under_ceiling, plan_optimizer
 from keras_capsules.models._stems import SMALL_STEMS
 from keras_capsules.models._stems import resolved as resolved_stem
 from keras_capsules.models._storage import (
     CHECK_SAMPLES,
     assign_task,
     checked_copy,
+    explaining_save_errors,
     load_model,
     model_title,
     read_model,
-    refusing_unsaveable,
-    reloaded,
     same_network,
     save_model,
+    saved_and_loaded,
     set_calibration,
     weight_shapes,
 )
-from keras_capsules.models.backbones._layer import backbone_in
+from keras_capsules.models.backbones._layer import backbone_of
 from keras_capsules.models.backbones._loading import load_backbone
 from keras_capsules.models.backbones._sources import find_backbone
 from keras_capsules.models.networks import _catalog  # registers the built-in names

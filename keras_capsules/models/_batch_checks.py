@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 
-from keras_capsules.task import is_sparse, label_rule
+from keras_capsules.task import is_sparse, label_rule_message
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ def check_class_numbers(labels: np.ndarray, classes: int) -> None:
         is_sparse(labels, (None, classes))
         and (wrong := labels[~np.isin(labels, range(classes))]).size
     ):
-        raise ValueError(f"Received the label {wrong[0]}. {label_rule(classes)}")
+        raise ValueError(f"Received the label {wrong[0]}. {label_rule_message(classes)}")
 
 
 class Batches(keras.utils.PyDataset):

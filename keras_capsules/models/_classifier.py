@@ -34,17 +34,17 @@ from keras_capsules.models._inputs import Input
 from keras_capsules.models._metric_labels import Metrics, for_any_labels
 from keras_capsules.models._poses import ClassActivations, ClassScores, poses_of, with_poses
 from keras_capsules.models._scaling import scaling_for
-from keras_capsules.models._schedules import Plan
+from keras_capsules.models._schedules import SchedulePlan
 from keras_capsules.ops import pose_angles
 from keras_capsules.routing import Routing
 from keras_capsules.task import (
     MEASURED,
-    Reading,
+    Preprocessing,
     checked_task,
-    describe,
     forget_measurements,
-    restored_reading,
-    stored_reading,
+    preprocessing_config,
+    preprocessing_from_config,
+    task_of,
     to_targets,
 )
 
@@ -120,7 +120,7 @@ class CapsuleClassifier(_compat.Model):
     value_scale: Sequence[float] | None = None
     check_samples: np.ndarray | None = None
     # How a sample of another size is brought to the model's shape.
-    reading: Reading | None = None
+    reading: Preprocessing | None = None
 
     _traced_ranks: dict[str, tuple[int | None, ...]]
 
@@ -158,7 +158,7 @@ class CapsuleClassifier(_compat.Model):
         task = checked_task(input_shape, num_classes, class_names, pixel_range, multi_label)
         reconstruction_weight = _checks.number("reconstruction_weight", reconstruction_weight)
         pixel_scale = _checks.positive("pixel_scale", pixel_scale)
-        standardize = _checks.flag("standardize", standardize)
+        standardize = _checks.boolean("standardize", standardize)
 
         with dtype_policy(dtype):
             image = keras.Input(task.image_shape, dtype="float32", name="image")
@@ -181,7 +181,7 @@ class CapsuleClassifier(_compat.Model):
         self.multi_label = task.multi_label
         self.pixel_scale = pixel_scale
         self.standardize = standardize
-        self.flip_average = _checks.flag("flip_average", flip_average)
+        self.flip_average = _checks.boolean("flip_average", flip_average)
         self.default_learning_rate = _checks.positive(
             "default_learning_rate", default_learning_rate
         )
@@ -225,15 +225,15 @@ class CapsuleClassifier(_compat.Model):
             _schedules.MarginSchedule(name="margin_schedule") if rising else None
         )
         if not rising and (start, end) != (MARGIN_START, MARGIN_END):
-            _checks.doubt(
+            _checks.warn(
                 "`margin_start` and `margin_end` have no effect, as the encoder returns no "
                 "activations. Set margins on the loss: compile(loss=MarginLoss(...))."
             )
 
     def _add_decoder(self, weight: float, units: Sequence[int], size: int | None) -> None:
         self.reconstruction_weight = weight
-        self.decoder_units = _checks.wholes("decoder_units", units)
-        self.reconstruction_size = size and _checks.whole("reconstruction_size", size)
+        self.decoder_units = _checks.positive_integers("decoder_units", units)
+        self.reconstruction_size = size and _checks.integer("reconstruction_size", size)
         *sides, channels = self.image_shape
         if size and len(sides) != 2:  # about as many values as an image's
             size = round(size ** (2 / len(sides)))
@@ -251,7 +251,7 @@ class CapsuleClassifier(_compat.Model):
             )
             self.decoder.build((None, math.prod(self._poses.shape[1:])))
         elif (self.decoder_units, self.reconstruction_size) != (DECODER_UNITS, RECONSTRUCTION_SIZE):
-            _checks.doubt(
+            _checks.warn(
                 "`decoder_units` and `reconstruction_size` have no effect with "
                 "reconstruction_weight=0, which builds no decoder."
             )
@@ -319,7 +319,7 @@ class CapsuleClassifier(_compat.Model):
                 for a ceiling: only the decay of the learning rate is then spread over them all.
             muon: Have the `"auto"` optimiser train the inner convolutions with Muon.
         """
-        muon = _checks.flag("muon", muon)
+        muon = _checks.boolean("muon", muon)
         if optimizer == "auto":
             rate = self.default_learning_rate if learning_rate is None else learning_rate
             optimizer = _optimization.scheduled_optimizer(rate, muon)
@@ -330,7 +330,7 @@ class CapsuleClassifier(_compat.Model):
                 '`learning_rate` belongs to optimizer="auto". Set the rate on your own optimiser.'
             )
         if schedule_steps is not None:
-            schedule_steps = _checks.whole("schedule_steps", schedule_steps)
+            schedule_steps = _checks.integer("schedule_steps", schedule_steps)
         _optimization.select_for_muon(optimizer, self, self._own_layers())
         accuracy = [CapsuleAccuracy(multi_label=self.multi_label)]
         super().compile(
@@ -345,7 +345,7 @@ class CapsuleClassifier(_compat.Model):
         self._requested_jit = kwargs.get("jit_compile", "auto")
         self.schedule_steps, self.schedule_pace = schedule_steps, None
         if schedule_steps:
-            self._follow(Plan(0, schedule_steps, schedule_steps))
+            self._follow(SchedulePlan(0, schedule_steps, schedule_steps))
 
     def default_loss(self) -> keras.losses.Loss:
         """The loss of `compile(loss="auto")`. A subclass may give another.
@@ -361,7 +361,7 @@ class CapsuleClassifier(_compat.Model):
         given = _inputs.by_name(super().fit, args, kwargs)
         _fit_arguments.check(given)
         callbacks = _fit_arguments.listed_callbacks(given["callbacks"])
-        task = describe(self)
+        task = task_of(self)
         training, validation, scale = _inputs.checked_for_fit(task, given)
         steps = _inputs.steps_per_epoch(given)
         self.reading = getattr(given["x"], "reading", None) or self.reading  # of loaded data
@@ -374,7 +374,7 @@ class CapsuleClassifier(_compat.Model):
             plan = _schedules.plan_of_fit(epoch, given["epochs"], steps)
             if total := self.schedule_steps:
                 done = _schedules.batches_taken(self.optimizer)
-                plan = Plan(done, total, self.schedule_pace or total)
+                plan = SchedulePlan(done, total, self.schedule_pace or total)
             self._follow(plan, callbacks)
 
         if not self.compiled:
@@ -389,7 +389,9 @@ class CapsuleClassifier(_compat.Model):
         finally:
             self.value_scale = scale  # a callback may have restored an earlier epoch
 
-    def _follow(self, plan: Plan, callbacks: Sequence[keras.callbacks.Callback] = ()) -> None:
+    def _follow(
+        self, plan: SchedulePlan, callbacks: Sequence[keras.callbacks.Callback] = ()
+    ) -> None:
         """Time the learning rate, the routings and the margin for a run of this length."""
         _schedules.plan_optimizer(self, plan, callbacks)
         for layer in _compat.all_layers(self):
@@ -405,7 +407,7 @@ class CapsuleClassifier(_compat.Model):
     def _warn_of_idle_margins(self) -> None:
         loss = self._scheduled_loss()
         if loss is None and (self.margin_start, self.margin_end) != (MARGIN_START, MARGIN_END):
-            _checks.doubt("`margin_start` and `margin_end` have no effect without a SpreadLoss.")
+            _checks.warn("`margin_start` and `margin_end` have no effect without a SpreadLoss.")
         if loss is not None and loss.margin not in (MARGIN_START, self.margin_start):
             warnings.warn(
                 f"{type(self).__name__} sets the margin itself, so SpreadLoss(margin={loss.margin})"
@@ -418,13 +420,13 @@ class CapsuleClassifier(_compat.Model):
             return super().evaluate(*args, **kwargs)
         given = _inputs.by_name(super().evaluate, args, kwargs)
         arrays = given["x"], given["y"], given["sample_weight"]
-        x, ranks = _inputs.checked(describe(self), *arrays, labelled=True)
+        x, ranks = _inputs.checked(task_of(self), *arrays, labelled=True)
         self._trace_for("test", ranks)
         return super().evaluate(**_inputs.batched({**given, "x": x}))
 
     def predict(self, x: Input, *args: Any, **kwargs: Any) -> np.ndarray:
         """Class scores `(batch, classes)`, each from 0 to 1. They need not sum to 1."""
-        x, ranks = _inputs.checked(describe(self), x)
+        x, ranks = _inputs.checked(task_of(self), x)
         self._trace_for("predict", ranks)
         return super().predict(
             **_inputs.batched(_inputs.by_name(super().predict, (x, *args), kwargs))
@@ -436,7 +438,7 @@ class CapsuleClassifier(_compat.Model):
         _fit_arguments.check_class_weight(given["class_weight"], self.num_classes, self.multi_label)
         if self.compiled and not self.schedule_steps and _schedules.has_ended(self.optimizer):
             # Or it would go on at the last fit's final rate.
-            _schedules.plan_optimizer(self, Plan())
+            _schedules.plan_optimizer(self, SchedulePlan())
         logs = super().train_on_batch(**given)
         forget_measurements(self)
         return logs
@@ -463,11 +465,11 @@ class CapsuleClassifier(_compat.Model):
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
         """The scores. The class capsules travel with them, for the decoder: see `_poses`."""
-        least = 2 if kernels.lone_sample_is_slow(bool(training)) else 1
+        least = 2 if kernels.single_sample_is_slow(bool(training)) else 1
         if not _may_hold_fewer(inputs, least):
             return self._scores(inputs, training, mask)
         inputs = ops.convert_to_tensor(inputs)
-        scores = self._scores(kernels.filled_up(inputs, least), training, mask)
+        scores = self._scores(kernels.pad_batch(inputs, least), training, mask)
         count, poses = ops.shape(inputs)[0], poses_of(scores)
         return with_poses(scores[:count], None if poses is None else poses[:count])
 
@@ -684,7 +686,7 @@ class CapsuleClassifier(_compat.Model):
             **_rebuilding.config_of(self, self._constructed_as),
             "frozen_layers": _rebuilding.frozen_places(self._parts()),
             **{name: list(value) for name in MEASURED if (value := getattr(self, name))},
-            **stored_reading(self.reading),
+            **preprocessing_config(self.reading),
         }
 
     @classmethod
@@ -694,7 +696,7 @@ class CapsuleClassifier(_compat.Model):
         config = _migrate.classifier_config(cls, config)
         frozen = config.pop("frozen_layers", [])
         measured = {name: tuple(config.pop(name)) for name in MEASURED if name in config}
-        known = {"reading": restored_reading(config.pop("reading", None))}
+        known = {"reading": preprocessing_from_config(config.pop("reading", None))}
         model = _rebuilding.rebuild(cls, config, custom_objects)
         for name, value in (measured | known).items():
             setattr(model, name, value)

@@ -7,7 +7,7 @@ import keras
 from keras_capsules import _checks, layers
 from keras_capsules._backend import Tensor
 from keras_capsules.models._stems import normalization
-from keras_capsules.task import kind_of
+from keras_capsules.task import sample_kind_of
 
 _LARGEST_GRID = 5
 _CHANNELS, _LEAST_FILTERS = 48, 4  # of the first convolution: at all orientations, and at each
@@ -25,16 +25,16 @@ def equivariant_stem(
 
     Both sides are halved alike, or a turn would also stretch what the later filters see.
     """
-    if (kind := kind_of(x.shape[1:])) != "image":
+    if (kind := sample_kind_of(x.shape[1:])) != "image":
         raise ValueError(
             f"Equivariant models turn in the plane, so they take images and not {kind}s. Use "
             "another model, or another stem."
         )
-    count = _checks.whole("orientations", orientations) * (2 if mirror else 1)
+    count = _checks.integer("orientations", orientations) * (2 if mirror else 1)
     width = (
         max(_CHANNELS // count, _LEAST_FILTERS)
         if filters is None
-        else _checks.whole("stem_filters", filters)
+        else _checks.integer("stem_filters", filters)
     )
     halvings = max(math.ceil(math.log2(max(x.shape[1:3]) / _LARGEST_GRID)), 0)
     factors = (1,) * max(halvings - 3, 1) + _WIDTHS

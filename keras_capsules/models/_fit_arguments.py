@@ -14,21 +14,21 @@ _OPTIONAL_COUNTS = ("batch_size", "validation_batch_size", "steps_per_epoch", "v
 def check(given: Mapping[str, Any]) -> None:
     """Raise a `ValueError` for the first of `fit`'s arguments that has a wrong type or value."""
     for name in ("epochs", "initial_epoch"):
-        _checks.whole(name, given[name], minimum=0)
+        _checks.integer(name, given[name], minimum=0)
     for name in _OPTIONAL_COUNTS:
         if given[name] is not None:
-            _checks.whole(name, given[name])
+            _checks.integer(name, given[name])
     if isinstance(frequency := given["validation_freq"], list):
-        _checks.wholes("validation_freq", frequency)
+        _checks.positive_integers("validation_freq", frequency)
     else:
-        _checks.whole("validation_freq", frequency)
+        _checks.integer("validation_freq", frequency)
     if (share := given["validation_split"]) and _checks.number(
         "validation_split", share, high=1
     ) == 1:
         raise ValueError("`validation_split` must be below 1, or nothing is left to train on.")
-    _checks.choice("shuffle", given["shuffle"], (True, False, None, "batch"))
+    _checks.one_of("shuffle", given["shuffle"], (True, False, None, "batch"))
     if not isinstance(given["verbose"], Integral):
-        _checks.choice("verbose", given["verbose"], ("auto", None, 0, 1, 2))
+        _checks.one_of("verbose", given["verbose"], ("auto", None, 0, 1, 2))
 
 
 def listed_callbacks(callbacks: object) -> list[keras.callbacks.Callback]:

@@ -18,13 +18,13 @@ from keras_capsules.models import _batch_checks, _fit_arguments
 from keras_capsules.models._batch_checks import as_numpy
 from keras_capsules.task import (
     Task,
-    extremes,
-    few_dozen,
     is_eight_bit,
     is_sparse,
-    kind_of,
-    label_rule,
+    label_rule_message,
     measured_scale,
+    min_max_per_sample,
+    num_check_samples,
+    sample_kind_of,
     scale_mismatch,
 )
 
@@ -66,7 +66,7 @@ def checked_for_fit(
     _fit_arguments.check_class_weight(given["class_weight"], task.num_classes, task.multi_label)
     scale = None  # only arrays show theirs
     if _is_array(training.x):
-        scale = measured_scale(extremes([as_numpy(training.x)]), task.value_scale)
+        scale = measured_scale(min_max_per_sample([as_numpy(training.x)]), task.value_scale)
     task, held_out = dataclasses.replace(task, value_scale=scale), given["validation_data"]
     if held_out is None:
         if given["validation_split"] and given["y"] is not None:
@@ -220,7 +220,7 @@ def _check_images(task: Task, x: Input) -> None:
         raise ValueError(_batch_checks.complaint(0))
     if task.value_scale:
         if not (images.dtype == np.uint8 and is_eight_bit(task.value_scale)):
-            _check_scale(task, extremes([images]))
+            _check_scale(task, min_max_per_sample([images]))
     elif _has_pixels(task) and _looks_unscaled(task.pixel_range, low, high):
         _warn_of_range(task.pixel_range, low, high)
 
@@ -237,7 +237,7 @@ def few_of(task: Task, x: Input) -> np.ndarray | None:
     """A few dozen samples from all over an array."""
     if not _is_array(x):
         return None
-    rows = np.unique(np.linspace(0, len(x) - 1, few_dozen(task.image_shape), dtype=int))
+    rows = np.unique(np.linspace(0, len(x) - 1, num_check_samples(task.image_shape), dtype=int))
     return as_numpy(x)[rows].reshape(-1, *task.image_shape)
 
 
@@ -262,13 +262,14 @@ def _check_shape(expected: tuple[int, ...], shape: Shape) -> None:
         remedy = "Resize or reshape them, or change the model's `input_shape`."
     wanted = ", ".join(map(str, expected))
     raise ValueError(
-        f"The model takes {kind_of(expected)}s of shape (batch, {wanted}), not {shape}. {remedy}"
+        f"The model takes {sample_kind_of(expected)}s of shape (batch, {wanted}), not "
+        f"{shape}. {remedy}"
     )
 
 
 def _has_pixels(task: Task) -> bool:
     """Whether the input has a range to keep to. A signal's scale is learnt."""
-    return kind_of(task.image_shape) != "signal"
+    return sample_kind_of(task.image_shape) != "signal"
 
 
 def _looks_unscaled(pixel_range: tuple[float, float], low: Tensor, high: Tensor) -> Tensor:
@@ -307,7 +308,7 @@ def _check_labels(task: Task, labels: np.ndarray) -> None:
                 "so that `accuracy` scores the whole set."
             )
     if found:
-        raise ValueError(f"Received {found}. {label_rule(classes)}")
+        raise ValueError(f"Received {found}. {label_rule_message(classes)}")
 
 
 def _checked_dataset(task: Task, dataset: Input, classes: int | None) -> Input:
@@ -353,7 +354,9 @@ def _checked_dataset(task: Task, dataset: Input, classes: int | None) -> Input:
         if numbered:
             numbers = tf.cast(parts[1], "float32")
             known = tf.equal(numbers, tf.clip_by_value(tf.round(numbers), 0, task.num_classes - 1))
-            checks.append(tf.debugging.Assert(tf.reduce_all(known), [label_rule(task.num_classes)]))
+            checks.append(
+                tf.debugging.Assert(tf.reduce_all(known), [label_rule_message(task.num_classes)])
+            )
         if tensorflow() and may_differ and spec.shape.rank:
             axes = list(range(1, spec.shape.rank))
             values = tf.cast(parts[0], "float64")
@@ -421,7 +424,7 @@ def _as_dataset(arrays: Sequence[object], batch_size: int | None, shuffle: objec
     if not (tf and plain and isinstance(shuffle, bool) and len({len(p) for p in parts}) == 1):
         return None
     count = len(parts[0])
-    size = _KERAS_BATCH_SIZE if batch_size is None else _checks.whole("batch_size", batch_size)
+    size = _KERAS_BATCH_SIZE if batch_size is None else _checks.integer("batch_size", batch_size)
     with tf.device("CPU"):
         tensors = tuple(
             tf.constant(p.astype("float32", copy=False) if p.dtype.kind in "bf" else p)

@@ -10,17 +10,17 @@ from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.layers import Call, RoutedLayer, recorded_calls
 from keras_capsules.models import _inputs
-from keras_capsules.task import describe
+from keras_capsules.task import task_of
 
 
 def in_batches(
     model: keras.Model, function: Callable[[Tensor], Tensor], images: _inputs.Input, batch_size: int
 ) -> np.ndarray:
     """`function` of an array of the model's images, or of a dataset of batches."""
-    task = describe(model)
+    task = task_of(model)
     batches = images = _inputs.checked_input(task, images)
     if hasattr(images, "shape"):
-        size = _checks.whole("batch_size", batch_size)
+        size = _checks.integer("batch_size", batch_size)
         batches = (images[start : start + size] for start in range(0, len(images), size))
     results = []
     for batch in batches:
@@ -35,7 +35,7 @@ def float_array(x: Tensor) -> np.ndarray:
 
 
 def random_images(model: keras.Model, count: int) -> np.ndarray:
-    task = describe(model)
+    task = task_of(model)
     low, high = (task.value_scale or task.pixel_range)[:2]
     return np.random.default_rng(0).uniform(low, high, (count, *task.image_shape)).astype("float32")
 

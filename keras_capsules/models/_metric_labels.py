@@ -45,11 +45,11 @@ class OneHotLabels(keras.metrics.Metric):
         self.metric.reset_state()
 
     def get_config(self) -> dict[str, Any]:
-        return {"metric": _config.stored(self.metric), "multi_label": self.multi_label}
+        return {"metric": _config.serialize(self.metric), "multi_label": self.multi_label}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(**{**config, "metric": _config.restored(config["metric"])})
+        return cls(**{**config, "metric": _config.deserialize(config["metric"])})
 
 
 @register

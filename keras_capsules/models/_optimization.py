@@ -19,7 +19,7 @@ def scheduled_optimizer(learning_rate: float, muon: bool) -> ScheduledAdam:
     return kind(learning_rate=_checks.positive("learning_rate", learning_rate))
 
 
-def unwrapped(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
+def inner_optimizer(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
     """The optimiser within a loss scaler."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
@@ -34,7 +34,7 @@ def select_for_muon(
     optimizer: keras.optimizers.Optimizer, model: keras.Model, candidates: list[keras.layers.Layer]
 ) -> None:
     """The primary capsules, and the convolutions that read features and not pixels."""
-    muon = unwrapped(optimizer)
+    muon = inner_optimizer(optimizer)
     if not isinstance(muon, ScheduledMuon) or muon.has_selection:
         return
     first = next(x for x in _compat.all_layers(model) if own_kernels(x))
@@ -44,7 +44,7 @@ def select_for_muon(
         if isinstance(layer, _PRIMARY) or (isinstance(layer, _CONVOLUTIONS) and layer is not first)
     ]
     if not chosen:
-        _checks.doubt("`muon` has no effect: the model has no inner convolution. Leave it out.")
+        _checks.warn("`muon` has no effect: the model has no inner convolution. Leave it out.")
     muon.select(chosen)
 
 

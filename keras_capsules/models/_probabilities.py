@@ -7,11 +7,10 @@ from types import ModuleType
 import keras
 import numpy as np
 from keras import ops
-from scipy import special
 
 from keras_capsules._backend import Tensor
 from keras_capsules.models._inputs import Input
-from keras_capsules.task import describe
+from keras_capsules.task import task_of
 
 # Keeps logarithms finite. Next to 1, float32 is coarse, and its rounding must not be magnified.
 _TINY, _NEAR_ONE = 1e-7, 1e-3
@@ -49,7 +48,9 @@ def to_probabilities(
     """In float64, so that close scores keep their order. Without a calibration, only normalised."""
     scores = np.asarray(scores, "float64")
     logits = _logits(scores, calibration or ((1, 0) if are_logits(scores) else (0, 1)), multi_label)
-    return np.asarray(special.expit(logits) if multi_label else special.softmax(logits, axis=-1))
+    if multi_label:
+        return np.exp(-np.logaddexp(0, -logits))
+    return np.exp(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))
 
 
 def probabilities_in_graph(
@@ -60,7 +61,7 @@ def probabilities_in_graph(
     return ops.sigmoid(logits) if multi_label else ops.softmax(logits)
 
 
-def deciding(
+def decision_values(
     scores: Tensor,
     probabilities: Tensor,
     thresholds: Sequence[float | None] | np.ndarray | None,
@@ -79,7 +80,7 @@ def deciding(
 
 
 def of_model(model: keras.Model, images: Input, *, batch_size: int = 32) -> np.ndarray:
-    task = describe(model)
+    task = task_of(model)
     if task.calibration is None:
         warnings.warn(
             "This model has no calibration, so these are only its normalised scores. "

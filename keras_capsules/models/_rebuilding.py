@@ -29,7 +29,7 @@ class ConstructorCall:
 
 def keras_keywords(cls: type[keras.Model], kwargs: dict[str, Any]) -> dict[str, Any]:
     """What a constructor's `**kwargs` may hold. Anything else would be missing from the config."""
-    _config.refuse_unknown(
+    _config.check_known_arguments(
         cls, kwargs, [*_config.named_parameters(cls.__init__), "name", "trainable"]
     )
     return kwargs
@@ -44,7 +44,7 @@ def config_of(model: keras.Model, call: ConstructorCall) -> dict[str, Any]:
         arguments |= {name: getattr(model, name) for name in names}
     for name in _LABELLING + _SCALE * getattr(model, "raw_values", False):
         arguments[name] = getattr(model, name)
-    config = {name: _config.stored(value) for name, value in arguments.items()}
+    config = {name: _config.serialize(value) for name, value in arguments.items()}
     return {**config, "dtype": model.dtype_policy.name, "name": model.name}
 
 
@@ -52,7 +52,7 @@ def rebuild(
     cls: type[keras.Model], config: Mapping[str, Any], custom_objects: Mapping[str, object] | None
 ) -> keras.Model:
     """The inverse of `config_of`."""
-    arguments = {name: _config.restored(value, custom_objects) for name, value in config.items()}
+    arguments = {name: _config.deserialize(value, custom_objects) for name, value in config.items()}
     # A subclass may set these itself, or not pass them on.
     named = _config.named_parameters(cls.__init__)
     given = (*_LABELLING, "name", *_SCALE * ("raw_values" in arguments))

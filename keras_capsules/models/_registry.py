@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 
 import keras
 
-Build: TypeAlias = Callable[..., keras.Model]
+ModelBuilder: TypeAlias = Callable[..., keras.Model]
 """`build(input_shape, num_classes, **arguments)`."""
 
-Space: TypeAlias = Mapping[str, object]
+SearchRanges: TypeAlias = Mapping[str, object]
 """For each setting to search: a value, a list of choices, or a tuple `(low, high)`."""
 
 UNNAMED = "custom"  # what a run records of a model that was handed to it
@@ -27,9 +27,9 @@ _RECIPE_KEYS = (
 @dataclass(frozen=True)
 class NamedModel:
     name: str
-    build: Build
+    build: ModelBuilder
     recipe: Mapping[str, Any] = field(default_factory=dict)
-    space: Space | Callable[[Build], Space] = field(default_factory=dict)
+    space: SearchRanges | Callable[[ModelBuilder], SearchRanges] = field(default_factory=dict)
     absent: bool = False  # a stored run's own builder, which was not imported
 
     def recipe_for(self, kind: str, *, backbone: bool, timed: bool) -> dict[str, Any]:
@@ -48,10 +48,10 @@ _models: dict[str, NamedModel] = {}
 
 def register_model(
     name: str,
-    build: Build,
+    build: ModelBuilder,
     *,
     recipe: Mapping[str, Any] | None = None,
-    space: Space | Callable[[Build], Space] | None = None,
+    space: SearchRanges | Callable[[ModelBuilder], SearchRanges] | None = None,
 ) -> None:
     """Give a model a name, under which the commands, recipes and searches take it.
 
@@ -110,6 +110,6 @@ def named_model(name: str) -> NamedModel | None:
     return _models.get(name)
 
 
-def _origin(build: Build) -> tuple[str | None, str | None]:
+def _origin(build: ModelBuilder) -> tuple[str | None, str | None]:
     """Stays the same when a notebook's cell is run again."""
     return getattr(build, "__module__", None), getattr(build, "__qualname__", None)

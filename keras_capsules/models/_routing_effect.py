@@ -9,8 +9,8 @@ from keras_capsules import _compat
 from keras_capsules.layers import RoutedLayer, recorded_calls
 from keras_capsules.metrics import CapsuleAccuracy
 from keras_capsules.models._inspection import float_array, random_images
-from keras_capsules.routing import switched_off, tells_couplings
-from keras_capsules.task import Samples, describe, rescale
+from keras_capsules.routing import reports_couplings, switched_off
+from keras_capsules.task import Samples, rescale, task_of
 
 _MOST_SAMPLES, _COUPLED_SAMPLES = 1000, 64
 _VOTES_IN_A_BATCH = 2**24
@@ -26,7 +26,7 @@ def routing_effect(
     """
     if not (len(labels) and any(isinstance(x, RoutedLayer) for x in _compat.all_layers(model))):
         return None
-    task, count = describe(model), min(len(labels), _MOST_SAMPLES)
+    task, count = task_of(model), min(len(labels), _MOST_SAMPLES)
     order = np.random.default_rng(0).permutation(len(labels))[:count]
     batches = [np.sort(part) for part in np.array_split(order, -(-count // _batch_size(model)))]
     on, off = [], []
@@ -44,7 +44,7 @@ def routing_effect(
         with recorded_calls() as calls:
             on.append(float_array(model(x)))
         call = next(call for call in reversed(calls) if isinstance(call.layer, RoutedLayer))
-        if coupled and tells_couplings(call.layer.routing):
+        if coupled and reports_couplings(call.layer.routing):
             found = float_array(call.layer.couplings(call.inputs, mask=call.mask))
             with switched_off():
                 shares.append(

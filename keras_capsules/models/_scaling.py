@@ -10,7 +10,7 @@ from keras import ops
 from keras_capsules import _compat
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers import Layer
-from keras_capsules.task import kind_of
+from keras_capsules.task import sample_kind_of
 
 _FURTHEST_PIXEL = 32.0  # in pixel ranges: no image lies beyond, and float16 cannot overflow
 _DECODED_DEVIATIONS = 8.0  # what a decoder's 0..1 spans of a signal
@@ -115,5 +115,5 @@ def _deviation(mean: Tensor, variance: Tensor) -> Tensor:
 def scaling_for(
     shape: Sequence[int], pixel_range: tuple[float, float], standardize: bool, scale: float
 ) -> PixelScaling:
-    kind = SignalScaling if kind_of(shape) == "signal" else PixelScaling
+    kind = SignalScaling if sample_kind_of(shape) == "signal" else PixelScaling
     return kind(pixel_range=pixel_range, standardize=standardize, scale=scale, name="pixel_scaling")

@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_capsules import _compat
 from keras_capsules._backend import Tensor
-from keras_capsules.models._optimization import unwrapped
+from keras_capsules.models._optimization import inner_optimizer
 from keras_capsules.optimizers import ScheduledAdam
 
 _RATE_CALLBACKS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
@@ -17,7 +17,7 @@ _PACE_EPOCHS, _LEAST_PACE = 20, 200
 _RISE_WITHOUT_END = 2000  # steps over which the margin rises when the run's length is unknown
 
 
-class Plan(NamedTuple):
+class SchedulePlan(NamedTuple):
     """Counted in batches. A run of unknown length has no `total` and no `pace`.
 
     Attributes:
@@ -36,24 +36,24 @@ def pace_under_ceiling(total: int, steps_per_epoch: int) -> int:
     return min(total, max(_PACE_EPOCHS * steps_per_epoch, _LEAST_PACE))
 
 
-def plan_of_fit(epoch: int, epochs: int, steps_per_epoch: int | None) -> Plan:
+def plan_of_fit(epoch: int, epochs: int, steps_per_epoch: int | None) -> SchedulePlan:
     """For a `fit` that is a run of its own. Its `epochs` may be only a ceiling."""
     if not steps_per_epoch:
-        return Plan()
+        return SchedulePlan()
     total = epochs * steps_per_epoch
-    return Plan(epoch * steps_per_epoch, total, pace_under_ceiling(total, steps_per_epoch))
+    return SchedulePlan(epoch * steps_per_epoch, total, pace_under_ceiling(total, steps_per_epoch))
 
 
 def batches_taken(optimizer: keras.optimizers.Optimizer) -> int:
-    each = unwrapped(optimizer).gradient_accumulation_steps or 1
+    each = inner_optimizer(optimizer).gradient_accumulation_steps or 1
     return each * int(ops.convert_to_numpy(optimizer.iterations))
 
 
 def plan_optimizer(
-    model: keras.Model, plan: Plan, callbacks: Sequence[keras.callbacks.Callback] = ()
+    model: keras.Model, plan: SchedulePlan, callbacks: Sequence[keras.callbacks.Callback] = ()
 ) -> None:
     """A callback that sets the rate replaces the schedule, so that its rate is the one applied."""
-    if not isinstance(optimizer := unwrapped(model.optimizer), ScheduledAdam):
+    if not isinstance(optimizer := inner_optimizer(model.optimizer), ScheduledAdam):
         return
     for callback in callbacks:
         if isinstance(callback, keras.callbacks.TensorBoard):
@@ -68,13 +68,13 @@ def plan_optimizer(
 
 
 def _next_rate(callback: keras.callbacks.Callback) -> float:
-    optimizer = unwrapped(callback.model.optimizer)
+    optimizer = inner_optimizer(callback.model.optimizer)
     factor = optimizer.rate_factor() if isinstance(optimizer, ScheduledAdam) else 1.0
     return float(ops.convert_to_numpy(ops.multiply(optimizer.learning_rate, factor)))
 
 
 def has_ended(optimizer: keras.optimizers.Optimizer) -> bool:
-    if not isinstance(optimizer := unwrapped(optimizer), ScheduledAdam):
+    if not isinstance(optimizer := inner_optimizer(optimizer), ScheduledAdam):
         return False
     start, total = ops.convert_to_numpy(optimizer.run)
     return bool(0 < total <= ops.convert_to_numpy(optimizer.iterations) - start)

@@ -18,9 +18,9 @@ class Conv2D(keras.layers.Conv2D):
         bare = not self.use_bias and self.activation is keras.activations.linear
         if training and bare:
             arguments = (inputs, ops.convert_to_tensor(self.kernel), self.strides, self.padding)
-            if kernels.convolution_pays(*arguments):
+            if kernels.is_convolution_faster(*arguments):
                 return kernels.convolve(*arguments, training=True)
-        return kernels.in_company(super().call, inputs, training)
+        return kernels.convolve_padding_batch(super().call, inputs, training)
 
 
 @register

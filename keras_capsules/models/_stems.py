@@ -11,7 +11,7 @@ from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.models._stem_layers import Conv2D, FusedBatchNormalization
 from keras_capsules.models.backbones._raw import warn_if_unprepared
-from keras_capsules.task import AXES, kind_of, spelled
+from keras_capsules.task import AXES, format_shape, sample_kind_of
 
 Stem: TypeAlias = str | keras.layers.Layer
 """The name of one of ours, or a backbone."""
@@ -39,7 +39,7 @@ def pixel_scale(stem: Stem, names: tuple[str, ...], standardize: bool, **unused:
     if isinstance(stem, keras.layers.Layer):
         for name, value in unused.items():
             if value:
-                _checks.doubt(f"`{name}` has no effect with a backbone as the stem. Leave it out.")
+                _checks.warn(f"`{name}` has no effect with a backbone as the stem. Leave it out.")
         if standardize:
             raise ValueError(
                 "A backbone receives pixels in 0..255 and scales them itself, so `standardize` "
@@ -63,8 +63,9 @@ def require_size(x: Tensor, least: int, remedy: str) -> None:
     sides = x.shape[1:-1]
     if min(sides) < least:
         raise ValueError(
-            f"{kind_of(x.shape[1:]).capitalize()}s of {spelled(sides)} are too small for this "
-            f"stem, which needs at least {spelled([least] * len(sides))}. {remedy}"
+            f"{sample_kind_of(x.shape[1:]).capitalize()}s of {format_shape(sides)} are too "
+            f"small for this "
+            f"stem, which needs at least {format_shape([least] * len(sides))}. {remedy}"
         )
 
 
@@ -93,14 +94,14 @@ def vector_stem(
 ) -> Tensor:
     """The features on which the vector models and the plain CNN build."""
     if filters is not None:
-        _checks.whole("stem_filters", filters)
+        _checks.integer("stem_filters", filters)
     if stem == "paper":
         require_size(x, 17, 'Enlarge them, or use stem="compact".')
         return relu_convolution(x, filters or 256, 9, regularizer=regularizer)
     if stem == "residual":
         return residual_stem(x, filters or 24, regularizer)
     if stem in SMALL_STEMS:
-        grid = _VECTOR_GRID[kind_of(x.shape[1:])]
+        grid = _VECTOR_GRID[sample_kind_of(x.shape[1:])]
         return compact_stem(x, grid, filters or 24, stem == "pooled", regularizer)
     return backbone_features(stem, x)
 
@@ -113,7 +114,7 @@ def resolved(stem: Stem, shape: Sequence[int]) -> Stem:
 
 def matrix_stem(x: Tensor, stem: Stem, filters: int, normalized: bool = False) -> Tensor:
     """The features under matrix capsules. `normalized` adds batch normalisation to the paper's."""
-    stem, kind = resolved(stem, x.shape[1:]), kind_of(x.shape[1:])
+    stem, kind = resolved(stem, x.shape[1:]), sample_kind_of(x.shape[1:])
     if stem == "paper":
         require_size(x, _PAPER_SIDES.start, 'Enlarge them, or use stem="compact".')
         if not normalized:
@@ -173,7 +174,7 @@ def residual_stem(x: Tensor, width: int, regularizer: keras.Regularizer | None =
 
     Strides first take larger samples down to where three halvings suffice.
     """
-    halvings = _halvings(x, _RESIDUAL_GRID[kind_of(x.shape[1:])])
+    halvings = _halvings(x, _RESIDUAL_GRID[sample_kind_of(x.shape[1:])])
     extra, indices = max(max(halvings) - len(_RESIDUAL_WIDTHS), 0), itertools.count()
 
     def unit(x: Tensor, filters: int, halving: int | None = None, pooled: bool = False) -> Tensor:
@@ -205,7 +206,7 @@ def _unit(
     x = convolution(
         x,
         filters,
-        _KERNEL_SIZE[kind_of(x.shape[1:])],
+        _KERNEL_SIZE[sample_kind_of(x.shape[1:])],
         strides=1 if pools else factors,
         padding="same",
         use_bias=False,
@@ -224,8 +225,9 @@ def backbone_features(backbone: keras.layers.Layer, x: Tensor) -> Tensor:
     if not isinstance(features, keras.KerasTensor) or len(features.shape) != len(x.shape):
         shapes = keras.tree.map_structure(lambda tensor: tensor.shape, features)
         raise ValueError(
-            f"A backbone must return one feature map (batch, {AXES[kind_of(x.shape[1:])]}), but "
+            f"A backbone must return one feature map (batch, "
+            f"{AXES[sample_kind_of(x.shape[1:])]}), but "
             f"`{backbone.name}` returns {shapes}. Build it with include_top=False and no pooling."
         )
-    _checks.wholes("the backbone's output shape", features.shape[1:])
+    _checks.positive_integers("the backbone's output shape", features.shape[1:])
     return keras.layers.LayerNormalization(epsilon=1e-6, name="stem_norm")(features)

@@ -22,10 +22,10 @@ from keras_capsules.models._inspection import random_images
 from keras_capsules.task import (
     MEASURED,
     Task,
-    describe,
     forget_measurements,
-    restored_reading,
-    stored_reading,
+    preprocessing_config,
+    preprocessing_from_config,
+    task_of,
 )
 
 _TASK_MEMBER = "task.json"  # inside a plain classifier's file, where Keras ignores it
@@ -39,7 +39,7 @@ _INCIDENTAL = {
 
 
 def assign_task(model: keras.Model, task: Task) -> None:
-    """Give a model the attributes from which `describe` reads `task`."""
+    """Give a model the attributes from which `task_of` reads `task`."""
     for name, value in vars(task).items():
         setattr(model, name, copy.copy(value))
     model.image_shape = tuple(task.image_shape)
@@ -64,8 +64,8 @@ def save_model(model: keras.Model, file: Path) -> None:
         _compat.store_jit_as_auto(model)
     model.save(file)
     if not isinstance(model, CapsuleClassifier):  # ours keep this in their config
-        fields = dict(vars(describe(model)))
-        fields |= stored_reading(fields.pop("reading"))
+        fields = dict(vars(task_of(model)))
+        fields |= preprocessing_config(fields.pop("reading"))
         with zipfile.ZipFile(file, "a") as archive:
             archive.writestr(_TASK_MEMBER, json.dumps(fields))
 
@@ -139,7 +139,9 @@ def _load(file: Path, compile: bool) -> keras.Model:
     with zipfile.ZipFile(file) as archive:
         if _TASK_MEMBER in archive.namelist():
             task = _migrate.without_samples(json.loads(archive.read(_TASK_MEMBER)))
-            assign_task(model, Task(**{**task, "reading": restored_reading(task.get("reading"))}))
+            assign_task(
+                model, Task(**{**task, "reading": preprocessing_from_config(task.get("reading"))})
+            )
             _migrate.plain_model(model, task)
     return model
 
@@ -150,7 +152,7 @@ def _missing_object(error: BaseException) -> str | None:
 
 
 @contextlib.contextmanager
-def refusing_unsaveable() -> Iterator[None]:
+def explaining_save_errors() -> Iterator[None]:
     try:
         yield
     except OSError:
@@ -171,18 +173,18 @@ def refusing_unsaveable() -> Iterator[None]:
         raise ValueError(f"This model could not be saved and loaded again: {cause}") from error
 
 
-def reloaded(model: keras.Model) -> keras.Model:
+def saved_and_loaded(model: keras.Model) -> keras.Model:
     """A copy that has been through a file. Refuses a model that does not survive that."""
     if model.compiled and model.optimizer is not None and not model.optimizer.built:
         model.optimizer.build(model.trainable_variables)
-    with tempfile.TemporaryDirectory() as folder, refusing_unsaveable():
+    with tempfile.TemporaryDirectory() as folder, explaining_save_errors():
         save_model(model, file := Path(folder, "model.keras"))
         return _load(file, compile=True)
 
 
 def checked_copy(model: keras.Model) -> keras.Model:
-    """`reloaded`, which must also give the model's answers."""
-    twin, images = reloaded(model), random_images(model, 2)
+    """`saved_and_loaded`, which must also give the model's answers."""
+    twin, images = saved_and_loaded(model), random_images(model, 2)
     before, after = (ops.convert_to_numpy(ops.cast(m(images), "float32")) for m in (model, twin))
     if not np.allclose(
         after, before, rtol=_TOLERANCE, atol=_TOLERANCE * np.abs(before).max(), equal_nan=True

@@ -25,21 +25,21 @@ from keras_capsules.ops._squash import (
     SHORTEST,
     Activation,
     activation_name,
-    bound_samples,
+    clip_sample_norms,
     e_squash,
     length,
     normalize_samples,
     squash,
-    widen,
+    upcast,
 )
-from keras_capsules.ops._turns import Turns, halved, pose_angles, turned_filters
+from keras_capsules.ops._turns import Rotations, downsample_by_half, pose_angles, rotated_filters
 from keras_capsules.ops._variational_bayes_routing import (
     LOG_2_PI_E,
     digamma,
     variational_bayes_routing,
 )
-from keras_capsules.ops._votes import masked, matrix_votes, vector_votes
-from keras_capsules.ops._windows import Windows, children_seen, every_nth, output_size
+from keras_capsules.ops._votes import apply_mask, matrix_votes, vector_votes
+from keras_capsules.ops._windows import Windows, output_size, subsample, window_child_weights
 
 __all__ = [
     "dynamic_routing",

@@ -8,7 +8,7 @@ from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
 from keras_capsules.ops._squash import ACTIVATIONS, Activation, activation_name, bound_votes
-from keras_capsules.ops._votes import agreement, checked_votes, masked, weighted_sum
+from keras_capsules.ops._votes import agreement, apply_mask, checked_votes, weighted_sum
 
 
 def dynamic_routing(
@@ -50,23 +50,23 @@ def dynamic_routing(
     Returns:
         The parents, `(batch, parents, dim)`, in at least float32.
     """
-    votes = checked_votes(bound_votes(masked(votes, mask)))
+    votes = checked_votes(bound_votes(apply_mask(votes, mask)))
     squash = ACTIVATIONS[activation_name(activation)]
-    leaky = _checks.flag("leaky", leaky)
+    leaky = _checks.boolean("leaky", leaky)
     by_parent = ops.swapaxes(votes, 1, 2)
 
     logits = ops.zeros_like(votes[:, :, :, 0])
     gain = 1.0
     if sharpness is not None:
-        uniform = masked(softmax(logits, leaky=False), mask)
+        uniform = apply_mask(softmax(logits, leaky=False), mask)
         if not ops.is_tensor(sharpness):
             sharpness = _checks.number("sharpness", sharpness)
         gain = ops.expand_dims(ops.sum(uniform, axis=1), 2) * ops.cast(sharpness, votes.dtype)
     if prior is not None:
         logits = logits + ops.cast(prior, votes.dtype)
-    for remaining in reversed(range(_checks.whole("iterations", iterations))):
+    for remaining in reversed(range(_checks.integer("iterations", iterations))):
         couplings = softmax(logits, leaky=leaky)
         parents = squash(weighted_sum(couplings, by_parent))
         if remaining:
             logits = logits + agreement(by_parent, parents if sharpness is None else gain * parents)
-    return (parents, masked(couplings, mask)) if return_couplings else parents
+    return (parents, apply_mask(couplings, mask)) if return_couplings else parents

@@ -8,8 +8,8 @@ from keras import ops
 from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
-from keras_capsules.ops._squash import HEADROOM, widen
-from keras_capsules.ops._votes import checked_votes, masked
+from keras_capsules.ops._squash import HEADROOM, upcast
+from keras_capsules.ops._votes import apply_mask, checked_votes
 
 INVERSE_TEMPERATURE = 1.0
 TEMPERATURE = 16.0
@@ -32,7 +32,7 @@ class EMSettings:
     normalize_cost: bool
 
     def __post_init__(self) -> None:
-        _checks.whole("iterations", self.iterations)
+        _checks.integer("iterations", self.iterations)
         _checks.positive("temperature", self.temperature)
         _checks.positive("variance_floor", self.variance_floor)
         if len(self.schedule()) != self.iterations:
@@ -89,7 +89,7 @@ def em_routing(
     Returns:
         Poses `(batch, parents, dim)` and activations `(batch, parents)`, in at least float32.
     """
-    votes, activations = masked(widen(votes), mask), masked(widen(activations), mask)
+    votes, activations = apply_mask(upcast(votes), mask), apply_mask(upcast(activations), mask)
     checked_votes(votes, activations)
     settings = EMSettings(
         iterations, inverse_temperature, temperature, variance_floor, normalize_cost
@@ -100,7 +100,7 @@ def em_routing(
     dim = votes.shape[3]
 
     assignments = softmax(ops.zeros_like(votes[:, :, :, 0]))
-    uniform_mass = ops.maximum(ops.sum(masked(assignments, mask), axis=1), LEAST_MASS)
+    uniform_mass = ops.maximum(ops.sum(apply_mask(assignments, mask), axis=1), LEAST_MASS)
     cost_scale = 1 / uniform_mass if normalize_cost else dim
     for step, sharpness in enumerate(settings.schedule(), start=1):
         # M-step
@@ -123,7 +123,7 @@ def em_routing(
         assignments = softmax(evidence / temperature)
 
     parents = (mean, ops.sigmoid(logit))
-    return (*parents, masked(assignments, mask)) if return_assignments else parents
+    return (*parents, apply_mask(assignments, mask)) if return_assignments else parents
 
 
 def log_sigmoid(x: Tensor) -> Tensor:

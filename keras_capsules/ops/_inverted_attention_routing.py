@@ -9,7 +9,7 @@ from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
 from keras_capsules.ops._squash import bound_votes
-from keras_capsules.ops._votes import agreement, checked_votes, masked, weighted_sum
+from keras_capsules.ops._votes import agreement, apply_mask, checked_votes, weighted_sum
 
 NORMALIZATION_EPSILON = 1e-5
 
@@ -42,11 +42,11 @@ def inverted_attention_routing(
     Returns:
         The parents, `(batch, parents, dim)`, in at least float32.
     """
-    votes = checked_votes(bound_votes(masked(votes, mask)))
+    votes = checked_votes(bound_votes(apply_mask(votes, mask)))
     by_parent = ops.swapaxes(votes, 1, 2)
     gain, offset = ops.cast(gain, votes.dtype), ops.cast(offset, votes.dtype)
     logits = ops.zeros_like(votes[:, :, :, 0])
-    for remaining in reversed(range(_checks.whole("iterations", iterations))):
+    for remaining in reversed(range(_checks.integer("iterations", iterations))):
         couplings = softmax(logits)
         total = weighted_sum(couplings, by_parent)
         centred = total - ops.mean(total, axis=2, keepdims=True)
@@ -56,4 +56,4 @@ def inverted_attention_routing(
         parents = centred / deviation * gain + offset
         if remaining:
             logits = agreement(by_parent, parents / math.sqrt(votes.shape[3]))
-    return (parents, masked(couplings, mask)) if return_couplings else parents
+    return (parents, apply_mask(couplings, mask)) if return_couplings else parents

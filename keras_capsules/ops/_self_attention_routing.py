@@ -8,7 +8,7 @@ from keras import ops
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
 from keras_capsules.ops._squash import ACTIVATIONS, Activation, activation_name, bound_votes
-from keras_capsules.ops._votes import agreement, checked_votes, masked, weighted_sum
+from keras_capsules.ops._votes import agreement, apply_mask, checked_votes, weighted_sum
 
 
 def self_attention_routing(
@@ -38,9 +38,9 @@ def self_attention_routing(
     Returns:
         The parents, `(batch, parents, dim)`, in at least float32.
     """
-    votes = checked_votes(bound_votes(masked(votes, mask)))
+    votes = checked_votes(bound_votes(apply_mask(votes, mask)))
     by_parent = ops.swapaxes(votes, 1, 2)
     couplings = softmax(agreement(by_parent, ops.sum(votes, axis=1) / math.sqrt(votes.shape[3])))
     weights = couplings if bias is None else couplings + ops.cast(bias, votes.dtype)
     parents = ACTIVATIONS[activation_name(activation)](weighted_sum(weights, by_parent))
-    return (parents, masked(couplings, mask)) if return_couplings else parents
+    return (parents, apply_mask(couplings, mask)) if return_couplings else parents

@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from keras_capsules import _checks
-from keras_capsules._backend import Tensor, is_in_integers, largest, register
+from keras_capsules._backend import Tensor, is_quantizing_to_int8, max_keepdims, register
 from keras_capsules.ops import _eight_bits
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
@@ -25,7 +25,7 @@ def _tensor(x: Tensor) -> Tensor:
     return x if isinstance(x, keras.KerasTensor) else ops.convert_to_tensor(x)
 
 
-def widen(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     """`x` in at least float32, with any float16 overflow brought back to the largest value."""
     x = _tensor(x)
     dtype = keras.backend.standardize_dtype(x.dtype)
@@ -35,26 +35,26 @@ def widen(x: Tensor) -> Tensor:
 
 
 def _saturation_scale(x: Tensor, axis: int | tuple[int, ...]) -> Tensor:
-    return SATURATED / ops.maximum(largest(ops.abs(ops.stop_gradient(x)), axis), SATURATED)
+    return SATURATED / ops.maximum(max_keepdims(ops.abs(ops.stop_gradient(x)), axis), SATURATED)
 
 
-def bound_samples(x: Tensor) -> Tensor:
+def clip_sample_norms(x: Tensor) -> Tensor:
     """Scale down any sample with enormous values, whose routing gradients could overflow."""
-    x = widen(x)
-    if is_in_integers():  # which are bounded already
+    x = upcast(x)
+    if is_quantizing_to_int8():  # which are bounded already
         return x
     return x * _saturation_scale(x, tuple(range(1, len(x.shape))))
 
 
 def bound_votes(votes: Tensor) -> Tensor:
-    """`bound_samples` with `HEADROOM`, for votes that may come from anywhere."""
-    votes = widen(votes)
+    """`clip_sample_norms` with `HEADROOM`, for votes that may come from anywhere."""
+    votes = upcast(votes)
     return votes * _saturation_scale(votes / HEADROOM, tuple(range(1, len(votes.shape))))
 
 
 def _shrink(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
     """`x` scaled down so that its square cannot overflow, that vector's length, and the scale."""
-    x = widen(x)
+    x = upcast(x)
     scale = _saturation_scale(x, axis)
     x = x * scale
     squared = ops.sum(ops.square(x), axis=axis, keepdims=True)
@@ -63,7 +63,7 @@ def _shrink(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def length(x: Tensor) -> Tensor:
     """Euclidean length over the last axis, with a finite gradient at zero."""
-    if is_in_integers():
+    if is_quantizing_to_int8():
         return _eight_bits.length(x)
     _, size, scale = _shrink(x, -1)
     return ops.squeeze(size * ops.reciprocal(scale), -1)
@@ -74,7 +74,7 @@ def normalize_samples(capsules: Tensor, present: Tensor = None) -> Tensor:
 
     `present` is 1 for the capsules that count and 0 for those that are zero padding.
     """
-    capsules = bound_samples(capsules)
+    capsules = clip_sample_norms(capsules)
     axes = tuple(range(1, len(capsules.shape)))
     squared = ops.sum(ops.square(capsules), axis=-1, keepdims=True)
     mean = ops.mean(squared, axis=axes, keepdims=True)
@@ -101,7 +101,7 @@ def squash(x: Tensor, *, axis: int = -1) -> Tensor:
         axis: The axis that they lie along.
     """
     x = _tensor(x)
-    if is_in_integers() and axis == -1:
+    if is_quantizing_to_int8() and axis == -1:
         return _eight_bits.squash(x)
     s, size, _ = _shrink(x, axis)
     return _like(s * (size / (1 + ops.square(size))), x)
@@ -120,7 +120,7 @@ def e_squash(x: Tensor, *, axis: int = -1) -> Tensor:
         axis: The axis that they lie along.
     """
     x = _tensor(x)
-    if is_in_integers() and axis == -1:
+    if is_quantizing_to_int8() and axis == -1:
         return _eight_bits.e_squash(x)
     s, size, _ = _shrink(x, axis)
     # 1 - exp(-n) = 2t / (1 + t) with t = tanh(n / 2): exact near zero, and TFLite has no expm1.
@@ -138,4 +138,4 @@ ACTIVATIONS: dict[str | None, Activation] = {
 def activation_name(activation: Any) -> str | None:
     """The key in `ACTIVATIONS` for a name, None, or one of the two functions."""
     name = activation.__name__ if activation in (squash, e_squash) else activation
-    return _checks.choice("activation", name, ACTIVATIONS)
+    return _checks.one_of("activation", name, ACTIVATIONS)

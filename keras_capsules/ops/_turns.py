@@ -15,7 +15,7 @@ import numpy as np
 from keras import ops
 
 from keras_capsules._backend import Tensor
-from keras_capsules.ops._squash import length, widen
+from keras_capsules.ops._squash import length, upcast
 
 _RING_WIDTH = 0.6  # in pixels
 _HIGHEST_FREQUENCY = 3
@@ -24,7 +24,7 @@ _POSE_FREQUENCIES = (1, 0, 2, 0, 1, 3, 0, 2)
 
 
 @dataclass(frozen=True)
-class Turns:
+class Rotations:
     """The turns by θ_k. With `mirror`, the same turns follow again, each after a reflection."""
 
     orientations: int
@@ -79,7 +79,7 @@ class Turns:
         return matrices
 
 
-def turned_filters(weights: Tensor, turns: Turns, size: Sequence[int]) -> Tensor:
+def rotated_filters(weights: Tensor, turns: Rotations, size: Sequence[int]) -> Tensor:
     """One ordinary kernel, `(*size, inputs · channels, turns · filters)`, that holds all ψ_k.
 
     `weights` are `(functions, inputs, channels, filters)`. An image has one input, and features
@@ -97,7 +97,7 @@ def turned_filters(weights: Tensor, turns: Turns, size: Sequence[int]) -> Tensor
     return ops.reshape(ops.swapaxes(kernel, 1, 2), (*size, inputs * channels, count * filters))
 
 
-def halved(maps: Tensor) -> Tensor:
+def downsample_by_half(maps: Tensor) -> Tensor:
     """Average `(batch, height, width, channels)` down to half of each side, rounded up.
 
     An even side is averaged in twos, and an odd one in threes about every other pixel. Either way
@@ -122,7 +122,7 @@ def pose_angles(poses: Tensor) -> tuple[Tensor, Tensor]:
     Returns:
         Degrees from 0 to 360, anticlockwise, and certainties from 0 to 1. Both are `(...)`.
     """
-    poses = widen(poses)
+    poses = upcast(poses)
     degrees = ops.arctan2(poses[..., 1], poses[..., 0]) * (180 / math.pi)
     shares = poses[..., :2] / length(poses)[..., None]  # a pose that has vanished gives 0
     return ops.where(degrees < 0, degrees + 360, degrees), length(shares)

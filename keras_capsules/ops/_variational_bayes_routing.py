@@ -10,8 +10,8 @@ from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.ops import _softmax
 from keras_capsules.ops._em_routing import LARGEST_VOTE
-from keras_capsules.ops._squash import widen
-from keras_capsules.ops._votes import checked_votes, masked
+from keras_capsules.ops._squash import upcast
+from keras_capsules.ops._votes import apply_mask, checked_votes
 
 LOG_2_PI_E = math.log(2 * math.pi * math.e)
 
@@ -47,12 +47,12 @@ def variational_bayes_routing(
         μ, `(batch, parents, dim)`, and the cost ½ exp(π_j) (H ln 2πe - L_j), `(batch, parents)`, in
         at least float32. `routing.VariationalBayes` normalises them into poses and activations.
     """
-    votes, activations = masked(widen(votes), mask), masked(widen(activations), mask)
+    votes, activations = apply_mask(upcast(votes), mask), apply_mask(upcast(activations), mask)
     votes = ops.clip(checked_votes(votes, activations), -LARGEST_VOTE, LARGEST_VOTE)
     children_active = ops.expand_dims(ops.cast(activations, votes.dtype), 2)
     parents, dim = votes.shape[2:]
     assignments = ops.ones_like(votes[:, :, :, 0]) / parents
-    for remaining in reversed(range(_checks.whole("iterations", iterations))):
+    for remaining in reversed(range(_checks.integer("iterations", iterations))):
         weights = ops.expand_dims(assignments * children_active, 3)
         count = 1 + ops.sum(weights, axis=1)
         degrees = count + dim
@@ -67,7 +67,7 @@ def variational_bayes_routing(
             distance = ops.sum(errors * ops.expand_dims(degrees / scatter, 1), axis=3)
             assignments = softmax(start - 0.5 * distance)
     cost = ops.squeeze(0.5 * ops.exp(log_share) * (dim * LOG_2_PI_E - log_precision), 2)
-    return (mean, cost, masked(assignments, mask)) if return_assignments else (mean, cost)
+    return (mean, cost, apply_mask(assignments, mask)) if return_assignments else (mean, cost)
 
 
 class _HasLog(Protocol):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from keras import ops
 
-from keras_capsules._backend import Tensor, largest
+from keras_capsules._backend import Tensor, max_keepdims
 from keras_capsules.ops._softmax import exponentials
 
 
@@ -20,7 +20,7 @@ def margins(size: int, kernel: int, stride: int, padding: str) -> tuple[int, int
     return total // 2, total - total // 2
 
 
-def every_nth(x: Tensor, strides: Sequence[int]) -> Tensor:
+def subsample(x: Tensor, strides: Sequence[int]) -> Tensor:
     """The places that a strided 1 by 1 convolution reads, to convolve them without strides.
 
     With few channels, oneDNN 3.14 overruns a buffer in the gradient of the strided form.
@@ -95,7 +95,7 @@ class Windows:
         by_slot = (-1, len(self._cells), 1, self.types)
         peak = ops.reshape(peak, by_slot)
         peer_peaks = self._of_peers(peak)
-        top = largest(peer_peaks, 2)
+        top = max_keepdims(peer_peaks, 2)
         peer_totals = self._of_peers(total) * ops.multiply(ops.exp(peer_peaks - top), self._is_peer)
         child_total = ops.sum(peer_totals, axis=2, keepdims=True)
         if leaky:
@@ -110,6 +110,6 @@ class Windows:
         return ops.reshape(peers, (-1, *self._peers.shape, self.types))
 
 
-def children_seen(count: int, windows: Windows | None) -> np.ndarray:
+def window_child_weights(count: int, windows: Windows | None) -> np.ndarray:
     """For each window, its children, of which each counts once over all windows that see it."""
     return np.array([count], "float32") if windows is None else windows.share.sum(axis=(1, 2))

@@ -6,7 +6,7 @@ from scipy import ndimage
 
 from keras_capsules.models import CapsuleClassifier
 from keras_capsules.plotting._panels import below_inputs, few_images, show
-from keras_capsules.task import Samples, describe
+from keras_capsules.task import Samples, task_of
 
 _ARROW = {"arrowstyle": "-|>", "color": "tab:red", "linewidth": 2, "shrinkA": 0, "shrinkB": 0}
 _SHORTEST_ARROW = 0.4  # of the longest, so that its direction still shows
@@ -23,7 +23,7 @@ def angles(model: CapsuleClassifier, images: Samples) -> Figure:
     """
     if not getattr(model, "has_angles", False):
         raise ValueError("This model has no angles. That needs an EquivariantCapsNet.")
-    task = describe(model)
+    task = task_of(model)
     images = few_images(task, images)
     chosen = model.predict(images, verbose=0).argmax(axis=1)
     found = np.array(model.angles(images, return_certainty=True))[:, np.arange(len(images)), chosen]

@@ -6,7 +6,12 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from keras_capsules.evaluation import Predictions, calibration_error, claims, reliability_bins
+from keras_capsules.evaluation import (
+    Predictions,
+    calibration_error,
+    confidence_and_correctness,
+    reliability_bins,
+)
 from keras_capsules.plotting._panels import caption
 
 _MOST_NAMED_CLASSES = 10
@@ -43,7 +48,7 @@ def reliability(found: Predictions) -> Figure:
     panel, below = figure.subplots(2, sharex=True, height_ratios=(4, 1))
     panel.plot((0, 1), (0, 1), **_DIAGONAL)
     for name, values in (("scores", found.uncalibrated), ("probabilities", found.probabilities)):
-        made = claims(values, found.truth, found.multi_label)
+        made = confidence_and_correctness(values, found.truth, found.multi_label)
         counts, confidence, accuracy = reliability_bins(*made)
         error = calibration_error(values, found.truth, found.multi_label)
         sizes = 8 + 150 * counts / counts.max()

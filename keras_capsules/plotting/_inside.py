@@ -21,8 +21,8 @@ from keras_capsules.plotting._panels import (
     overlay,
     show,
 )
-from keras_capsules.routing import tells_couplings
-from keras_capsules.task import Samples, describe
+from keras_capsules.routing import reports_couplings
+from keras_capsules.task import Samples, task_of
 
 _NUDGES = np.linspace(-0.25, 0.25, 11, dtype="float32")
 
@@ -33,12 +33,12 @@ def has_decoder(model: keras.Model) -> bool:
 
 def has_couplings(model: keras.Model) -> bool:
     call = last_call(model, RoutedLayer)
-    return call is not None and tells_couplings(call.layer.routing)
+    return call is not None and reports_couplings(call.layer.routing)
 
 
 def has_attention(model: keras.Model) -> bool:
     call = last_call(model, SAttention)
-    return call is not None and len(call.inputs.shape) == len(describe(model).image_shape) + 1
+    return call is not None and len(call.inputs.shape) == len(task_of(model).image_shape) + 1
 
 
 def has_regions(model: keras.Model) -> bool:
@@ -47,7 +47,7 @@ def has_regions(model: keras.Model) -> bool:
 
 def _shared_on_a_grid(model: keras.Model) -> SharedCapsule | None:
     call = last_call(model, SharedCapsule)
-    rank = len(describe(model).image_shape) + 2
+    rank = len(task_of(model).image_shape) + 2
     return call.layer if call is not None and len(call.inputs.shape) == rank else None
 
 
@@ -84,8 +84,8 @@ def reconstructions(model: CapsuleClassifier, images: Samples) -> Figure:
         images: Up to 64 samples, in the model's pixel range.
     """
     _require_decoder(model)
-    images = few_images(describe(model), images)
-    figure, panels = below_inputs(describe(model), images, _predicted(model, images), "decoded")
+    images = few_images(task_of(model), images)
+    figure, panels = below_inputs(task_of(model), images, _predicted(model, images), "decoded")
     for panel, image in zip(panels, model.reconstruct(images), strict=True):
         show(panel, image, model.pixel_range)
     return figure
@@ -104,7 +104,7 @@ def pose_perturbations(model: CapsuleClassifier, image: np.ndarray) -> Figure:
             f"`image` must be one image of shape {model.image_shape}, as in `images[0]`. "
             f"Received shape: {np.shape(image)}"
         )
-    images = few_images(describe(model), np.asarray(image)[None])
+    images = few_images(task_of(model), np.asarray(image)[None])
     pose = model.poses(images)[0]
     chosen, dim = _predicted(model, images)[0], pose.shape[-1]
     poses = np.tile(pose, (len(_NUDGES), dim, 1, 1))
@@ -147,7 +147,7 @@ def couplings(model: keras.Model, images: Samples) -> Figure:
         images: Up to 64 samples, in the model's pixel range.
     """
     _require(has_couplings(model), "couplings", "a routed layer whose routing has `couplings`")
-    task = describe(model)
+    task = task_of(model)
     images = few_images(task, images)
     chosen, shares = _predicted(model, images), couplings_of(model, images, len(images))
     if getattr(model, "has_angles", False):  # the orientations count as further types
@@ -175,7 +175,7 @@ def attention(model: keras.Model, images: Samples) -> Figure:
         images: Up to 64 samples, in the model's pixel range.
     """
     _require(has_attention(model), "attention", "an SAttention layer, as in STMCapsNet")
-    images = few_images(describe(model), images)
+    images = few_images(task_of(model), images)
 
     def gate(x: np.ndarray) -> Tensor:
         call: Any = last_call(model, SAttention, x)
@@ -220,10 +220,10 @@ def _heat_maps(
     label: str,
     even: float | None = None,
 ) -> Figure:
-    figure, panels = below_inputs(describe(model), images, chosen, label)
+    figure, panels = below_inputs(task_of(model), images, chosen, label)
     style = _scale(maps, even)
     for panel, image, values in zip(panels, images, maps, strict=True):
-        drawn = overlay(panel, image, describe(model).pixel_range, values, **style)
+        drawn = overlay(panel, image, task_of(model).pixel_range, values, **style)
     _add_scale(figure, drawn, panels, even)
     return figure
 

@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from keras_capsules import _checks
-from keras_capsules.evaluation import chosen
-from keras_capsules.models import checked_input, deciding, to_probabilities
+from keras_capsules.evaluation import predicted_rows
+from keras_capsules.models import checked_input, decision_values, to_probabilities
 from keras_capsules.plotting._panels import Described, caption, grid, show
-from keras_capsules.task import Samples, describe, to_targets
+from keras_capsules.task import Samples, task_of, to_targets
 
 _MOST_NAMED_CLASSES = 30
 _IMAGES_AT_ONCE = 1024
@@ -48,7 +48,7 @@ def confusion_matrix(model: keras.Model, images: Samples, labels: np.ndarray) ->
         model: A classifier of one label for each image.
         images, labels: Arrays of the same length, as `fit` takes them.
     """
-    task = describe(model)
+    task = task_of(model)
     if task.multi_label:
         raise ValueError("A multi-label model has no confusion matrix. Use `worst_mistakes`.")
     _, ranks, targets = _answers(model, images, labels)
@@ -86,8 +86,8 @@ def worst_mistakes(
         images, labels: Arrays of the same length, as `fit` takes them.
         count: The most to show.
     """
-    _checks.whole("count", count)
-    task, (scores, ranks, targets) = describe(model), _answers(model, images, labels)
+    _checks.integer("count", count)
+    task, (scores, ranks, targets) = task_of(model), _answers(model, images, labels)
     worst = worst_rows(ranks, targets, task.multi_label)[:count]
     shown = [images[row : row + 1] for row in worst]
     return draw_mistakes(task, shown, scores[worst], ranks[worst], targets[worst])
@@ -95,7 +95,7 @@ def worst_mistakes(
 
 def worst_rows(ranks: np.ndarray, targets: np.ndarray, multi_label: bool) -> np.ndarray:
     """All the mistakes, the most confident first. `ranks` are as from `models.deciding`."""
-    present, said = (chosen(x, multi_label) for x in (targets, ranks))
+    present, said = (predicted_rows(x, multi_label) for x in (targets, ranks))
     error = np.abs(ranks - present).max(axis=1) if multi_label else ranks[said] - ranks[present]
     wrong = np.flatnonzero((present != said).any(axis=1))
     return wrong[np.argsort(-error[wrong], kind="stable")]
@@ -109,7 +109,7 @@ def draw_mistakes(
     targets: np.ndarray,
 ) -> Figure:
     """Each of the images, numbered."""
-    present, said = (chosen(x, task.multi_label) for x in (targets, ranks))
+    present, said = (predicted_rows(x, task.multi_label) for x in (targets, ranks))
 
     def names(row: np.ndarray) -> str:
         return caption(", ".join(task.class_names[k] for k in np.flatnonzero(row)) or "nothing", 12)
@@ -131,7 +131,7 @@ def _answers(
     """The scores, the values that decide the classes, and the labels as rows."""
     if not hasattr(images, "shape") or len(images) != len(labels):
         raise ValueError("`images` and `labels` must be arrays of the same length.")
-    task = describe(model)
+    task = task_of(model)
     checked_input(task, images, labels)
     scores = [
         model.predict(
@@ -142,4 +142,8 @@ def _answers(
     targets = to_targets(ops.convert_to_tensor(np.asarray(labels)), (None, task.num_classes))
     found = np.concatenate(scores)
     probabilities = to_probabilities(found, task.calibration, task.multi_label)
-    return found, deciding(found, probabilities, task.thresholds), ops.convert_to_numpy(targets)
+    return (
+        found,
+        decision_values(found, probabilities, task.thresholds),
+        ops.convert_to_numpy(targets),
+    )

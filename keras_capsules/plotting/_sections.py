@@ -8,20 +8,20 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from keras_capsules.evaluation import (
-    Asking,
     Findings,
     Predictions,
-    asking,
-    chosen,
+    ScoreFunction,
     class_table,
     occlusion,
     operating_table,
     overall_table,
+    predicted_rows,
+    score_function,
 )
 from keras_capsules.plotting import _angles, _curves, _inside, _results
 from keras_capsules.plotting._maps import saliency_maps
 from keras_capsules.plotting._panels import Described
-from keras_capsules.task import Samples, describe, rescale, turns
+from keras_capsules.task import Samples, rank_within_class, rescale, task_of
 
 _EXAMPLES, _MISTAKES, _MAPS, _TURNED_CLASSES = 8, 16, 4, 3
 _LEAST_DETAIL = 0.05
@@ -98,7 +98,7 @@ def model_sections(
     split: str = "validation",
 ) -> Iterator[Section]:
     """`images` are that split's data as they were loaded, and `found` the answers on them."""
-    task = describe(model)
+    task = task_of(model)
     first_of_each_kind = np.unique(found.labels, axis=0, return_index=True)[1]
     examples = rescale(images[np.sort(first_of_each_kind[:_EXAMPLES])], task.pixel_range)
     yield Section(
@@ -109,7 +109,7 @@ def model_sections(
     )
     yield from confusion_sections(found, f"{split} data")
     yield from mistake_sections(task, images, found)
-    yield from map_sections(task, images, found, lambda row: asking(model))
+    yield from map_sections(task, images, found, lambda row: score_function(model))
     if getattr(model, "has_angles", False):
         yield from _of_angles(model, images, found)
     if _inside.has_decoder(model) and _inside.detail(model, examples) >= _LEAST_DETAIL:
@@ -157,7 +157,7 @@ def _of_angles(model: keras.Model, images: Samples, found: Predictions) -> Itera
     )
     for chosen_class in classes[np.argsort(-counts, kind="stable")[:_TURNED_CLASSES]]:
         rows = np.flatnonzero(predicted == chosen_class)[:_EXAMPLES]
-        shown = rescale(images[rows], describe(model).pixel_range)
+        shown = rescale(images[rows], task_of(model).pixel_range)
         yield Section(heading, note, _angles.angles(model, shown))
         heading, note = None, ""
 
@@ -166,11 +166,13 @@ def map_sections(
     task: Described,
     images: Samples,
     found: Predictions,
-    asking_for: Callable[[int], Asking],
+    asking_for: Callable[[int], ScoreFunction],
     whose: str = "the model",
 ) -> Iterator[Section]:
     """Of the first sample of each class in turn, from different groups. None is picked by merit."""
-    rows = _of_different_groups(found, np.argsort(turns(found.labels), kind="stable"))[:_MAPS]
+    rows = _of_different_groups(found, np.argsort(rank_within_class(found.labels), kind="stable"))[
+        :_MAPS
+    ]
     samples = list(rescale(images[rows], task.pixel_range))
     classes = found.deciding[rows].argmax(axis=1)
     maps = [
@@ -207,7 +209,7 @@ def mistake_sections(task: Described, images: Samples, found: Predictions) -> It
         f"The most confident come first. Wrong labels often show up here.{grouped}",
         _results.draw_mistakes(task, shown, found.scores[worst], ranks[worst], truth[worst]),
     )
-    said, table = chosen(ranks, task.multi_label), []
+    said, table = predicted_rows(ranks, task.multi_label), []
 
     def listed(row: int, classes: np.ndarray) -> str:
         return ", ".join(

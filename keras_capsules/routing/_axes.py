@@ -9,7 +9,7 @@ from keras_capsules.routing._routing import Routing, connect_routing
 _PLACES, _TYPES, _PARENTS = 3, 2, 4
 
 
-def ignores_axes(routing: Routing, dim: int) -> bool:
+def is_rotation_equivariant(routing: Routing, dim: int) -> bool:
     """Whether turning all votes, and moving the children to other places, only turns the parents.
 
     A copy is tried with random weights, as initial ones often treat all axes alike.

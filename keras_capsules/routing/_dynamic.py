@@ -11,9 +11,9 @@ from keras_capsules.ops import (
     ACTIVATIONS,
     Activation,
     activation_name,
-    children_seen,
     dynamic_routing,
     fast,
+    window_child_weights,
 )
 from keras_capsules.routing._lazy_votes import Votes, fused_or
 from keras_capsules.routing._routing import StoredByName, plain_call
@@ -55,12 +55,12 @@ class Dynamic(StoredByName):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.iterations = _checks.whole("iterations", iterations)
+        self.iterations = _checks.integer("iterations", iterations)
         self.activation = activation_name(activation)
-        self.leaky = _checks.flag("leaky", leaky)
-        self.learn_prior = _checks.flag("learn_prior", learn_prior)
+        self.leaky = _checks.boolean("leaky", leaky)
+        self.learn_prior = _checks.boolean("learn_prior", learn_prior)
         self.sharpness = None if sharpness is None else _checks.positive("sharpness", sharpness)
-        self.anneal = _checks.flag("anneal", anneal)
+        self.anneal = _checks.boolean("anneal", anneal)
         self.prior: keras.Variable | None = None
         self.steps: keras.Variable | None = None
 
@@ -87,7 +87,7 @@ class Dynamic(StoredByName):
             steps: How many training steps the rise takes.
         """
         if self.steps is not None and not ops.convert_to_numpy(self.steps)[0]:
-            self.steps.assign([0.0, float(_checks.whole("steps", steps))])
+            self.steps.assign([0.0, float(_checks.integer("steps", steps))])
 
     def _sharpness(self, training: bool) -> float | Tensor | None:
         """Its present value. A call in training is one more step."""
@@ -124,7 +124,9 @@ class Dynamic(StoredByName):
         if self.sharpness is not None:
             if votes.mask is not None or votes.children.shape[1] is None:
                 return plain_call(self, votes, training)  # the number of children varies
-            seen = children_seen(votes.children.shape[1], votes.windows) / votes.kernel.shape[1]
+            seen = (
+                window_child_weights(votes.children.shape[1], votes.windows) / votes.kernel.shape[1]
+            )
             gains = (seen, ops.cast(self._sharpness(training), self.variable_dtype))
         if self.prior is not None:
             return self._in_ordinary_ops(votes, gains, training)

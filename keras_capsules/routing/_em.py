@@ -53,7 +53,7 @@ class EM(StoredByName):
         self.inverse_temperature = inverse_temperature
         self.temperature = temperature
         self.variance_floor = variance_floor
-        self.normalize_cost = _checks.flag("normalize_cost", normalize_cost)
+        self.normalize_cost = _checks.boolean("normalize_cost", normalize_cost)
         self._settings()
 
     def _settings(self) -> EMSettings:

@@ -36,7 +36,7 @@ class InvertedAttention(StoredByName):
 
     def __init__(self, *, iterations: int = 2, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.iterations = _checks.whole("iterations", iterations)
+        self.iterations = _checks.integer("iterations", iterations)
 
     def build(self, votes_shape: Shape) -> None:
         self.gain = self.add_weight(name="gain", shape=votes_shape[3:], initializer="ones")

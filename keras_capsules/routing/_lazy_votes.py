@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 from keras import ops
 
 from keras_capsules import kernels
-from keras_capsules._backend import Tensor, fits
-from keras_capsules.ops import Sharing, Windows, masked, matrix_votes, vector_votes
+from keras_capsules._backend import Tensor, shapes_match
+from keras_capsules.ops import Sharing, Windows, apply_mask, matrix_votes, vector_votes
 from keras_capsules.ops.fast import block_votes
 
 Parents: TypeAlias = Tensor | tuple[Tensor, Tensor]
@@ -63,14 +63,16 @@ class Votes:
             "offsets": (count, rows * kernel[3]),
         }
         for name, shape in wanted.items():
-            if (part := getattr(self, name)) is not None and not fits(tuple(part.shape), shape):
+            if (part := getattr(self, name)) is not None and not shapes_match(
+                tuple(part.shape), shape
+            ):
                 raise ValueError(
                     f"With children {children} and a kernel {kernel}, `{name}` must have shape "
                     f"{shape}. Received: {tuple(part.shape)}"
                 )
         for name in ("children", "activations"):
             if (part := getattr(self, name)) is not None:
-                object.__setattr__(self, name, masked(part, self.mask))
+                object.__setattr__(self, name, apply_mask(part, self.mask))
 
     def compute(self) -> Tensor:
         """The votes as `Routing.call` takes them, `(batch, children, parents, dim)`."""
@@ -107,7 +109,7 @@ class Votes:
         return self.sharing.from_rows(ops.reshape(votes, (-1, *axes, dim)), children_axis)
 
 
-def of_layer(children: Tensor, activations: Tensor = None, **fields: Any) -> Votes:
+def layer_votes(children: Tensor, activations: Tensor = None, **fields: Any) -> Votes:
     """Votes for children that any windows have yet to gather."""
     windows = fields["windows"]
     if windows is None:

@@ -165,16 +165,16 @@ class StoredByName(Routing):
     def get_config(self) -> dict[str, Any]:
         names = _config.constructor_arguments(type(self), ours_only=False)
         arguments = {name: getattr(self, name) for name in names if hasattr(self, name)}
-        return {**super().get_config(), **{k: _config.stored(v) for k, v in arguments.items()}}
+        return {**super().get_config(), **{k: _config.serialize(v) for k, v in arguments.items()}}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(**{name: _config.restored(value) for name, value in config.items()})
+        return cls(**{name: _config.deserialize(value) for name, value in config.items()})
 
 
-def take_routing(routing: object, dtype: str) -> Routing:
+def routing_for_layer(routing: object, dtype: str) -> Routing:
     """The routing for one layer, from an object or its config."""
-    routing = _config.restored(routing)
+    routing = _config.deserialize(routing)
     if not isinstance(routing, Routing):
         is_class = inspect.isclass(routing) and issubclass(routing, Routing)
         example = f"{routing.__name__}()" if is_class else "routing.Dynamic()"
@@ -208,11 +208,11 @@ def is_switched_off() -> bool:
     return _switched_off.get() is not None
 
 
-def tells_couplings(routing: Routing) -> bool:
+def reports_couplings(routing: Routing) -> bool:
     return type(routing).couplings is not Routing.couplings
 
 
-def wanted_by(method: Callable[..., object], **offered: object) -> dict[str, object]:
+def optional_arguments_of(method: Callable[..., object], **offered: object) -> dict[str, object]:
     """Those of the optional arguments that exist and that `method` names."""
     names = _config.named_parameters(method)
     return {name: value for name, value in offered.items() if name in names and value is not None}
@@ -220,4 +220,4 @@ def wanted_by(method: Callable[..., object], **offered: object) -> dict[str, obj
 
 def plain_call(routing: Routing, votes: Votes, training: bool) -> Parents:
     extras = {"activations": votes.activations, "mask": votes.mask, "training": training}
-    return routing(votes.compute(), **wanted_by(routing.call, **extras))
+    return routing(votes.compute(), **optional_arguments_of(routing.call, **extras))

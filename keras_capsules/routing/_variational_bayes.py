@@ -34,7 +34,7 @@ class VariationalBayes(StoredByName):
 
     def __init__(self, *, iterations: int = 3, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.iterations = _checks.whole("iterations", iterations)
+        self.iterations = _checks.integer("iterations", iterations)
 
     def compute_output_shape(self, votes_shape: Shape) -> tuple[Shape, Shape]:
         batch, _, parents, dim = votes_shape

@@ -9,14 +9,14 @@ from keras import ops
 from keras_capsules._backend import Tensor, tensorflow
 from keras_capsules.data import ImageData, as_dataset, batches_by_step
 from keras_capsules.models import CapsuleClassifier, label_form
-from keras_capsules.task import Task, describe, rescale
+from keras_capsules.task import Task, rescale, task_of
 from keras_capsules.training import _memory
 from keras_capsules.training._settings import Settings
 
 Batch = tuple[Tensor, ...]
 
 
-def task_of(data: ImageData) -> Task:
+def task_for_data(data: ImageData) -> Task:
     names, raw = list(data.class_names), data.train.images.dtype != np.uint8
     return Task(
         data.image_shape, names, data.pixel_range, data.multi_label, raw, reading=data.reading
@@ -72,7 +72,7 @@ def fit_arguments(
 
 def _adapter(model: keras.Model) -> Callable[..., Batch]:
     """To the model's pixel range, and its loss's form of labels."""
-    task, loss = describe(model), keras.tree.flatten(model.loss)[0]
+    task, loss = task_of(model), keras.tree.flatten(model.loss)[0]
     adaptive = loss in ("crossentropy", "ce")  # Keras picks by the labels
     form = None if adaptive else label_form(keras.losses.get(loss))
     if form == "numbers" and task.multi_label:

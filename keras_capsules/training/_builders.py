@@ -8,16 +8,16 @@ from typing import TypeAlias
 
 import keras
 
-from keras_capsules.models import UNNAMED, Build, NamedModel, model_names, named_model
+from keras_capsules.models import UNNAMED, ModelBuilder, NamedModel, model_names, named_model
 from keras_capsules.task import count_classes
 from keras_capsules.training._recipe import DEFAULT_MODEL, Recipe, is_label
 from keras_capsules.training._reopening import copy_of
 
-ModelSource: TypeAlias = str | keras.Model | Build | None
+ModelSource: TypeAlias = str | keras.Model | ModelBuilder | None
 """What users pass as `model=`."""
 
 
-def choose(recipe: Recipe, model: ModelSource = None) -> tuple[Recipe, NamedModel]:
+def resolve_model(recipe: Recipe, model: ModelSource = None) -> tuple[Recipe, NamedModel]:
     """The recipe with the model's name or label in it, and the model's builder."""
     if model is None:
         return recipe, named_model(recipe.model) or _absent(recipe.model)
@@ -44,7 +44,7 @@ def choose(recipe: Recipe, model: ModelSource = None) -> tuple[Recipe, NamedMode
     return dataclasses.replace(recipe, model=name), dataclasses.replace(builder, name=name)
 
 
-def _label(build: Build) -> str:
+def _label(build: ModelBuilder) -> str:
     file = inspect.getfile(build) if inspect.isfunction(build) else ""
     named = file.endswith(".py") and build.__name__.isidentifier()
     return f"{Path(file).name}:{build.__name__}" if named else UNNAMED

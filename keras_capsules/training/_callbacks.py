@@ -117,7 +117,7 @@ class Checkpointer(TensorCallback):
                 )
             self._interrupted = True
 
-        with _signals.handled(_signals.STOPPING, note):
+        with _signals.on_signals(_signals.STOPPING, note):
             yield
         self._stop_if_interrupted()
 

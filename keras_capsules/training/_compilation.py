@@ -10,12 +10,12 @@ from keras_capsules.losses import CrossEntropyLoss, MarginLoss, SpreadLoss
 from keras_capsules.metrics import CapsuleAccuracy
 from keras_capsules.models import (
     CapsuleClassifier,
+    explaining_save_errors,
     for_any_labels,
+    inner_optimizer,
     prepare_replicas,
-    refusing_unsaveable,
     scheduled_optimizer,
     select_for_muon,
-    unwrapped,
 )
 from keras_capsules.optimizers import ScheduledAdam, ScheduledMuon
 
@@ -34,9 +34,9 @@ def compile_for_run(
     """A compiled model keeps its loss, metrics and kind of optimiser, whose state starts anew."""
     options: dict[str, Any] = {}
     if model.compiled:
-        with refusing_unsaveable():
+        with explaining_save_errors():
             options = keras.saving.deserialize_keras_object(model.get_compile_config())
-    own = unwrapped(options.get("optimizer"))
+    own = inner_optimizer(options.get("optimizer"))
     if own is None:
         default = getattr(model, "default_learning_rate", _PLAIN_LEARNING_RATE)
         options["optimizer"] = scheduled_optimizer(rate or default, muon)
@@ -78,7 +78,7 @@ def compile_for_run(
 def recompile(model: keras.Model, rate: float | None, multi_label: bool) -> None:
     """For fine-tuning, with a new optimiser. Muon's steps would be too bold, so Adam takes over."""
     options = keras.saving.deserialize_keras_object(model.get_compile_config())
-    if isinstance(unwrapped(options["optimizer"]), ScheduledMuon):
+    if isinstance(inner_optimizer(options["optimizer"]), ScheduledMuon):
         model.compile(**{**options, "optimizer": ScheduledAdam()})
     compile_for_run(model, rate, False, {}, multi_label)
 
@@ -128,7 +128,7 @@ def _default_loss(model: keras.Model, multi_label: bool) -> keras.losses.Loss:
 
 def _named_loss(name: str, own: object, multi_label: bool) -> object:
     """The loss on capsule lengths that the setting `loss` names."""
-    _checks.choice("loss", name, ("auto", "margin", "cross_entropy"))
+    _checks.one_of("loss", name, ("auto", "margin", "cross_entropy"))
     if not isinstance(own, MarginLoss):
         raise ValueError(
             "The setting `loss` is for models whose scores are capsule lengths, and whose own loss "

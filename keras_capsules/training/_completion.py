@@ -12,10 +12,10 @@ from typing import Any
 from keras_capsules import _checks, _config
 from keras_capsules.data import (
     ImageData,
+    default_augmentations,
     has_harmless_shifts,
     looks_like_photos,
-    usual_augment,
-    wants_standardizing,
+    needs_standardizing,
 )
 from keras_capsules.evaluation import is_unbalanced
 from keras_capsules.models import NamedModel
@@ -42,7 +42,7 @@ _FROZEN_EPOCHS, _STAGE_STEPS = (2, 20), 400
 _PHOTO_AUGMENTATIONS = ("flip", "warp", "shift")
 
 
-def complete(
+def complete_settings(
     recipe: Recipe, builder: NamedModel, data: ImageData, stored: Settings | None = None
 ) -> Settings:
     """`stored` are the settings of a run or a search that goes on.
@@ -59,7 +59,7 @@ def complete(
     kind, samples, timed = data.sample_kind, len(data.train), recipe.timed
     if timed is None:  # a shift erases the class where its place in time tells it
         timed = kind == "signal" and not has_harmless_shifts(data)
-    model = complete_model(recipe, builder, kind, timed)
+    model = complete_model_settings(recipe, builder, kind, timed)
     defaults = stored.model_defaults if stored else model.model_defaults
     arguments = _arguments(recipe, builder, data, defaults)
     model = dataclasses.replace(model, arguments=arguments, model_defaults=defaults)
@@ -78,7 +78,7 @@ def complete(
             names = _augment(data, recipe.backbone is not None, timed)
             augment = names if augment is None else augment(names, model.model_arguments)
     elif frozen == epochs and augment:
-        _checks.doubt("`augment` has no effect, as only fine-tuning epochs are augmented.")
+        _checks.warn("`augment` has no effect, as only fine-tuning epochs are augmented.")
     if isinstance(augment, str):
         raise ValueError(f"`augment` must be a list of names, such as [{augment!r}].")
     fine_tuning_rate = recipe.fine_tuning_rate
@@ -105,7 +105,9 @@ def complete(
     )
 
 
-def complete_model(recipe: Recipe, builder: NamedModel, kind: str, timed: bool) -> ModelSettings:
+def complete_model_settings(
+    recipe: Recipe, builder: NamedModel, kind: str, timed: bool
+) -> ModelSettings:
     """The part that needs no data."""
     check_recipe(recipe, builder)
     backbone = recipe.backbone
@@ -133,7 +135,7 @@ def _arguments(
     parameters, arguments = _config.named_parameters(builder.build), dict(recipe.arguments)
     if "standardize" in parameters:
         own = defaults.get("standardize", parameters["standardize"].default) is True
-        wanted = (own or wants_standardizing(data)) and not recipe.backbone
+        wanted = (own or needs_standardizing(data)) and not recipe.backbone
         arguments = {"standardize": wanted, **arguments}
     if recipe.backbone and "reconstruction_weight" in parameters:
         arguments.setdefault("reconstruction_weight", 0.0)  # a decoder makes only blobs of photos
@@ -171,9 +173,9 @@ def _epochs(
 
 def _augment(data: ImageData, backbone: bool, timed: bool) -> tuple[str, ...]:
     if backbone and looks_like_photos(data):
-        return usual_augment(data, _PHOTO_AUGMENTATIONS)
+        return default_augmentations(data, _PHOTO_AUGMENTATIONS)
     spared = ["shift"] if timed and data.sample_kind == "signal" else []
-    return tuple(name for name in usual_augment(data) if name not in spared)
+    return tuple(name for name in default_augmentations(data) if name not in spared)
 
 
 def _monitor(data: ImageData) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_capsules.data import Seen, Unlabelled, read_record
+from keras_capsules.data import SeenSamples, Unlabelled, read_sample_table
 from keras_capsules.evaluation import AVERAGED
 from keras_capsules.export import Outputs, load_predictor
 from keras_capsules.task import Samples
@@ -38,14 +38,14 @@ class Ensemble:
             self.model = dataclasses.replace(self.model, value_scale=scale)
 
     @functools.cached_property
-    def seen(self) -> list[Seen]:
+    def seen(self) -> list[SeenSamples]:
         return [seen_by(place, self._source) for place in self._places]
 
     @functools.cached_property
     def _groups(self) -> dict[str, str]:
         if not self._folder.record.is_file():
             return {}
-        record = read_record(self._folder.record)
+        record = read_sample_table(self._folder.record)
         return dict(zip(record["hash"], record["group"], strict=True))
 
     def allowed(self, samples: Sequence[Unlabelled]) -> np.ndarray:

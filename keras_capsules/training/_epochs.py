@@ -10,8 +10,8 @@ from keras_capsules.data import ImageData
 from keras_capsules.models import (
     CapsuleClassifier,
     NamedModel,
-    Plan,
-    backbone_in,
+    SchedulePlan,
+    backbone_of,
     pace_under_ceiling,
     plan_optimizer,
 )
@@ -76,7 +76,7 @@ class Epochs:
                 return
         if frozen == settings.epochs:
             return
-        backbone = backbone_in(model) if settings.backbone else None
+        backbone = backbone_of(model) if settings.backbone else None
         if backbone is not None and not backbone.trainable:
             backbone.trainable = True
             with self._strategy.scope():
@@ -119,7 +119,7 @@ class Epochs:
             pace = max(pace, _LEAST_PACE)
         if isinstance(model, CapsuleClassifier):
             model.schedule_steps, model.schedule_pace = total, pace
-        plan_optimizer(model, Plan(progress.step - first, total, pace), callbacks)
+        plan_optimizer(model, SchedulePlan(progress.step - first, total, pace), callbacks)
         if settings.monitor != "accuracy" and len(data.validation):
             callbacks = [Monitor(settings.monitor, data.validation), *callbacks]
         if progress.eases_in:

@@ -8,10 +8,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_capsules.data import ImageData, transformed
+from keras_capsules.data import ImageData, map_samples
 from keras_capsules.export import predictor_of
-from keras_capsules.models import NamedModel, backbone_in
-from keras_capsules.task import EIGHT_BITS, Task, describe, rescale
+from keras_capsules.models import NamedModel, backbone_of
+from keras_capsules.task import UINT8_RANGE, Task, rescale, task_of
 from keras_capsules.training._devices import Strategy
 from keras_capsules.training._model import build_model
 from keras_capsules.training._settings import ModelSettings
@@ -44,7 +44,7 @@ class Head:
         strategy: Strategy,
     ) -> Self | None:
         """None unless it proves to be the same function. A decoder, for one, needs the pixels."""
-        backbone: keras.layers.Layer = backbone_in(whole)
+        backbone: keras.layers.Layer = backbone_of(whole)
         place = whole.layers.index(backbone) if backbone in whole.layers else None
         if (
             place is None
@@ -54,7 +54,7 @@ class Head:
             return None
         if any(layer.variables for layer in whole.layers[:place]):  # it learns, or is random
             return None
-        task = Task(backbone.output.shape[1:], data.class_names, EIGHT_BITS, data.multi_label)
+        task = Task(backbone.output.shape[1:], data.class_names, UINT8_RANGE, data.multi_label)
         try:
             with strategy.scope(), warnings.catch_warnings(action="ignore"):
                 model = build_model(settings, builder, task, keras.layers.Identity())
@@ -64,16 +64,16 @@ class Head:
                 head = cls(whole, model, backbone)
         except Exception:  # a user's builder may be absent, or fail in any way on such input
             return None
-        images = rescale(data.test.images[:2], describe(whole).pixel_range).astype("float32")
+        images = rescale(data.test.images[:2], task_of(whole).pixel_range).astype("float32")
         both = whole(images), model(ops.cast(head._extractor(images), "float32"))
         first, second = (ops.convert_to_numpy(ops.cast(x, "float32")) for x in both)
         agree = np.abs(first - second).max() <= _TOLERANCE[settings.precision] * np.abs(first).max()
         return head if agree else None
 
     def features(self, data: ImageData) -> ImageData:
-        task = dataclasses.replace(describe(self._whole), calibration=None, thresholds=None)
+        task = dataclasses.replace(task_of(self._whole), calibration=None, thresholds=None)
         extractor = predictor_of(self._extractor, task)
-        return transformed(data, extractor.scores, self._extractor.output_shape[1:])
+        return map_samples(data, extractor.scores, self._extractor.output_shape[1:])
 
     def handed_back(self) -> keras.Model:
         """The whole model, brought to this one's state."""

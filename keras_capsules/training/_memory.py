@@ -9,7 +9,7 @@ import psutil
 from keras_capsules import _compat
 from keras_capsules._backend import on_cpu
 from keras_capsules.layers import RoutedLayer, count_couplings
-from keras_capsules.models import backbone_in
+from keras_capsules.models import backbone_of
 
 _MOST_CLASSES = 5000
 _MOST_SCORES = 2**26  # of one split, which scoring holds several times over
@@ -43,7 +43,7 @@ def check_size(sides: Sequence[int], batch_size: int | None) -> None:
 def check_step(model: keras.Model, batch_size: int, is_stated: bool) -> None:
     """A backbone counts as stated: whoever names a large one expects it to take memory."""
     each = _BYTES_FOR_A_FLOAT * sum(_floats_for_a_sample(model))
-    _check(16 * model.count_params(), each, batch_size, is_stated or backbone_in(model) is not None)
+    _check(16 * model.count_params(), each, batch_size, is_stated or backbone_of(model) is not None)
 
 
 def _check(fixed: int, each: int, batch_size: int, is_stated: bool) -> None:

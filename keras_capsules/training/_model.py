@@ -17,7 +17,14 @@ from keras_capsules.models import (
     read_model,
     same_network,
 )
-from keras_capsules.task import EIGHT_BITS, Task, count_classes, kind_of, numbered, takes_integers
+from keras_capsules.task import (
+    UINT8_RANGE,
+    Task,
+    count_classes,
+    numbered_classes,
+    sample_kind_of,
+    takes_integers,
+)
 from keras_capsules.training import _devices
 from keras_capsules.training._compilation import compile_for_run
 from keras_capsules.training._devices import Strategy
@@ -104,7 +111,7 @@ def _refuse_tokens(model: keras.Model, task: Task) -> None:
     """An embedding with a row for each of the data's values looks them up, unlike one of places."""
     low, high = task.pixel_range
     tables = [x for x in _compat.all_layers(model) if isinstance(x, keras.layers.Embedding)]
-    looks_up = kind_of(task.image_shape) == "signal" and any(
+    looks_up = sample_kind_of(task.image_shape) == "signal" and any(
         0 <= low < high < x.input_dim and high == int(high) for x in tables
     )
     if looks_up or takes_integers(model):
@@ -121,7 +128,7 @@ def _label(model: keras.Model, task: Task) -> None:
     ranked = isinstance(shape, tuple) and len(shape) == len(task.image_shape) + 1
     if not ranked or any(a not in (None, b) for a, b in sizes):
         raise ValueError(
-            f"The model takes {shape}, but the data's {kind_of(task.image_shape)}s are "
+            f"The model takes {shape}, but the data's {sample_kind_of(task.image_shape)}s are "
             f"{task.image_shape}. Build it with `data.image_shape`, or load the data with another "
             "`image_size` or `channels`."
         )
@@ -130,26 +137,29 @@ def _label(model: keras.Model, task: Task) -> None:
             f"The model scores {classes} classes, but the data has {task.num_classes}. Build it "
             "with `len(data.class_names)`."
         )
-    names: Sequence[str] = list(getattr(model, "class_names", None) or numbered(classes))
-    if task.class_names != numbered(classes) and names not in (task.class_names, numbered(classes)):
+    names: Sequence[str] = list(getattr(model, "class_names", None) or numbered_classes(classes))
+    if task.class_names != numbered_classes(classes) and names not in (
+        task.class_names,
+        numbered_classes(classes),
+    ):
         raise ValueError(
             f"The model's `class_names` are {names}, but the data's are {task.class_names}. "
             "To train it on these classes, set `model.class_names = data.class_names`."
         )
     own: dict[str, Any] = {"pixel_range": _settled_range(model, task)}
-    if task.class_names == numbered(classes):
+    if task.class_names == numbered_classes(classes):
         own["class_names"] = names
     assign_task(model, dataclasses.replace(task, **own))
 
 
 def _settled_range(model: keras.Model, task: Task) -> tuple[float, float]:
     """8-bit pixels are brought to the model's range. Raw values are not, so it takes theirs."""
-    low, high = getattr(model, "pixel_range", EIGHT_BITS)
+    low, high = getattr(model, "pixel_range", UINT8_RANGE)
     if not task.raw_values:
         return low, high
-    if (low, high) == EIGHT_BITS or kind_of(task.image_shape) == "signal":
+    if (low, high) == UINT8_RANGE or sample_kind_of(task.image_shape) == "signal":
         for layer in _compat.all_layers(model):
-            if isinstance(layer, PixelScaling) and tuple(layer.pixel_range) == EIGHT_BITS:
+            if isinstance(layer, PixelScaling) and tuple(layer.pixel_range) == UINT8_RANGE:
                 layer.pixel_range = task.pixel_range
         return task.pixel_range
     if task.pixel_range[0] < low - (high - low) or task.pixel_range[1] > high + (high - low):

@@ -116,10 +116,10 @@ def load_recipe(name: PathLike) -> Recipe:
         name: A named recipe such as `"cifar10"`, or a JSON file such as a search's `best.json` or a
             run's `results.json`.
     """
-    return Recipe(**stated_in(name)[0])
+    return Recipe(**stated_recipe_fields(name)[0])
 
 
-def stated_in(name: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
+def stated_recipe_fields(name: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
     """The fields that a recipe does not leave open, and any arguments of `data.load` with it."""
     usual = dataclasses.asdict(Recipe())
     if isinstance(name, str) and name in PRESETS:

@@ -115,13 +115,13 @@ class Recipe:
             )
         for name in ("muon", "timed", "class_weights"):
             if (value := getattr(self, name)) is not None or name == "class_weights":
-                object.__setattr__(self, name, _checks.flag(name, value))
-        _checks.choice("precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))
-        _checks.whole("seed", self.seed, minimum=0)
-        _checks.choice("monitor", self.monitor, OVERALL_METRICS)
+                object.__setattr__(self, name, _checks.boolean(name, value))
+        _checks.one_of("precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))
+        _checks.integer("seed", self.seed, minimum=0)
+        _checks.one_of("monitor", self.monitor, OVERALL_METRICS)
         for name, least in _COUNTS.items():
             if getattr(self, name) is not None:
-                _checks.whole(name, getattr(self, name), minimum=least)
+                _checks.integer(name, getattr(self, name), minimum=least)
         for name in ("learning_rate", "fine_tuning_rate"):
             if getattr(self, name) is not None:
                 _checks.positive(name, getattr(self, name))
@@ -172,7 +172,7 @@ def is_label(name: str) -> bool:
 
 def is_built_in(builder: NamedModel) -> bool:
     """These are known to survive saving, whatever JSON values they are given."""
-    return not is_label(builder.name) and _config.is_ours(builder.build)
+    return not is_label(builder.name) and _config.is_from_this_package(builder.build)
 
 
 def check_argument_names(builder: NamedModel, names: Iterable[str]) -> None:
@@ -197,7 +197,7 @@ def check_recipe(recipe: Recipe, builder: NamedModel) -> None:
     parameters = _config.named_parameters(builder.build)
     for name in recipe.arguments.keys() & parameters.keys():
         if _config.is_flag(parameters[name]):  # a user's builder would take "no" for True
-            _checks.flag(name, recipe.arguments[name])
+            _checks.boolean(name, recipe.arguments[name])
     if recipe.backbone and not builder.absent and "stem" not in parameters:
         raise ValueError(
             f"The {builder.name} model has no argument `stem`, so it cannot be given a backbone. "

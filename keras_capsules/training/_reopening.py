@@ -13,19 +13,19 @@ from keras_capsules import _compat, _migrate
 from keras_capsules._files import read_json
 from keras_capsules.data import (
     IN_MEMORY,
-    Form,
     ImageData,
-    Seen,
-    as_recorded,
-    completed,
+    SampleSpec,
+    SeenSamples,
+    checked_load_arguments,
     fingerprint,
     load_arguments,
     reload,
+    with_recorded_splits,
 )
 from keras_capsules.evaluation import Findings, Predictions
 from keras_capsules.export import load_predictor
-from keras_capsules.models import reloaded
-from keras_capsules.task import restored_reading
+from keras_capsules.models import saved_and_loaded
+from keras_capsules.task import preprocessing_from_config
 from keras_capsules.training._run_folder import SAMPLES, Results, RunFolder
 
 _FROM_PYTHON = (
@@ -34,7 +34,7 @@ _FROM_PYTHON = (
 )
 
 
-class OtherReadingError(ValueError):
+class DataMismatchError(ValueError):
     """The data of a stored run or search is there, but gives other samples today."""
 
     def __init__(self, source: str, why: str) -> None:
@@ -45,15 +45,17 @@ class OtherReadingError(ValueError):
         self.source = source
 
 
-def data_of(stored: Mapping[str, Any], arguments: Mapping[str, Any], folder: Path) -> ImageData:
+def reload_run_data(
+    stored: Mapping[str, Any], arguments: Mapping[str, Any], folder: Path
+) -> ImageData:
     """`data.load` for the run or search in a folder. The caller checks the `fingerprint`.
 
     Unless the arguments ask for other samples than the stored ones, it is read in the stored form,
     and divided as `samples.csv` says.
     """
-    source, why = arguments.get("source") or "The sample", _migrate.other_reading(stored)
+    source, why = arguments.get("source") or "The sample", _migrate.explain_other_samples(stored)
     if source == IN_MEMORY:
-        raise OtherReadingError(source, _FROM_PYTHON)
+        raise DataMismatchError(source, _FROM_PYTHON)
     if not why:
         if not _has_record(stored, arguments, folder):
             return reload(arguments)
@@ -66,16 +68,18 @@ def data_of(stored: Mapping[str, Any], arguments: Mapping[str, Any], folder: Pat
         data = _migrate.load_data(reload, arguments, is_same)
     except ValueError as error:
         if Path(source).exists():
-            raise OtherReadingError(source, f"{why} Reading it fails: {error}") from error
+            raise DataMismatchError(source, f"{why} Reading it fails: {error}") from error
         raise
     if not is_same(data):
-        raise OtherReadingError(source, why)
+        raise DataMismatchError(source, why)
     return data
 
 
-def _form_in(stored: Mapping[str, Any]) -> Form:
+def _form_in(stored: Mapping[str, Any]) -> SampleSpec:
     form = stored["form"]
-    return Form.of(form["shape"], form["raw_values"], restored_reading(form.get("reading")))
+    return SampleSpec.of(
+        form["shape"], form["raw_values"], preprocessing_from_config(form.get("reading"))
+    )
 
 
 def _has_record(stored: Mapping[str, Any], arguments: Mapping[str, Any], folder: Path) -> bool:
@@ -87,7 +91,7 @@ def _has_record(stored: Mapping[str, Any], arguments: Mapping[str, Any], folder:
 
 def _ask_alike(stored: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool:
     """Whether they differ in nothing but the data's place, and in what `arguments` leave open."""
-    before, now = completed(stored), completed(arguments)
+    before, now = checked_load_arguments(stored), checked_load_arguments(arguments)
     ignored = {"source", "skip_unreadable", "multi_label"}
     return all(_as_json(before.get(key)) == _as_json(now[key]) for key in now.keys() - ignored)
 
@@ -96,23 +100,23 @@ def _as_json(value: object) -> object:
     return list(value) if isinstance(value, tuple) else value
 
 
-def as_stored(stored: Mapping[str, Any], data: ImageData, folder: Path) -> ImageData:
+def with_stored_splits(stored: Mapping[str, Any], data: ImageData, folder: Path) -> ImageData:
     """The run's or search's own splits of data that was loaded anew. Or else that data."""
     arguments = load_arguments(data)
     if _has_record(stored, arguments, folder) and not _migrate.lacks_arguments(stored, arguments):
-        return as_recorded(data, _form_in(stored), folder / SAMPLES)
+        return with_recorded_splits(data, _form_in(stored), folder / SAMPLES)
     if arguments["source"] == IN_MEMORY or ("form" in stored and not (folder / SAMPLES).is_file()):
         return data
-    return data_of(stored, arguments, folder)
+    return reload_run_data(stored, arguments, folder)
 
 
-def unchanged_data(folder: RunFolder, options: Mapping[str, Any], remedy: str) -> ImageData:
+def verified_run_data(folder: RunFolder, options: Mapping[str, Any], remedy: str) -> ImageData:
     """A run's data, split as it was. `options` say where it is now."""
     plan = read_json(folder.plan)
     arguments = {**plan["data"], **options}
     try:
-        data = data_of(plan, arguments, folder.path)
-    except OtherReadingError:
+        data = reload_run_data(plan, arguments, folder.path)
+    except DataMismatchError:
         raise
     except (OSError, ValueError) as error:
         raise ValueError(f"{error} If the run's data has moved: {remedy}") from error
@@ -124,47 +128,47 @@ def unchanged_data(folder: RunFolder, options: Mapping[str, Any], remedy: str) -
     return data
 
 
-def run_around(model: Path) -> RunFolder | None:
+def find_run_folder(model: Path) -> RunFolder | None:
     """The run that this is the folder of, or whose folder holds this model or export."""
     folders = map(RunFolder, (model, model.parent))
     return next((folder for folder in folders if folder.plan.is_file()), None)
 
 
-def seen_by(place: Path, source: str | None = None) -> Seen:
+def seen_by(place: Path, source: str | None = None) -> SeenSamples:
     """Return what the model at `place` has learned from. Only its run folder can tell.
 
     A run without `seen.npz` has its data read again: at its own place, or else at `source`.
     """
-    if (folder := run_around(place)) is None:
-        return Seen()
+    if (folder := find_run_folder(place)) is None:
+        return SeenSamples()
     if folder.seen.is_file():
-        return Seen.load(folder.seen)
+        return SeenSamples.load(folder.seen)
     with warnings.catch_warnings(action="ignore"):
         for options in ({}, {"source": source})[: 2 if source else 1]:
             with contextlib.suppress(ValueError, OSError):
-                return Seen.of(unchanged_data(folder, options, ""))
+                return SeenSamples.of(verified_run_data(folder, options, ""))
         if folder.record.is_file():
-            return Seen.listed_in(folder.record)
+            return SeenSamples.listed_in(folder.record)
         with contextlib.suppress(ValueError, OSError):  # its splits are lost
-            return Seen.of_all(reload(read_json(folder.plan)["data"]))
-    return Seen()
+            return SeenSamples.of_all(reload(read_json(folder.plan)["data"]))
+    return SeenSamples()
 
 
 # What the model objects in this process have learned from. It is kept beside them, so that no way
 # of saving one can include it.
-_remembered: "weakref.WeakKeyDictionary[keras.Model, Seen]" = weakref.WeakKeyDictionary()
+_remembered: "weakref.WeakKeyDictionary[keras.Model, SeenSamples]" = weakref.WeakKeyDictionary()
 
 
-def remember(model: keras.Model, seen: Seen) -> None:
+def remember(model: keras.Model, seen: SeenSamples) -> None:
     _remembered[model] = seen
 
 
-def inherited_by(model: keras.Model) -> Seen:
+def samples_seen_by(model: keras.Model) -> SeenSamples:
     """Return what a model that is about to be trained knows, itself or through its parts."""
-    inherited = Seen()
+    inherited = SeenSamples()
     for part in _compat.all_layers(model):
         place = getattr(part, "loaded_from", None)
-        own = _remembered.get(part) or (seen_by(place) if place else Seen())
+        own = _remembered.get(part) or (seen_by(place) if place else SeenSamples())
         if not own and (place or getattr(part, "value_scale", None)):
             warnings.warn(
                 f"It is not known which samples {place or part.name} was trained on. If they are "
@@ -179,7 +183,7 @@ def inherited_by(model: keras.Model) -> Seen:
 
 def copy_of(model: keras.Model) -> keras.Model:
     """Return a copy that has been through a file, and is known to have learned from the same."""
-    copy = reloaded(model)
+    copy = saved_and_loaded(model)
     for original, part in zip(*map(_compat.all_layers, (model, copy)), strict=True):
         if place := getattr(original, "loaded_from", None):
             part.loaded_from = place
@@ -209,6 +213,8 @@ def finished_run(folder: RunFolder) -> tuple[Results, Findings]:
         found = [x for part in parts for x in finished_run(part)[1].seeds]
         found = found if "seeds" in results else [Predictions.joined(found)]
     else:
-        data = unchanged_data(folder, {}, f"{folder.path} stores no predictions, so put it back.")
+        data = verified_run_data(
+            folder, {}, f"{folder.path} stores no predictions, so put it back."
+        )
         found = [predictions_of(folder, data)]
     return results, Findings(found, results["seed"])

@@ -1,4 +1,4 @@
-"""One run, from its checks to its export. `carry_out` is its whole course."""
+"""One run, from its checks to its export. `execute_run` is its whole course."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ from keras_capsules import _compat, _signals
 from keras_capsules._backend import import_tensorflow
 from keras_capsules._files import printable, read_json
 from keras_capsules._locking import locked
-from keras_capsules.data import ImageData, Seen, without_seen
+from keras_capsules.data import ImageData, SeenSamples, without_seen
 from keras_capsules.evaluation import (
     aligned_table,
     metric_cell,
@@ -28,13 +28,18 @@ from keras_capsules.models import (
     set_calibration,
 )
 from keras_capsules.training import _advice, _devices, _memory, _scoring
-from keras_capsules.training._batches import check_data, fit_arguments, task_of
+from keras_capsules.training._batches import check_data, fit_arguments, task_for_data
 from keras_capsules.training._callbacks import Checkpointer, Display
 from keras_capsules.training._devices import Strategy
 from keras_capsules.training._epochs import Epochs
 from keras_capsules.training._model import starting_model
 from keras_capsules.training._recipe import is_built_in
-from keras_capsules.training._reopening import as_stored, inherited_by, remember, seen_by
+from keras_capsules.training._reopening import (
+    remember,
+    samples_seen_by,
+    seen_by,
+    with_stored_splits,
+)
 from keras_capsules.training._run_folder import Progress, Results, RunFolder, plan_of
 from keras_capsules.training._settings import Settings
 from keras_capsules.training._validation import check_test, check_validation, warn_of_collapse
@@ -77,10 +82,10 @@ def folder_lock(folder: RunFolder, strategy: Strategy) -> contextlib.AbstractCon
     return locked(folder.path) if _devices.is_chief(strategy) else contextlib.nullcontext()
 
 
-def carry_out(run: Run) -> Results:
+def execute_run(run: Run) -> Results:
     """The caller holds the `folder_lock`. Workers other than the chief get no results."""
     if run.resume and run.folder.plan.is_file():
-        own = as_stored(read_json(run.folder.plan), run.data, run.folder.path)
+        own = with_stored_splits(read_json(run.folder.plan), run.data, run.folder.path)
         run = dataclasses.replace(run, data=own)
     check(run)
     check_validation(run.settings, run.data)
@@ -136,7 +141,7 @@ def checked_model(run: Run) -> tuple[keras.Model, Progress]:
     model, progress = starting_model(
         run.settings,
         run.builder,
-        task_of(run.data),
+        task_for_data(run.data),
         run.strategy,
         given=run.users_model,
         resumed=run.folder if run.resume else None,
@@ -151,10 +156,10 @@ def _start(run: Run) -> tuple[Run, keras.Model, Progress]:
     settings, folder = run.settings, run.folder
     keras.utils.set_random_seed(settings.seed)
     model, progress = checked_model(run)
-    earlier = Seen() if progress.step else inherited_by(model)
+    earlier = SeenSamples() if progress.step else samples_seen_by(model)
     run = dataclasses.replace(run, data=without_seen(run.data, earlier))
     kept = progress.step and folder.seen.is_file()
-    seen = Seen.load(folder.seen) if kept else earlier | Seen.of(run.data)
+    seen = SeenSamples.load(folder.seen) if kept else earlier | SeenSamples.of(run.data)
     check_validation(settings, run.data)  # some samples may have gone
     if not progress.step:
         check_test(run.data)
@@ -261,5 +266,5 @@ def _stoppable(run: Run, state: str) -> Iterator[None]:
     def stop() -> None:
         raise KeyboardInterrupt(run.folder.how_to_resume(state))
 
-    with _signals.handled(_signals.STOPPING, stop), _signals.interruptible():
+    with _signals.on_signals(_signals.STOPPING, stop), _signals.interruptible():
         yield

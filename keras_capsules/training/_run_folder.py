@@ -15,18 +15,24 @@ import numpy as np
 from keras_capsules import _migrate
 from keras_capsules._files import (
     STAGING_PREFIX,
+    atomic_path,
     is_occupied,
     read_json,
-    shell_word,
-    staged,
-    unless_held,
+    shell_quote,
+    warn_if_locked,
     write_csv,
     write_json,
 )
-from keras_capsules.data import ImageData, fingerprint, form_of, load_arguments, write_record
+from keras_capsules.data import (
+    ImageData,
+    fingerprint,
+    load_arguments,
+    sample_spec_of,
+    write_sample_table,
+)
 from keras_capsules.evaluation import Predictions
 from keras_capsules.models import CHECK_SAMPLES, save_model
-from keras_capsules.task import stored_reading
+from keras_capsules.task import preprocessing_config
 from keras_capsules.training._settings import Settings
 
 Results: TypeAlias = dict[str, Any]
@@ -74,15 +80,19 @@ class Progress:
 
 def plan_of(settings: Settings, data: ImageData) -> dict[str, Any]:
     """The content of `run.json`, with which `results.json` begins too."""
-    return {"settings": settings.as_json(), **facts_of(data)}
+    return {"settings": settings.as_json(), **data_description(data)}
 
 
-def facts_of(data: ImageData) -> dict[str, Any]:
+def data_description(data: ImageData) -> dict[str, Any]:
     """What a run or a search stores, besides `SAMPLES`, to read its data again."""
-    form = form_of(data)
+    form = sample_spec_of(data)
     return {
         "data": load_arguments(data),
-        "form": {"shape": list(form.shape), "raw_values": form.raw, **stored_reading(form.reading)},
+        "form": {
+            "shape": list(form.shape),
+            "raw_values": form.raw,
+            **preprocessing_config(form.reading),
+        },
         "fingerprint": fingerprint(data),
     }
 
@@ -122,7 +132,7 @@ class RunFolder:
         return [run for part in self.parts() for run in part.plain_runs()] or [self]
 
     def how_to_resume(self, message: str) -> str:
-        command = f"keras-capsules train --resume --output-dir {shell_word(self.path)}"
+        command = f"keras-capsules train --resume --output-dir {shell_quote(self.path)}"
         return f"{message} To go on: {command}"
 
     def check_free(self, overwrite: bool, backbone: str | None = None) -> None:
@@ -157,7 +167,10 @@ class RunFolder:
         if plan["fingerprint"] != fingerprint(data):
             raise ValueError(
                 f"{self.path} was trained on other data or other splits ({plan['data']}). "
-                + (_migrate.other_reading(plan) or "Resume with that data, or start a new run.")
+                + (
+                    _migrate.explain_other_samples(plan)
+                    or "Resume with that data, or start a new run."
+                )
             )
         for name, (before, now) in stored.differences(settings).items():
             if not (name in _MAY_GROW and before and now and now > before):
@@ -191,7 +204,7 @@ class RunFolder:
             self.record.unlink()
         write_json(self.plan, plan)
         if not self.record.exists():
-            write_record(data, self.record)
+            write_sample_table(data, self.record)
 
     def _remove_parts(self) -> None:
         with contextlib.suppress(ValueError, KeyError):  # a damaged run can be overwritten too
@@ -219,7 +232,7 @@ class RunFolder:
                 path.unlink(missing_ok=True)
 
     def save(self, model: keras.Model, progress: Progress, path: Path | None = None) -> None:
-        with staged(path or self.checkpoint) as draft:
+        with atomic_path(path or self.checkpoint) as draft:
             save_model(model, draft)
             with zipfile.ZipFile(draft, "a") as archive:
                 archive.writestr(_PROGRESS_MEMBER, json.dumps(dataclasses.asdict(progress)))
@@ -230,15 +243,15 @@ class RunFolder:
         Doing this again on resuming completes what a crash cut short.
         """
         if not self.checkpoint.exists():  # the run goes on from its best epoch
-            with staged(self.checkpoint) as draft:
+            with atomic_path(self.checkpoint) as draft:
                 shutil.copyfile(self.model, draft)
         elif progress.best() is progress.history[-1]:
-            with staged(self.model) as draft:
+            with atomic_path(self.model) as draft:
                 shutil.copyfile(self.checkpoint, draft)
         self.write_history(progress)
 
     def keep_samples(self, samples: np.ndarray) -> None:
-        with staged(self.samples) as draft:
+        with atomic_path(self.samples) as draft:
             np.savez_compressed(draft, samples=samples)
 
     def write_results(self, results: Results) -> None:
@@ -247,12 +260,12 @@ class RunFolder:
         write_json(self.results, results)
 
     def write_history(self, progress: Progress) -> None:
-        with unless_held(self.history, "The next epoch, or --resume, writes it whole."):
+        with warn_if_locked(self.history, "The next epoch, or --resume, writes it whole."):
             write_csv(self.history, progress.history)
 
     def write_predictions(self, predictions: Predictions) -> None:
         predictions.save(self.predictions)
-        with unless_held(self.table, f"{self.predictions.name} holds the same."):
+        with warn_if_locked(self.table, f"{self.predictions.name} holds the same."):
             predictions.write_table(self.table)
 
     def latest(self) -> Path | None:

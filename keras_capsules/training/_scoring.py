@@ -10,8 +10,8 @@ import numpy as np
 import keras_capsules
 from keras_capsules import _compat
 from keras_capsules._backend import tensorflow
-from keras_capsules._files import shell_word
-from keras_capsules.data import ImageData, blocks, typical_samples
+from keras_capsules._files import shell_quote
+from keras_capsules.data import ImageData, in_chunks, typical_samples
 from keras_capsules.evaluation import Findings, Predictions, fit_calibration
 from keras_capsules.export import accuracy_of, export_saved_model, predictor_of
 from keras_capsules.models import (
@@ -22,7 +22,7 @@ from keras_capsules.models import (
     set_calibration,
     to_probabilities,
 )
-from keras_capsules.task import extremes, measured_scale, rescale
+from keras_capsules.task import measured_scale, min_max_per_sample, rescale
 from keras_capsules.training import _sensitivity
 from keras_capsules.training._run_folder import Progress, Results, RunFolder
 from keras_capsules.training._settings import Settings
@@ -43,8 +43,8 @@ def calibrate(
             probabilities = to_probabilities(scores, calibration, data.multi_label)
             thresholds = _sensitivity.thresholds(probabilities, data, settings)
     set_calibration(best, calibration, thresholds)
-    samples = (rescale(block, best.pixel_range) for block in blocks(data.train.images))
-    best.value_scale = measured_scale(extremes(samples))
+    samples = (rescale(block, best.pixel_range) for block in in_chunks(data.train.images))
+    best.value_scale = measured_scale(min_max_per_sample(samples))
     if isinstance(best, CapsuleClassifier):
         best.schedule_steps = None  # a later `fit` is a run of its own
 
@@ -115,5 +115,5 @@ def export(folder: RunFolder, verbose: bool) -> None:
     elif verbose:
         print(
             "Exports need TensorFlow. Where it is installed, run: keras-capsules export "
-            f"{shell_word(folder.model)} {shell_word(folder.saved_model)}"
+            f"{shell_quote(folder.model)} {shell_quote(folder.saved_model)}"
         )

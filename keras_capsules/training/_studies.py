@@ -16,15 +16,15 @@ from keras_capsules.evaluation import (
 from keras_capsules.training._batches import check_data
 from keras_capsules.training._builders import check_fresh_layers
 from keras_capsules.training._recipe import is_built_in
-from keras_capsules.training._reopening import finished_run, inherited_by
-from keras_capsules.training._run import Run, carry_out, check, checked_model, folder_lock
+from keras_capsules.training._reopening import finished_run, samples_seen_by
+from keras_capsules.training._run import Run, check, checked_model, execute_run, folder_lock
 from keras_capsules.training._run_folder import Results, plan_of
 from keras_capsules.training._validation import check_validation
 
 
 def run_or_study(run: Run) -> Results:
     """The caller holds the `folder_lock`."""
-    return _study(run) if run.settings.is_study else carry_out(run)
+    return _study(run) if run.settings.is_study else execute_run(run)
 
 
 def _study(study: Run) -> Results:
@@ -110,7 +110,7 @@ def _rehearse(study: Run, runs: list[Run]) -> None:
         check_fresh_layers(
             model, checked_model(first)[0], "fold" if study.settings.folds else "seed"
         )
-    earlier = inherited_by(model)
+    earlier = samples_seen_by(model)
     for run in runs if earlier else ():
         without_seen(run.data, earlier)
 

@@ -10,12 +10,12 @@ from keras_capsules._files import PathLike, read_json
 from keras_capsules.data import ImageData
 from keras_capsules.models import listed_callbacks
 from keras_capsules.training import _devices
-from keras_capsules.training._builders import ModelSource, as_builder, choose
-from keras_capsules.training._completion import complete
+from keras_capsules.training._builders import ModelSource, as_builder, resolve_model
+from keras_capsules.training._completion import complete_settings
 from keras_capsules.training._devices import Strategy
 from keras_capsules.training._presets import load_recipe
 from keras_capsules.training._recipe import Recipe
-from keras_capsules.training._reopening import as_stored
+from keras_capsules.training._reopening import with_stored_splits
 from keras_capsules.training._run import Run, folder_lock
 from keras_capsules.training._run_folder import Results, RunFolder
 from keras_capsules.training._settings import Settings
@@ -75,7 +75,7 @@ def train(
     with folder_lock(folder, strategy):
         stored = None
         if resume and folder.plan.exists():
-            data = as_stored(plan := read_json(folder.plan), data, folder.path)
+            data = with_stored_splits(plan := read_json(folder.plan), data, folder.path)
             stored = Settings.stored_in(plan, data.sample_kind)
         recipe = recipe or (load_recipe(folder.plan) if stored else Recipe())
         if (recipe.seeds or 1) > 1 and isinstance(model, keras.Model):
@@ -85,11 +85,11 @@ def train(
             )
         if recipe.folds:
             model = as_builder(model, data.image_shape)
-        recipe, builder = choose(recipe, model)
+        recipe, builder = resolve_model(recipe, model)
         run = Run(
             data=data,
             folder=folder,
-            settings=complete(recipe, builder, data, stored),
+            settings=complete_settings(recipe, builder, data, stored),
             builder=builder,
             strategy=strategy,
             users_model=model if isinstance(model, keras.Model) else None,

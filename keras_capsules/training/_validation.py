@@ -9,12 +9,12 @@ from keras_capsules.data import ImageData, Split, load_arguments
 from keras_capsules.evaluation import (
     RANKING_METRICS,
     Answers,
-    as_rows,
-    chosen,
-    effective_units,
+    effective_sample_sizes,
     fit_calibration,
     is_unbalanced,
+    label_rows,
     metric_label,
+    predicted_rows,
     weighted_metrics,
 )
 from keras_capsules.models import to_probabilities
@@ -29,7 +29,7 @@ def monitored_value(name: str, scores: np.ndarray, labels: np.ndarray, multi_lab
     ranks = name in RANKING_METRICS  # the other metrics need no probabilities
     calibration = fit_calibration(scores, labels, multi_label) if ranks else None
     probabilities = to_probabilities(scores, calibration, multi_label)
-    rows = as_rows(labels, scores), chosen(scores, multi_label)
+    rows = label_rows(labels, scores), predicted_rows(scores, multi_label)
     answers = Answers(*rows, probabilities, multi_label)
     value = _value(name, answers)  # of a single class, a mean over classes is undefined
     return _value("accuracy", answers) if math.isnan(value) else value
@@ -86,7 +86,7 @@ def warn_of_collapse(progress: Progress, data: ImageData) -> None:
     if name in ("macro_precision", "macro_f1"):  # guessing by the classes' shares does better
         chance = max(chance, float(truth.mean()))
     perfect = Answers(truth, truth, flat, data.multi_label)
-    units = float(effective_units(perfect, None)[0][name])
+    units = float(effective_sample_sizes(perfect, None)[0][name])
     luck = min(2 * math.sqrt(chance * (1 - chance) / units), (1 - chance) / 4)
     best, last = (row[f"val_{name}"] for row in (progress.best(), progress.history[-1]))
     if last > chance + luck:

@@ -19,7 +19,7 @@ from keras_tuner.engine.base_tuner import BaseTuner
 from keras_tuner.engine.hyperparameters import HyperParameter
 from keras_tuner.engine.trial import Trial
 
-from keras_capsules import _compat, _exhaustion
+from keras_capsules import _compat, _out_of_memory
 from keras_capsules._backend import tensorflow
 from keras_capsules._files import read_json, write_json
 from keras_capsules.data import ImageData
@@ -41,7 +41,7 @@ def objective(settings: Settings) -> str:
 
 def lacked_memory(trial: Trial) -> bool:
     """Such a trial says nothing of its setting: the card may be freer next time."""
-    return trial.status == "FAILED" and _exhaustion.is_exhausted(trial.message or "")
+    return trial.status == "FAILED" and _out_of_memory.is_out_of_memory(trial.message or "")
 
 
 def _untried(
@@ -157,7 +157,7 @@ class Tuner(BaseTuner):
         try:
             progress = self._fit(trial, space, data, features)
         except Exception as error:
-            if _exhaustion.exhaustion_behind(error) is None:
+            if _out_of_memory.out_of_memory_message(error) is None:
                 raise
             score, outcome, self._failure = 0.0, "out of memory", _NO_MEMORY
         else:

@@ -8,9 +8,15 @@ import keras
 import keras_tuner
 
 from keras_capsules import _checks
-from keras_capsules.models import Space
-from keras_capsules.task import EIGHT_BITS, Reading, Task, kind_of, numbered
-from keras_capsules.training import ModelSource, Recipe, as_builder, choose, complete_model
+from keras_capsules.models import SearchRanges
+from keras_capsules.task import UINT8_RANGE, Preprocessing, Task, numbered_classes, sample_kind_of
+from keras_capsules.training import (
+    ModelSource,
+    Recipe,
+    as_builder,
+    complete_model_settings,
+    resolve_model,
+)
 from keras_capsules.tuning._search_space import SearchSpace
 
 
@@ -35,24 +41,26 @@ class CapsuleHyperModel(keras_tuner.HyperModel):
         num_classes: int,
         *,
         model: ModelSource = None,
-        space: Space | None = None,
+        space: SearchRanges | None = None,
         recipe: Recipe | None = None,
         multi_label: bool = False,
         pixel_range: tuple[float, float] | None = None,
     ) -> None:
         super().__init__()
         recipe = recipe or (Recipe(model=self._model) if self._model else Recipe())
-        recipe, builder = choose(recipe, as_builder(model, input_shape))
+        recipe, builder = resolve_model(recipe, as_builder(model, input_shape))
         if self._model not in (None, recipe.model):
             raise ValueError(
                 f"{type(self).__name__} needs a recipe with model={self._model!r}. "
                 f"Received: {recipe.model!r}"
             )
-        shape = _checks.wholes("input_shape", input_shape)
-        settings = complete_model(recipe, builder, kind_of(shape), bool(recipe.timed))
-        classes = numbered(_checks.whole("num_classes", num_classes, minimum=2))
-        task = Task(shape, classes, pixel_range or EIGHT_BITS, multi_label, bool(pixel_range))
-        task = dataclasses.replace(task, reading=Reading.usual(shape))
+        shape = _checks.positive_integers("input_shape", input_shape)
+        settings = complete_model_settings(
+            recipe, builder, sample_kind_of(shape), bool(recipe.timed)
+        )
+        classes = numbered_classes(_checks.integer("num_classes", num_classes, minimum=2))
+        task = Task(shape, classes, pixel_range or UINT8_RANGE, multi_label, bool(pixel_range))
+        task = dataclasses.replace(task, reading=Preprocessing.usual(shape))
         self._space = SearchSpace(settings, builder, task, space or {})
 
     def declare_hyperparameters(self, hp: keras_tuner.HyperParameters) -> None:

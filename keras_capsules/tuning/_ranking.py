@@ -9,7 +9,7 @@ from typing import Any
 from keras_tuner import Oracle
 from keras_tuner.engine.hyperparameters import Choice, HyperParameter
 
-from keras_capsules._files import staged, unless_held, write_csv
+from keras_capsules._files import atomic_path, warn_if_locked, write_csv
 from keras_capsules.evaluation import aligned_table, metric_label
 from keras_capsules.training import Settings
 from keras_capsules.tuning._engine import lacked_memory, objective
@@ -49,7 +49,7 @@ def table(rows: Sequence[Mapping[str, Any]]) -> str:
 def write(rows: Sequence[dict[str, Any]], oracle: Oracle, folder: Path, score: str) -> None:
     """Write the table and the plot. Raises if no trial has a score."""
     again = "Repeating the command writes it."
-    with unless_held(folder / "trials.csv", again):
+    with warn_if_locked(folder / "trials.csv", again):
         write_csv(folder / "trials.csv", rows)
     remedy = "Narrow the space, such as to lower learning rates."
     if starved := sum(map(lacked_memory, oracle.trials.values())):
@@ -61,7 +61,7 @@ def write(rows: Sequence[dict[str, Any]], oracle: Oracle, folder: Path, score: s
         raise RuntimeError(f"All {len(rows)} trials failed. {remedy}")
     if starved:
         warnings.warn(remedy, RuntimeWarning, stacklevel=3)
-    with unless_held(folder / "trials.png", again):
+    with warn_if_locked(folder / "trials.png", again):
         plot(rows, oracle.hyperparameters.space, folder / "trials.png", score)
 
 
@@ -106,5 +106,5 @@ def plot(
         panel.remove()
     figure.supylabel(metric_label(score.replace("val_", "validation_")))
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
-    with staged(path) as draft:
+    with atomic_path(path) as draft:
         figure.savefig(draft, dpi=90)

@@ -8,9 +8,9 @@ from typing import Any
 
 from keras_capsules import _checks
 from keras_capsules._files import PathLike, printable, write_json
-from keras_capsules.data import ImageData, load_arguments, without_seen, write_record
+from keras_capsules.data import ImageData, load_arguments, without_seen, write_sample_table
 from keras_capsules.evaluation import metric_label
-from keras_capsules.models import NamedModel, Space, checked_copy, weight_shapes
+from keras_capsules.models import NamedModel, SearchRanges, checked_copy, weight_shapes
 from keras_capsules.training import (
     SAMPLES,
     ModelSource,
@@ -18,21 +18,21 @@ from keras_capsules.training import (
     Run,
     Settings,
     as_builder,
-    as_stored,
-    carry_out,
     check_data,
     check_fresh_layers,
     check_step,
     check_validation,
     checked_strategy,
-    choose,
-    complete,
-    facts_of,
+    complete_settings,
+    data_description,
+    execute_run,
     fit_arguments,
     folder_lock,
-    inherited_by,
     is_built_in,
-    task_of,
+    resolve_model,
+    samples_seen_by,
+    task_for_data,
+    with_stored_splits,
 )
 from keras_capsules.tuning import _engine, _ranking, _search_folder
 from keras_capsules.tuning._search_space import SearchSpace
@@ -47,7 +47,7 @@ def search(
     *,
     model: ModelSource = None,
     recipe: Recipe | None = None,
-    space: Space | None = None,
+    space: SearchRanges | None = None,
     algorithm: str = "bayesian",
     max_trials: int | None = None,
     final_epochs: int | None = None,
@@ -80,24 +80,24 @@ def search(
     Raises:
         FileExistsError: If another search is using the folder, or it holds something else.
     """
-    _checks.choice("algorithm", algorithm, _engine.ALGORITHMS)
+    _checks.one_of("algorithm", algorithm, _engine.ALGORITHMS)
     if max_trials is None and algorithm != "hyperband":
         max_trials = _DEFAULT_TRIALS
     for name, value in (("max_trials", max_trials), ("final_epochs", final_epochs)):
         if value is not None:
-            _checks.whole(name, value)
+            _checks.integer(name, value)
     folder, say = Path(output_dir), print if verbose else lambda *lines, **kwargs: None
     if earlier := _search_folder.stored_search(folder):
-        data = as_stored(earlier, data, folder)
+        data = with_stored_splits(earlier, data, folder)
     searched = _checked_space(data, recipe or Recipe(), model, space or {}, earlier)
     if not earlier:
-        data = without_seen(data, inherited_by(searched.first_model()))
+        data = without_seen(data, samples_seen_by(searched.first_model()))
     score = _engine.objective(searched.settings)
 
     with _search_folder.held(folder):
         _search_folder.claim(folder, searched.settings, _identity(data, searched, algorithm))
         if not (_search_folder.is_worker() or (folder / SAMPLES).exists()):
-            write_record(data, folder / SAMPLES)
+            write_sample_table(data, folder / SAMPLES)
         start = f"Searching in {printable(folder)}. Repeat the command to resume."
         say(data, start, sep="\n", flush=True)
 
@@ -128,11 +128,11 @@ def _checked_space(
     data: ImageData,
     recipe: Recipe,
     model: ModelSource,
-    changes: Space,
+    changes: SearchRanges,
     earlier: dict[str, Any] | None,
 ) -> SearchSpace[Settings]:
     """Complete the recipe, and refuse what would fail later."""
-    recipe, builder = choose(recipe, as_builder(model, data.image_shape))
+    recipe, builder = resolve_model(recipe, as_builder(model, data.image_shape))
     if not len(data.validation):
         raise ValueError("A search needs validation data. Raise the validation fraction.")
     if recipe.folds or (recipe.seeds or 1) > 1:
@@ -142,11 +142,11 @@ def _checked_space(
         )
     stored = Settings.stored_in(earlier, data.sample_kind) if earlier else None
     epochs = recipe.epochs or max(_DEFAULT_EPOCHS, (recipe.frozen_epochs or 0) + 1)
-    settings = complete(dataclasses.replace(recipe, epochs=epochs), builder, data, stored)
+    settings = complete_settings(dataclasses.replace(recipe, epochs=epochs), builder, data, stored)
     check_data(settings, data)
     check_validation(settings, data)
     only = earlier["space"] if earlier else None
-    space = SearchSpace(settings, builder, task_of(data), changes, only)
+    space = SearchSpace(settings, builder, task_for_data(data), changes, only)
     check_step(space.first_model(), settings.batch_size, recipe.batch_size is not None)
     return space
 
@@ -158,7 +158,7 @@ def _identity(data: ImageData, space: SearchSpace[Settings], algorithm: str) -> 
         for name, p in space.parameters.items()
     }
     identity: dict[str, Any] = {
-        **facts_of(data),
+        **data_description(data),
         "space": json.loads(json.dumps(rules)),
         "algorithm": algorithm,
     }
@@ -207,4 +207,4 @@ def _retrain(
         verbose=verbose,
     )
     with folder_lock(run.folder, run.strategy):
-        carry_out(run)
+        execute_run(run)

@@ -44,7 +44,7 @@ def claim(folder: Path, settings: Settings, identity: dict[str, Any]) -> None:
     space = {k: rule for k, rule in stored["space"].items() if rule != identity["space"].get(k)}
     changed = Settings.stored_in(stored, settings.sample_kind).differences(settings)
     if stored["fingerprint"] != identity["fingerprint"]:
-        difference, remedy = "other data", _migrate.other_reading(stored) or remedy
+        difference, remedy = "other data", _migrate.explain_other_samples(stored) or remedy
     elif space:
         difference = f"other space ({json.dumps(space)})"
     elif stored["algorithm"] != identity["algorithm"]:

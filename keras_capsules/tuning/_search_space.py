@@ -9,7 +9,7 @@ import keras_tuner
 
 from keras_capsules import _checks, _config
 from keras_capsules.losses import MarginLoss
-from keras_capsules.models import CapsuleClassifier, NamedModel, Space, unwrapped
+from keras_capsules.models import CapsuleClassifier, NamedModel, SearchRanges, inner_optimizer
 from keras_capsules.task import Task
 from keras_capsules.training import ModelSettings, build_model, check_argument_names
 from keras_capsules.tuning._hyperparameter import Hyperparameter
@@ -31,13 +31,13 @@ class SearchSpace(Generic[S]):
         settings: S,
         builder: NamedModel,
         task: Task,
-        changes: Space,
+        changes: SearchRanges,
         only: Collection[str] | None = None,
     ) -> None:
         self.settings, self.builder, self._task = settings, builder, task
         self.parameters = self._hyperparameters(changes, only)
         optimizer = self.first_model().optimizer
-        rate = float(f"{float(unwrapped(optimizer).learning_rate):.6g}")
+        rate = float(f"{float(inner_optimizer(optimizer).learning_rate):.6g}")
         usual = (rate / 5, rate * 4) if settings.learning_rate is None else [settings.learning_rate]
         self.parameters[_RATE] = Hyperparameter.checked(_RATE, changes.get(_RATE, usual), rate)
         for name in changes:  # the constructors know what is valid
@@ -45,7 +45,7 @@ class SearchSpace(Generic[S]):
                 self.first_model(**{name: value})
 
     def _hyperparameters(
-        self, changes: Space, only: Collection[str] | None
+        self, changes: SearchRanges, only: Collection[str] | None
     ) -> dict[str, Hyperparameter]:
         """A registered one that the recipe states is fixed at that value."""
         registered, fixed = self.builder.space, self.settings.arguments
@@ -85,7 +85,7 @@ class SearchSpace(Generic[S]):
         if parameter is None or not _config.is_flag(parameter):
             return rule
         values = rule if isinstance(rule, list | tuple) else [rule]
-        return [None if value is None else _checks.flag(name, value) for value in values]
+        return [None if value is None else _checks.boolean(name, value) for value in values]
 
     def _default_of(self, name: str) -> object:
         """The value of a setting where the search leaves it alone, as far as that is known."""

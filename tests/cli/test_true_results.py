@@ -175,7 +175,7 @@ def test_an_8_bit_model_refuses_12_bit_files_and_its_own_data_once_that_has_chan
 def test_the_default_monitor_follows_the_class_shares(rare, stated, expected, tmp_path):
     np.savez(tmp_path / "d.npz", x=normal(100, 20, 2), y=np.arange(100) < rare)
     signals = kc.data.load(tmp_path / "d.npz")
-    recipe = training.complete(Recipe(**stated), named_model("stm"), signals)
+    recipe = training.complete_settings(Recipe(**stated), named_model("stm"), signals)
     assert (recipe.monitor, recipe.augment) == (expected, ("shift",))
 
 
@@ -186,9 +186,11 @@ def test_a_model_keeps_the_timing_where_that_is_the_class(name, tmp_path):
     np.savez(tmp_path / "d.npz", x=pulses + normal(100, 256, 1) / 20, y=labels)
     signals, changes = kc.data.load(tmp_path / "d.npz"), []
     for stated in (None, False):
-        recipe = training.complete(Recipe(model=name, timed=stated), named_model(name), signals)
+        recipe = training.complete_settings(
+            Recipe(model=name, timed=stated), named_model(name), signals
+        )
         assert (recipe.timed, recipe.augment) == (stated is None, ())
-        model = training.build_model(recipe, named_model(name), training.task_of(signals))
+        model = training.build_model(recipe, named_model(name), training.task_for_data(signals))
         changes.append(
             np.abs(np.diff(model(np.stack([pulses[0], np.roll(pulses[0], 16)])), axis=0)).max()
         )

@@ -11,7 +11,7 @@ from scipy import ndimage
 
 from keras_capsules import data
 from keras_capsules.data._augment import augmented
-from keras_capsules.data._classes import renumber
+from keras_capsules.data._classes import renumber_labels
 from keras_capsules.data.layouts import SAMPLE, _public_sets
 
 X, Y = separable(40, (6, 5, 1), 4)
@@ -321,9 +321,9 @@ def test_a_turn_fills_the_corners_with_reflections(tmp_path):
 
 
 def test_labels_follow_the_models_class_names():
-    assert renumber(np.array([0, 1]), ["b", "c"], ["c", "a", "b"]).tolist() == [2, 0]
+    assert renumber_labels(np.array([0, 1]), ["b", "c"], ["c", "a", "b"]).tolist() == [2, 0]
     with pytest.raises(ValueError, match="does not know the classes 'd'"):
-        renumber(np.array([0, 1]), ["b", "d"], ["a", "b"])
+        renumber_labels(np.array([0, 1]), ["b", "d"], ["a", "b"])
 
 
 def test_unknown_viewpoints_are_refused(tmp_path):

@@ -135,4 +135,7 @@ def test_files_to_classify_get_no_hashes(tmp_path, monkeypatch):
     np.save(tmp_path / "x.npy", X)
     monkeypatch.delattr(_copies, "_hashes")
     for file, count in ((loaded.test.names[0], 1), ("x.npy", len(X))):
-        assert len(list(data.samples_in(tmp_path / file, data.form_of(loaded), (0, 255)))) == count
+        assert (
+            len(list(data.read_unlabelled(tmp_path / file, data.sample_spec_of(loaded), (0, 255))))
+            == count
+        )

@@ -272,8 +272,8 @@ def test_a_table_beside_class_folders_gives_their_groups(tmp_path, monkeypatch, 
 def test_names_that_are_not_utf_8_are_grouped_and_recorded(tmp_path):
     names = named("{c}/\udce9{own}/{k}.png")
     loaded = data.load(written(tmp_path, names, np.arange(120) // 5))
-    data.write_record(fold := data.fold_of(loaded, 1, 2, 0), tmp_path / "samples.csv")
-    again = data.as_recorded(loaded, data.form_of(loaded), tmp_path / "samples.csv")
+    data.write_sample_table(fold := data.fold_of(loaded, 1, 2, 0), tmp_path / "samples.csv")
+    again = data.with_recorded_splits(loaded, data.sample_spec_of(loaded), tmp_path / "samples.csv")
     assert list(again.test.names) == list(fold.test.names)
     assert len(set(again.test.groups)) == 12
 

@@ -73,7 +73,7 @@ def test_in_class_folders(tmp_path, form):
     if form in ("times", "semicolons", "vectors", "channels in rows", "16 bits"):
         assert loaded.reading.spacing == pytest.approx([0.02])
     file = tmp_path / loaded.test.names[0]
-    (found,) = data.samples_in(file, data.form_of(loaded), loaded.pixel_range)
+    (found,) = data.read_unlabelled(file, data.sample_spec_of(loaded), loaded.pixel_range)
     assert (found.values == loaded.test.images[0]).all()
 
 

@@ -19,7 +19,7 @@ from keras_capsules.evaluation import (
     _metrics,
     summarize,
 )
-from keras_capsules.evaluation._labels import chosen
+from keras_capsules.evaluation._labels import predicted_rows
 from keras_capsules.models import _probabilities
 
 
@@ -70,7 +70,7 @@ def test_metrics_and_their_resamples_equal_scikit_learns(multi_label):
             assert entry["intervals"][name][0] < value < entry["intervals"][name][1]
 
     weights = np.random.default_rng(1).exponential(size=(len(p), 3))
-    answered = _metrics.Answers(truth, chosen(p, multi_label), p, multi_label)
+    answered = _metrics.Answers(truth, predicted_rows(p, multi_label), p, multi_label)
     overall = _bootstrap.weighted_metrics(answered, weights)[0]
     for k in range(3):
         own = {name: values[k] for name, values in overall.items()}

@@ -25,7 +25,7 @@ from PIL import Image
 import keras_capsules as kc
 from keras_capsules.export import _saved_model, _serving, _tflite, _tflite_conversion
 from keras_capsules.export._predictor import load_predictor
-from keras_capsules.task import Reading
+from keras_capsules.task import Preprocessing
 
 X, Y = separable(64, (20, 19, 3), 4)
 IMAGES = X.astype("float32")
@@ -230,7 +230,7 @@ def test_a_failed_export_leaves_the_old_files_whole(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("reading", [None, Reading("pad"), Reading("crop")])
+@pytest.mark.parametrize("reading", [None, Preprocessing("pad"), Preprocessing("crop")])
 def test_the_prediction_examples_need_nothing_else(tmp_path, reading):
     model = least_model("vector", X.shape[1:], pixel_range=(0, 1))
     model.reading = reading

@@ -16,7 +16,7 @@ pytestmark = needs_tensorflow
 @pytest.mark.parametrize("function", [ops.squash, ops.e_squash, ops.length, ops.softmax])
 def test_the_forms_for_integers_are_the_same_functions(function):
     x = keras.ops.convert_to_tensor(normal(3, 4, 5) * np.logspace(-2, 1.5, 4, dtype="f")[:, None])
-    with _backend.in_integers():
+    with _backend.quantizing_to_int8():
         found = function(x)
     assert_close(found, function(x).numpy())
 

@@ -13,8 +13,8 @@ from PIL import Image
 import keras_capsules as kc
 from keras_capsules import plotting, tuning
 from keras_capsules.export import load_predictor
-from keras_capsules.training import Recipe, choose
-from keras_capsules.training._completion import complete
+from keras_capsules.training import Recipe, resolve_model
+from keras_capsules.training._completion import complete_settings
 
 TINY = {"stem_filters": 4, "primary_types": 2, "primary_dim": 4, "class_dim": 6}
 
@@ -157,7 +157,7 @@ def test_the_recipe_brings_the_turns_in_between(model, arguments, turns, tmp_pat
     data = kc.data.load(save_npz(tmp_path / "x.npz"))
 
     def augment(**recipe):
-        return list(complete(*choose(Recipe(**recipe)), data).augment)
+        return list(complete_settings(*resolve_model(Recipe(**recipe)), data).augment)
 
     assert augment(model=model, arguments=arguments) == [*turns, *augment()]
     assert augment(model=model, arguments=arguments, augment=["flip"]) == ["flip"]

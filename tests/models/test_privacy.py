@@ -56,7 +56,7 @@ def test_files_of_0_3_lose_their_marks_when_they_are_written_again(run, tmp_path
     for name in ("saved.keras", "exported.keras"):
         assert not marks_in(tmp_path / name, OF_0_3 / run)
     before, after = (kc.models.load_model(x) for x in (old, tmp_path / "exported.keras"))
-    assert kc.task.describe(after) == kc.task.describe(before)
+    assert kc.task.task_of(after) == kc.task.task_of(before)
     assert "never replaced" in cli("export", old, old, "--overwrite", status=1)
 
 

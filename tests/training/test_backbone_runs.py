@@ -12,7 +12,7 @@ from helpers import save_npz, separable
 import keras_capsules as kc
 from keras_capsules import training, tuning
 from keras_capsules.models._registry import named_model
-from keras_capsules.models.backbones._layer import backbone_in
+from keras_capsules.models.backbones._layer import backbone_of
 from keras_capsules.training import Recipe, _advice, _callbacks, _fine_tuning, _head
 
 pytestmark = pytest.mark.usefixtures("no_export")
@@ -51,7 +51,7 @@ def test_stored_features_and_resuming_change_nothing(
 
     class Watch(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):
-            now = backbone_in(self.model).get_weights()
+            now = backbone_of(self.model).get_weights()
             changed = [not np.array_equal(a, b) for a, b in zip(now, start, strict=True)]
             seen.append((changed, round(float(self.model.optimizer.learning_rate), 6)))
 
@@ -100,9 +100,9 @@ def test_a_builder_that_changes_the_pixels_gets_no_stand_in(data, recipe):
         x = keras.layers.GlobalAveragePooling2D()(stem(keras.layers.Rescaling(0.5)(image)))
         return keras.Model(image, keras.layers.Dense(num_classes)(x))
 
-    recipe, entry = training.choose(dataclasses.replace(recipe, arguments={}), build)
-    settings = training.complete(recipe, entry, data)
-    model = training.build_model(settings, entry, training.task_of(data))
+    recipe, entry = training.resolve_model(dataclasses.replace(recipe, arguments={}), build)
+    settings = training.complete_settings(recipe, entry, data)
+    model = training.build_model(settings, entry, training.task_for_data(data))
     assert _head.Head.of(model, settings, entry, data, training.distribution_strategy()) is None
 
 
@@ -115,9 +115,10 @@ def test_the_defaults_follow_the_data(data, recipe, tmp_path):
 
     def completed(data, **settings):
         stated = Recipe(backbone=recipe.backbone, **settings)
-        found = training.complete(stated, named_model("stm"), data)
+        found = training.complete_settings(stated, named_model("stm"), data)
         assert (
-            training.complete(Recipe(**found.as_recipe_fields()), named_model("stm"), data) == found
+            training.complete_settings(Recipe(**found.as_recipe_fields()), named_model("stm"), data)
+            == found
         )
         assert found.arguments["reconstruction_weight"] == 0
         return found.frozen_epochs, found.epochs, found.augment
@@ -172,7 +173,7 @@ def test_fine_tuning_is_left_out_where_it_is_slow_or_unchecked(data, tmp_path, m
 
     def completed(data, stored=None, **settings):
         recipe = Recipe(backbone=tmp_path / "vit", backbone_size=12, **settings)
-        return training.complete(recipe, named_model("stm"), data, stored)
+        return training.complete_settings(recipe, named_model("stm"), data, stored)
 
     usual = completed(data)
     assert (usual.frozen_epochs, usual.epochs, usual.fine_tuning_rate) == (20, 23, 1e-5)

@@ -9,15 +9,15 @@ import pytest
 from helpers import TINY, assert_close, normal, numpy
 
 from keras_capsules import data, losses, training, tuning
-from keras_capsules.task import Task, numbered
+from keras_capsules.task import Task, numbered_classes
 
 SHAPE = (12, 12, 1)
 
 
 def built(recipe, classes, multi_label=False):
-    recipe, builder = training.choose(recipe)
-    settings = training.complete_model(recipe, builder, "image", False)
-    task = Task(SHAPE, numbered(classes), (0, 255), multi_label)
+    recipe, builder = training.resolve_model(recipe)
+    settings = training.complete_model_settings(recipe, builder, "image", False)
+    task = Task(SHAPE, numbered_classes(classes), (0, 255), multi_label)
     return training.build_model(settings, builder, task)
 
 
@@ -95,7 +95,7 @@ def completed(tmp_path, count=1400, shape=(4, 5, 1), **fields):
     np.savez(tmp_path / "data.npz", x_train=x[9:], y_train=y[9:], x_test=x[:9], y_test=y[:9])
     recipe = training.Recipe(augment=(), timed=False, **fields)
     loaded = data.load(tmp_path / "data.npz", image_size=shape[:-1])
-    found = training.complete(*training.choose(recipe), loaded)
+    found = training.complete_settings(*training.resolve_model(recipe), loaded)
     return found.model_arguments.get("stem"), found.muon, found.peak_rate, found.epochs
 
 
@@ -135,5 +135,7 @@ def test_muon_is_the_default_only_where_it_was_measured(stated, expected, tmp_pa
     ],
 )
 def test_a_named_recipe_keeps_the_settings_behind_its_figure(name, expected):
-    found = training.complete_model(*training.choose(training.load_recipe(name)), "image", False)
+    found = training.complete_model_settings(
+        *training.resolve_model(training.load_recipe(name)), "image", False
+    )
     assert (found.model_arguments["stem"], found.muon, found.peak_rate) == expected

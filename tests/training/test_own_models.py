@@ -16,7 +16,7 @@ import keras_capsules as kc
 from keras_capsules import data, layers, models, routing, training
 from keras_capsules.export._predictor import load_predictor
 from keras_capsules.models import _registry
-from keras_capsules.task import Task, kind_of
+from keras_capsules.task import Task, sample_kind_of
 from keras_capsules.training import _scoring
 
 SHAPE, NAMES = (12, 10, 1), ["ant", "bee", "=cow"]
@@ -155,11 +155,11 @@ def test_a_registered_model_brings_its_recipe(images, tmp_path, monkeypatch, no_
     ],
 )
 def test_every_named_model_builds_from_its_entry(name, shape):
-    recipe, entry = training.choose(training.Recipe(model=name))
-    settings = training.complete_model(recipe, entry, kind_of(shape), False)
+    recipe, entry = training.resolve_model(training.Recipe(model=name))
+    settings = training.complete_model_settings(recipe, entry, sample_kind_of(shape), False)
     model = training.build_model(settings, entry, Task(shape, list("abcd"), (0, 255), False))
     assert (model.input_shape, model.output_shape) == ((None, *shape), (None, 4))
-    defaults = entry.recipe_for(kind_of(shape), backbone=False, timed=False)
+    defaults = entry.recipe_for(sample_kind_of(shape), backbone=False, timed=False)
     assert settings.muon == bool(defaults.pop("muon_rate", None))
     assert training.Recipe(model=name, **defaults).model == name
 

@@ -12,9 +12,9 @@ from keras_capsules import data, training
 )
 def test_the_pace_is_that_of_the_runs_start(callbacks, pace, tmp_path, monkeypatch):
     images = data.load(save_npz(tmp_path / "data.npz", count=40))
-    recipe, builder = training.choose(training.Recipe(arguments=TINY, epochs=1000))
-    settings, progress = training.complete(recipe, builder, images), training.Progress()
-    model = training.build_model(settings, builder, training.task_of(images))
+    recipe, builder = training.resolve_model(training.Recipe(arguments=TINY, epochs=1000))
+    settings, progress = training.complete_settings(recipe, builder, images), training.Progress()
+    model = training.build_model(settings, builder, training.task_for_data(images))
     model.stop_training = True
     monkeypatch.setattr(model, "fit", lambda **arguments: None)
     for given in (callbacks, [] if callbacks else [keras.callbacks.EarlyStopping()]):

@@ -15,8 +15,8 @@ from helpers import ROOT, TINY, save_npz
 from tensorflow_modes import as_in_a_test
 
 from keras_capsules import data, training
-from keras_capsules.task import Task, numbered
-from keras_capsules.training import _callbacks, _presets, _scoring, build_model, choose
+from keras_capsules.task import Task, numbered_classes
+from keras_capsules.training import _callbacks, _presets, _scoring, build_model, resolve_model
 from keras_capsules.training._run_folder import Progress, RunFolder
 
 # An epoch has two steps.
@@ -183,9 +183,9 @@ def test_a_run_from_release_0_1_resumes(tmp_path, no_export):
 @pytest.mark.parametrize("name", _presets.PRESETS)
 def test_named_recipes_build_models_of_their_size(name):
     recipe = training.load_recipe(name)
-    builder = choose(recipe)[1]
-    settings = training.complete_model(recipe, builder, "image", timed=False)
-    model = build_model(settings, builder, Task((28, 28, 1), numbered(10), (0, 255), False))
+    builder = resolve_model(recipe)[1]
+    settings = training.complete_model_settings(recipe, builder, "image", timed=False)
+    model = build_model(settings, builder, Task((28, 28, 1), numbered_classes(10), (0, 255), False))
     size = sum(layer.count_params() for layer in model.layers if layer.name != "decoder")
     assert (size > 1e6) == (name in ("paper-capsnet", "paper-stm"))
     assert type(model.optimizer).__name__ == ("ScheduledMuon" if recipe.muon else "ScheduledAdam")

@@ -120,8 +120,8 @@ def test_a_run_reads_its_own_table_whatever_the_names_hold(mark, tmp_path):
         tmp_path / "data", lambda i: f"{mark.join('abcdefg')}{i % 2}/{mark.join('mnopq')}{i}.png", x
     )
     loaded = data.load(tmp_path / "data")
-    data.write_record(loaded, tmp_path / "samples.csv")
-    record = data.read_record(tmp_path / "samples.csv")
+    data.write_sample_table(loaded, tmp_path / "samples.csv")
+    record = data.read_sample_table(tmp_path / "samples.csv")
     assert record["name"][record["split"] == "test"].tolist() == list(loaded.test.names)
 
 
@@ -131,5 +131,5 @@ def test_the_name_of_a_file_does_not_change_the_training(name, tmp_path):
     for file in ("plain.npz", f"{name}.npz"):
         np.savez(tmp_path / file, x=x, y=y)
     plain, named = (data.load(tmp_path / file) for file in ("plain.npz", f"{name}.npz"))
-    assert data.usual_augment(named) == data.usual_augment(plain) != ("flip",)
+    assert data.default_augmentations(named) == data.default_augmentations(plain) != ("flip",)
     assert data.batches_by_step(named, 4, ["flip"], 0, False)(0)[0].shape[0] == 4

@@ -15,7 +15,7 @@ from PIL import Image
 from keras_capsules._files import PathLike
 from keras_capsules.data import _copies, _resizing, _values
 from keras_capsules.data._copies import Identity
-from keras_capsules.data._resizing import Form
+from keras_capsules.data._resizing import SampleSpec
 from keras_capsules.data.formats import _images, _medical, _numbers
 from keras_capsules.data.formats._medical import is_dicom as is_dicom
 from keras_capsules.data.formats._medical import series_among as series_among
@@ -27,7 +27,7 @@ from keras_capsules.data.formats._scan import (
     UnreadableImageError,
     quietly,
 )
-from keras_capsules.task import DECODERS, Reading, describe, kind_of
+from keras_capsules.task import DECODER_VERSION, Preprocessing, sample_kind_of, task_of
 
 
 class Header(NamedTuple):
@@ -39,7 +39,7 @@ class Header(NamedTuple):
     spacing: tuple[float, ...] = ()
     patient: str = ""
     series: str = ""
-    version: int = DECODERS  # of the decoder that read it
+    version: int = DECODER_VERSION  # of the decoder that read it
 
 
 @contextlib.contextmanager
@@ -98,7 +98,7 @@ def _by_format(
     return _images.opened(stream)
 
 
-def header(file: Encoded, kind: str | None = None, version: int = DECODERS) -> Header:
+def header(file: Encoded, kind: str | None = None, version: int = DECODER_VERSION) -> Header:
     with _opened(file, kind, version) as found:
         if isinstance(found, Image.Image):
             shape, alpha = _images.shape_of(found), found.mode == "RGBA"
@@ -109,10 +109,10 @@ def header(file: Encoded, kind: str | None = None, version: int = DECODERS) -> H
 
 
 def read_sample(
-    file: Encoded, form: Form, *, identify: bool = False
+    file: Encoded, form: SampleSpec, *, identify: bool = False
 ) -> tuple[np.ndarray, Identity]:
     """Return the sample in this form, and with `identify` what tells it from others in any."""
-    kind = kind_of(form.shape)
+    kind = sample_kind_of(form.shape)
     with _opened(file, kind, form.reading.version) as found:
         if isinstance(found, Image.Image):
             return _of_image(found, form, identify)
@@ -138,7 +138,7 @@ def read_sample(
         return _resizing.fitted(values, form, found.spacing), identity
 
 
-def _of_image(image: Image.Image, form: Form, identify: bool) -> tuple[np.ndarray, Identity]:
+def _of_image(image: Image.Image, form: SampleSpec, identify: bool) -> tuple[np.ndarray, Identity]:
     with_alpha = form.shape[2:] == (4,) and image.mode == "RGBA"
     if not with_alpha and form.shape[2:] not in ((1,), (3,)):
         raise ValueError(f"an image of 1 or 3 channels, but samples of {form.shape} are needed")
@@ -163,7 +163,7 @@ class _Loaded(Protocol):
     """What `data.load` returns."""
 
     image_shape: tuple[int, ...]
-    reading: Reading
+    reading: Preprocessing
 
 
 def read_image(
@@ -189,12 +189,12 @@ def read_image(
         uint8 pixels of that shape, or float32 values.
     """
     if isinstance(image_shape, keras.Model):
-        task = describe(image_shape)
-        form = Form.of(task.image_shape, raw_values or task.raw_values, task.reading)
+        task = task_of(image_shape)
+        form = SampleSpec.of(task.image_shape, raw_values or task.raw_values, task.reading)
     elif isinstance(image_shape, _Loaded):
-        form = Form.of(image_shape.image_shape, raw_values, image_shape.reading)
+        form = SampleSpec.of(image_shape.image_shape, raw_values, image_shape.reading)
     else:
-        form = Form.of(image_shape, raw_values, Reading.usual(image_shape))
+        form = SampleSpec.of(image_shape, raw_values, Preprocessing.usual(image_shape))
     if not isinstance(file, bytes) and os.path.isdir(file):
         slices = filter(_medical.is_dicom, sorted(entry.path for entry in os.scandir(file)))
         if len(found := _medical.series_among(list(slices))) != 1:

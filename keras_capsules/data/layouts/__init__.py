@@ -16,7 +16,7 @@ from keras_capsules.data.layouts._folders import FileNames, Folders
 from keras_capsules.data.layouts._in_memory import IN_MEMORY, InMemory
 from keras_capsules.data.layouts._opening import rows_of
 from keras_capsules.data.layouts._public_sets import VIEWPOINTS, SmallNorb, TensorflowDatasets
-from keras_capsules.data.layouts._scene import Patches, Scene, scene_at
+from keras_capsules.data.layouts._scene import Patches, Scene, read_scene
 from keras_capsules.data.layouts._value_table import Ucr, ValueTable
 from keras_capsules.data.tables import _named_files, _text
 from keras_capsules.data.tables._named_files import AmbiguousFileError
@@ -131,7 +131,7 @@ def _claiming(path: Path, options: Options) -> Iterator[Layout]:
     if options.layout is None:
         layouts = known.values() if path.exists() else BUILT_IN
         return (layout for layout in layouts if layout.claims(path, options))
-    layout = known[_checks.choice("layout", options.layout, known)]
+    layout = known[_checks.one_of("layout", options.layout, known)]
     if not path.exists() and not isinstance(layout, TensorflowDatasets):
         raise FileNotFoundError(f"{path} does not exist.")
     return iter([layout])

@@ -103,7 +103,7 @@ def _bands_last(cube: _Array, is_last: bool) -> np.ndarray:
     return np.ascontiguousarray(values if is_last else np.moveaxis(values, 0, -1))
 
 
-def scene_at(file: Path, bands: int) -> np.ndarray:
+def read_scene(file: Path, bands: int) -> np.ndarray:
     """Return the one cube of so many bands that a file holds."""
     arrays = _arrays_in(file) if _opening.named(file, _FILES) == [file] else []
     cubes = [x for x in arrays if len(x.shape) == 3 and bands in x.shape[::2]]
@@ -144,7 +144,7 @@ class Scene(Layout):
         return False
 
     def read(self, path: Path, options: Options) -> Contents:
-        side = _checks.whole(
+        side = _checks.integer(
             "patch_size", _USUAL_PATCH if options.patch_size is None else options.patch_size
         )
         if side % 2 == 0 or options.image_size:

@@ -70,7 +70,7 @@ class Backbone(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
-            "network": _config.stored(self.network),
+            "network": _config.serialize(self.network),
             "mixing": [list(row) for row in self.mixing],
             "offset": list(self.offset),
         }
@@ -78,8 +78,8 @@ class Backbone(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         config = _migrate.without_samples(config)
-        return cls(**{**config, "network": _config.restored(config["network"])})
+        return cls(**{**config, "network": _config.deserialize(config["network"])})
 
 
-def backbone_in(model: keras.Model) -> Backbone | None:
+def backbone_of(model: keras.Model) -> Backbone | None:
     return next((x for x in _compat.all_layers(model) if isinstance(x, Backbone)), None)

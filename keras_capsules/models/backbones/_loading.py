@@ -12,7 +12,7 @@ from keras_capsules._backend import Tensor
 from keras_capsules._files import PathLike
 from keras_capsules.models.backbones._layer import Backbone
 from keras_capsules.models.backbones._sources import Source, find_backbone
-from keras_capsules.task import AXES, kind_of, spelled
+from keras_capsules.task import AXES, format_shape, sample_kind_of
 
 _LUMA = np.array([[0.299], [0.587], [0.114]])
 
@@ -35,16 +35,19 @@ def load_backbone(
             it takes only one. Otherwise images with a side below 160 become 160 by 160. A
             transformer's sides are rounded up to whole patches.
     """
-    shape, source = _checks.wholes("input_shape", input_shape), find_backbone(os.fspath(name))
+    shape, source = (
+        _checks.positive_integers("input_shape", input_shape),
+        find_backbone(os.fspath(name)),
+    )
     *sides, channels = source.network.inputs[0].shape[1:]
-    resizable = len(sides) == 2 and kind_of(shape) == "image"
+    resizable = len(sides) == 2 and sample_kind_of(shape) == "image"
     if not resizable and (size or len(shape) != len(sides) + 1 or _differ(shape[:-1], sides)):
         raise ValueError(
             f"The backbone {name} takes samples of {(*sides, channels)}, but these are {shape}, "
             "and only images are resized. Leave out the backbone, or load the data in its shape."
         )
     if size is not None:
-        sides = [_checks.whole("size", size)] * 2
+        sides = [_checks.integer("size", size)] * 2
         if size % (step := source.patch_size or 1):
             raise ValueError(
                 f"The backbone {name} cuts images into patches of {step} pixels, so its size must "
@@ -106,13 +109,15 @@ def _copy_for(network: keras.Model, shape: tuple[int, ...], name: PathLike) -> k
         _compat.refresh_normalizations(twin)
     except ValueError as error:
         raise ValueError(
-            f"The backbone {name} does not take samples of {spelled(shape)}. Choose another size. "
+            f"The backbone {name} does not take samples of {format_shape(shape)}. Choose "
+            f"another size. "
             f"Keras said: {str(error)[:300]}"
         ) from error
     features = twin.outputs[0].shape
     if len(features) != len(shape) + 1:
         raise ValueError(
-            f"A backbone must return a feature map (batch, {AXES[kind_of(shape)]}), but {name} "
+            f"A backbone must return a feature map (batch, {AXES[sample_kind_of(shape)]}), "
+            f"but {name} "
             f"returns {features}. Choose a convolutional network, a ViT or DINOv2."
         )
     return twin

@@ -15,7 +15,7 @@ _LEAST_PIXEL_VARIANCE = 50  # normalised images have about 1, and those in 0..25
 
 def warn_if_unprepared(network: keras.layers.Layer) -> None:
     if type(network).__module__.startswith("keras_hub.") or _was_trained_on_small_values(network):
-        _checks.doubt(
+        _checks.warn(
             f"The backbone `{network.name}` gets pixels in 0..255, but probably expects normalised "
             "ones, and would lose much of its accuracy. Get it with `models.load_backbone` or "
             "--backbone by its name, or put its preprocessing in front of it."

@@ -16,7 +16,7 @@ import numpy as np
 from keras_capsules import _config
 from keras_capsules.models import _storage
 from keras_capsules.models.backbones import _raw, _trained
-from keras_capsules.models.backbones._layer import backbone_in
+from keras_capsules.models.backbones._layer import backbone_of
 from keras_capsules.models.backbones._tokens import Tokens
 from keras_capsules.models.backbones._transformers import with_feature_map
 
@@ -81,7 +81,7 @@ def _scaled(
 
 def _stored(model: keras.Model) -> Source:
     """A network without a head is taken whole, and a classifier up to its last feature map."""
-    if (inner := backbone_in(model)) is not None:
+    if (inner := backbone_of(model)) is not None:
         return Source(inner.network, np.array(inner.mixing), np.array(inner.offset))
     if not hasattr(model, "inputs"):
         raise ValueError(f"`{model.name}` must be a Sequential or Functional model.")

@@ -8,12 +8,12 @@ from keras_capsules import _compat
 from keras_capsules._backend import Tensor
 from keras_capsules.layers import Layer
 from keras_capsules.models._scaling import PixelScaling
-from keras_capsules.task import describe
+from keras_capsules.task import task_of
 
 
 def without_head(model: keras.Model) -> tuple[keras.Model, float, float]:
     """The layers up to the last feature map before any capsules, with their scale and offset."""
-    task = describe(model)
+    task = task_of(model)
     pixels = keras.Input(task.image_shape)
     features = _last_map(model, pixels)
     if not (network := keras.Model(pixels, features, name="features")).trainable_weights:

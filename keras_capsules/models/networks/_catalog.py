@@ -9,7 +9,7 @@ import keras
 from keras_capsules import layers
 from keras_capsules.layers import MAX_ROUTING_WEIGHTS
 from keras_capsules.losses import MarginLoss
-from keras_capsules.models._registry import Space, register_model
+from keras_capsules.models._registry import SearchRanges, register_model
 from keras_capsules.models.networks._capsnet import CapsNet
 from keras_capsules.models.networks._efficient_capsnet import EfficientCapsNet
 from keras_capsules.models.networks._equivariant_capsnet import EquivariantCapsNet
@@ -33,7 +33,7 @@ _VECTOR_SPACE = {
 }
 
 
-def _stm_space(build: Callable[..., keras.Model]) -> Space:
+def _stm_space(build: Callable[..., keras.Model]) -> SearchRanges:
     model = build(num_shared_matrices=1)  # one fits any grid, which the default number may not
     (head,) = (layer for layer in model.layers if isinstance(layer, layers.SharedCapsule))
     *grid, types, dim = head.input.shape[1:]

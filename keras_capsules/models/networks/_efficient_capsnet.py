@@ -64,8 +64,8 @@ class EfficientCapsNet(CapsuleClassifier):
     ) -> None:
         names = ("auto", *_stems.VECTOR_STEMS)
         scale = _stems.pixel_scale(stem, names, standardize, stem_filters=stem_filters)
-        chosen = _stems.resolved(stem, _checks.wholes("input_shape", input_shape))
-        sizes = _checks.whole("primary_dim", primary_dim), _checks.whole("class_dim", class_dim)
+        chosen = _stems.resolved(stem, _checks.positive_integers("input_shape", input_shape))
+        sizes = _checks.integer("primary_dim", primary_dim), _checks.integer("class_dim", class_dim)
         super().__init__(
             input_shape,
             num_classes,
@@ -111,7 +111,7 @@ def _encode(
 
 def _paper_stem(x: Tensor, width: int | None) -> Tensor:
     _stems.require_size(x, _SMALLEST_SIDE, 'Enlarge them, or use stem="compact".')
-    width = 32 if width is None else _checks.whole("stem_filters", width)
+    width = 32 if width is None else _checks.integer("stem_filters", width)
     for index, (filters, size, strides) in enumerate(_PAPER_LAYERS):
         x = _stems.convolution(
             x,

@@ -70,9 +70,9 @@ class EquivariantCapsNet(CapsuleClassifier):
         dtype: Policy = None,
         **kwargs: Any,
     ) -> None:
-        types = _checks.whole("primary_types", primary_types)
-        dim = _checks.whole("primary_dim", primary_dim)
-        _checks.whole("class_dim", class_dim, minimum=2)
+        types = _checks.integer("primary_types", primary_types)
+        dim = _checks.integer("primary_dim", primary_dim)
+        _checks.integer("class_dim", class_dim, minimum=2)
 
         def encode(pixels: Tensor) -> Tensor:
             x = equivariant_stem(pixels, stem_filters, orientations, mirror)

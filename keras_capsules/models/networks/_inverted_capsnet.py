@@ -12,7 +12,7 @@ from keras_capsules.losses import CrossEntropyLoss
 from keras_capsules.models import _stems
 from keras_capsules.models._classifier import CapsuleClassifier, Policy
 from keras_capsules.models._rebuilding import keras_keywords
-from keras_capsules.ops import every_nth
+from keras_capsules.ops import subsample
 
 _POSE = 16
 _PAPER_BLOCKS = ((64, 1),) * 3 + ((128, 2),) + ((128, 1),) * 3  # filters, strides
@@ -69,8 +69,8 @@ class InvertedCapsNet(CapsuleClassifier):
         scale = _stems.pixel_scale(
             stem, _stems.VECTOR_STEMS, standardize, stem_filters=stem_filters
         )
-        capsule_types = _checks.wholes("capsule_types", capsule_types, length=3)
-        top = _checks.whole("routing_iterations", routing_iterations)
+        capsule_types = _checks.positive_integers("capsule_types", capsule_types, length=3)
+        top = _checks.integer("routing_iterations", routing_iterations)
 
         def encoder(x: Tensor) -> tuple[Tensor, Tensor]:
             paper = stem == "paper"
@@ -139,7 +139,7 @@ def _routed(
 
 
 def _paper_stem(x: Tensor, width: int | None) -> Tensor:
-    width = 64 if width is None else _checks.whole("stem_filters", width)
+    width = 64 if width is None else _checks.integer("stem_filters", width)
 
     def normalized(x: Tensor, filters: int, size: int, strides: int, name: str) -> Tensor:
         settings = {"padding": "same", "use_bias": False, "kernel_initializer": "he_normal"}
@@ -151,7 +151,7 @@ def _paper_stem(x: Tensor, width: int | None) -> Tensor:
         filters = filters * width // 64
         shortcut = x
         if strides > 1:
-            shortcut = every_nth(x, [strides] * (len(x.shape) - 2))
+            shortcut = subsample(x, [strides] * (len(x.shape) - 2))
             shortcut = normalized(shortcut, filters, 1, 1, f"{index}_shortcut")
         x = keras.layers.ReLU()(normalized(x, filters, 3, strides, f"{index}a"))
         x = keras.layers.ReLU()(normalized(x, filters, 3, 1, f"{index}b") + shortcut)

@@ -65,7 +65,7 @@ class MatrixCapsNet(CapsuleClassifier):
         dtype: Policy = None,
         **kwargs: Any,
     ) -> None:
-        capsule_types = _checks.wholes("capsule_types", capsule_types, length=3)
+        capsule_types = _checks.positive_integers("capsule_types", capsule_types, length=3)
         routing: dict[str, Any] = {
             "routing_iterations": routing_iterations,
             "inverse_temperature": inverse_temperature,
@@ -75,7 +75,7 @@ class MatrixCapsNet(CapsuleClassifier):
         }
 
         def encoder(x: Tensor) -> tuple[Tensor, Tensor]:
-            x = _stems.matrix_stem(x, stem, _checks.whole("conv_filters", conv_filters))
+            x = _stems.matrix_stem(x, stem, _checks.integer("conv_filters", conv_filters))
             thin = min(x.shape[1:-1]) < _stems.SMALLEST_MATRIX_GRID
             windows = {"padding": "same" if thin else "valid", **routing}
             primary, first, second = capsule_types

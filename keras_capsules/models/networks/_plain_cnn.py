@@ -66,16 +66,16 @@ def plain_cnn(
     (None, 10)
     """
     task = checked_task(input_shape, num_classes, None, pixel_range, multi_label)
-    standardize = _checks.flag("standardize", standardize)
+    standardize = _checks.boolean("standardize", standardize)
     scale = _stems.pixel_scale(stem, _STEMS, standardize, stem_filters=stem_filters)
     l2 = keras.regularizers.L2(l2_weight) if _checks.number("l2_weight", l2_weight) else None
 
     image = keras.Input(task.image_shape, dtype="float32", name="image")
     x = scaling_for(task.image_shape, task.pixel_range, standardize, scale)(image)
     if head_filters is not None:
-        _checks.whole("head_filters", head_filters)
-    over_time = _checks.flag("average_over_time", average_over_time)
-    over_places = _checks.flag("average_over_places", average_over_places)
+        _checks.integer("head_filters", head_filters)
+    over_time = _checks.boolean("average_over_time", average_over_time)
+    over_places = _checks.boolean("average_over_places", average_over_places)
     averaged = over_time if len(task.image_shape) == 2 else over_places
     if stem == "equivariant":
         x = equivariant_stem(x, stem_filters, orientations, mirror, l2)

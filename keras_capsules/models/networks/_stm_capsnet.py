@@ -76,11 +76,11 @@ class STMCapsNet(CapsuleClassifier):
         dtype: Policy = None,
         **kwargs: Any,
     ) -> None:
-        attention, activation = _checks.flag("attention", attention), activation_name(activation)
+        attention, activation = _checks.boolean("attention", attention), activation_name(activation)
         if per_type is None:
             per_type = stem != "paper"
-        elif _checks.flag("per_type", per_type) and num_shared_matrices is None:
-            _checks.doubt("`per_type` has no effect without shared matrices. Leave it out.")
+        elif _checks.boolean("per_type", per_type) and num_shared_matrices is None:
+            _checks.warn("`per_type` has no effect without shared matrices. Leave it out.")
         encoder = VectorEncoder(
             num_classes=num_classes,
             attention=attention,

@@ -59,11 +59,11 @@ class VariationalCapsNet(CapsuleClassifier):
         dtype: Policy = None,
         **kwargs: Any,
     ) -> None:
-        capsule_types = _checks.wholes("capsule_types", capsule_types, length=3)
-        iterations = _checks.whole("routing_iterations", routing_iterations)
+        capsule_types = _checks.positive_integers("capsule_types", capsule_types, length=3)
+        iterations = _checks.integer("routing_iterations", routing_iterations)
 
         def encoder(x: Tensor) -> tuple[Tensor, Tensor]:
-            filters = _checks.whole("conv_filters", conv_filters)
+            filters = _checks.integer("conv_filters", conv_filters)
             x = _stems.matrix_stem(x, stem, filters, normalized=True)
             return _capsules(x, num_classes, capsule_types, iterations, coordinate_addition)
 

@@ -45,8 +45,8 @@ class VectorEncoder:
         if self.attention:
             x = layers.SAttention(algorithm=algorithm, name="attention")(x)
         x = layers.PrimaryCapsule(
-            (32 if paper else 16) if types is None else _checks.whole("primary_types", types),
-            _checks.whole("primary_dim", self.primary_dim),
+            (32 if paper else 16) if types is None else _checks.integer("primary_types", types),
+            _checks.integer("primary_dim", self.primary_dim),
             9 if paper else 1,
             strides=2 if paper else 1,
             activation=self.activation,
@@ -62,7 +62,7 @@ class VectorEncoder:
             )
         return make_head(
             self.num_classes,
-            _checks.whole("class_dim", self.class_dim),
+            _checks.integer("class_dim", self.class_dim),
             routing_iterations=self.routing_iterations,
             activation=self.activation,
             leaky=self.leaky,

@@ -12,15 +12,15 @@ _WORDS = re.compile(
 )
 
 
-def is_exhausted(report: str) -> bool:
+def is_out_of_memory(report: str) -> bool:
     """Whether an error, as Python prints it, is a lack of memory."""
     return bool(_WORDS.search(report))
 
 
-def exhaustion_behind(error: BaseException | None) -> str | None:
+def out_of_memory_message(error: BaseException | None) -> str | None:
     """The last words of the lack of memory that is, or that led to, `error`."""
     while error is not None:
-        if is_exhausted(report := "".join(traceback.format_exception_only(error))):
+        if is_out_of_memory(report := "".join(traceback.format_exception_only(error))):
             return " ".join(report.split())[-200:]
         error = error.__cause__ or error.__context__
     return None
