@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 Tensor: TypeAlias = Any
 Shape: TypeAlias = tuple[Any, ...]
 WeightStore: TypeAlias = Mapping[str, Tensor]  # a layer's part of a weights file, by position
+# The base of a model's mixins, which tells mypy that they use the model's attributes. They cannot
+# derive from `keras.Model` themselves: Keras fails on a functional model that does so twice.
+Mixin: Any = object
 
 register = keras.saving.register_keras_serializable(package="keras_capsules")
 
@@ -52,7 +55,7 @@ def is_quantizing_to_int8() -> bool:
 
 
 def is_exporting() -> bool | None:
-    """None if nobody has said."""
+    """Return whether this thread traces for a file, or None if nobody has said."""
     return _exporting.get()
 
 
@@ -67,14 +70,14 @@ def dtype_policy(policy: keras.DTypePolicy | str | None) -> Iterator[None]:
         keras.config.set_dtype_policy(before)
 
 
-def shapes_match(found: Shape, wanted: Shape) -> bool:
-    """Whether two shapes agree wherever both are known."""
-    known = [(a, b) for a, b in zip(found, wanted, strict=False) if isinstance(a, int)]
-    return len(found) == len(wanted) and all(a == b for a, b in known if isinstance(b, int))
+def shapes_match(actual: Shape, wanted: Shape) -> bool:
+    """Return whether two shapes agree wherever both are known."""
+    known = [(a, b) for a, b in zip(actual, wanted, strict=False) if isinstance(a, int)]
+    return len(actual) == len(wanted) and all(a == b for a, b in known if isinstance(b, int))
 
 
 def tensorflow() -> Any:
-    """The `tensorflow` module when it is Keras's backend, and otherwise None."""
+    """Return the `tensorflow` module when it is Keras's backend, and otherwise None."""
     if keras.config.backend() != "tensorflow":
         return None
     import tensorflow as tf
@@ -83,7 +86,7 @@ def tensorflow() -> Any:
 
 
 def import_tensorflow(purpose: str, remedy: str) -> ModuleType:
-    """The `tensorflow` module, for something that needs it on any backend."""
+    """Import TensorFlow, for something that needs it on any backend."""
     try:
         import tensorflow as tf
     except ImportError as error:
@@ -94,7 +97,7 @@ def import_tensorflow(purpose: str, remedy: str) -> ModuleType:
 
 
 def compile_function(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A function of tensors that takes arrays, and runs as one graph where the backend has them."""
+    """Make a function of tensors take arrays, and run as one graph where the backend can."""
     if tf := tensorflow():
         xla = sys.platform == "linux"  # elsewhere a build or a device may lack it
         function = tf.function(function, autograph=False, jit_compile=xla)
@@ -106,7 +109,7 @@ def compile_function(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def dataset_options() -> tf.data.Options:
-    """For our `tf.data` datasets, on any backend.
+    """Return the options of our `tf.data` datasets, which turn autotuning off.
 
     They have nothing to tune. And in TensorFlow 2.22, closing an autotuned iterator can miss the
     tuner's thread, and then waits up to as long as the epoch took.
@@ -120,14 +123,14 @@ def dataset_options() -> tf.data.Options:
 
 
 def max_keepdims(x: Tensor, axis: int | tuple[int, ...]) -> Tensor:
-    """`ops.max` with the axes kept. In eager TensorFlow, Keras's own refuses an empty batch."""
+    """Return the maximum with the axes kept. Eager Keras's refuses an empty batch on TensorFlow."""
     if (tf := tensorflow()) and tf.is_tensor(x):
         return tf.reduce_max(x, axis, keepdims=True)
     return keras.ops.max(x, axis=axis, keepdims=True)
 
 
 def on_cpu() -> bool:
-    """Whether the backend sees no accelerator."""
+    """Return whether the backend sees no accelerator."""
     if tf := tensorflow():
         return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
     return all(name.startswith("cpu") for name in keras.distribution.list_devices())

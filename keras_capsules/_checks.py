@@ -18,7 +18,7 @@ def warn(message: str) -> None:
 
 
 def boolean(name: str, value: object) -> bool:
-    """A switch. Python would take the word "no" for True."""
+    """Check a switch. Python would take the word "no" for True."""
     if isinstance(value, str):
         raise ValueError(f"`{name}` must be true or false. Received: {value!r}")
     return bool(value)
@@ -42,7 +42,7 @@ def positive_integers(name: str, value: object, *, length: int | None = None) ->
 
 
 def integer_or_tuple(name: str, value: object) -> int | tuple[int, ...]:
-    """A kernel size or stride: one number for all axes, or a number for each."""
+    """Check a kernel size or stride: one number for all axes, or a number for each."""
     return positive_integers(name, value) if isinstance(value, Sequence) else integer(name, value)
 
 
@@ -53,17 +53,17 @@ def per_axis(name: str, value: int | Sequence[int], rank: int) -> tuple[int, ...
 
 
 def number(name: str, value: object, *, low: float = 0.0, high: float = math.inf) -> float:
-    found = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    if not math.isfinite(found) or not low <= found <= high:
+    checked = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not math.isfinite(checked) or not low <= checked <= high:
         rule = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         raise ValueError(f"`{name}` must be a finite number {rule}. Received: {value!r}")
-    return found
+    return checked
 
 
 def positive(name: str, value: object) -> float:
-    if (found := number(name, value)) == 0:
+    if (checked := number(name, value)) == 0:
         raise ValueError(f"`{name}` must be above 0. Received: {value!r}")
-    return found
+    return checked
 
 
 def one_of(name: str, value: T, options: Collection[object]) -> T:

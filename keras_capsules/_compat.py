@@ -16,12 +16,12 @@ from keras_capsules._backend import Tensor
 
 
 def all_layers(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
-    """A layer and every layer within it. Only models list theirs in public, one level deep."""
-    return [layer, *(found for child in _children(layer) for found in all_layers(child))]
+    """Return a layer and all layers within it. Only models list theirs, one level deep."""
+    return [layer, *(inner for child in _children(layer) for inner in all_layers(child))]
 
 
 def declared_types(layer: keras.layers.Layer) -> list[tuple[object, str]]:
-    """Where a model keeps the types that it casts its inputs to: each holder and its attribute."""
+    """Return where a model keeps the types of its inputs: each holder and its attribute."""
     inputs = getattr(layer, "inputs", None) if isinstance(layer, keras.Model) else None
     return [
         (x, "_dtype")
@@ -45,12 +45,12 @@ def refresh_normalizations(model: keras.layers.Layer) -> None:
 
 
 def source_of(tensor: Tensor) -> keras.Operation | None:
-    """The layer or operation that made a symbolic tensor, which Keras does not tell."""
+    """Return the layer or operation that made a symbolic tensor, which Keras does not tell."""
     return getattr(getattr(tensor, "_keras_history", None), "operation", None)
 
 
 def layers_behind(tensor: Tensor, since: tuple[type, ...] = ()) -> list[keras.layers.Layer] | None:
-    """Every layer that a symbolic tensor has passed through; None if it has no history.
+    """Return every layer that a symbolic tensor has passed through; None if it has no history.
 
     The search does not go on beyond a layer of a kind in `since`.
     """
@@ -63,8 +63,8 @@ def layers_behind(tensor: Tensor, since: tuple[type, ...] = ()) -> list[keras.la
             if id(node) not in nodes and not isinstance(node.operation, since):
                 nodes[id(node)] = node.operation
                 waiting.extend(node.input_tensors)
-    found = (step for step in nodes.values() if isinstance(step, keras.layers.Layer))
-    return [inner for layer in found for inner in all_layers(layer)]
+    layers = (step for step in nodes.values() if isinstance(step, keras.layers.Layer))
+    return [inner for layer in layers for inner in all_layers(layer)]
 
 
 def keep_recurrent_mask(tensor: Tensor) -> None:
@@ -89,12 +89,12 @@ def check_input(layer: keras.layers.Layer, inputs: Tensor) -> None:
 
 
 def outermost_layer() -> keras.layers.Layer | None:
-    """The layer or model whose call is the outermost one in progress. Keras has no hook for it."""
+    """Return the layer or model whose call is the outermost one in progress."""
     return getattr(global_state.get_global_attribute("current_call_ctx"), "entry_layer", None)
 
 
 def with_torch_mode(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's keywords, with `training=True` if a PyTorch module in training mode makes it.
+    """Return a call's keywords, with `training=True` if a PyTorch module in training mode makes it.
 
     Keras ignores that mode. Its layers are modules too, but theirs is on even in inference, so only
     the call stack tells whether a module of the user's own is around them.
@@ -128,7 +128,7 @@ def is_saving_legacy_h5() -> bool:
 
 
 def is_validating(evaluate_arguments: Mapping[str, object]) -> bool:
-    """Whether `fit` made this call to `evaluate`, which then ignores the data that it is given."""
+    """Return whether `fit` made this call to `evaluate`, which then ignores its data."""
     return bool(evaluate_arguments.get("_use_cached_eval_dataset"))
 
 
@@ -149,7 +149,7 @@ def log_rate_as(board: keras.callbacks.TensorBoard, rate: Callable[[], float]) -
 
 
 def auto_jit(model: keras.Model) -> bool:
-    """What `jit_compile="auto"` comes to on this backend and device."""
+    """Return what `jit_compile="auto"` comes to on this backend and device."""
     return bool(model._resolve_auto_jit_compile())
 
 
@@ -175,7 +175,7 @@ def before_weights_change(model: keras.Model, action: Callable[[], None]) -> Non
 
 
 def in_xla() -> bool:
-    """Whether TensorFlow is tracing for XLA, which cannot call back into Python."""
+    """Return whether TensorFlow is tracing for XLA, which cannot call back into Python."""
     import tensorflow as tf
 
     return tf.__internal__.get_enclosing_xla_context() is not None
@@ -189,14 +189,14 @@ def uses_onednn() -> bool:
 
 
 def is_saving_model() -> bool:
-    """Whether TensorFlow is tracing for a SavedModel."""
+    """Return whether TensorFlow is tracing for a SavedModel."""
     from tensorflow.python.saved_model import save_context
 
     return bool(save_context.in_save_context())
 
 
 def in_replica_step() -> bool:
-    """Whether this call is within `Strategy.run`, through which Keras takes each of its steps.
+    """Return whether this call is within `Strategy.run`, where Keras takes each of its steps.
 
     Outside it, TensorFlow hands out a stand-in for the context, which only its class gives away.
     """

@@ -34,7 +34,7 @@ def is_from_this_package(thing: object) -> bool:
 
 
 def constructor_arguments(subclass: type, *, ours_only: bool = True) -> list[str]:
-    """The named arguments of a class's constructors, short of Keras's own."""
+    """Return the named arguments of a class's constructors, without Keras's own."""
     return [
         name
         for cls in subclass.__mro__[: subclass.__mro__.index(keras.layers.Layer)]
@@ -44,7 +44,7 @@ def constructor_arguments(subclass: type, *, ours_only: bool = True) -> list[str
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence with the names that `name` may stand for, or nothing."""
+    """Return a sentence with the names that `name` may stand for, or an empty string."""
     close = difflib.get_close_matches(name, sorted(set(known)), n=2, cutoff=0.6)
     return f" Did you mean {' or '.join(f'`{match}`' for match in close)}?" if close else ""
 
@@ -65,7 +65,7 @@ def check_layer_keywords(cls: type, kwargs: Mapping[str, object]) -> None:
 
 
 def serialize(value: object) -> Any:
-    """`value` in a form that JSON takes. Keras's objects become their configs."""
+    """Return `value` in a form that JSON takes. Keras's objects become their configs."""
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if isinstance(value, list | tuple | range):
@@ -75,7 +75,7 @@ def serialize(value: object) -> Any:
 
 
 def deserialize(value: object, custom_objects: Mapping[str, object] | None = None) -> Any:
-    """The object that `serialize` made a config of, or `value` itself."""
+    """Return the object that `serialize` made a config of, or `value` itself."""
     if isinstance(value, dict | list | tuple):
         return keras.saving.deserialize_keras_object(value, custom_objects)
     return value

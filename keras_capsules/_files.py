@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk leaves the old version whole."""
+"""Write files so that a crash or a full disk leaves the old version whole."""
 
 import contextlib
 import csv
@@ -50,7 +50,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def warn_if_locked(path: Path, remedy: str) -> Iterator[None]:
-    """For writing what can be derived again. On Windows, a spreadsheet holds the file it shows."""
+    """Only warn if a derived file cannot be written, as when a spreadsheet holds it on Windows."""
     try:
         yield
     except PermissionError:
@@ -62,12 +62,12 @@ def warn_if_locked(path: Path, remedy: str) -> Iterator[None]:
 
 
 def printable(text: object) -> str:
-    """With escapes for the bytes of a file name that is not UTF-8."""
+    """Return text with escapes for the bytes of a file name that is not UTF-8."""
     return str(text).encode(errors="backslashreplace").decode()
 
 
 def shell_quote(path: Path) -> str:
-    """A path as it is typed in this platform's shell."""
+    """Return a path as it is typed in this platform's shell."""
     text = printable(path)
     if sys.platform != "win32":
         return shlex.quote(text)
@@ -120,13 +120,13 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
 
 
 def is_occupied(path: Path) -> bool:
-    """Whether `path` is a file, or a folder with more in it than a lock and scratch folders."""
+    """Return whether `path` is a file, or a folder with more than a lock and scratch folders."""
     if path.is_dir():
         return any(not x.name.startswith((STAGING_PREFIX, LOCK_NAME)) for x in path.iterdir())
     return path.exists()
 
 
 def unused_paths(path: Path) -> Iterator[Path]:
-    """Those of `path`, `path-2`, `path-3` and so on that are free."""
+    """Yield those of `path`, `path-2`, `path-3` and so on that are free."""
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
     return (p for p in itertools.chain([path], numbered) if not is_occupied(p))

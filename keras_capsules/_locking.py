@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
 from keras_capsules._files import LOCK_NAME
 
 
@@ -19,6 +17,8 @@ def locked(folder: Path) -> Iterator[None]:
 
     A folder that is made for the lock is removed again if nothing was written to it.
     """
+    import filelock
+
     if folder.is_file():
         raise FileExistsError(f"{folder} is a file. Choose a new or empty folder.")
     made = [path for path in (folder, *folder.parents) if not path.exists()]

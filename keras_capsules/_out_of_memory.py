@@ -1,4 +1,4 @@
-"""Telling a full card or a full host from other faults. Each library has its own words for it."""
+"""Tell a lack of memory from other faults. Each library has its own words for it."""
 
 import re
 import traceback
@@ -13,12 +13,12 @@ _WORDS = re.compile(
 
 
 def is_out_of_memory(report: str) -> bool:
-    """Whether an error, as Python prints it, is a lack of memory."""
+    """Return whether an error, as Python prints it, is a lack of memory."""
     return bool(_WORDS.search(report))
 
 
 def out_of_memory_message(error: BaseException | None) -> str | None:
-    """The last words of the lack of memory that is, or that led to, `error`."""
+    """Return the end of the out-of-memory error that is, or that led to, `error`."""
     while error is not None:
         if is_out_of_memory(report := "".join(traceback.format_exception_only(error))):
             return " ".join(report.split())[-200:]

@@ -32,7 +32,7 @@ def interruptible() -> Iterator[None]:
     Python drops it in a finaliser, and TensorFlow runs thousands of those in an export. SIGTERM
     ends the process as it would have, but only after the block's temporary files are removed.
     """
-    usual = signal.getsignal(signal.SIGINT)
+    previous_handler = signal.getsignal(signal.SIGINT)
     fatal = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     raised: list[BaseException] = []
 
@@ -42,14 +42,14 @@ def interruptible() -> Iterator[None]:
 
     def note() -> None:
         try:
-            usual(signal.SIGINT, None)  # type: ignore[misc, operator]
+            previous_handler(signal.SIGINT, None)  # type: ignore[misc, operator]
         except KeyboardInterrupt as interruption:
             raised.append(interruption)
             raise
 
     try:
         with (
-            on_signals((signal.SIGINT,) if callable(usual) else (), note),
+            on_signals((signal.SIGINT,) if callable(previous_handler) else (), note),
             on_signals((signal.SIGTERM,) if fatal else (), terminate),
         ):
             yield

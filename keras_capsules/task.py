@@ -41,7 +41,7 @@ class Samples(Protocol):
 
 
 def sample_kind_of(shape: Sequence[int | None]) -> str:
-    """For one sample's shape, with its channel axis."""
+    """Return `"signal"`, `"image"` or `"volume"` for a sample's shape, with its channel axis."""
     return list(AXES)[RANKS.index(len(shape))]
 
 
@@ -50,7 +50,7 @@ def rank_of(kind: str) -> int:
 
 
 def num_check_samples(shape: Sequence[int]) -> int:
-    """How many samples of this shape are kept to check an export on: 48, or fewer large ones."""
+    """Return how many samples are kept to check an export on: 48, or fewer large ones."""
     return min(max(2**23 // math.prod(shape), 8), 48)
 
 
@@ -69,32 +69,32 @@ def label_rule_message(classes: int) -> str:
 
 
 def is_sparse(labels: Tensor, scores_shape: Shape) -> bool:
-    """Whether the labels are class numbers, with or without a last axis of 1."""
+    """Return whether the labels are class numbers, with or without a last axis of 1."""
     return len(labels.shape) < len(scores_shape) or labels.shape[-1] == 1 != scores_shape[-1]
 
 
 def rank_within_class(labels: np.ndarray) -> np.ndarray:
-    """How many samples with the same label come before each."""
-    kinds = np.unique(labels, axis=0, return_inverse=True)[1].ravel()
-    by_kind = np.argsort(kinds, kind="stable")
-    found = np.arange(len(kinds)) - np.searchsorted(kinds[by_kind], kinds[by_kind])
-    return np.asarray(found[np.argsort(by_kind)])
+    """Return how many samples with the same label come before each."""
+    classes = np.unique(labels, axis=0, return_inverse=True)[1].ravel()
+    by_class = np.argsort(classes, kind="stable")
+    ranks = np.arange(len(classes)) - np.searchsorted(classes[by_class], classes[by_class])
+    return np.asarray(ranks[np.argsort(by_class)])
 
 
 def stratified_order(labels: np.ndarray, seed: int) -> np.ndarray:
-    """A random order in which every stretch is stratified, and every class comes at the start."""
+    """Return a random order that is stratified throughout, with every class at the start."""
     rng = np.random.default_rng(seed)
     shuffled = rng.permutation(len(labels))
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     counts = np.bincount(labels)
     of_row = labels[by_class]
     rank = np.arange(len(labels)) - (np.cumsum(counts) - counts)[of_row]
-    place = np.where(rank == 0, 0, (rank + 0.5) / counts[of_row])
-    return by_class[np.lexsort((rng.random(len(labels)), place))]
+    position = np.where(rank == 0, 0, (rank + 0.5) / counts[of_row])
+    return by_class[np.lexsort((rng.random(len(labels)), position))]
 
 
 def to_targets(labels: Tensor, scores_shape: Shape, dtype: str = "float32") -> Tensor:
-    """Labels in the scores' shape. A label out of range raises, or where it cannot, gives NaN."""
+    """Return labels in the scores' shape. One out of range raises, or under XLA gives NaN."""
     labels, classes = ops.cast(labels, dtype), scores_shape[-1]
     sparse = classes > 1 and is_sparse(labels, scores_shape)
     if len(labels.shape) == len(scores_shape) - 1:
@@ -111,9 +111,9 @@ def to_targets(labels: Tensor, scores_shape: Shape, dtype: str = "float32") -> T
     if not sparse:
         return labels
     targets = ops.cast(ops.equal(labels, ops.arange(classes, dtype=dtype)), dtype)
-    found = ops.sum(targets, axis=-1, keepdims=True)
-    runtime_assert(ops.all(found > 0), label_rule_message(classes))
-    return ops.where(found > 0, targets, ops.full_like(targets, math.nan))
+    matches = ops.sum(targets, axis=-1, keepdims=True)
+    runtime_assert(ops.all(matches > 0), label_rule_message(classes))
+    return ops.where(matches > 0, targets, ops.full_like(targets, math.nan))
 
 
 # What a classifier takes and what its outputs mean, for ours and for a plain Keras one.
@@ -145,7 +145,7 @@ class Preprocessing:
 
     @classmethod
     def usual(cls, shape: Sequence[int]) -> Self:
-        """For a new model of this shape: what `data.load` does by default, as far as that is fixed.
+        """Return the default of `data.load` for this shape, as far as the data does not decide it.
 
         A volume's zoom follows from the data. Without it, only stretching keeps all of a volume.
         """
@@ -155,7 +155,7 @@ class Preprocessing:
 
 
 def preprocessing_config(reading: Preprocessing | None) -> dict[str, Any]:
-    """The entry `reading` of a config or a description, if there is a reading."""
+    """Return the entry `reading` of a config or a description, which may be absent."""
     if reading is None:
         return {}
     fields = vars(reading).items()
@@ -163,7 +163,7 @@ def preprocessing_config(reading: Preprocessing | None) -> dict[str, Any]:
 
 
 def preprocessing_from_config(stored: Mapping[str, Any] | None) -> Preprocessing | None:
-    """The reading that such an entry holds."""
+    """Return the preprocessing that the entry `reading` holds."""
     fields: dict[str, Any] = {
         k: tuple(v) if isinstance(v, list) else v for k, v in (stored or {}).items()
     }
@@ -172,6 +172,8 @@ def preprocessing_from_config(stored: Mapping[str, Any] | None) -> Preprocessing
 
 @dataclass(frozen=True)
 class Task:
+    """What a classifier takes, what its scores mean, and what was measured on its weights."""
+
     image_shape: tuple[int, ...]
     class_names: list[str]
     pixel_range: tuple[float, float]
@@ -180,7 +182,7 @@ class Task:
     calibration: Sequence[float] | None = None
     value_scale: Sequence[float] | None = None  # of its training samples: see below
     reading: Preprocessing | None = None  # without one, samples are stretched
-    thresholds: Sequence[float | None] | None = None  # see `models.deciding`
+    thresholds: Sequence[float | None] | None = None  # see `models.decision_values`
 
     @property
     def num_classes(self) -> int:
@@ -198,7 +200,7 @@ def checked_task(
     pixel_range: Sequence[float],
     multi_label: bool,
 ) -> Task:
-    """From a model's arguments."""
+    """Check a model's arguments, and return the task that they describe."""
     if not isinstance(input_shape, Sequence) or len(input_shape) not in RANKS:
         raise ValueError(
             f"`input_shape` must be {SHAPES}, without the batch axis; grey "
@@ -230,7 +232,7 @@ def checked_task(
 
 
 def task_of(model: keras.Model) -> Task:
-    """From the model's attributes of these names. A plain Keras classifier may lack any."""
+    """Return the task from a model's attributes. A plain Keras classifier may lack any."""
     if not isinstance(model, keras.Model):
         raise TypeError(f"Expected a Keras model. Received: {type(model).__name__}")
     shape = getattr(model, "image_shape", None) or _input_shape(model)
@@ -259,25 +261,25 @@ def _input_shape(model: keras.Model) -> tuple[int, ...]:
 
 
 def takes_integers(model: keras.Model) -> bool:
-    """Such as token numbers. 8-bit pixels do not count."""
+    """Return whether the input is integers, such as token numbers. 8-bit pixels do not count."""
     types = {x.dtype for x in getattr(model, "inputs", None) or ()} - {"uint8"}
     return any("int" in dtype for dtype in types)
 
 
 def count_classes(model: keras.Model, image_shape: Sequence[int]) -> int:
-    """This also builds a model that is not built."""
+    """Return the number of scores that a model gives. This builds a model that is not built."""
     scores = model.output if hasattr(model, "output") else model(keras.Input(tuple(image_shape)))
-    found = [tuple(x.shape) for x in keras.tree.flatten(scores)]
-    if isinstance(scores, dict) or [len(s) for s in found] != [2] or (found[0][1] or 0) < 2:
+    shapes = [tuple(x.shape) for x in keras.tree.flatten(scores)]
+    if isinstance(scores, dict) or [len(s) for s in shapes] != [2] or (shapes[0][1] or 0) < 2:
         raise ValueError(
             f"`{model.name}` must return one score for each class, (batch, classes), even for "
             f"two classes. It returns {keras.tree.map_structure(lambda x: str(x.shape), scores)}."
         )
-    return int(found[0][1])
+    return int(shapes[0][1])
 
 
 def rescale(images: Tensor, pixel_range: Sequence[float]) -> Tensor:
-    """8-bit pixels in a model's range. Other values go in as they are."""
+    """Bring 8-bit pixels to a model's range. Other values are returned as they are."""
     low, high = pixel_range
     if (low, high) == UINT8_RANGE or keras.backend.standardize_dtype(images.dtype) != "uint8":
         return images
@@ -298,28 +300,28 @@ _DARKEST_SHARE = 1 / 12  # of the range: 12-bit values that were taken for 16-bi
 
 
 def min_max_per_sample(batches: Iterable[np.ndarray]) -> np.ndarray:
-    """Each sample's lowest and highest value, `(2, samples)`."""
+    """Return each sample's lowest and highest value, `(2, samples)`."""
     axes = ((x, tuple(range(1, x.ndim))) for x in batches)
     return np.concatenate([[x.min(axis), x.max(axis)] for x, axis in axes], 1, dtype="float64")
 
 
-def _peaks(found: np.ndarray) -> np.ndarray:
-    return np.asarray(np.abs(found).max(axis=0)[found[1] > found[0]])
+def _peaks(extremes: np.ndarray) -> np.ndarray:
+    return np.asarray(np.abs(extremes).max(axis=0)[extremes[1] > extremes[0]])
 
 
 def measured_scale(
-    found: np.ndarray, earlier: Sequence[float] | None = None
+    extremes: np.ndarray, earlier: Sequence[float] | None = None
 ) -> tuple[float, ...] | None:
-    """The scale of samples with these extremes and of any `earlier` ones, if that is known."""
-    if not len(peaks := _peaks(found)):
+    """Return the scale of samples with these extremes and of `earlier` ones, if it is known."""
+    if not len(peaks := _peaks(extremes)):
         return tuple(earlier) if earlier else None
-    low, high, least = float(found.min()), float(found.max()), float(peaks.min())
+    low, high, least = float(extremes.min()), float(extremes.max()), float(peaks.min())
     before = earlier or (low, high, least)
     return min(low, before[0]), max(high, before[1]), min(least, before[2])
 
 
 def assumed_scale(pixel_range: Sequence[float]) -> tuple[float, ...]:
-    """For a model that has no record of its own. Its faintest sample may have been very faint."""
+    """Return the scale of a model that has none stored. It allows very faint samples."""
     low, high = pixel_range
     return low, high, max(abs(low), abs(high)) / 20
 
@@ -328,9 +330,9 @@ def is_eight_bit(scale: Sequence[float]) -> bool:
     return scale[0] >= 0 and 100 <= scale[1] <= 255
 
 
-def scale_mismatch(scale: Sequence[float], found: np.ndarray) -> str | None:
-    """Words for how samples with these extremes differ from a model's scale, if they do."""
-    (low, high, least), (lows, highs), peaks = scale, found, _peaks(found)
+def scale_mismatch(scale: Sequence[float], extremes: np.ndarray) -> str | None:
+    """Describe how samples with these extremes differ from a model's scale, if they do."""
+    (low, high, least), (lows, highs), peaks = scale, extremes, _peaks(extremes)
     if not len(lows):
         return None
     margin = _RANGES_OUTSIDE * (high - low)

@@ -4,15 +4,15 @@ import ast
 import collections
 import functools
 import re
+import sys
 
 import pytest
 from helpers import ROOT
 
 # Each may import only from those in later groups, and from the modules at the top level.
-ORDER = [
-    *("_keras_capsules_cli", "cli", "tuning", "training", "export plotting data", "evaluation"),
-    *("models", "layers", "routing", "kernels", "ops"),
-]
+TOOLBOX = ["_keras_capsules_cli", "cli", "tuning", "training", "plotting data", "evaluation"]
+LIBRARY = ["export", "models", "layers", "routing", "kernels", "ops"]
+ORDER = TOOLBOX + LIBRARY
 RANKS = {name: rank for rank, group in enumerate(ORDER) for name in group.split()}
 SOURCES = {
     file.relative_to(ROOT).as_posix().removeprefix("keras_capsules/"): file.read_text("utf-8")
@@ -54,6 +54,15 @@ def is_private(word):
 def imports_the_wrong_way(name, text):
     own = -1 if name == "__init__.py" else RANKS.get(package(name), len(ORDER))
     return [path for path in from_other_packages(name, text) if RANKS[path[0]] <= own]
+
+
+def library_needs_more_than_keras(name, text):
+    """Anything else may be imported only inside the function that needs it."""
+    if RANKS.get(package(name), len(ORDER)) < len(TOOLBOX) or name == "kernels/_code.py":
+        return []
+    statements = [n for n in ast.parse(text).body if isinstance(n, ast.Import | ast.ImportFrom)]
+    packages = {path[0] for path in imported("\n".join(map(ast.unparse, statements)))}
+    return packages - {"keras", "numpy", "keras_capsules", *sys.stdlib_module_names}
 
 
 def imports_past_an_init(name, text):
@@ -117,6 +126,7 @@ for name, text in SOURCES.items():
 
 BREACHES = {
     imports_the_wrong_way: ("layers/_x.py", "from keras_capsules.models import CapsNet"),
+    library_needs_more_than_keras: ("models/_x.py", "from scipy import special"),
     imports_past_an_init: ("cli/_x.py", "from keras_capsules.data._load import load"),
     imports_a_private_name_from_the_top_level: ("cli/_x.py", "from keras_capsules.task import _x"),
     plain_maths_needs_a_fast_form: ("ops/_x.py", "from keras_capsules.ops import fast"),

@@ -8,16 +8,17 @@ import numpy as np
 
 from keras_capsules import _compat
 from keras_capsules._backend import Tensor, exporting, shapes_match, tensorflow
-from keras_capsules.export._float32 import in_float32, is_mixed
-from keras_capsules.export._recurrence import portable_recurrence
+from keras_capsules.export._portable import in_float32, is_mixed, portable_recurrence
 from keras_capsules.export._serving import TOLERANCE, Outputs, difference_from_model, true_float32
 
-_NEAR = 0.05  # of an output's largest value: what a quantised file's typical sample may be off by
-_AT_ONCE = 32
+_SCORE_TOLERANCE = (
+    0.05  # of an output's largest value: what a quantised file's typical sample may be off by
+)
+_MAX_BATCH_SIZE = 32
 
 
 class ServedModel:
-    """The counterpart of `Served`, for a model that need not be a classifier.
+    """The counterpart of `ServedClassifier`, for a model that need not be a classifier.
 
     Attributes:
         example: An array for each input, by name.
@@ -69,34 +70,36 @@ class ServedModel:
     def _as_keras(self, batch: Outputs) -> Outputs:
         tensors = tuple(map(keras.ops.convert_to_tensor, batch.values()))
         with exporting(False):
-            found = self._named(tensors)
-        return {name: keras.ops.convert_to_numpy(value) for name, value in found.items()}
+            outputs = self._named(tensors)
+        return {name: keras.ops.convert_to_numpy(value) for name, value in outputs.items()}
 
     def difference(self, run: Callable[..., Mapping[str, Tensor]], *, exact: bool = True) -> float:
-        """The largest, on two batch sizes. Raises if the export cannot be trusted."""
+        """Return the largest difference from Keras on two batch sizes. Raise if it is too large."""
         count, largest = len(next(iter(self.example.values()))), 0.0
-        for rows in (np.arange(min(max(count, 2), _AT_ONCE)) % count, np.array([count - 1])):
+        for rows in (np.arange(min(max(count, 2), _MAX_BATCH_SIZE)) % count, np.array([count - 1])):
             batch = {name: array[rows] for name, array in self.example.items()}
             with true_float32(), in_float32(self.network):
                 exported, expected = run(**batch), self._as_keras(batch)
-            own = self._as_keras(batch) if is_mixed(self.network) else expected
+            native = self._as_keras(batch) if is_mixed(self.network) else expected
             for name, wanted in expected.items():
-                found = np.asarray(exported[name])
-                _check(name, found, wanted, exact, len(rows) > 1)
-                difference_from_model(name, wanted, own[name])
+                actual = np.asarray(exported[name])
+                _check_output(name, actual, wanted, exact, len(rows) > 1)
+                difference_from_model(name, wanted, native[name])
                 largest = max(
-                    largest, float(np.abs(found.astype(float) - own[name].astype(float)).max())
+                    largest, float(np.abs(actual.astype(float) - native[name].astype(float)).max())
                 )
         return largest
 
 
-def _check(name: str, found: np.ndarray, wanted: np.ndarray, exact: bool, many: bool) -> None:
-    if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+def _check_output(
+    name: str, actual: np.ndarray, wanted: np.ndarray, exact: bool, many: bool
+) -> None:
+    if (actual.shape, actual.dtype) != (wanted.shape, wanted.dtype):
         raise RuntimeError(
-            f"The export's `{name}` is {found.dtype} of shape {found.shape}, but Keras's is "
+            f"The export's `{name}` is {actual.dtype} of shape {actual.shape}, but Keras's is "
             f"{wanted.dtype} of shape {wanted.shape}, so it was not kept. Export a SavedModel."
         )
-    errors = np.atleast_1d(np.abs(found.astype(float) - wanted))
+    errors = np.atleast_1d(np.abs(actual.astype(float) - wanted))
     scale = max(float(np.abs(wanted.astype(float)).max()), 1)
     if not np.isfinite(errors).all() or (exact and errors.max() > TOLERANCE * scale):
         raise RuntimeError(
@@ -104,7 +107,7 @@ def _check(name: str, found: np.ndarray, wanted: np.ndarray, exact: bool, many: 
             "kept. If it has parts of your own, check that they are deterministic in inference."
         )
     typical = np.median(errors.reshape(len(errors), -1).max(axis=1))
-    if many and typical > _NEAR * np.abs(wanted.astype(float)).max() > 0 and not exact:
+    if many and typical > _SCORE_TOLERANCE * np.abs(wanted.astype(float)).max() > 0 and not exact:
         raise ValueError(
             f"The export was not kept: its `{name}` typically differs from Keras's by "
             f"{typical:.2g}. Use a milder quantization."
@@ -112,7 +115,7 @@ def _check(name: str, found: np.ndarray, wanted: np.ndarray, exact: bool, many: 
 
 
 def _inputs_of(model: keras.Model, example: Any) -> tuple[Any, list[np.ndarray]]:
-    """The model's symbolic inputs in their structure, and the example's array for each."""
+    """Return the model's symbolic inputs in their structure, and the example's array for each."""
     if isinstance(model, keras.Sequential) and model.built:
         structure = model.inputs[0]
     elif getattr(model, "inputs", None):
@@ -158,13 +161,13 @@ def _input_for(path: tuple[object, ...], array: np.ndarray) -> keras.KerasTensor
     return keras.Input(array.shape[1:], dtype=dtype, name=_name_for(path, "input"))
 
 
-def _name_for(path: tuple[object, ...], usual: str) -> str:
-    """A dict's key, or else a number after the usual word."""
-    return "_".join(map(str, path if path and isinstance(path[0], str) else (usual, *path)))
+def _name_for(path: tuple[object, ...], prefix: str) -> str:
+    """Return a dict's key, or else `prefix` and a number."""
+    return "_".join(map(str, path if path and isinstance(path[0], str) else (prefix, *path)))
 
 
 def _names_of_outputs(model: keras.Model) -> list[str] | None:
-    """Those of the last layers, as Keras has them. None where a dict's keys or numbers serve."""
+    """Return the names of the last layers, or None if the outputs have keys or no layers."""
     outputs = getattr(model, "outputs", None)
     if not outputs or (
         not isinstance(model, keras.Sequential) and isinstance(model.output, Mapping)

@@ -16,7 +16,13 @@ from keras_capsules._backend import tensorflow
 from keras_capsules._files import PathLike, atomic_path
 from keras_capsules._signals import interruptible
 from keras_capsules.export import _serving
-from keras_capsules.export._request import Exported, refusal, refuse_python, reported, requested
+from keras_capsules.export._request import (
+    Exported,
+    check_no_python_ops,
+    prepare_export,
+    report_export,
+    unsupported_ops_error,
+)
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -25,7 +31,7 @@ _OPSET = 18
 _DESCRIPTION = "keras_capsules"  # the key in the file's metadata
 
 
-def _extra(name: str) -> ModuleType:
+def _import_extra(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -36,8 +42,8 @@ def _extra(name: str) -> ModuleType:
 
 
 def _session(path: Path, content: bytes) -> tuple[Any, Callable[..., _serving.Outputs]]:
-    """ONNX Runtime's, and the same as a function of named inputs."""
-    runtime = _extra("onnxruntime")
+    """Return ONNX Runtime's session, and the same as a function of named inputs."""
+    runtime = _import_extra("onnxruntime")
     try:
         session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no base class
@@ -47,7 +53,7 @@ def _session(path: Path, content: bytes) -> tuple[Any, Callable[..., _serving.Ou
 
 
 def open_onnx(path: Path) -> tuple[_serving.Runner, tuple[int, ...], dict[str, Any]]:
-    """A classifier's file as a function, a sample's shape, and its description."""
+    """Return a classifier's file as a function, a sample's shape, and its description."""
     session, run = _session(path, path.read_bytes())
     metadata = session.get_modelmeta().custom_metadata_map
     if _DESCRIPTION not in metadata:
@@ -82,7 +88,7 @@ def export_onnx(
         A dict with `bytes` and `max_difference` (from Keras; of a classifier, in its scores).
     """
     path = Path(path)
-    served = requested(model, example, [path], overwrite)
+    served = prepare_export(model, example, [path], overwrite)
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path}/model.onnx.")
     with interruptible():
@@ -93,24 +99,24 @@ def export_onnx(
         difference = served.difference(_session(path, content)[1])
     with interruptible(), atomic_path(path) as draft:
         draft.write_bytes(content)
-    return reported(path, len(content), difference, served, verbose)
+    return report_export(path, len(content), difference, served, verbose)
 
 
 def _convert(served: Exported) -> ModelProto:
-    tf, converter, onnx = tensorflow(), _extra("tf2onnx"), _extra("onnx")
+    tf, converter, onnx = tensorflow(), _import_extra("tf2onnx"), _import_extra("onnx")
     function = tf.function(lambda *x: served(*x), input_signature=served.specs, autograph=False)
-    refuse_python(served, function.get_concrete_function().graph)
+    check_no_python_ops(served, function.get_concrete_function().graph)
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)  # what matters is raised below
     converted, _ = converter.convert.from_function(function, served.specs, opset=_OPSET)
-    _spell_out_erfc(converted)
+    _replace_erfc(converted)
     if unknown := {n.op_type for n in converted.graph.node if not onnx.defs.has(n.op_type)}:
-        raise refusal(served, "ONNX has no form of", unknown)
+        raise unsupported_ops_error(served, "ONNX has no form of", unknown)
     return converted
 
 
-def _spell_out_erfc(model: ModelProto) -> None:
-    """TensorFlow's exact GELU uses it, and ONNX has only `1 - Erf`."""
-    make, nodes = _extra("onnx").helper.make_node, []
+def _replace_erfc(model: ModelProto) -> None:
+    """Write `Erfc`, which TensorFlow's exact GELU uses and ONNX lacks, as `1 - Erf`."""
+    make, nodes = _import_extra("onnx").helper.make_node, []
     for node in model.graph.node:
         if node.op_type != "Erfc":
             nodes.append(node)

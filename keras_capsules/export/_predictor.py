@@ -54,7 +54,7 @@ class Predictor:
 
 def predictor_of(model: keras.Model, task: Task | None = None) -> Predictor:
     task = task or task_of(model)
-    run = _serving.Served(model, for_export=False, task=task).traced()
+    run = _serving.ServedClassifier(model, for_export=False, task=task).traced()
     return _with(run, task.image_shape, _serving.description(task))
 
 

@@ -14,8 +14,13 @@ import keras
 from keras_capsules._backend import Tensor, import_tensorflow, tensorflow
 from keras_capsules._files import PathLike, atomic_path, is_occupied, write_json
 from keras_capsules._signals import interruptible
-from keras_capsules.export._request import Exported, refuse_python, reported, requested
-from keras_capsules.export._serving import Served, true_float32
+from keras_capsules.export._request import (
+    Exported,
+    check_no_python_ops,
+    prepare_export,
+    report_export,
+)
+from keras_capsules.export._serving import ServedClassifier, true_float32
 
 DESCRIPTION = Path("assets.extra", "classes.json")
 _PARTS = {
@@ -56,7 +61,7 @@ def save_signature(
     module = tf.Module()
     module.weights = [variable.value for variable in served.network.variables]
     module.serve = tf.function(serve, input_signature=served.specs, autograph=False)
-    refuse_python(served, module.serve.get_concrete_function().graph)
+    check_no_python_ops(served, module.serve.get_concrete_function().graph)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(path), {"serving_default": module.serve}, options)
 
@@ -94,10 +99,10 @@ def export_saved_model(
         raise FileExistsError(
             f"{path} exists and is not a SavedModel, or holds other files too. Choose another name."
         )
-    served, tf = requested(model, example, [path], overwrite), tensorflow()
+    served, tf = prepare_export(model, example, [path], overwrite), tensorflow()
 
     def with_classes(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        if not isinstance(served, Served):
+        if not isinstance(served, ServedClassifier):
             return outputs
         values, names = served.deciding(outputs), tf.constant(["", *served.task.class_names])
         best = tf.where(
@@ -117,4 +122,4 @@ def export_saved_model(
         with atomic_path(path) as draft:
             shutil.move(folder, draft)
     size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
-    return reported(path, size, difference, served, verbose)
+    return report_export(path, size, difference, served, verbose)

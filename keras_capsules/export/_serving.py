@@ -9,8 +9,7 @@ import keras
 import numpy as np
 
 from keras_capsules._backend import Tensor, exporting, is_quantizing_to_int8, tensorflow
-from keras_capsules.export._float32 import in_float32
-from keras_capsules.export._recurrence import portable_recurrence
+from keras_capsules.export._portable import in_float32, portable_recurrence
 from keras_capsules.metrics import CapsuleAccuracy
 from keras_capsules.models import (
     CapsuleClassifier,
@@ -33,7 +32,7 @@ Outputs = dict[str, np.ndarray]
 Runner = Callable[[np.ndarray], Mapping[str, Tensor]]  # a model in any form, on one batch
 
 
-class Served:
+class ServedClassifier:
     """A classifier as a function from images to those of `_OUTPUTS` that it has.
 
     With `for_export` it computes in float32 and without transformed weights, which a converter
@@ -97,25 +96,25 @@ class Served:
         return description(self.task)
 
     def difference(self, run: Callable[..., Mapping[str, Tensor]]) -> float:
-        """Return the largest in scores from the user's model, on random samples.
+        """Return the largest difference in scores from the user's model, on random samples.
 
         Raises if the export cannot be trusted.
         """
         images = random_images(self._model, _RANDOM_SAMPLES)
         with true_float32():
             exported = in_batches(lambda batch: run(image=batch), images)
-            compare(exported, in_batches(self.traced(), images), self.task)
+            check_outputs_match(exported, in_batches(self.traced(), images), self.task)
         with true_float32(on_cpu=False):
-            own = float_array(self._model(images, training=False))
-        return difference_from_model("scores", exported["scores"], own)
+            native = float_array(self._model(images, training=False))
+        return difference_from_model("scores", exported["scores"], native)
 
-    def as_the_model_is(self) -> Runner:
-        """In its own precision, and with its fast forms."""
-        return Served(self._model, for_export=False, task=self.task).traced()
+    def native_runner(self) -> Runner:
+        """Return the model as a function, in its own precision and with its fast forms."""
+        return ServedClassifier(self._model, for_export=False, task=self.task).traced()
 
     def deciding(self, outputs: Mapping[str, Tensor]) -> Tensor:
-        found = outputs["scores"], outputs.get("probabilities")
-        return decision_values(*found, self.task.thresholds, keras.ops)
+        values = outputs["scores"], outputs.get("probabilities")
+        return decision_values(*values, self.task.thresholds, keras.ops)
 
     def traced(self) -> Runner:
         if tf := tensorflow():
@@ -150,7 +149,7 @@ def _are_valid(images: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 @contextlib.contextmanager
 def true_float32(*, on_cpu: bool = True) -> Iterator[None]:
-    """For comparing. A GPU rounds float32 products to 10 bits, which moves scores by up to 4e-3.
+    """Turn off TensorFloat-32, with which a GPU moves scores by up to 4e-3, for a comparison.
 
     A model in half precision may need its own device, and is then not `on_cpu`.
     """
@@ -165,7 +164,7 @@ def true_float32(*, on_cpu: bool = True) -> Iterator[None]:
 
 
 def description(task: Task) -> dict[str, Any]:
-    """What a user of an export needs to know besides its signature."""
+    """Return what a user of an export needs to know besides its signature."""
     return {
         "class_names": task.class_names,
         "pixel_range": list(task.pixel_range),
@@ -186,7 +185,7 @@ def in_batches(
         np.asarray(prepare(images[start : start + SCORING_BATCH]), "float32")
         for start in range(0, len(images), SCORING_BATCH)
     )
-    # A lone sample goes with its copy: see `kernels._lone`.
+    # oneDNN is very slow on a batch of one, so a single sample goes with its copy.
     results = [run(batch if len(batch) > 1 else batch.repeat(2, axis=0)) for batch in batches]
     return {
         name: np.concatenate([np.asarray(x[name], "float32") for x in results])[: len(images)]
@@ -195,19 +194,19 @@ def in_batches(
     }
 
 
-def compare(exported: Outputs, expected: Outputs, task: Task) -> None:
+def check_outputs_match(exported: Outputs, expected: Outputs, task: Task) -> None:
     """Raise unless an export gives the outputs of the function that it was made from."""
     if "probabilities" in expected:  # a steep calibration magnifies what the scores may differ by
-        own = to_probabilities(exported["scores"], task.calibration, task.multi_label)
-        expected = {**expected, "probabilities": own}
+        derived = to_probabilities(exported["scores"], task.calibration, task.multi_label)
+        expected = {**expected, "probabilities": derived}
     if "predicted" in expected:  # a probability at its threshold may fall on either side
         values = decision_values(None, exported["probabilities"], task.thresholds)
-        own = np.where(np.abs(values - 0.5) < TOLERANCE, exported["predicted"], values > 0.5)
-        expected = {**expected, "predicted": own}
+        derived = np.where(np.abs(values - 0.5) < TOLERANCE, exported["predicted"], values > 0.5)
+        expected = {**expected, "predicted": derived}
     if "angles" in expected:  # so does a short pose, and 360 degrees are the same as 0
-        own, certainty = map(float_array, pose_angles(exported["poses"]))
-        own = own + 360 * np.round((exported["angles"] - own) / 360)
-        expected = {**expected, "angles": own, "angle_certainty": certainty}
+        derived, certainty = map(float_array, pose_angles(exported["poses"]))
+        derived = derived + 360 * np.round((exported["angles"] - derived) / 360)
+        expected = {**expected, "angles": derived, "angle_certainty": certainty}
     for name, values in expected.items():
         error = np.abs(exported[name] - values).max() / max(np.abs(values).max(), 1)
         if not error <= TOLERANCE:
@@ -217,11 +216,11 @@ def compare(exported: Outputs, expected: Outputs, task: Task) -> None:
             )
 
 
-def difference_from_model(name: str, exported: np.ndarray, own: np.ndarray) -> float:
-    """Return the largest from the user's model as it is. Raise if rounding cannot explain it."""
-    errors = np.atleast_1d(np.abs(exported.astype(float) - own.astype(float)))
+def difference_from_model(name: str, exported: np.ndarray, native: np.ndarray) -> float:
+    """Return the largest difference from the user's model. Raise if rounding cannot explain it."""
+    errors = np.atleast_1d(np.abs(exported.astype(float) - native.astype(float)))
     typical = np.median(errors.reshape(len(errors), -1).max(axis=1))
-    if not typical <= _ROUNDING * max(np.abs(own.astype(float)).max(), 1):
+    if not typical <= _ROUNDING * max(np.abs(native.astype(float)).max(), 1):
         raise RuntimeError(
             f"The export's `{name}` typically differs from the model's own by {typical:.2g}, so it "
             "was not kept. An export computes in float32. Check whether a layer overflows or "

@@ -11,8 +11,8 @@ from keras_capsules._files import PathLike, atomic_path, printable, write_json
 from keras_capsules._signals import interruptible
 from keras_capsules.export import _serving
 from keras_capsules.export._any_model import ServedModel
-from keras_capsules.export._request import reported, requested
-from keras_capsules.export._tflite_conversion import converted, open_tflite
+from keras_capsules.export._request import prepare_export, report_export
+from keras_capsules.export._tflite_conversion import convert_to_tflite, open_tflite
 from keras_capsules.models import checked_input, random_images
 from keras_capsules.task import Samples, Task
 
@@ -20,7 +20,7 @@ from keras_capsules.task import Samples, Task
 ALLOWED_LOSS = {None: 0.5, "float16": 0.5, "dynamic": 0.5, "int8": 1.0, "integer": 1.0}
 
 _CALIBRATION_IMAGES = 256
-_NEAR = 0.05  # two scores that differ by no more
+_SCORE_TOLERANCE = 0.05  # two scores that differ by no more
 CALIBRATED = ("int8", "integer")
 
 
@@ -70,7 +70,7 @@ def export_tflite(
     allowed = ALLOWED_LOSS[quantization] if max_accuracy_loss is None else max_accuracy_loss
     _checks.number("max_accuracy_loss", allowed)
     paths = [path, description_path(path)]
-    served = requested(model, example, paths, overwrite, unrolled=True)
+    served = prepare_export(model, example, paths, overwrite, unrolled=True)
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path}/model.tflite.")
     if isinstance(served, ServedModel):
@@ -80,7 +80,7 @@ def export_tflite(
                 'quantization="integer", `representative_images`, `validation_data` and '
                 "`max_accuracy_loss` are for classifiers. Leave them out, or leave out `example`."
             )
-        return _of_any_model(served, path, quantization, verbose)
+        return _export_any_model(served, path, quantization, verbose)
     task = served.task
     if representative_images is None and quantization is not None:
         representative_images = getattr(model, "check_samples", None)
@@ -94,16 +94,16 @@ def export_tflite(
     images: Samples = random_images(model, 3)
     calibration = None
     if representative_images is not None:
-        images = _sliceable(task, "representative_images", representative_images)
+        images = _checked_samples(task, "representative_images", representative_images)
         chosen = np.linspace(0, len(images) - 1, min(len(images), _CALIBRATION_IMAGES))
         images = calibration = np.asarray(images[chosen.astype(int)], "float32")
     if validation_data is not None:
         if not isinstance(validation_data, tuple | list) or len(validation_data) != 2:
             raise ValueError("`validation_data` must be a pair of arrays, (images, labels).")
-        images = _sliceable(task, "validation_data", *validation_data)
+        images = _checked_samples(task, "validation_data", *validation_data)
 
     with interruptible():
-        content = converted(
+        content = convert_to_tflite(
             served, quantization, {} if calibration is None else {"image": calibration}
         )
         runner, _ = open_tflite(content)
@@ -115,7 +115,7 @@ def export_tflite(
                 "The export gives NaN or infinity, so it was not kept. Use a milder quantization."
             )
         with _serving.true_float32(on_cpu=False):
-            expected = _serving.in_batches(served.as_the_model_is(), images)
+            expected = _serving.in_batches(served.native_runner(), images)
         answers = [served.deciding(outputs) for outputs in (exported, expected)]
         same = answers[0].argmax(axis=1) == answers[1].argmax(axis=1)
         report = {
@@ -125,12 +125,12 @@ def export_tflite(
         }
         accuracies = ""
         if validation_data is not None:
-            own, original = (
+            accuracy, original = (
                 _serving.accuracy_of(x, validation_data[1], task.multi_label) for x in answers
             )
-            report.update(accuracy=own, keras_accuracy=original)
-            accuracies = f" Accuracy {own:.2%}, against {original:.2%} in Keras."
-            if (loss := round(100 * (original - own), 3)) > allowed:
+            report.update(accuracy=accuracy, keras_accuracy=original)
+            accuracies = f" Accuracy {accuracy:.2%}, against {original:.2%} in Keras."
+            if (loss := round(100 * (original - accuracy), 3)) > allowed:
                 raise ValueError(
                     f"The export was not kept: it loses {loss:.2f} points, and {allowed:g} are "
                     f"allowed.{accuracies} Use a milder quantization, or raise "
@@ -145,32 +145,33 @@ def export_tflite(
         draft.write_bytes(content)
         write_json(description_path(path), _serving.description(task))
     if verbose:
-        given = validation_data is not None or calibration is not None
+        are_real = validation_data is not None or calibration is not None
         print(
             f"Wrote {printable(path)}: {report['bytes'] / 1e6:.2f} MB. On {len(images)} "
-            f"{'' if given else 'random '}images, scores are within {report['max_difference']:.1e} "
-            f"of Keras's and {report['agreement']:.1%} of the classes agree.{accuracies}"
+            f"{'' if are_real else 'random '}images, scores are within "
+            f"{report['max_difference']:.1e} of Keras's and {report['agreement']:.1%} of the "
+            f"classes agree.{accuracies}"
         )
     return report
 
 
-def _of_any_model(
+def _export_any_model(
     served: ServedModel, path: Path, quantization: str | None, verbose: bool
 ) -> dict[str, float]:
     with interruptible():
         typical = {name: x[:_CALIBRATION_IMAGES] for name, x in served.example.items()}
-        content = converted(served, quantization, typical)
+        content = convert_to_tflite(served, quantization, typical)
         difference = served.difference(open_tflite(content)[0], exact=quantization is None)
     with interruptible(), atomic_path(path) as draft:
         draft.write_bytes(content)
         description_path(path).unlink(missing_ok=True)  # of a classifier that it replaces
-    return reported(path, len(content), difference, served, verbose)
+    return report_export(path, len(content), difference, served, verbose)
 
 
 def _check_scores(exported: np.ndarray, expected: np.ndarray, coarse: bool) -> None:
     """Equal answers do not prove equal probabilities, nor does accuracy show a rare class."""
     typical = np.median(np.abs(exported - expected).max(axis=1))
-    if typical > _NEAR * (1 + coarse) * max(np.abs(expected).max(), 1):
+    if typical > _SCORE_TOLERANCE * (1 + coarse) * max(np.abs(expected).max(), 1):
         raise ValueError(
             f"The export was not kept: its scores typically differ from Keras's by {typical:.2g}. "
             "Use a milder quantization, or state --max-accuracy-loss to judge it by its answers "
@@ -185,7 +186,7 @@ def _check_answers(
         gaps = (np.abs(expected - 0.5) * ((exported > 0.5) != (expected > 0.5))).max(axis=1)
     else:
         gaps = expected.max(axis=1) - expected[np.arange(len(expected)), exported.argmax(axis=1)]
-    changed = gaps > _NEAR * max(np.abs(expected).max(), 1)
+    changed = gaps > _SCORE_TOLERANCE * max(np.abs(expected).max(), 1)
     if 100 * changed.mean() > allowed:
         raise ValueError(
             f"The export was not kept: it changes {changed.sum()} of Keras's {len(changed)} "
@@ -194,7 +195,9 @@ def _check_answers(
         )
 
 
-def _sliceable(task: Task, name: str, images: Samples, labels: np.ndarray | None = None) -> Samples:
+def _checked_samples(
+    task: Task, name: str, images: Samples, labels: np.ndarray | None = None
+) -> Samples:
     if not hasattr(images, "shape"):
         raise ValueError(f"`{name}` must hold an array of images, not {type(images).__name__}.")
     if labels is not None and len(labels) != len(images):

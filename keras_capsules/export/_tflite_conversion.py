@@ -1,4 +1,4 @@
-"""From a served model to the bytes of a TFLite file, and from those to a function."""
+"""Convert a served model to the bytes of a TFLite file, and open those as a function."""
 
 import contextlib
 import io
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from keras_capsules._backend import quantizing_to_int8, tensorflow
-from keras_capsules.export._request import Exported, refusal
+from keras_capsules.export._request import Exported, unsupported_ops_error
 from keras_capsules.export._saved_model import save_signature
 from keras_capsules.export._serving import Outputs
 
@@ -19,7 +19,7 @@ _INTEGER_OPS = {"CONV_2D", "DEPTHWISE_CONV_2D"}
 
 
 def open_tflite(content: bytes) -> tuple[Callable[..., Outputs], dict[str, tuple[int, ...]]]:
-    """A function of named inputs, and their shapes. It takes and gives int8 values as floats."""
+    """Return a function of named inputs, and their shapes. It takes and gives int8 as floats."""
     from ai_edge_litert.interpreter import Interpreter
 
     runner = Interpreter(model_content=content).get_signature_runner()
@@ -49,16 +49,16 @@ def open_tflite(content: bytes) -> tuple[Callable[..., Outputs], dict[str, tuple
     return run, {name: tuple(x["shape"][1:].tolist()) for name, x in takes.items()}
 
 
-def converted(served: Exported, quantization: str | None, calibration: Outputs) -> bytes:
-    """`calibration` holds an array for each input."""
-    tf, whole = tensorflow(), quantization == "integer"
+def convert_to_tflite(served: Exported, quantization: str | None, calibration: Outputs) -> bytes:
+    """Return the file's bytes. `calibration` holds an array for each input."""
+    tf, all_integer = tensorflow(), quantization == "integer"
 
     def samples() -> Iterator[Outputs]:
         for rows in zip(*calibration.values(), strict=True):
             yield {name: row[None] for name, row in zip(calibration, rows, strict=True)}
 
     with tempfile.TemporaryDirectory() as folder, _quiet(), _naming_unsupported_ops(served):
-        with quantizing_to_int8(whole):
+        with quantizing_to_int8(all_integer):
             save_signature(served, Path(folder))
         converter = tf.lite.TFLiteConverter.from_saved_model(folder)
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
@@ -66,13 +66,17 @@ def converted(served: Exported, quantization: str | None, calibration: Outputs) 
             converter.optimizations = [tf.lite.Optimize.DEFAULT]
         if quantization == "float16":
             converter.target_spec.supported_types = [tf.float16]
-        if whole:
+        if all_integer:
             converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
             converter.inference_input_type = converter.inference_output_type = tf.int8
-        if whole or quantization == "int8":
+        if all_integer or quantization == "int8":
             converter.representative_dataset = samples
         if quantization != "int8":
-            return _only_integers(converter.convert()) if whole else bytes(converter.convert())
+            return (
+                _check_all_integer(converter.convert())
+                if all_integer
+                else bytes(converter.convert())
+            )
 
         from ai_edge_litert.schema_py_generated import BuiltinOperator
 
@@ -92,8 +96,8 @@ def converted(served: Exported, quantization: str | None, calibration: Outputs) 
         return bytes(debugger.get_nondebug_quantized_model())
 
 
-def _only_integers(content: bytes) -> bytes:
-    """The converter silently keeps in floats an op that has no other form."""
+def _check_all_integer(content: bytes) -> bytes:
+    """Refuse any op that the converter has silently kept in floats."""
     from ai_edge_litert import schema_py_generated as schema
 
     model = schema.ModelT.InitFromPackedBuf(content)
@@ -115,22 +119,24 @@ def _only_integers(content: bytes) -> bytes:
 
 @contextlib.contextmanager
 def _naming_unsupported_ops(served: Exported) -> Iterator[None]:
-    """The converter buries them in pages of its own code, and its error's class is private."""
+    """Name the unsupported ops, which the converter's error buries in pages of its own code."""
     try:
         yield
     except Exception as error:
         if type(error).__name__ != "ConverterError":
             raise
         listed = re.findall(r"^(?:TF Select|Custom) ops: (.+)", str(error), re.M)
-        found = (
+        ops = (
             ", ".join(listed).split(", ") if listed else re.findall(r'"(\w+):", "', str(error))[:1]
         )
-        raise refusal(served, "TFLite has no builtin form of", found or ["a step"]) from error
+        raise unsupported_ops_error(
+            served, "TFLite has no builtin form of", ops or ["a step"]
+        ) from error
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The converter remarks on its own internals."""
+    """Hide the converter's remarks on its own internals."""
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         yield

@@ -1,14 +1,14 @@
 """The classifier for any encoder, the ready-made models, and their names."""
 
 from keras_capsules.models._classifier import CapsuleClassifier
-from keras_capsules.models._fit_arguments import listed_callbacks
-from keras_capsules.models._inputs import checked_input
+from keras_capsules.models._inputs import checked_input, listed_callbacks
 from keras_capsules.models._inspection import (
     couplings_of,
     float_array,
     in_batches,
     last_call,
     random_images,
+    routing_effect,
 )
 from keras_capsules.models._metric_labels import for_any_labels, label_form
 from keras_capsules.models._optimization import (
@@ -33,12 +33,7 @@ from keras_capsules.models._registry import (
     register_model,
 )
 from keras_capsules.models._replicas import prepare_replicas
-from keras_capsules.models._routing_effect import routing_effect
-from keras_capsules.models._scaling import PixelScaling
-from keras_capsules.models._schedules import SchedulePlan, pace_under_ceiling, plan_optimizer
-from keras_capsules.models._stems import SMALL_STEMS
-from keras_capsules.models._stems import resolved as resolved_stem
-from keras_capsules.models._storage import (
+from keras_capsules.models._saving import (
     CHECK_SAMPLES,
     assign_task,
     checked_copy,
@@ -52,6 +47,10 @@ from keras_capsules.models._storage import (
     set_calibration,
     weight_shapes,
 )
+from keras_capsules.models._scaling import PixelScaling
+from keras_capsules.models._schedules import SchedulePlan, pace_under_ceiling, plan_optimizer
+from keras_capsules.models._stems import SMALL_STEMS
+from keras_capsules.models._stems import resolve_stem as resolved_stem
 from keras_capsules.models.backbones._layer import backbone_of
 from keras_capsules.models.backbones._loading import load_backbone
 from keras_capsules.models.backbones._sources import find_backbone

@@ -1,4 +1,4 @@
-"""What users pass to `fit`, `evaluate` and `predict`: checked, counted and batched."""
+"""Check and batch what users pass to `fit`, `evaluate` and `predict`."""
 
 import dataclasses
 import functools
@@ -6,15 +6,16 @@ import inspect
 import itertools
 import os
 import warnings
-from collections.abc import Callable, Generator, Sequence, Sized
+from collections.abc import Callable, Generator, Mapping, Sequence, Sized
+from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
 
-from keras_capsules import _checks
-from keras_capsules._backend import Shape, Tensor, dataset_options, tensorflow
-from keras_capsules.models import _batch_checks, _fit_arguments
+from keras_capsules import _checks, _compat
+from keras_capsules._backend import Mixin, Shape, Tensor, dataset_options, tensorflow
+from keras_capsules.models import _batch_checks
 from keras_capsules.models._batch_checks import as_numpy
 from keras_capsules.task import (
     Task,
@@ -26,51 +27,96 @@ from keras_capsules.task import (
     num_check_samples,
     sample_kind_of,
     scale_mismatch,
+    task_of,
 )
 
 Input: TypeAlias = Any
 """Whatever Keras takes as `x` or `y`: an array, a tensor, a dataset, a generator or a loader."""
 
 Arguments: TypeAlias = dict[str, Any]
-"""Those of a call to one of Keras's methods, by name."""
+"""The arguments of a call to one of Keras's methods, by name."""
 
 _KERAS_BATCH_SIZE = 32
+_OPTIONAL_COUNTS = ("batch_size", "validation_batch_size", "steps_per_epoch", "validation_steps")
 _LEFT_TO_KERAS = ("keras.", "tensorflow.", "grain.")  # such as distributed datasets
-_BY_CHANCE = 1e-4  # how often shuffled data may be taken for sorted
+_FALSE_ALARM_RATE = 1e-4  # how often shuffled data may be taken for sorted
 
 
-def by_name(
+class InputChecksMixin(Mixin):
+    """Keras's methods that score data, each of which first checks that data as `fit` does."""
+
+    _traced_ranks: dict[str, tuple[int | None, ...]]
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> float | list[float] | dict[str, float]:
+        if _compat.is_validating(kwargs):  # `fit` has checked its validation data
+            return super().evaluate(*args, **kwargs)
+        arguments = bind_arguments(super().evaluate, args, kwargs)
+        arrays = arguments["x"], arguments["y"], arguments["sample_weight"]
+        x, ranks = checked(task_of(self), *arrays, labelled=True)
+        self._retrace_if_ranks_change("test", ranks)
+        return super().evaluate(**batched({**arguments, "x": x}))
+
+    def predict(self, x: Input, *args: Any, **kwargs: Any) -> np.ndarray:
+        """Return class scores `(batch, classes)`, each from 0 to 1. They need not sum to 1."""
+        x, ranks = checked(task_of(self), x)
+        self._retrace_if_ranks_change("predict", ranks)
+        return super().predict(**batched(bind_arguments(super().predict, (x, *args), kwargs)))
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> float | list[float] | dict[str, float]:
+        arguments = bind_arguments(super().test_on_batch, args, kwargs)
+        self._prepare_batch("test", arguments["x"], arguments["y"], arguments["sample_weight"])
+        return super().test_on_batch(**arguments)
+
+    def predict_on_batch(self, x: Input) -> np.ndarray:
+        self._prepare_batch("predict", x)
+        return super().predict_on_batch(x)
+
+    def _prepare_batch(self, step: str, *batch: Input) -> None:
+        self._retrace_if_ranks_change(
+            step, ranks_of(_batch_checks.checked(self.num_classes, batch))
+        )
+
+    def _retrace_if_ranks_change(self, step: str, ranks: tuple[int | None, ...]) -> None:
+        """Drop a traced step, which cannot take other ranks, as of grey images or of labels."""
+        if self._traced_ranks.setdefault(step, ranks) != ranks:
+            self._traced_ranks[step] = ranks
+            setattr(self, f"{step}_function", None)
+
+
+def bind_arguments(
     method: Callable[..., object], args: tuple[object, ...], kwargs: Arguments
 ) -> Arguments:
-    """A call's arguments, defaults included."""
+    """Return a call's arguments by name, defaults included."""
     call = inspect.signature(method).bind(*args, **kwargs)
     call.apply_defaults()
-    given = dict(call.arguments)
-    extra = given.pop("kwargs", {})
-    return {**given, **extra}
+    arguments = dict(call.arguments)
+    extra = arguments.pop("kwargs", {})
+    return {**arguments, **extra}
 
 
-class Checked(NamedTuple):
+class CheckedData(NamedTuple):
     """Data that has been checked, and the number of axes of each part of its batches."""
 
     x: Input
     ranks: tuple[int | None, ...]
 
 
-def checked_for_fit(
-    task: Task, given: Arguments
-) -> tuple[Checked, Checked | None, tuple[float, ...] | None]:
+def check_fit_data(
+    task: Task, arguments: Arguments
+) -> tuple[CheckedData, CheckedData | None, tuple[float, ...] | None]:
     """Return the training data, any validation data, and the `value_scale` after training."""
     unmeasured = dataclasses.replace(task, value_scale=None)  # training may change the scale
-    training = checked(unmeasured, given["x"], given["y"], given["sample_weight"], labelled=True)
-    _fit_arguments.check_class_weight(given["class_weight"], task.num_classes, task.multi_label)
+    training = checked(
+        unmeasured, arguments["x"], arguments["y"], arguments["sample_weight"], labelled=True
+    )
+    check_class_weight(arguments["class_weight"], task.num_classes, task.multi_label)
     scale = None  # only arrays show theirs
     if _is_array(training.x):
         scale = measured_scale(min_max_per_sample([as_numpy(training.x)]), task.value_scale)
-    task, held_out = dataclasses.replace(task, value_scale=scale), given["validation_data"]
+    task, held_out = dataclasses.replace(task, value_scale=scale), arguments["validation_data"]
     if held_out is None:
-        if given["validation_split"] and given["y"] is not None:
-            _check_validation_split(task, given["y"], given["validation_split"])
+        if arguments["validation_split"] and arguments["y"] is not None:
+            _check_validation_split(task, arguments["y"], arguments["validation_split"])
         return training, None, scale
     if not isinstance(held_out, tuple | list):
         held_out = (held_out,)
@@ -81,13 +127,15 @@ def checked_for_fit(
     except ValueError as error:
         raise ValueError(f"In `validation_data`: {error}") from None
     if len(held_out) > 1:
-        batches = _as_dataset(held_out, given["validation_batch_size"] or given["batch_size"])
+        batches = _as_dataset(
+            held_out, arguments["validation_batch_size"] or arguments["batch_size"]
+        )
         validation = validation._replace(x=held_out if batches is None else batches)
     return training, validation, scale
 
 
 def _check_validation_split(task: Task, y: Input, share: float) -> None:
-    """Keras takes the last rows, before it shuffles. Sorted data then loses whole classes."""
+    """Refuse sorted data, of which the last rows that Keras takes would hold whole classes."""
     labels, classes = as_numpy(y), task.num_classes
     if not labels.ndim:  # a dict, which Keras matches with the output
         return
@@ -99,13 +147,13 @@ def _check_validation_split(task: Task, y: Input, share: float) -> None:
     counts, held_out = present.sum(axis=0), present[int(len(labels) * (1 - share)) :].sum(axis=0)
     remedy = "Shuffle the arrays first, or pass `validation_data`."
     for name, count, held in zip(task.class_names, counts, held_out, strict=True):
-        if held == count and share**count < _BY_CHANCE / classes:
+        if held == count and share**count < _FALSE_ALARM_RATE / classes:
             raise ValueError(
                 f"`validation_split` takes the last rows, which hold all {count} samples of class "
                 f"{name}, so the model could not learn it. {remedy}"
             )
     for name, count, held in zip(task.class_names, counts, held_out, strict=True):
-        if not held and (1 - share) ** count < _BY_CHANCE / classes:
+        if not held and (1 - share) ** count < _FALSE_ALARM_RATE / classes:
             raise ValueError(
                 f"`validation_split` takes the last rows, which hold none of the {count} samples "
                 f"of class {name}, so the validation score would ignore it. {remedy}"
@@ -117,7 +165,7 @@ def _is_array(x: object) -> bool:
 
 
 def _is_a(x: object, class_name: str) -> bool:
-    """`isinstance`, without importing the class's library."""
+    """Do what `isinstance` does, without importing the class's library."""
     return any(cls.__name__ == class_name for cls in type(x).__mro__)
 
 
@@ -131,38 +179,39 @@ def checked_input(task: Task, x: Input, y: Input = None) -> Input:
 
 def checked(
     task: Task, x: Input, y: Input = None, sample_weight: Input = None, *, labelled: bool = False
-) -> Checked:
+) -> CheckedData:
     """Check arrays now. Of other data, check the first batch now and the others as they come."""
     classes = task.num_classes if labelled else None
     if _is_dataset(x):
         first, x = x.element_spec, _checked_dataset(task, x, classes)
     elif isinstance(x, keras.utils.PyDataset):
-        first, x = x[0] if x.num_batches != 0 else None, _batch_checks.Batches(x, classes)
+        first, x = x[0] if x.num_batches != 0 else None, _batch_checks.CheckedPyDataset(x, classes)
         _check_batch(task, first)
     elif isinstance(x, Generator):
         start, rest = list(itertools.islice(x, 1)), x
         _check_batch(task, first := next(iter(start), None))
         x = (_batch_checks.checked(classes, batch) for batch in itertools.chain(start, rest))
     elif _is_a(x, "DataLoader"):  # PyTorch's
-        x = _batch_checks.loader(x, classes)
+        x = _batch_checks.checked_data_loader(x, classes)
         _check_batch(task, first := next(iter(x), None))
     elif type(x).__module__.startswith(_LEFT_TO_KERAS) and not _is_array(x):
-        return Checked(x, ())
+        return CheckedData(x, ())
     else:
         _check_arrays(task, *(first := (x, y, sample_weight)))
-    if first is not None and y is None and len(parts := _parts(first)) < 2 and classes and parts:
+    if first is not None and y is None and len(parts := _flatten(first)) < 2 and classes and parts:
         raise ValueError(
             "There are no labels. Pass arrays as (images, labels), or a dataset that yields both."
         )
-    return Checked(x, ranks_of(first))
+    return CheckedData(x, ranks_of(first))
 
 
-def _parts(batch: Input) -> list[Input]:
+def _flatten(batch: Input) -> list[Input]:
     return [part for part in keras.tree.flatten(batch) if part is not None]
 
 
 def ranks_of(batch: Input) -> tuple[int | None, ...]:
-    shapes = (getattr(part, "shape", ()) for part in _parts(batch))
+    """Return the number of axes of each part of a batch."""
+    shapes = (getattr(part, "shape", ()) for part in _flatten(batch))
     return tuple(shape.rank if hasattr(shape, "rank") else len(shape) for shape in shapes)
 
 
@@ -172,11 +221,11 @@ def _check_arrays(task: Task, x: Input, y: Input, sample_weight: Input) -> None:
         _check_images(task, images)
     else:  # on disk, or a data frame
         _check_shape(task.image_shape, tuple(images.shape))
-        _batch_checks.finite(images)
-    for name, given in (("y", y), ("sample_weight", sample_weight)):
-        if given is None:
+        _batch_checks.check_finite(images)
+    for name, array in (("y", y), ("sample_weight", sample_weight)):
+        if array is None:
             continue
-        values = as_numpy(_one_array(name, given, "an array with a row for each sample"))
+        values = as_numpy(_one_array(name, array, "an array with a row for each sample"))
         if len(values) != images.shape[0]:
             raise ValueError(
                 f"`x` holds {images.shape[0]} samples, but `{name}` holds {len(values)}. Give "
@@ -189,23 +238,23 @@ def _check_arrays(task: Task, x: Input, y: Input, sample_weight: Input) -> None:
                 f"`sample_weight` must hold one number for each sample. Received {values.dtype} "
                 f"values of shape {values.shape}."
             )
-        _batch_checks.finite((None, values))
+        _batch_checks.check_finite((None, values))
 
 
-def _one_array(name: str, given: Input, rule: str) -> Input:
-    """Keras also takes a model's only input or output in a list or a dict."""
-    if isinstance(given, list | tuple | dict) and len(given) == 1:
-        given = keras.tree.flatten(given)[0]
-    if getattr(given, "shape", None) is not None and len(given.shape):
-        return given
+def _one_array(name: str, value: Input, rule: str) -> Input:
+    """Return the only array of an input or output, which Keras also takes in a list or a dict."""
+    if isinstance(value, list | tuple | dict) and len(value) == 1:
+        value = keras.tree.flatten(value)[0]
+    if getattr(value, "shape", None) is not None and len(value.shape):
+        return value
     remedy = ""
-    if isinstance(given, list | tuple):
+    if isinstance(value, list | tuple):
         remedy = " Make one array with `numpy.array`, and pass the samples and the labels apart."
-    elif _is_a(given, "ImageData") or _is_a(given, "Split"):
+    elif _is_a(value, "ImageData") or _is_a(value, "Split"):
         remedy = " Pass `data.train.dataset()`, or use `training.train`."
-    elif isinstance(given, str | os.PathLike):
+    elif isinstance(value, str | os.PathLike):
         remedy = " Read files with `data.load`."
-    raise ValueError(f"`{name}` must be {rule}. Received: {type(given).__name__}.{remedy}")
+    raise ValueError(f"`{name}` must be {rule}. Received: {type(value).__name__}.{remedy}")
 
 
 def _check_images(task: Task, x: Input) -> None:
@@ -217,7 +266,7 @@ def _check_images(task: Task, x: Input) -> None:
         raise ValueError("There are no images: the array is empty.")
     low, high = float(images.min()), float(images.max())
     if not np.isfinite([low, high]).all():
-        raise ValueError(_batch_checks.complaint(0))
+        raise ValueError(_batch_checks.not_finite_message(0))
     if task.value_scale:
         if not (images.dtype == np.uint8 and is_eight_bit(task.value_scale)):
             _check_scale(task, min_max_per_sample([images]))
@@ -225,16 +274,16 @@ def _check_images(task: Task, x: Input) -> None:
         _warn_of_range(task.pixel_range, low, high)
 
 
-def _check_scale(task: Task, found: np.ndarray) -> bool:
-    if task.value_scale and (words := scale_mismatch(task.value_scale, found)):
+def _check_scale(task: Task, extremes: np.ndarray) -> bool:
+    if task.value_scale and (mismatch := scale_mismatch(task.value_scale, extremes)):
         raise ValueError(
-            f"The samples' {words} If they are meant to differ, set `model.value_scale = None`."
+            f"The samples' {mismatch} If they are meant to differ, set `model.value_scale = None`."
         )
     return True
 
 
-def few_of(task: Task, x: Input) -> np.ndarray | None:
-    """A few dozen samples from all over an array."""
+def spread_samples(task: Task, x: Input) -> np.ndarray | None:
+    """Return a few dozen samples from all over an array, or None for other data."""
     if not _is_array(x):
         return None
     rows = np.unique(np.linspace(0, len(x) - 1, num_check_samples(task.image_shape), dtype=int))
@@ -249,14 +298,14 @@ def _check_batch(task: Task, batch: Input) -> None:
 
 def _check_shape(expected: tuple[int, ...], shape: Shape) -> None:
     rank = len(expected)
-    found = (*shape[1:], 1) if len(shape) == rank and expected[-1] == 1 else shape[1:]
-    if len(found) == rank and all(a in (None, b) for a, b in zip(found, expected, strict=True)):
+    actual = (*shape[1:], 1) if len(shape) == rank and expected[-1] == 1 else shape[1:]
+    if len(actual) == rank and all(a in (None, b) for a, b in zip(actual, expected, strict=True)):
         return
     if shape in (expected, expected[:-1]):
         remedy = "Add a batch axis: images[None] for one image, .batch(n) for a dataset."
-    elif found == (expected[-1], *expected[:-1]):
+    elif actual == (expected[-1], *expected[:-1]):
         remedy = f"Put the channels last: images.transpose{(0, *range(2, rank + 1), 1)}."
-    elif found[:-1] == expected[:-1]:
+    elif actual[:-1] == expected[:-1]:
         remedy = f"Convert them to {expected[-1]} channel(s), or change the model's `input_shape`."
     else:
         remedy = "Resize or reshape them, or change the model's `input_shape`."
@@ -268,12 +317,12 @@ def _check_shape(expected: tuple[int, ...], shape: Shape) -> None:
 
 
 def _has_pixels(task: Task) -> bool:
-    """Whether the input has a range to keep to. A signal's scale is learnt."""
+    """Return whether the input has a fixed range. A signal's scale is learned."""
     return sample_kind_of(task.image_shape) != "signal"
 
 
 def _looks_unscaled(pixel_range: tuple[float, float], low: Tensor, high: Tensor) -> Tensor:
-    """Whether pixels seem to be on another scale. Works on numbers and on tensors."""
+    """Return whether pixels seem to be on another scale. It takes numbers or tensors."""
     if pixel_range[1] >= 100:
         small = (high <= 1.0) & (high > low)
         return small | (high > pixel_range[1] + 3.0 * (pixel_range[1] - pixel_range[0]))
@@ -293,22 +342,21 @@ def _warn_of_range(pixel_range: tuple[float, float], low: float, high: float) ->
 def _check_labels(task: Task, labels: np.ndarray) -> None:
     classes = task.num_classes
     if labels.dtype.kind not in "biuf" or labels.ndim not in (1, 2) or not labels.size:
-        found = f"{labels.dtype} labels of shape {labels.shape}"
+        problem = f"{labels.dtype} labels of shape {labels.shape}"
     elif is_sparse(labels, (None, classes)):
         return _batch_checks.check_class_numbers(labels, classes)
     elif labels.shape[1] != classes:
-        found = f"labels of shape {labels.shape}"
+        problem = f"labels of shape {labels.shape}"
     elif not 0 <= labels.min() <= labels.max() <= 1:
-        found = f"values from {labels.min()} to {labels.max()}"
+        problem = f"values from {labels.min()} to {labels.max()}"
+    elif not task.multi_label and labels.sum(axis=1).max() >= 2:
+        raise ValueError(
+            "Some images have several labels. Build the model with multi_label=True, "
+            "so that `accuracy` scores the whole set."
+        )
     else:
-        found = ""
-        if not task.multi_label and labels.sum(axis=1).max() >= 2:
-            raise ValueError(
-                "Some images have several labels. Build the model with multi_label=True, "
-                "so that `accuracy` scores the whole set."
-            )
-    if found:
-        raise ValueError(f"Received {found}. {label_rule_message(classes)}")
+        return None
+    raise ValueError(f"Received {problem}. {label_rule_message(classes)}")
 
 
 def _checked_dataset(task: Task, dataset: Input, classes: int | None) -> Input:
@@ -319,8 +367,8 @@ def _checked_dataset(task: Task, dataset: Input, classes: int | None) -> Input:
     may_differ = scale and not (spec.dtype.name == "uint8" and is_eight_bit(scale))
     floats = any(part.dtype.is_floating for part in keras.tree.flatten(dataset.element_spec))
     labels = keras.tree.flatten(dataset.element_spec)[1:2] if classes else []
-    numbered = any(x.shape.rank and is_sparse(x, (None, classes)) for x in labels)
-    if not (floats or may_differ or numbered):
+    sparse_labels = any(x.shape.rank and is_sparse(x, (None, classes)) for x in labels)
+    if not (floats or may_differ or sparse_labels):
         return dataset
     import tensorflow as tf
 
@@ -346,12 +394,12 @@ def _checked_dataset(task: Task, dataset: Input, classes: int | None) -> Input:
         parts = tf.nest.flatten(batch)
         checks = [
             tf.debugging.Assert(
-                tf.reduce_all(tf.math.is_finite(part)), [_batch_checks.complaint(place)]
+                tf.reduce_all(tf.math.is_finite(part)), [_batch_checks.not_finite_message(position)]
             )
-            for place, part in enumerate(parts)
+            for position, part in enumerate(parts)
             if part.dtype.is_floating
         ]
-        if numbered:
+        if sparse_labels:
             numbers = tf.cast(parts[1], "float32")
             known = tf.equal(numbers, tf.clip_by_value(tf.round(numbers), 0, task.num_classes - 1))
             checks.append(
@@ -360,9 +408,9 @@ def _checked_dataset(task: Task, dataset: Input, classes: int | None) -> Input:
         if tensorflow() and may_differ and spec.shape.rank:
             axes = list(range(1, spec.shape.rank))
             values = tf.cast(parts[0], "float64")
-            found = tf.stack([tf.reduce_min(values, axes), tf.reduce_max(values, axes)])
+            extremes = tf.stack([tf.reduce_min(values, axes), tf.reduce_max(values, axes)])
             refuse = functools.partial(_check_scale, task)
-            checks.append(tf.numpy_function(refuse, [found], tf.bool))
+            checks.append(tf.numpy_function(refuse, [extremes], tf.bool))
         elif tensorflow() and spec.dtype.is_floating and _has_pixels(task):
             checks.append(range_check(parts[0]))
         with tf.control_dependencies(checks):
@@ -372,9 +420,12 @@ def _checked_dataset(task: Task, dataset: Input, classes: int | None) -> Input:
 
 
 def steps_per_epoch(arguments: Arguments) -> int | None:
-    """The batches in one epoch of a call to `fit` with these arguments, if that can be known."""
-    stated, available = arguments["steps_per_epoch"], _batches_in(arguments)
-    return int(min(stated, available) if stated and available else stated or available or 0) or None
+    """Return the batches in one epoch of a `fit` with these arguments, if that is known."""
+    requested, available = arguments["steps_per_epoch"], _batches_in(arguments)
+    return (
+        int(min(requested, available) if requested and available else requested or available or 0)
+        or None
+    )
 
 
 def _batches_in(arguments: Arguments) -> int | None:
@@ -394,33 +445,35 @@ def _batches_in(arguments: Arguments) -> int | None:
     return len(x) if isinstance(x, Sized) and not isinstance(x, list | tuple | dict) else None
 
 
-def batched(given: Arguments) -> Arguments:
-    """The arguments of `fit`, `evaluate` or `predict`, with any arrays made into batches."""
-    if given.get("validation_split"):  # Keras cuts only arrays
-        return given
-    names = [name for name in ("x", "y", "sample_weight") if name in given]
+def batched(arguments: Arguments) -> Arguments:
+    """Return the arguments of `fit`, `evaluate` or `predict`, with any arrays in batches."""
+    if arguments.get("validation_split"):  # Keras cuts only arrays
+        return arguments
+    names = [name for name in ("x", "y", "sample_weight") if name in arguments]
     batches = _as_dataset(
-        [given[name] for name in names], given["batch_size"], given.get("shuffle", False)
+        [arguments[name] for name in names],
+        arguments["batch_size"],
+        arguments.get("shuffle", False),
     )
     if batches is None:
-        return given
-    shuffled = {"shuffle": False} if "shuffle" in given else {}
-    return {**given, **dict.fromkeys(names), "x": batches, **shuffled}
+        return arguments
+    shuffled = {"shuffle": False} if "shuffle" in arguments else {}
+    return {**arguments, **dict.fromkeys(names), "x": batches, **shuffled}
 
 
-def _is_plain(x: object) -> bool:
+def _is_numeric_array(x: object) -> bool:
     return isinstance(x, np.ndarray) and x.ndim > 0 and x.dtype.kind in "biuf" and x.dtype.isnative
 
 
 def _as_dataset(arrays: Sequence[object], batch_size: int | None, shuffle: object = False) -> Input:
-    """Images, labels and weights as a dataset; None for input that is left to Keras.
+    """Return images, labels and weights as a dataset, or None for input that Keras handles.
 
     Keras's own would be autotuned: see `dataset_options`.
     """
     tf, parts = tensorflow(), list[Any](arrays)
     while parts and parts[-1] is None:
         parts.pop()
-    plain = all(map(_is_plain, parts))
+    plain = all(map(_is_numeric_array, parts))
     if not (tf and plain and isinstance(shuffle, bool) and len({len(p) for p in parts}) == 1):
         return None
     count = len(parts[0])
@@ -443,3 +496,51 @@ def _as_dataset(arrays: Sequence[object], batch_size: int | None, shuffle: objec
     options.experimental_optimization.apply_default_optimizations = False
     batches = order.batch(size, drop_remainder=count % size == 0)  # a fixed size where it can be
     return batches.map(rows).prefetch(1).with_options(options)
+
+
+def check_fit_arguments(arguments: Mapping[str, Any]) -> None:
+    """Raise a `ValueError` for the first of `fit`'s arguments that has a wrong type or value."""
+    for name in ("epochs", "initial_epoch"):
+        _checks.integer(name, arguments[name], minimum=0)
+    for name in _OPTIONAL_COUNTS:
+        if arguments[name] is not None:
+            _checks.integer(name, arguments[name])
+    if isinstance(frequency := arguments["validation_freq"], list):
+        _checks.positive_integers("validation_freq", frequency)
+    else:
+        _checks.integer("validation_freq", frequency)
+    if (share := arguments["validation_split"]) and _checks.number(
+        "validation_split", share, high=1
+    ) == 1:
+        raise ValueError("`validation_split` must be below 1, or nothing is left to train on.")
+    _checks.one_of("shuffle", arguments["shuffle"], (True, False, None, "batch"))
+    if not isinstance(arguments["verbose"], Integral):
+        _checks.one_of("verbose", arguments["verbose"], ("auto", None, 0, 1, 2))
+
+
+def listed_callbacks(callbacks: object) -> list[keras.callbacks.Callback]:
+    """Return one callback, a list of them or a `CallbackList` as a list."""
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return list(callbacks.callbacks)
+    listed = keras.tree.flatten([] if callbacks is None else callbacks)
+    if not all(isinstance(callback, keras.callbacks.Callback) for callback in listed):
+        raise ValueError(f"`callbacks` must hold Keras callback objects. Received: {callbacks!r}")
+    return listed
+
+
+def check_class_weight(weights: object, classes: int, multi_label: bool) -> None:
+    if weights is None:
+        return
+    if multi_label:
+        raise ValueError(
+            "Keras applies `class_weight` to a sample's first label alone, so it does not suit a "
+            "multi-label model. Pass `sample_weight`, such as the mean of the weights of each "
+            "sample's labels."
+        )
+    if not isinstance(weights, dict) or any(key not in range(classes) for key in weights):
+        raise ValueError(
+            f"`class_weight` must be a dict from class numbers, 0 to {classes - 1}, to weights, "
+            f"such as {{0: 1.0, 1: 5.0}}. Received: {weights!r:.200}"
+        )
+    for key, weight in weights.items():
+        _checks.number(f"class_weight[{key}]", weight)

@@ -1,4 +1,4 @@
-"""Keras's metrics each take one form of labels. A classifier takes every form."""
+"""Adapt Keras's metrics, which each take one form of labels, to take every form."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
@@ -54,19 +54,19 @@ class OneHotLabels(keras.metrics.Metric):
 
 @register
 class NumberedLabels(OneHotLabels):
-    """The same for a metric that takes class numbers."""
+    """Gives a metric of Keras's its labels as class numbers, whichever form they come in."""
 
     def _labels(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         return keras.ops.argmax(super()._labels(y_true, y_pred), axis=-1)
 
 
 def _weighs_each_score(metric: keras.Metric) -> bool:
-    """The confusion-matrix metrics broadcast their weights against the scores."""
+    """Return whether it is a confusion-matrix metric, which broadcasts weights over scores."""
     return hasattr(metric, "thresholds")
 
 
 def _is_binary(metric: keras.Metric) -> bool:
-    """Whether it takes each score for a yes or no, and has not been told which classes to use."""
+    """Return whether it takes each score for a yes or no, and was not told which classes to use."""
     if any(getattr(metric, name, None) is not None for name in ("class_id", "top_k")):
         return False
     names = f"{type(metric).__name__} {metric.name}".lower()
@@ -84,7 +84,7 @@ def _positive_score(scores: Tensor, metric: keras.Metric) -> Tensor:
 
 
 def label_form(thing: object) -> str | None:
-    """`"rows"` or `"numbers"` for a metric or loss of Keras's. Only its author knows another's."""
+    """Return `"rows"` or `"numbers"` for a metric or loss of Keras's, and None for any other."""
     code = getattr(thing, "update_state", getattr(thing, "call", thing))
     name = getattr(thing, "__name__", type(thing).__name__).lower()
     wrapper = isinstance(thing, keras.metrics.MeanMetricWrapper | keras.losses.Loss)
@@ -97,7 +97,7 @@ def label_form(thing: object) -> str | None:
 
 
 def for_any_labels(metrics: Metrics, multi_label: bool) -> Metrics:
-    """Keras's own metrics among `metrics`, made to take integer and one-hot labels alike."""
+    """Wrap Keras's own metrics among `metrics`, so that they take integer and one-hot labels."""
 
     def adapted(given: Metric | None) -> Metric | None:
         if given is None or str(given).lower() in ("accuracy", "acc"):  # Keras adapts these

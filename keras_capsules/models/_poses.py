@@ -6,6 +6,7 @@ to that tensor, as Keras attaches a mask, and `compute_loss` reads them with `po
 
 from typing import Any
 
+import keras
 from keras import ops
 
 from keras_capsules import _compat
@@ -19,7 +20,7 @@ def with_poses(scores: Tensor, poses: Tensor) -> Tensor:
 
 
 def poses_of(scores: Tensor) -> Tensor:
-    """None for scores that did not come straight from a classifier."""
+    """Return the attached poses, or None if the scores did not come straight from a classifier."""
     return _compat.attached(scores, "capsule_poses")
 
 
@@ -43,3 +44,26 @@ class ClassActivations(Layer):
 
     def call(self, inputs: list[Tensor]) -> Tensor:
         return with_poses(ops.cast(inputs[0], "float32"), inputs[1])
+
+
+def split_encoder_output(result: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Return an encoder's activations, or None if it has none, and its poses."""
+    outputs = list(result) if isinstance(result, list | tuple) else [result]
+    shapes = [tuple(x.shape) if isinstance(x, keras.KerasTensor) else () for x in outputs]
+    poses_fit = bool(shapes) and len(shapes[-1]) == 3 and None not in shapes[-1][1:]
+    if (
+        poses_fit
+        and shapes[-1][1] == classes
+        and [s[1:] for s in shapes[:-1]] in ([], [(classes,)])
+    ):
+        return (outputs[0] if len(outputs) == 2 else None), outputs[-1]
+    remedy = (
+        f"End it with a routed layer of {classes} capsules, such as DenseCapsule({classes}, 16)."
+    )
+    if [len(shape) for shape in shapes] == [2]:
+        remedy = "Leave out a final CapsuleLength, or give ClassMatrixCapsule return_poses=True."
+    received = keras.tree.map_structure(lambda x: str(getattr(x, "shape", x)), result)
+    raise ValueError(
+        f"The encoder must return poses (batch, {classes}, dim), or activations (batch, {classes}) "
+        f"and poses, but returns {received}. {remedy}"
+    )

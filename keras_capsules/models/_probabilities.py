@@ -1,4 +1,4 @@
-"""From a classifier's scores to probabilities."""
+"""Turn a classifier's scores into probabilities and decisions."""
 
 import warnings
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _TINY, _NEAR_ONE = 1e-7, 1e-3
 
 
 def score_features(scores: Tensor, multi_label: bool, xp: ModuleType = np) -> list[Tensor]:
-    """Two rising functions of a score. A calibration weighs them to make logits.
+    """Return two rising functions of a score, which a calibration weighs to make logits.
 
     The second alone is temperature scaling, for scores that are probabilities of a sort already.
     The first suits lengths, which a margin loss pushes no further than 0.1 and 0.9, and logits.
@@ -31,7 +31,7 @@ def score_features(scores: Tensor, multi_label: bool, xp: ModuleType = np) -> li
 def _logits(
     scores: Tensor, calibration: Sequence[float], multi_label: bool, xp: ModuleType = np
 ) -> Tensor:
-    """A calibration is a weight for each of `score_features`, and perhaps an offset per class."""
+    """Apply a calibration: a weight for each of `score_features`, then any offset per class."""
     linear, logarithmic, *offsets = calibration
     first, second = score_features(scores, multi_label, xp)
     logits = linear * first + logarithmic * second
@@ -45,7 +45,10 @@ def are_logits(scores: np.ndarray) -> bool:
 def to_probabilities(
     scores: np.ndarray, calibration: Sequence[float] | None, multi_label: bool
 ) -> np.ndarray:
-    """In float64, so that close scores keep their order. Without a calibration, only normalised."""
+    """Calibrate scores, or without a calibration only normalise them.
+
+    The result is float64, so that close scores keep their order.
+    """
     scores = np.asarray(scores, "float64")
     logits = _logits(scores, calibration or ((1, 0) if are_logits(scores) else (0, 1)), multi_label)
     if multi_label:
@@ -56,7 +59,7 @@ def to_probabilities(
 def probabilities_in_graph(
     scores: Tensor, calibration: Sequence[float], multi_label: bool
 ) -> Tensor:
-    """`to_probabilities` for an export."""
+    """Do what `to_probabilities` does, in ops that can be exported."""
     logits = _logits(scores, calibration, multi_label, ops)
     return ops.sigmoid(logits) if multi_label else ops.softmax(logits)
 
@@ -67,19 +70,19 @@ def decision_values(
     thresholds: Sequence[float | None] | np.ndarray | None,
     xp: ModuleType = np,
 ) -> Tensor:
-    """The values whose largest is the predicted class, or with several labels those above 0.5.
+    """Return values of which the largest, or with several labels all above 0.5, are predicted.
 
     They are the scores, unless there are `thresholds` on the probabilities: one for each class, or
     a row of them for each sample. Of two classes only the positive has one, and the other None.
     """
     if thresholds is None:
         return scores
-    own = np.array(thresholds, "float64")
-    shifts = 0.5 - np.where(np.isnan(own), 1 - own[..., ::-1], own)
+    limits = np.array(thresholds, "float64")
+    shifts = 0.5 - np.where(np.isnan(limits), 1 - limits[..., ::-1], limits)
     return probabilities + (shifts if xp is np else shifts.astype("float32"))
 
 
-def of_model(model: keras.Model, images: Input, *, batch_size: int = 32) -> np.ndarray:
+def predict_probabilities(model: keras.Model, images: Input, *, batch_size: int = 32) -> np.ndarray:
     task = task_of(model)
     if task.calibration is None:
         warnings.warn(

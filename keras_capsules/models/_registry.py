@@ -33,14 +33,14 @@ class NamedModel:
     absent: bool = False  # a stored run's own builder, which was not imported
 
     def recipe_for(self, kind: str, *, backbone: bool, timed: bool) -> dict[str, Any]:
-        """The defaults for this kind of sample, or for a backbone, over the general ones."""
+        """Return the general defaults, updated for this kind of sample or for a backbone."""
         kinds = ["timed"] * (timed and kind == "signal") + [kind] + ["backbone"] * backbone
         if backbone and kind == "image":
             kinds.remove(kind)
-        own: Mapping[str, Any] = next(filter(None, map(self.recipe.get, kinds)), {})
-        arguments = {**self.recipe.get("arguments", {}), **own.get("arguments", {})}
+        specific: Mapping[str, Any] = next(filter(None, map(self.recipe.get, kinds)), {})
+        arguments = {**self.recipe.get("arguments", {}), **specific.get("arguments", {})}
         general = {key: value for key, value in self.recipe.items() if key not in _CASES}
-        return {**general, **own, "arguments": arguments}
+        return {**general, **specific, "arguments": arguments}
 
 
 _models: dict[str, NamedModel] = {}
@@ -66,7 +66,7 @@ def register_model(
             rate and for fewer steps. Under `"image"`, `"signal"` and `"volume"`, a dict of those
             that differ for such samples; under `"backbone"`, for images with a backbone; under
             `"timed"`, for signals whose timing tells their class. `augment` may be a function of
-            the usual augmentations and the model's arguments, which returns names.
+            the default augmentations and the model's arguments, which returns names.
         space: What a search varies besides the learning rate, as `tuning.search` takes it. Or a
             function that returns that, given a function that builds the model from arguments.
     """
@@ -102,7 +102,7 @@ def _check_recipe(recipe: object, keys: tuple[str, ...]) -> None:
 
 
 def model_names() -> list[str]:
-    """The names that are registered, the built-in ones first."""
+    """Return the names that are registered, the built-in ones first."""
     return list(_models)
 
 
@@ -111,5 +111,5 @@ def named_model(name: str) -> NamedModel | None:
 
 
 def _origin(build: ModelBuilder) -> tuple[str | None, str | None]:
-    """Stays the same when a notebook's cell is run again."""
+    """Return a builder's identity, which stays the same when a notebook's cell is run again."""
     return getattr(build, "__module__", None), getattr(build, "__qualname__", None)

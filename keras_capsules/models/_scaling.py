@@ -12,7 +12,7 @@ from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers import Layer
 from keras_capsules.task import sample_kind_of
 
-_FURTHEST_PIXEL = 32.0  # in pixel ranges: no image lies beyond, and float16 cannot overflow
+_PIXEL_LIMIT = 32.0  # in pixel ranges: no image lies beyond, and float16 cannot overflow
 _DECODED_DEVIATIONS = 8.0  # what a decoder's 0..1 spans of a signal
 _REMEMBERED_BATCHES = 100.0
 
@@ -59,9 +59,9 @@ class PixelScaling(Layer):
         return self.to_unit(x)
 
     def to_unit(self, x: Tensor) -> Tensor:
-        """The input as a decoder should give it, in about 0..1."""
+        """Return the input as a decoder should give it, in about 0..1."""
         low, high = self.pixel_range
-        return ops.clip((x - low) * (1 / (high - low)), -_FURTHEST_PIXEL, _FURTHEST_PIXEL)
+        return ops.clip((x - low) * (1 / (high - low)), -_PIXEL_LIMIT, _PIXEL_LIMIT)
 
     def from_unit(self, x: Tensor) -> Tensor:
         low, high = self.pixel_range
@@ -107,7 +107,7 @@ class SignalScaling(PixelScaling):
 
 
 def _deviation(mean: Tensor, variance: Tensor) -> Tensor:
-    """A constant channel varies by rounding alone, and keeps its scale."""
+    """Return the standard deviation. A channel that varies by rounding alone keeps its scale."""
     deviation = ops.sqrt(variance)
     return ops.where(deviation > 1e-5 * ops.abs(mean), deviation, ops.maximum(ops.abs(mean), 1.0))
 

@@ -13,17 +13,17 @@ from keras_capsules.models._optimization import inner_optimizer
 from keras_capsules.optimizers import ScheduledAdam
 
 _RATE_CALLBACKS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
-_PACE_EPOCHS, _LEAST_PACE = 20, 200
-_RISE_WITHOUT_END = 2000  # steps over which the margin rises when the run's length is unknown
+_PACE_EPOCHS, _MIN_PACE_STEPS = 20, 200
+_DEFAULT_RISE_STEPS = 2000  # steps over which the margin rises when the run's length is unknown
 
 
 class SchedulePlan(NamedTuple):
-    """Counted in batches. A run of unknown length has no `total` and no `pace`.
+    """The length of a run in batches. If it is unknown, there is no `total` and no `pace`.
 
     Attributes:
-        done: Those that lie behind.
-        total: Those of the whole run, over which the learning rate decays.
-        pace: The length of run that the warm-up, the margin and the sharpness rise for.
+        done: The batches that have been trained on.
+        total: The batches of the whole run, over which the learning rate decays.
+        pace: The length of run for which the warm-up, the margin and the sharpness are timed.
     """
 
     done: int = 0
@@ -32,12 +32,12 @@ class SchedulePlan(NamedTuple):
 
 
 def pace_under_ceiling(total: int, steps_per_epoch: int) -> int:
-    """For a run that a callback may stop long before its `total`."""
-    return min(total, max(_PACE_EPOCHS * steps_per_epoch, _LEAST_PACE))
+    """Return the pace of a run that a callback may stop long before its `total`."""
+    return min(total, max(_PACE_EPOCHS * steps_per_epoch, _MIN_PACE_STEPS))
 
 
 def plan_of_fit(epoch: int, epochs: int, steps_per_epoch: int | None) -> SchedulePlan:
-    """For a `fit` that is a run of its own. Its `epochs` may be only a ceiling."""
+    """Return the plan of a `fit` that is a whole run. Its `epochs` may be only an upper limit."""
     if not steps_per_epoch:
         return SchedulePlan()
     total = epochs * steps_per_epoch
@@ -52,7 +52,7 @@ def batches_taken(optimizer: keras.optimizers.Optimizer) -> int:
 def plan_optimizer(
     model: keras.Model, plan: SchedulePlan, callbacks: Sequence[keras.callbacks.Callback] = ()
 ) -> None:
-    """A callback that sets the rate replaces the schedule, so that its rate is the one applied."""
+    """Plan the learning rate. A callback that sets the rate replaces the schedule."""
     if not isinstance(optimizer := inner_optimizer(model.optimizer), ScheduledAdam):
         return
     for callback in callbacks:
@@ -80,7 +80,7 @@ def has_ended(optimizer: keras.optimizers.Optimizer) -> bool:
     return bool(0 < total <= ops.convert_to_numpy(optimizer.iterations) - start)
 
 
-class Replanning(keras.callbacks.Callback):
+class ReplanOnFirstEpoch(keras.callbacks.Callback):
     """Plans again as the first epoch begins. `BackupAndRestore` has by then loaded another plan."""
 
     def __init__(self, plan_from: Callable[[int], None]) -> None:
@@ -106,7 +106,7 @@ class MarginSchedule(keras.layers.Layer):
             trainable=False,
             aggregation="only_first_replica",
         )
-        self.state.assign([0.0, float(_RISE_WITHOUT_END), 0.0])
+        self.state.assign([0.0, float(_DEFAULT_RISE_STEPS), 0.0])
         self.built = True
 
     def progress(self) -> Tensor:

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import keras
+from keras import ops
 
-from keras_capsules import _checks
-from keras_capsules._backend import Tensor
-from keras_capsules.models._stem_layers import Conv2D, FusedBatchNormalization
-from keras_capsules.models.backbones._raw import warn_if_unprepared
+from keras_capsules import _checks, kernels, layers
+from keras_capsules._backend import Tensor, on_cpu, register, tensorflow
+from keras_capsules.models.backbones._layer import warn_if_preprocessing_is_missing
 from keras_capsules.task import AXES, format_shape, sample_kind_of
 
 Stem: TypeAlias = str | keras.layers.Layer
-"""The name of one of ours, or a backbone."""
+"""The name of a built-in stem, or a backbone."""
 
 SMALL_STEMS = ("compact", "pooled", "residual")
 VECTOR_STEMS = ("paper", *SMALL_STEMS)
@@ -30,9 +30,51 @@ _RESIDUAL_GRID = {"signal": 16, "image": 4, "volume": 4}
 _RESIDUAL_WIDTHS = (2, 4, 6)
 _KERNEL_SIZE = {"signal": 9, "image": 3, "volume": 3}
 
+# The equivariant stem.
+_LARGEST_GRID = 5
+_CHANNELS, _MIN_FILTERS = 48, 4  # of the first convolution: at all orientations, and at each
+_WIDTHS = (5 / 3, 8 / 3, 4, 4)  # of the last four convolutions, as multiples of the first
+
+
+@register
+class Conv2D(keras.layers.Conv2D):
+    """A convolution that trains through the fast transform kernel where that is quicker.
+
+    Weights files find it by its class's name, which must stay that of Keras's.
+    """
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        bare = not self.use_bias and self.activation is keras.activations.linear
+        if training and bare:
+            arguments = (inputs, ops.convert_to_tensor(self.kernel), self.strides, self.padding)
+            if kernels.is_convolution_faster(*arguments):
+                return kernels.convolve(*arguments, training=True)
+        return kernels.convolve_padding_batch(super().call, inputs, training)
+
+
+@register
+class FusedBatchNormalization(keras.layers.BatchNormalization):
+    """Batch normalisation that trains through TensorFlow's single CPU kernel where it can."""
+
+    def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
+        tf = tensorflow()
+        if not (tf and training and self.trainable and on_cpu()) or self.compute_dtype == "float16":
+            return super().call(inputs, training=training, mask=mask)
+        x, flat = ops.cast(inputs, self.compute_dtype), len(inputs.shape) != 4
+        if flat:  # the kernel takes images only
+            x = ops.reshape(x, (ops.shape(x)[0], -1, 1, x.shape[-1]))
+        y, mean, variance = tf.compat.v1.nn.fused_batch_norm(
+            x, self.gamma, self.beta, epsilon=self.epsilon
+        )
+        count = ops.cast(ops.size(inputs) // inputs.shape[-1], "float32")
+        variance = variance * (count - 1) / count  # Keras tracks the biased estimate
+        for moving, value in ((self.moving_mean, mean), (self.moving_variance, variance)):
+            moving.assign(moving * self.momentum + value * (1 - self.momentum))
+        return ops.reshape(y, ops.shape(inputs)) if flat else y
+
 
 def pixel_scale(stem: Stem, names: tuple[str, ...], standardize: bool, **unused: object) -> float:
-    """Check a stem, and give the top of the range that it takes pixels in.
+    """Check a stem, and return the top of the range that it takes pixels in.
 
     `unused` are the model's arguments that a backbone leaves without effect, if they are set.
     """
@@ -45,7 +87,7 @@ def pixel_scale(stem: Stem, names: tuple[str, ...], standardize: bool, **unused:
                 "A backbone receives pixels in 0..255 and scales them itself, so `standardize` "
                 "does not apply. Leave it off, or standardise inside the backbone."
             )
-        warn_if_unprepared(stem)
+        warn_if_preprocessing_is_missing(stem)
         return 255.0
     if stem not in names:
         raise ValueError(
@@ -63,21 +105,20 @@ def require_size(x: Tensor, least: int, remedy: str) -> None:
     sides = x.shape[1:-1]
     if min(sides) < least:
         raise ValueError(
-            f"{sample_kind_of(x.shape[1:]).capitalize()}s of {format_shape(sides)} are too "
-            f"small for this "
-            f"stem, which needs at least {format_shape([least] * len(sides))}. {remedy}"
+            f"{sample_kind_of(x.shape[1:]).capitalize()}s of {format_shape(sides)} are too small "
+            f"for this stem, which needs at least {format_shape([least] * len(sides))}. {remedy}"
         )
 
 
 def convolution(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Keras's convolution over as many axes as `x` has."""
+    """Apply Keras's convolution over as many axes as `x` has."""
     images = keras.layers.Conv2D if kwargs.get("use_bias", True) else Conv2D
     kinds = (keras.layers.Conv1D, images, keras.layers.Conv3D)
     return kinds[len(x.shape) - 3](*args, data_format="channels_last", **kwargs)(x)
 
 
 def normalization(x: Tensor, name: str) -> Tensor:
-    """The usual momentum of 0.99 leaves the statistics far behind in a short run."""
+    """Apply batch normalisation. Keras's momentum of 0.99 would lag far behind in a short run."""
     return FusedBatchNormalization(momentum=0.9, name=name)(x)
 
 
@@ -92,7 +133,7 @@ def _max_pooling(x: Tensor, factors: tuple[int, ...], name: str) -> Tensor:
 def vector_stem(
     x: Tensor, stem: Stem, filters: int | None, regularizer: keras.Regularizer | None = None
 ) -> Tensor:
-    """The features on which the vector models and the plain CNN build."""
+    """Return the features on which the vector models and the plain CNN build."""
     if filters is not None:
         _checks.integer("stem_filters", filters)
     if stem == "paper":
@@ -106,15 +147,15 @@ def vector_stem(
     return backbone_features(stem, x)
 
 
-def resolved(stem: Stem, shape: Sequence[int]) -> Stem:
-    """`"auto"` is the paper's stem for images of about the paper's size."""
+def resolve_stem(stem: Stem, shape: Sequence[int]) -> Stem:
+    """Replace `"auto"`: by the paper's stem for images of about the paper's size."""
     as_in_paper = len(shape) == 3 and all(side in _PAPER_SIDES for side in shape[:-1])
     return ("paper" if as_in_paper else "compact") if stem == "auto" else stem
 
 
 def matrix_stem(x: Tensor, stem: Stem, filters: int, normalized: bool = False) -> Tensor:
-    """The features under matrix capsules. `normalized` adds batch normalisation to the paper's."""
-    stem, kind = resolved(stem, x.shape[1:]), sample_kind_of(x.shape[1:])
+    """Return the features for matrix capsules. `normalized` normalises the paper's stem too."""
+    stem, kind = resolve_stem(stem, x.shape[1:]), sample_kind_of(x.shape[1:])
     if stem == "paper":
         require_size(x, _PAPER_SIDES.start, 'Enlarge them, or use stem="compact".')
         if not normalized:
@@ -135,7 +176,7 @@ def relu_convolution(
     strides: int = 1,
     regularizer: keras.Regularizer | None = None,
 ) -> Tensor:
-    """The single convolution with which both papers begin."""
+    """Apply the single convolution with which both papers begin."""
     return convolution(
         x,
         filters,
@@ -155,7 +196,7 @@ def compact_stem(
     pooled: bool = False,
     regularizer: keras.Regularizer | None = None,
 ) -> Tensor:
-    """Batch-normalised small convolutions that halve each side until it fits `largest_grid`.
+    """Apply small normalised convolutions that halve each side until it fits `largest_grid`.
 
     With `pooled`, the last two halvings are max pooling, in place of strides.
     """
@@ -165,12 +206,12 @@ def compact_stem(
     may_halve = [*range(extra), extra + 1, extra + (2 if pooled else 3)]
     for index, filters in enumerate(widths):
         factors = tuple(2 if index in may_halve[:count] else 1 for count in halvings)
-        x = _unit(x, index, filters, regularizer, factors, pooled=pooled and index >= extra)
+        x = _conv_block(x, index, filters, regularizer, factors, pooled=pooled and index >= extra)
     return x
 
 
 def residual_stem(x: Tensor, width: int, regularizer: keras.Regularizer | None = None) -> Tensor:
-    """A convolution, then three stages that each widen, pool, and add a residual convolution.
+    """Apply a convolution, then three stages that widen, pool, and add a residual convolution.
 
     Strides first take larger samples down to where three halvings suffice.
     """
@@ -179,7 +220,7 @@ def residual_stem(x: Tensor, width: int, regularizer: keras.Regularizer | None =
 
     def unit(x: Tensor, filters: int, halving: int | None = None, pooled: bool = False) -> Tensor:
         factors = tuple(2 if halving in range(count) else 1 for count in halvings)
-        return _unit(x, next(indices), filters, regularizer, factors, pooled)
+        return _conv_block(x, next(indices), filters, regularizer, factors, pooled)
 
     for halving in range(extra) or [None]:
         x = unit(x, width, halving)
@@ -193,7 +234,7 @@ def _halvings(x: Tensor, largest_grid: int) -> list[int]:
     return [max(math.ceil(math.log2(side / largest_grid)), 0) for side in x.shape[1:-1]]
 
 
-def _unit(
+def _conv_block(
     x: Tensor,
     index: int,
     filters: int,
@@ -201,7 +242,7 @@ def _unit(
     factors: tuple[int, ...],
     pooled: bool,
 ) -> Tensor:
-    """A normalised, rectified convolution that divides the sides, by pooling or by strides."""
+    """Apply a convolution, normalisation and ReLU, and shrink the sides by pooling or strides."""
     pools = pooled and 2 in factors
     x = convolution(
         x,
@@ -220,14 +261,54 @@ def _unit(
 
 
 def backbone_features(backbone: keras.layers.Layer, x: Tensor) -> Tensor:
-    """A backbone's feature map, normalised because its scale is unknown."""
+    """Return a backbone's feature map, normalised because its scale is unknown."""
     features = backbone(x)
     if not isinstance(features, keras.KerasTensor) or len(features.shape) != len(x.shape):
         shapes = keras.tree.map_structure(lambda tensor: tensor.shape, features)
+        axes = AXES[sample_kind_of(x.shape[1:])]
         raise ValueError(
-            f"A backbone must return one feature map (batch, "
-            f"{AXES[sample_kind_of(x.shape[1:])]}), but "
+            f"A backbone must return one feature map (batch, {axes}), but "
             f"`{backbone.name}` returns {shapes}. Build it with include_top=False and no pooling."
         )
     _checks.positive_integers("the backbone's output shape", features.shape[1:])
     return keras.layers.LayerNormalization(epsilon=1e-6, name="stem_norm")(features)
+
+
+def equivariant_stem(
+    x: Tensor,
+    filters: int | None,
+    orientations: int,
+    mirror: bool,
+    regularizer: keras.Regularizer | None = None,
+) -> Tensor:
+    """Return features `(batch, height, width, orientations, channels)` on a small grid.
+
+    Both sides are halved alike, or a rotation would also stretch what the later filters see.
+    """
+    if (kind := sample_kind_of(x.shape[1:])) != "image":
+        raise ValueError(
+            f"Equivariant models rotate in the plane, so they take images and not {kind}s. Use "
+            "another model, or another stem."
+        )
+    count = _checks.integer("orientations", orientations) * (2 if mirror else 1)
+    width = (
+        max(_CHANNELS // count, _MIN_FILTERS)
+        if filters is None
+        else _checks.integer("stem_filters", filters)
+    )
+    halvings = max(math.ceil(math.log2(max(x.shape[1:3]) / _LARGEST_GRID)), 0)
+    factors = (1,) * max(halvings - 3, 1) + _WIDTHS
+    last = len(factors) - 1
+    for index, factor in enumerate(factors):
+        x = layers.EquivariantConv(
+            round(width * factor),
+            3 if index else 5,
+            orientations=orientations,
+            mirror=mirror,
+            strides=2 if last - halvings <= index < last else 1,
+            use_bias=False,
+            kernel_regularizer=regularizer,
+            name=f"stem_conv_{index}",
+        )(x)
+        x = keras.layers.ReLU(name=f"stem_relu_{index}")(normalization(x, f"stem_norm_{index}"))
+    return x

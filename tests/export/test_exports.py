@@ -213,7 +213,7 @@ def test_a_failed_export_leaves_the_old_files_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(
         _saved_model,
         "save_signature",
-        lambda _, *rest: save(_serving.Served(other, for_export=True), *rest),
+        lambda _, *rest: save(_serving.ServedClassifier(other, for_export=True), *rest),
     )
     with pytest.raises(RuntimeError, match="differ from Keras"):
         kc.export_tflite(model, path, overwrite=True)

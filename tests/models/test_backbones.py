@@ -12,7 +12,7 @@ from backbones import OFFSET, SCALE, save_network, save_preset
 from helpers import assert_close, separable, tiny_model
 
 import keras_capsules as kc
-from keras_capsules.models import _storage, load_backbone
+from keras_capsules.models import _saving, load_backbone
 
 X, _ = separable(3, (24, 24, 3), 3)
 X = X.astype("float32")
@@ -92,7 +92,7 @@ def nested(shape, classes):
 
 def test_a_trained_classifier_gives_its_features(tmp_path):
     def check(model, expected, x=X):
-        _storage.save_model(model, tmp_path / "m.keras")
+        _saving.save_model(model, tmp_path / "m.keras")
         assert_close(load_backbone(tmp_path / "m.keras", x.shape[1:])(x), expected)
 
     stm = tiny_model("stm", X.shape[1:], standardize=True)

@@ -8,7 +8,7 @@ from own_code import Mean
 
 import keras_capsules as kc
 from keras_capsules import layers
-from keras_capsules.models._routing_effect import routing_effect
+from keras_capsules.models._inspection import routing_effect
 
 X, Y = separable(40, (20, 19, 3), 4)
 

@@ -8,7 +8,7 @@ from backbones import save_transformer
 from helpers import assert_close, needs_tensorflow, numpy, save_npz, separable
 
 from keras_capsules.models import load_backbone
-from keras_capsules.models.backbones._tokens import cubic_weights
+from keras_capsules.models.backbones._transformers import cubic_weights
 
 X = separable(3, (12, 12, 3), 3)[0].astype("float32")
 

@@ -1,18 +1,23 @@
-"""A pretrained network together with its preprocessing."""
+"""The layer that holds a pretrained network together with its preprocessing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import keras
+import numpy as np
 from keras import ops
 
-from keras_capsules import _compat, _config, _migrate
+from keras_capsules import _checks, _compat, _config, _migrate
 from keras_capsules._backend import Shape, Tensor, register
+
+_PADDING = (keras.layers.ZeroPadding1D, keras.layers.ZeroPadding2D, keras.layers.ZeroPadding3D)
+_CONVOLUTIONS = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+_MIN_PIXEL_VARIANCE = 50  # normalised images have about 1, and those in 0..255 thousands
 
 
 @register
 class Backbone(keras.layers.Layer):
-    """From pixels in 0..255 to a network's feature map. Its batch normalisation never trains.
+    """Turns pixels in 0..255 into a network's feature map. Its batch normalisation never trains.
 
     Args:
         network: A Keras model of a fixed input shape, to which images are resized.
@@ -32,7 +37,7 @@ class Backbone(keras.layers.Layer):
         self.network = network
         self.mixing = tuple(tuple(map(float, row)) for row in mixing)
         self.offset = tuple(map(float, offset))
-        self._pass_on(self.trainable)  # on TensorFlow, assigning an equal value does nothing
+        self._set_trainable(self.trainable)  # on TensorFlow, assigning an equal value does nothing
         self.built = True
 
     @property
@@ -41,9 +46,9 @@ class Backbone(keras.layers.Layer):
 
     @trainable.setter
     def trainable(self, value: bool) -> None:
-        self._pass_on(value)
+        self._set_trainable(value)
 
-    def _pass_on(self, value: bool) -> None:
+    def _set_trainable(self, value: bool) -> None:
         for layer in _compat.all_layers(self):
             learns = value and not isinstance(layer, keras.layers.BatchNormalization)
             keras.layers.Layer.trainable.fset(layer, learns)
@@ -83,3 +88,37 @@ class Backbone(keras.layers.Layer):
 
 def backbone_of(model: keras.Model) -> Backbone | None:
     return next((x for x in _compat.all_layers(model) if isinstance(x, Backbone)), None)
+
+
+def warn_if_preprocessing_is_missing(network: keras.layers.Layer) -> None:
+    if type(network).__module__.startswith("keras_hub.") or _was_trained_on_small_values(network):
+        _checks.warn(
+            f"The backbone `{network.name}` gets pixels in 0..255, but probably expects normalised "
+            "ones, and would lose much of its accuracy. Get it with `models.load_backbone` or "
+            "--backbone by its name, or put its preprocessing in front of it."
+        )
+
+
+def _was_trained_on_small_values(network: keras.layers.Layer) -> bool:
+    """Judge by the first batch normalisation, which remembers the scale of the network's input."""
+    steps = (
+        x
+        for x in _flat_operations(network)
+        if not isinstance(x, (keras.layers.InputLayer, *_PADDING))
+    )
+    first, second = next(steps, None), next(steps, None)
+    if not isinstance(first, _CONVOLUTIONS) or not first.built:
+        return False
+    if not isinstance(second, keras.layers.BatchNormalization) or not second.built:
+        return False
+    kernel, variance = map(ops.convert_to_numpy, (first.kernel, second.moving_variance))
+    trained = (variance != 1).any()
+    return bool(trained and variance.sum() < _MIN_PIXEL_VARIANCE * np.square(kernel).sum())
+
+
+def _flat_operations(step: keras.Operation) -> Iterator[keras.Operation]:
+    if not isinstance(step, keras.Model):
+        yield step
+        return
+    for inner in getattr(step, "operations", step.layers):
+        yield from _flat_operations(inner)

@@ -1,4 +1,4 @@
-"""A pretrained network, fitted to the user's images."""
+"""Fit a pretrained network to the user's images."""
 
 import os
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _LUMA = np.array([[0.299], [0.587], [0.114]])
 def load_backbone(
     name: PathLike, input_shape: Sequence[int], *, size: int | None = None
 ) -> keras.layers.Layer:
-    """A frozen pretrained network with its preprocessing, for a model's `stem`.
+    """Return a frozen pretrained network with its preprocessing, for a model's `stem`.
 
     It takes pixels in 0..255, grey or in colour, and returns a feature map. That of a ViT or of
     DINOv2 holds each patch's token, and beside it the class token. Setting its `trainable` thaws
@@ -35,13 +35,11 @@ def load_backbone(
             it takes only one. Otherwise images with a side below 160 become 160 by 160. A
             transformer's sides are rounded up to whole patches.
     """
-    shape, source = (
-        _checks.positive_integers("input_shape", input_shape),
-        find_backbone(os.fspath(name)),
-    )
+    shape = _checks.positive_integers("input_shape", input_shape)
+    source = find_backbone(os.fspath(name))
     *sides, channels = source.network.inputs[0].shape[1:]
     resizable = len(sides) == 2 and sample_kind_of(shape) == "image"
-    if not resizable and (size or len(shape) != len(sides) + 1 or _differ(shape[:-1], sides)):
+    if not resizable and (size or len(shape) != len(sides) + 1 or _sides_differ(shape[:-1], sides)):
         raise ValueError(
             f"The backbone {name} takes samples of {(*sides, channels)}, but these are {shape}, "
             "and only images are resized. Leave out the backbone, or load the data in its shape."
@@ -55,31 +53,31 @@ def load_backbone(
             )
     else:
         sides = [*source.size_for(shape[:-1])] if resizable else [*shape[:-1]]
-    network = _copy_for(source.network, (*sides, channels), name)
+    network = _clone_for_shape(source.network, (*sides, channels), name)
     mixing = _to_channels(source, shape[-1], name)
     layer = Backbone(network, mixing.tolist(), source.offset.tolist(), trainable=False)
     layer.loaded_from = source.loaded_from
     return layer
 
 
-def _differ(sides: Sequence[int], wanted: Sequence[int | None]) -> bool:
+def _sides_differ(sides: Sequence[int], wanted: Sequence[int | None]) -> bool:
     return any(b not in (None, a) for a, b in zip(sides, wanted, strict=True))
 
 
 def _to_channels(source: Source, channels: int, name: PathLike) -> np.ndarray:
-    own = len(source.mixing)
-    if channels == own:
+    expected = len(source.mixing)
+    if channels == expected:
         return source.mixing
-    if {channels, own} == {1, 3}:
+    if {channels, expected} == {1, 3}:
         return (np.ones((1, 3)) if channels == 1 else _LUMA) @ source.mixing
     raise ValueError(
-        f"The backbone {name} takes {own} channel(s), but the samples have {channels}. Convert "
-        "them, or leave out the backbone."
+        f"The backbone {name} takes {expected} channel(s), but the samples have {channels}. "
+        "Convert them, or leave out the backbone."
     )
 
 
-def _copy_for(network: keras.Model, shape: tuple[int, ...], name: PathLike) -> keras.Model:
-    """In the global dtype policy, and a plain Keras model, which loads without its library."""
+def _clone_for_shape(network: keras.Model, shape: tuple[int, ...], name: PathLike) -> keras.Model:
+    """Return a plain Keras copy in the global dtype policy, which loads without its library."""
 
     copies: dict[int, keras.Operation] = {}
 
@@ -104,20 +102,18 @@ def _copy_for(network: keras.Model, shape: tuple[int, ...], name: PathLike) -> k
         return keras.Sequential([inputs, *(copies[id(x)] for x in step.layers)], name=step.name)
 
     try:
-        twin = copy(network, keras.Input(shape))
-        twin.set_weights(network.get_weights())
-        _compat.refresh_normalizations(twin)
+        clone = copy(network, keras.Input(shape))
+        clone.set_weights(network.get_weights())
+        _compat.refresh_normalizations(clone)
     except ValueError as error:
         raise ValueError(
             f"The backbone {name} does not take samples of {format_shape(shape)}. Choose "
-            f"another size. "
-            f"Keras said: {str(error)[:300]}"
+            f"another size. Keras said: {str(error)[:300]}"
         ) from error
-    features = twin.outputs[0].shape
+    features = clone.outputs[0].shape
     if len(features) != len(shape) + 1:
         raise ValueError(
             f"A backbone must return a feature map (batch, {AXES[sample_kind_of(shape)]}), "
-            f"but {name} "
-            f"returns {features}. Choose a convolutional network, a ViT or DINOv2."
+            f"but {name} returns {features}. Choose a convolutional network, a ViT or DINOv2."
         )
-    return twin
+    return clone

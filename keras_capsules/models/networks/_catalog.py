@@ -45,13 +45,13 @@ def _stm_space(build: Callable[..., keras.Model]) -> SearchRanges:
     return {name: rule for name, rule in space.items() if has_margins or name not in _MARGINS}
 
 
-def _with_jitter(usual: Sequence[str], arguments: Mapping[str, object]) -> Sequence[str]:
-    """Turns up to halfway to the next orientation. With four of those, any turn is one of them."""
-    return ("turn" if arguments.get("orientations", 4) == 4 else "jitter", *usual)
+def _with_jitter(defaults: Sequence[str], arguments: Mapping[str, object]) -> Sequence[str]:
+    """Add rotations up to halfway to the next orientation, or any rotation if there are four."""
+    return ("turn" if arguments.get("orientations", 4) == 4 else "jitter", *defaults)
 
 
-def _for_the_stem(usual: Sequence[str], arguments: Mapping[str, object]) -> Sequence[str]:
-    return _with_jitter(usual, arguments) if arguments.get("stem") == "equivariant" else usual
+def _augment_for_stem(defaults: Sequence[str], arguments: Mapping[str, object]) -> Sequence[str]:
+    return _with_jitter(defaults, arguments) if arguments.get("stem") == "equivariant" else defaults
 
 
 _MATRIX_SPACE = {
@@ -66,7 +66,7 @@ _SHARP_ON_IMAGES = {**_ON_IMAGES, "arguments": {**_ON_IMAGES["arguments"], "shar
 # An event counts wherever it comes.
 _ONE_REGION = {"arguments": {"num_shared_matrices": 1}}
 _NO_REGIONS = {"arguments": {"num_shared_matrices": None}}
-_BY_PLACE = {"average_over_places": False}
+_PER_POSITION = {"average_over_places": False}
 _FEW_TYPES = {"arguments": {"capsule_types": (8, 8, 8)}, "batch_size": 16, "learning_rate": 1e-2}
 
 register_model(
@@ -96,13 +96,13 @@ register_model(
     "cnn",
     plain_cnn,
     recipe={
-        # It averages over the places, as STM-CapsNet shares its matrices.
+        # It averages over the positions, as STM-CapsNet shares its matrices.
         "arguments": {"stem": "compact", "average_over_places": True},
         "learning_rate": 1e-2,
-        "augment": _for_the_stem,
+        "augment": _augment_for_stem,
         "image": _ON_IMAGES,
-        **{case: {"arguments": _BY_PLACE} for case in ("signal", "volume")},
-        "timed": {"arguments": {**_BY_PLACE, "average_over_time": False}},
+        **{case: {"arguments": _PER_POSITION} for case in ("signal", "volume")},
+        "timed": {"arguments": {**_PER_POSITION, "average_over_time": False}},
     },
     space={"dropout": (0.0, 0.5), "l2_weight": (1e-6, 3e-3)},
 )

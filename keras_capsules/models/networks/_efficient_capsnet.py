@@ -10,7 +10,7 @@ from keras_capsules import _checks, layers, ops, routing
 from keras_capsules._backend import Tensor, register
 from keras_capsules.models import _stems
 from keras_capsules.models._classifier import CapsuleClassifier, Policy
-from keras_capsules.models._rebuilding import keras_keywords
+from keras_capsules.models._serialization import keras_keywords
 
 _PAPER_LAYERS = ((32, 5, 1), (64, 3, 1), (64, 3, 1), (128, 3, 2))  # filters, size, strides
 _SMALLEST_SIDE = 11
@@ -64,7 +64,7 @@ class EfficientCapsNet(CapsuleClassifier):
     ) -> None:
         names = ("auto", *_stems.VECTOR_STEMS)
         scale = _stems.pixel_scale(stem, names, standardize, stem_filters=stem_filters)
-        chosen = _stems.resolved(stem, _checks.positive_integers("input_shape", input_shape))
+        chosen = _stems.resolve_stem(stem, _checks.positive_integers("input_shape", input_shape))
         sizes = _checks.integer("primary_dim", primary_dim), _checks.integer("class_dim", class_dim)
         super().__init__(
             input_shape,

@@ -1,4 +1,4 @@
-"""Capsules that turn with the image."""
+"""Capsules that rotate with the image."""
 
 import math
 from collections.abc import Sequence
@@ -9,20 +9,20 @@ import keras
 from keras_capsules import _checks, layers, ops
 from keras_capsules._backend import Tensor, register
 from keras_capsules.models._classifier import CapsuleClassifier, Policy
-from keras_capsules.models._equivariant_stem import equivariant_stem
-from keras_capsules.models._rebuilding import keras_keywords
+from keras_capsules.models._serialization import keras_keywords
+from keras_capsules.models._stems import equivariant_stem
 
-# As in `_vector_encoder`, but fewer, as here all places and orientations share their matrices.
+# As in `_capsnet`, but fewer, as all positions and orientations share their matrices.
 _CHILDREN_PER_CLASS = 2
 
 
 @register
 class EquivariantCapsNet(CapsuleClassifier):
-    """A network whose scores stay, and whose poses turn, when the image is turned.
+    """A network whose scores stay the same, and whose poses rotate, when the image rotates.
 
-    That holds exactly for quarter turns, before training too. For the turns in between, train it
-    with the `jitter` augmentation, or with 4 orientations with `turn`. `angles` tells how each
-    image is turned.
+    That holds exactly for multiples of 90 degrees, before training too. For the angles in between,
+    train it with the `jitter` augmentation, or with 4 orientations with `turn`. `angles` tells how
+    each image is rotated.
 
     Input: images `(batch, height, width, channels)` of any size. Output: capsule lengths
     `(batch, num_classes)`.
@@ -30,11 +30,11 @@ class EquivariantCapsNet(CapsuleClassifier):
     Args:
         input_shape, num_classes, reconstruction_weight, l2_weight, multi_label, class_names,
             pixel_range, standardize, dtype: As in `CapsuleClassifier`.
-        orientations: 4, 8 or 16. With 4, the angle between two quarter turns may be far off.
+        orientations: 4, 8 or 16. With 4, an angle between multiples of 90 degrees may be far off.
         mirror: Give a mirror image the same scores too. It doubles the orientations.
         stem_filters: The first convolution's filters at each orientation. The others grow with it.
             By default all orientations together have 48, but each has at least 4.
-        primary_types, primary_dim: Primary capsules at each place and orientation, and their size.
+        primary_types, primary_dim: Primary capsules per position and orientation, and their size.
         class_dim: Numbers in a class capsule.
         routing_iterations, sharpness: As in `routing.Dynamic`.
 

@@ -7,7 +7,7 @@ from keras_capsules import _checks, layers
 from keras_capsules._backend import Tensor, register
 from keras_capsules.models import _stems
 from keras_capsules.models._classifier import MARGIN_END, MARGIN_START, CapsuleClassifier, Policy
-from keras_capsules.models._rebuilding import keras_keywords
+from keras_capsules.models._serialization import keras_keywords
 from keras_capsules.ops import INVERSE_TEMPERATURE, TEMPERATURE, VARIANCE_FLOOR
 
 _CONV_FILTERS = 32

@@ -1,4 +1,4 @@
-"""A plain convolutional network, to show whether capsules earn their place."""
+"""A plain convolutional network, to show whether capsules help."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ import keras
 from keras_capsules import _checks
 from keras_capsules._backend import Tensor
 from keras_capsules.models import _stems
-from keras_capsules.models._equivariant_stem import equivariant_stem
 from keras_capsules.models._scaling import scaling_for
+from keras_capsules.models._stems import equivariant_stem
 from keras_capsules.task import checked_task
 
 # The default STM-CapsNet's head: 16 types of 8, and for each type and region a matrix to 16.
@@ -42,13 +42,13 @@ def plain_cnn(
     pixel_range: tuple[float, float] = (0, 255),
     standardize: bool = False,
 ) -> keras.Model:
-    """STM-CapsNet's stem, with a strided convolution and a dense layer in place of capsules.
+    """Return STM-CapsNet's stem, with a convolution and a dense layer in place of capsules.
 
     It is a plain, uncompiled Keras model from pixels to probabilities: a softmax, or
     with `multi_label` a sigmoid for each class.
 
     With `stem="equivariant"` it has the stem of `EquivariantCapsNet`. It then keeps each feature's
-    best orientation and averages over the places, so its answer does not change under a turn.
+    best orientation and averages over the positions, so a rotation does not change its answer.
 
     Args:
         input_shape, num_classes, stem, stem_filters, multi_label, pixel_range, standardize: As in
@@ -57,7 +57,7 @@ def plain_cnn(
         head_filters: The last convolution's width. By default, that which gives about as many
             parameters as `STMCapsNet` has without its decoder.
         average_over_time: Average a signal's features, as STM-CapsNet's one region does.
-        average_over_places: Average an image's or a volume's features. Otherwise each place has
+        average_over_places: Average an image's or a volume's features. Otherwise each position has
             weights of its own, and a feature must be learned anew wherever it lies.
         dropout: The share of features that training drops before the dense layer.
         l2_weight: The weight of the summed squares of the kernels, except a backbone's.
@@ -85,8 +85,8 @@ def plain_cnn(
             raise ValueError('`orientations` and `mirror` need stem="equivariant". Set that too.')
         x = _stems.vector_stem(x, stem, stem_filters, l2)
         paper = stem == "paper"
-        usual = _PAPER_FILTERS if paper else _matching_filters(x, task.num_classes, over_places)
-        x = _strided_head(x, head_filters or usual, paper, l2)
+        filters = _PAPER_FILTERS if paper else _matching_filters(x, task.num_classes, over_places)
+        x = _strided_head(x, head_filters or filters, paper, l2)
         x = (_AVERAGES[len(x.shape) - 3] if averaged else keras.layers.Flatten)("channels_last")(x)
     x = keras.layers.Dropout(_checks.number("dropout", dropout, high=0.95))(x)
     scores = keras.layers.Dense(
@@ -125,7 +125,9 @@ def _invariant_head(x: Tensor, filters: int, l2: keras.Regularizer | None) -> Te
 def _matching_filters(features: Tensor, classes: int, averaged: bool) -> int:
     *grid, channels = features.shape[1:]
     attention = channels * channels // 4
-    regions, places = (1, 1) if len(grid) == 1 else (5, math.prod(-(-side // 2) for side in grid))
+    regions, positions = (
+        (1, 1) if len(grid) == 1 else (5, math.prod(-(-side // 2) for side in grid))
+    )
     wanted = attention + channels * _PRIMARY_FILTERS + classes * regions * _WEIGHTS_PER_CLASS
-    for_each_filter = 3 ** len(grid) * channels + classes * (1 if averaged else places)
+    for_each_filter = 3 ** len(grid) * channels + classes * (1 if averaged else positions)
     return 8 * max(round(wanted / for_each_filter / 8), 1)

@@ -7,9 +7,8 @@ from keras_capsules import _checks
 from keras_capsules._backend import register
 from keras_capsules.models import _stems
 from keras_capsules.models._classifier import CapsuleClassifier, Policy
-from keras_capsules.models._rebuilding import keras_keywords
-from keras_capsules.models.networks._capsnet import CapsNet
-from keras_capsules.models.networks._vector_encoder import VectorEncoder
+from keras_capsules.models._serialization import keras_keywords
+from keras_capsules.models.networks._capsnet import CapsNet, VectorEncoder
 from keras_capsules.ops import activation_name
 
 

@@ -11,7 +11,7 @@ from keras_capsules._backend import Tensor, register
 from keras_capsules.losses import CrossEntropyLoss
 from keras_capsules.models import _stems
 from keras_capsules.models._classifier import CapsuleClassifier, Policy
-from keras_capsules.models._rebuilding import keras_keywords
+from keras_capsules.models._serialization import keras_keywords
 
 _CONV_FILTERS = 64
 _POSE = 16

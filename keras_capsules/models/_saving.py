@@ -1,4 +1,4 @@
-"""`.keras` files of any classifier: writing, reading, and proving that both work."""
+"""Write and read the `.keras` file of any classifier, and check that it survives both."""
 
 import contextlib
 import copy
@@ -32,7 +32,7 @@ _TASK_MEMBER = "task.json"  # inside a plain classifier's file, where Keras igno
 CHECK_SAMPLES = "check_samples.npz"  # beside a run's model, which itself holds none of the data
 _TOLERANCE = 1e-3
 # What differs between two copies of one network, in a config.
-_INCIDENTAL = {
+_IGNORED_CONFIG_KEYS = {
     *("name", "keras_history", "input_layers", "output_layers", "pretrained"),
     *("module", "shared_object_id", "build_config", "compile_config", *MEASURED, "reading"),
 }
@@ -51,11 +51,11 @@ def set_calibration(
     calibration: Sequence[float] | None,
     thresholds: Sequence[float | None] | None = None,
 ) -> None:
-    """A plain classifier also gets the method that uses it, and drops it with its weights."""
+    """Set a calibration. A plain classifier also gets `probabilities`, and drops it on training."""
     model.calibration = calibration and tuple(calibration)
     model.thresholds = thresholds and tuple(thresholds)  # they hold for one calibration alone
     if not hasattr(model, "probabilities"):
-        model.probabilities = functools.partial(_probabilities.of_model, model)
+        model.probabilities = functools.partial(_probabilities.predict_probabilities, model)
         _compat.before_weights_change(model, lambda: forget_measurements(model))
 
 
@@ -71,7 +71,7 @@ def save_model(model: keras.Model, file: Path) -> None:
 
 
 def load_model(path: PathLike) -> keras.Model:
-    """The uncompiled model in a run folder or a `.keras` file.
+    """Load the model of a run folder or a `.keras` file, uncompiled.
 
     Unlike `keras.saving.load_model`, it gives a plain classifier from a run its `class_names` and
     its `probabilities` too.
@@ -100,19 +100,19 @@ def _models_within(study: Path) -> list[Path]:
 
 
 def _samples_beside(file: Path) -> np.ndarray | None:
-    kept = file.with_name(CHECK_SAMPLES)
+    samples_file = file.with_name(CHECK_SAMPLES)
     if file.name not in ("model.keras", "checkpoint.keras"):
         return None
     try:
-        with np.load(kept) as stored:
+        with np.load(samples_file) as stored:
             return np.asarray(stored["samples"])
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return None  # only a lossy export needs them, and it then asks for data
 
 
 def read_model(file: Path, *, compile: bool) -> keras.Model:
-    """Keras's safe mode stays on, and no module is imported on the file's word."""
-    if not _is_whole(file):
+    """Load a `.keras` file in Keras's safe mode, which imports no module that the file names."""
+    if not _has_valid_checksums(file):
         raise ValueError(f"{file} is truncated or damaged. Copy it again.")
     try:
         return _load(file, compile)
@@ -125,8 +125,8 @@ def read_model(file: Path, *, compile: bool) -> keras.Model:
         raise ValueError(f"{file} cannot be loaded: {str(error)[:500]}") from None
 
 
-def _is_whole(file: Path) -> bool:
-    """Keras reads the weights without their checksum, and would take damaged ones for good."""
+def _has_valid_checksums(file: Path) -> bool:
+    """Test the archive. Keras ignores the checksum of the weights, and would load damaged ones."""
     try:
         with zipfile.ZipFile(file) as archive:
             return archive.testzip() is None
@@ -147,12 +147,13 @@ def _load(file: Path, compile: bool) -> keras.Model:
 
 
 def _missing_object(error: BaseException) -> str | None:
-    found = re.search(r"Could not locate (?:class|function) '(.+?)'", str(error))
-    return found and found[1].rpartition(">")[2]
+    match = re.search(r"Could not locate (?:class|function) '(.+?)'", str(error))
+    return match and match[1].rpartition(">")[2]
 
 
 @contextlib.contextmanager
 def explaining_save_errors() -> Iterator[None]:
+    """Turn an error in saving or loading a model into advice on its custom objects."""
     try:
         yield
     except OSError:
@@ -174,7 +175,7 @@ def explaining_save_errors() -> Iterator[None]:
 
 
 def saved_and_loaded(model: keras.Model) -> keras.Model:
-    """A copy that has been through a file. Refuses a model that does not survive that."""
+    """Return a copy that has been through a file. Refuse a model that does not survive that."""
     if model.compiled and model.optimizer is not None and not model.optimizer.built:
         model.optimizer.build(model.trainable_variables)
     with tempfile.TemporaryDirectory() as folder, explaining_save_errors():
@@ -183,9 +184,9 @@ def saved_and_loaded(model: keras.Model) -> keras.Model:
 
 
 def checked_copy(model: keras.Model) -> keras.Model:
-    """`saved_and_loaded`, which must also give the model's answers."""
-    twin, images = saved_and_loaded(model), random_images(model, 2)
-    before, after = (ops.convert_to_numpy(ops.cast(m(images), "float32")) for m in (model, twin))
+    """Return a `saved_and_loaded` copy, after checking that it gives the model's answers."""
+    clone, images = saved_and_loaded(model), random_images(model, 2)
+    before, after = (ops.convert_to_numpy(ops.cast(m(images), "float32")) for m in (model, clone))
     if not np.allclose(
         after, before, rtol=_TOLERANCE, atol=_TOLERANCE * np.abs(before).max(), equal_nan=True
     ):
@@ -194,18 +195,26 @@ def checked_copy(model: keras.Model) -> keras.Model:
             "`get_config` returns all of its constructor's arguments, that all state is in "
             "weights, and that inference is not random."
         )
-    return twin
+    return clone
 
 
 def same_network(first: keras.Model, second: keras.Model) -> bool:
-    """Whether two loaded models differ only in their names and their weights' values."""
+    """Return whether two loaded models differ only in their names and their weights' values."""
 
-    def essence(config: object) -> object:
+    def architecture(config: object) -> object:
         if isinstance(config, dict):
-            return {key: essence(value) for key, value in config.items() if key not in _INCIDENTAL}
-        return [essence(item) for item in config] if isinstance(config, list | tuple) else config
+            return {
+                key: architecture(value)
+                for key, value in config.items()
+                if key not in _IGNORED_CONFIG_KEYS
+            }
+        return (
+            [architecture(item) for item in config] if isinstance(config, list | tuple) else config
+        )
 
-    configs = [essence(keras.saving.serialize_keras_object(model)) for model in (first, second)]
+    configs = [
+        architecture(keras.saving.serialize_keras_object(model)) for model in (first, second)
+    ]
     return configs[0] == configs[1] and weight_shapes(first) == weight_shapes(second)
 
 
