@@ -42,6 +42,8 @@ way = about.get("reading", {}).get("resize", "stretch")
 low, high = about["pixel_range"]
 run = Interpreter(str(args.model)).get_signature_runner()
 shape = run.get_input_details()["image"]["shape"][1:]
+if about.get("input") == "any_size":
+    parser.error("this file resizes by itself: pass it uint8 RGB pixels of any size")
 
 for file in args.images:
     pixels = read_image(file, *shape, way)

@@ -121,7 +121,8 @@ def to_targets(labels: Tensor, scores_shape: Shape, dtype: str = "float32") -> T
 
 _MOST_CHANNELS = 4
 
-MEASURED = ("calibration", "value_scale", "thresholds")
+_MEASURED_NUMBERS = ("calibration", "value_scale", "thresholds")
+MEASURED = (*_MEASURED_NUMBERS, "familiarity_statistics")
 """A model's attributes that hold for its present weights alone."""
 
 
@@ -170,6 +171,23 @@ def preprocessing_from_config(stored: Mapping[str, Any] | None) -> Preprocessing
     return Preprocessing(**fields) if fields else None
 
 
+@dataclass(frozen=True, repr=False)
+class FamiliarityStatistics:
+    """What `models._familiarity` has measured on validation data, as JSON values.
+
+    Attributes:
+        gaussians: For each group of features, the `scale`, `axes` and `centres` of its Gaussians.
+        from_logits: Whether the model's scores are logits.
+        signals: The mean and the standard deviation of each signal of strangeness.
+        quantiles: Evenly spaced quantiles of the combined strangeness.
+    """
+
+    gaussians: dict[str, dict[str, list[Any]]]
+    from_logits: bool
+    signals: dict[str, list[float]]
+    quantiles: list[float]
+
+
 @dataclass(frozen=True)
 class Task:
     """What a classifier takes, what its scores mean, and what was measured on its weights."""
@@ -183,10 +201,54 @@ class Task:
     value_scale: Sequence[float] | None = None  # of its training samples: see below
     reading: Preprocessing | None = None  # without one, samples are stretched
     thresholds: Sequence[float | None] | None = None  # see `models.decision_values`
+    familiarity_statistics: FamiliarityStatistics | None = None
 
     @property
     def num_classes(self) -> int:
         return len(self.class_names)
+
+
+def learned_config(holder: Task | keras.Model) -> dict[str, Any]:
+    """Return the preprocessing and the `MEASURED` attributes that are set, as JSON values."""
+    config: dict[str, Any] = {
+        name: list(value) for name in _MEASURED_NUMBERS if (value := getattr(holder, name))
+    }
+    if holder.familiarity_statistics:
+        config["familiarity_statistics"] = vars(holder.familiarity_statistics)
+    return config | preprocessing_config(holder.reading)
+
+
+def pop_learned_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Remove what `learned_config` put into a config, and return it as attributes."""
+    attributes: dict[str, Any] = {
+        name: tuple(config.pop(name, None) or ()) or None for name in _MEASURED_NUMBERS
+    }
+    statistics = config.pop("familiarity_statistics", None)
+    attributes["familiarity_statistics"] = statistics and FamiliarityStatistics(**statistics)
+    return attributes | {"reading": preprocessing_from_config(config.pop("reading", None))}
+
+
+def task_config(task: Task) -> dict[str, Any]:
+    return {
+        "image_shape": list(task.image_shape),
+        "class_names": list(task.class_names),
+        "pixel_range": list(task.pixel_range),
+        "multi_label": task.multi_label,
+        **({"raw_values": True} if task.raw_values else {}),
+        **learned_config(task),
+    }
+
+
+def task_from_config(config: Mapping[str, Any]) -> Task:
+    """Return the task of a `task_config`. Any other entries are ignored."""
+    return Task(
+        tuple(config["image_shape"]),
+        config["class_names"],
+        tuple(config["pixel_range"]),
+        config["multi_label"],
+        config.get("raw_values", False),
+        **pop_learned_config(dict(config)),
+    )
 
 
 def numbered_classes(classes: int) -> list[str]:
@@ -239,8 +301,10 @@ def task_of(model: keras.Model) -> Task:
     names = getattr(model, "class_names", None) or numbered_classes(count_classes(model, shape))
     low, high = getattr(model, "pixel_range", UINT8_RANGE)
     multi_label, raw = (getattr(model, name, False) for name in ("multi_label", "raw_values"))
-    measured = {name: tuple(getattr(model, name, None) or ()) or None for name in MEASURED}
-    known: dict[str, Any] = {**measured, "reading": getattr(model, "reading", None)}
+    known: dict[str, Any] = {
+        **{name: tuple(getattr(model, name, None) or ()) or None for name in _MEASURED_NUMBERS},
+        **{name: getattr(model, name, None) for name in ("reading", "familiarity_statistics")},
+    }
     return Task(tuple(shape), list(names), (low, high), multi_label, raw, **known)
 
 

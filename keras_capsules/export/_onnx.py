@@ -52,14 +52,16 @@ def _session(path: Path, content: bytes) -> tuple[Any, Callable[..., _serving.Ou
     return session, lambda **inputs: dict(zip(names, session.run(names, inputs), strict=True))
 
 
-def open_onnx(path: Path) -> tuple[_serving.Runner, tuple[int, ...], dict[str, Any]]:
+def open_onnx(
+    path: Path,
+) -> tuple[Callable[..., _serving.Outputs], tuple[int, ...], dict[str, Any]]:
     """Return a classifier's file as a function, a sample's shape, and its description."""
     session, run = _session(path, path.read_bytes())
     metadata = session.get_modelmeta().custom_metadata_map
     if _DESCRIPTION not in metadata:
         raise ValueError(f"{path} holds no class names. Write it with `keras-capsules export`.")
     return (
-        lambda images: run(image=images),
+        run,
         tuple(session.get_inputs()[0].shape[1:]),
         json.loads(metadata[_DESCRIPTION]),
     )
@@ -70,6 +72,7 @@ def export_onnx(
     path: PathLike,
     *,
     example: Any = None,
+    any_size: bool = False,
     overwrite: bool = False,
     verbose: bool = True,
 ) -> dict[str, float]:
@@ -81,6 +84,7 @@ def export_onnx(
     Args:
         model, example: As for `export_saved_model`.
         path: The file to write.
+        any_size: Take uint8 RGB images of any size as `image`, and resize them in the file.
         overwrite: Replace an existing file.
         verbose: Print the size and the agreement.
 
@@ -88,7 +92,8 @@ def export_onnx(
         A dict with `bytes` and `max_difference` (from Keras; of a classifier, in its scores).
     """
     path = Path(path)
-    served = prepare_export(model, example, [path], overwrite)
+    input_form = "any_size" if any_size else "samples"
+    served = prepare_export(model, example, [path], overwrite, input_form=input_form)
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path}/model.onnx.")
     with interruptible():

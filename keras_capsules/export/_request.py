@@ -11,6 +11,7 @@ from keras_capsules import _compat
 from keras_capsules._backend import tensorflow
 from keras_capsules._files import is_occupied, printable
 from keras_capsules.export._any_model import ServedModel
+from keras_capsules.export._image_input import takes_photos
 from keras_capsules.export._serving import ServedClassifier
 from keras_capsules.task import takes_integers, task_of
 
@@ -21,13 +22,25 @@ _WITH_AN_EXAMPLE = "To export any other model, pass a batch of its input as `exa
 
 
 def prepare_export(
-    model: keras.Model, example: Any, paths: list[Path], overwrite: bool, unrolled: bool = False
+    model: keras.Model,
+    example: Any,
+    paths: list[Path],
+    overwrite: bool,
+    *,
+    for_tflite: bool = False,
+    input_form: str = "samples",
 ) -> Exported:
     """Check the model and the paths, and return the function to export."""
     if not isinstance(model, keras.Model):
         raise TypeError(f"Expected a Keras model. Received: {type(model).__name__}")
     if example is None:
         _check_classifier(model)
+    if input_form != "samples" and (example is not None or not takes_photos(task_of(model))):
+        raise ValueError(
+            "An input of any size, and MediaPipe's, are for classifiers of 8-bit grey or RGB "
+            "images. Export this model without --any-size and --target (in Python, `any_size` and "
+            "`target`)."
+        )
     if tensorflow() is None:
         raise RuntimeError(
             "Exports need the TensorFlow backend. Save a .keras file, and export that with "
@@ -44,8 +57,10 @@ def prepare_export(
     if not all(np.isfinite(weight).all() for weight in model.get_weights()):
         raise ValueError("The model holds NaN or infinite weights. Export an earlier checkpoint.")
     if example is None:
-        return ServedClassifier(model, for_export=True, unrolled=unrolled)
-    return ServedModel(model, example, unrolled=unrolled)
+        return ServedClassifier(
+            model, for_export=True, for_tflite=for_tflite, input_form=input_form
+        )
+    return ServedModel(model, example, unrolled=for_tflite)
 
 
 def _check_classifier(model: keras.Model) -> None:

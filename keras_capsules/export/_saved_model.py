@@ -14,6 +14,7 @@ import keras
 from keras_capsules._backend import Tensor, import_tensorflow, tensorflow
 from keras_capsules._files import PathLike, atomic_path, is_occupied, write_json
 from keras_capsules._signals import interruptible
+from keras_capsules.export._image_input import prepare_files, prepare_images, takes_photos
 from keras_capsules.export._request import (
     Exported,
     check_no_python_ops,
@@ -21,6 +22,7 @@ from keras_capsules.export._request import (
     report_export,
 )
 from keras_capsules.export._serving import ServedClassifier, true_float32
+from keras_capsules.task import Task
 
 DESCRIPTION = Path("assets.extra", "classes.json")
 _PARTS = {
@@ -49,7 +51,7 @@ def save_signature(
     path: Path,
     extend: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None,
 ) -> None:
-    """With `extend`, which adds outputs, it is the user's file and not a converter's input."""
+    """Save the function. With `extend`, which adds outputs, it is the user's own SavedModel."""
     tf = tensorflow()
 
     def serve(image: Tensor, *others: Tensor) -> dict[str, Tensor]:  # a classifier's keyword
@@ -62,8 +64,25 @@ def save_signature(
     module.weights = [variable.value for variable in served.network.variables]
     module.serve = tf.function(serve, input_signature=served.specs, autograph=False)
     check_no_python_ops(served, module.serve.get_concrete_function().graph)
+    signatures = {"serving_default": module.serve}
+    if extend and isinstance(served, ServedClassifier) and takes_photos(served.task):
+        signatures |= _photo_signatures(module.serve, served.task)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(module, str(path), {"serving_default": module.serve}, options)
+    tf.saved_model.save(module, str(path), signatures, options)
+
+
+def _photo_signatures(serve: Callable[[Tensor], dict[str, Tensor]], task: Task) -> dict[str, Any]:
+    tf = tensorflow()
+
+    @tf.function(input_signature=[tf.TensorSpec([None] * 4, "uint8", "image")], autograph=False)
+    def from_image(image: Tensor) -> dict[str, Tensor]:
+        return serve(prepare_images(image, task))
+
+    @tf.function(input_signature=[tf.TensorSpec([None], "string", "data")], autograph=False)
+    def from_bytes(data: Tensor) -> dict[str, Tensor]:
+        return serve(prepare_files(data, task))
+
+    return {"from_image": from_image, "from_bytes": from_bytes}
 
 
 def export_saved_model(
@@ -76,10 +95,13 @@ def export_saved_model(
 ) -> dict[str, float]:
     """Write a SavedModel, which is loaded back and compared with Keras before it takes its name.
 
-    Its `serving_default` signature takes `image` (float32, in the model's pixel range) and returns
-    `scores`, `poses`, `class_id`, `class_name` and, from a calibrated model, `probabilities`. An
-    equivariant model adds `angles` and `angle_certainty`. A model with thresholds adds `predicted`,
-    which is 1 for each class that they give. It computes in float32, and holds no decoder.
+    Its `serving_default` signature takes `image` (float32, in the model's shape and pixel range).
+    A model of 8-bit images also has `from_image`, which takes uint8 images of any size as `image`,
+    and `from_bytes`, which takes JPEG or PNG files as `data`.
+
+    Each returns `scores`, `poses`, `class_id` and `class_name`, and if the model has them,
+    `probabilities`, `familiarity`, `angles`, `angle_certainty` and `predicted`, which is 1 for each
+    class that its thresholds give. It computes in float32, and holds no decoder.
 
     Args:
         model: A `CapsuleClassifier`, or a plain Keras classifier, which gives no `poses`. Its

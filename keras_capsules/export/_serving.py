@@ -1,6 +1,7 @@
 """What the exports share: the graph to serve, and its comparison with Keras."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,24 +10,38 @@ import keras
 import numpy as np
 
 from keras_capsules._backend import Tensor, exporting, is_quantizing_to_int8, tensorflow
+from keras_capsules.export._image_input import LUMA, prepare_images, takes_photos
 from keras_capsules.export._portable import in_float32, portable_recurrence
 from keras_capsules.metrics import CapsuleAccuracy
 from keras_capsules.models import (
     CapsuleClassifier,
     decision_values,
+    familiarity,
+    feature_model,
     float_array,
     probabilities_in_graph,
     random_images,
     to_probabilities,
 )
 from keras_capsules.ops import pose_angles
-from keras_capsules.task import Samples, Task, preprocessing_config, task_of
+from keras_capsules.task import Samples, Task, rescale, task_config, task_of
 
 TOLERANCE = 1e-4
 SCORING_BATCH = 32
 _RANDOM_SAMPLES = 5
 _ROUNDING = 0.1  # of an output's scale: half precision moves a typical sample by far less
-_OUTPUTS = ("scores", "poses", "probabilities", "predicted", "angles", "angle_certainty")
+_OUTPUTS = (
+    "scores",
+    "poses",
+    "probabilities",
+    "predicted",
+    "angles",
+    "angle_certainty",
+    "familiarity",
+)
+# MediaPipe takes each output for a classification. The first gives the predicted class.
+MEDIAPIPE_OUTPUTS = ("predicted", "scores", "probabilities", "familiarity")
+_FAMILIARITY_TOLERANCE = 0.02  # it is steep, and magnifies rounding
 
 Outputs = dict[str, np.ndarray]
 Runner = Callable[[np.ndarray], Mapping[str, Tensor]]  # a model in any form, on one batch
@@ -38,6 +53,9 @@ class ServedClassifier:
     With `for_export` it computes in float32 and without transformed weights, which a converter
     would store at several times the size. It then also guards its input. The model itself is left
     as it is.
+
+    Its `input_form` is `"samples"` (float32, in the model's shape and range), `"any_size"` (uint8
+    RGB images) or `"mediapipe"` (one float32 RGB image of the model's size).
     """
 
     remark = ""
@@ -48,20 +66,36 @@ class ServedClassifier:
         *,
         for_export: bool,
         task: Task | None = None,
-        unrolled: bool = False,
+        for_tflite: bool = False,
+        input_form: str = "samples",
     ) -> None:
-        self.network = model.scores_and_poses() if isinstance(model, CapsuleClassifier) else model
-        self.task = task or task_of(model)
+        self.task, self.input_form = task or task_of(model), input_form
+        if self.task.familiarity_statistics:
+            self.network = feature_model(model)
+        else:
+            is_ours = isinstance(model, CapsuleClassifier)
+            self.network = model.scores_and_poses() if is_ours else model
         self.image_shape = self.task.image_shape
-        self._model, self._for_export, self._unrolled = model, for_export, unrolled
+        self._model, self._for_export, self._for_tflite = model, for_export, for_tflite
         self._has_angles = isinstance(model, CapsuleClassifier) and model.has_angles
 
     def __call__(self, images: Tensor) -> dict[str, Tensor]:
+        if self.input_form == "any_size":
+            size_dtype = "float32" if self._for_tflite else "float64"
+            return self._outputs(prepare_images(images, self.task, size_dtype))
+        if self.input_form == "mediapipe":
+            if self.image_shape[-1] == 1:
+                images = keras.ops.sum(images * np.array(LUMA, "float32"), axis=-1, keepdims=True)
+            outputs = self._outputs(images).items()
+            return {k: keras.ops.reshape(x, (1, -1)) for k, x in outputs if k in MEDIAPIPE_OUTPUTS}
+        return self._outputs(images)
+
+    def _outputs(self, images: Tensor) -> dict[str, Tensor]:
         precision = in_float32(self.network) if self._for_export else contextlib.nullcontext()
         with (
             exporting(self._for_export),
             precision,
-            portable_recurrence(self.network, self._unrolled),
+            portable_recurrence(self.network, self._for_tflite),
         ):
             outputs = self._named(self.network(images, training=False))
         outputs = {name: keras.ops.cast(value, "float32") for name, value in outputs.items()}
@@ -86,14 +120,23 @@ class ServedClassifier:
 
     @property
     def specs(self) -> list[Any]:
-        batch = (
-            1 if is_quantizing_to_int8() else None
-        )  # the devices that need integers need fixed shapes
-        return [tensorflow().TensorSpec((batch, *self.image_shape), "float32", name="image")]
+        tf, (*sides, channels) = tensorflow(), self.image_shape
+        if self.input_form == "any_size":
+            return [tf.TensorSpec((None, None, None, 3), "uint8", name="image")]
+        if self.input_form == "mediapipe":
+            return [tf.TensorSpec((1, *sides, 3), "float32", name="image")]
+        batch = 1 if is_quantizing_to_int8() else None  # devices for integers need fixed shapes
+        return [tf.TensorSpec((batch, *sides, channels), "float32", name="image")]
 
     @property
     def description(self) -> dict[str, Any]:
-        return description(self.task)
+        """What a user of the export needs to know besides its signature."""
+        config = task_config(dataclasses.replace(self.task, familiarity_statistics=None))
+        if takes_photos(self.task):
+            is_grey = self.image_shape[-1] == 1 and self.input_form == "samples"
+            config["channel_order"] = "grey" if is_grey else "RGB"
+            config["filter"] = "bilinear, antialiased"
+        return {**config, "input": self.input_form}
 
     def difference(self, run: Callable[..., Mapping[str, Tensor]]) -> float:
         """Return the largest difference in scores from the user's model, on random samples.
@@ -101,8 +144,10 @@ class ServedClassifier:
         Raises if the export cannot be trusted.
         """
         images = random_images(self._model, _RANDOM_SAMPLES)
+        if self.input_form == "any_size":
+            images = rescale(_to_pixels(images, self.task), self.task.pixel_range).astype("float32")
         with true_float32():
-            exported = in_batches(lambda batch: run(image=batch), images)
+            exported = in_batches(as_runner(run, self.task, self.input_form), images)
             check_outputs_match(exported, in_batches(self.traced(), images), self.task)
         with true_float32(on_cpu=False):
             native = float_array(self._model(images, training=False))
@@ -119,16 +164,41 @@ class ServedClassifier:
     def traced(self) -> Runner:
         if tf := tensorflow():
             any_batch = tf.TensorSpec((None, *self.image_shape), "float32")
-            return tf.function(self.__call__, autograph=False, input_signature=[any_batch])
+            return tf.function(self._outputs, autograph=False, input_signature=[any_batch])
         predict = self.network.predict_on_batch
         return lambda images: keras.tree.map_structure(float_array, self._named(predict(images)))
 
     def _named(self, outputs: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
-        named = outputs if isinstance(outputs, dict) else {"scores": outputs}
-        if not self._has_angles:
-            return named
-        angles, certainty = pose_angles(named["poses"])
-        return {**named, "angles": angles, "angle_certainty": certainty}
+        everything = outputs if isinstance(outputs, dict) else {"scores": outputs}
+        named = {name: value for name, value in everything.items() if name in _OUTPUTS}
+        if statistics := self.task.familiarity_statistics:
+            named["familiarity"] = familiarity(everything, statistics)
+        if self._has_angles:
+            named["angles"], named["angle_certainty"] = pose_angles(named["poses"])
+        return named
+
+
+def to_input_form(samples: np.ndarray, task: Task, input_form: str) -> np.ndarray:
+    """Return samples in the model's shape and range as an export of this form takes them."""
+    if input_form == "samples":
+        return samples
+    rgb = samples.repeat(3 // samples.shape[-1], axis=-1)
+    return _to_pixels(rgb, task) if input_form == "any_size" else rgb
+
+
+def _to_pixels(samples: np.ndarray, task: Task) -> np.ndarray:
+    low, high = task.pixel_range
+    return np.asarray(np.rint((samples - low) * 255 / (high - low)).clip(0, 255), "uint8")
+
+
+def as_runner(run: Callable[..., Mapping[str, Tensor]], task: Task, input_form: str) -> Runner:
+    """Return an export's function of `image` as a function of samples, as the model takes them."""
+
+    def runner(samples: np.ndarray) -> Mapping[str, Tensor]:
+        outputs = run(image=to_input_form(samples, task, input_form))
+        return {k: np.ravel(x) if k == "familiarity" else x for k, x in outputs.items()}
+
+    return runner
 
 
 def _are_valid(images: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -163,20 +233,6 @@ def true_float32(*, on_cpu: bool = True) -> Iterator[None]:
         tf.config.experimental.enable_tensor_float_32_execution(before)
 
 
-def description(task: Task) -> dict[str, Any]:
-    """Return what a user of an export needs to know besides its signature."""
-    return {
-        "class_names": task.class_names,
-        "pixel_range": list(task.pixel_range),
-        "multi_label": task.multi_label,
-        **({"raw_values": True} if task.raw_values else {}),
-        **({"value_scale": list(task.value_scale)} if task.value_scale else {}),
-        **({"calibration": list(task.calibration)} if task.calibration else {}),
-        **({"thresholds": list(task.thresholds)} if task.thresholds else {}),
-        **preprocessing_config(task.reading),
-    }
-
-
 def in_batches(
     run: Runner, images: Samples, prepare: Callable[[np.ndarray], np.ndarray] = np.asarray
 ) -> Outputs:
@@ -203,13 +259,14 @@ def check_outputs_match(exported: Outputs, expected: Outputs, task: Task) -> Non
         values = decision_values(None, exported["probabilities"], task.thresholds)
         derived = np.where(np.abs(values - 0.5) < TOLERANCE, exported["predicted"], values > 0.5)
         expected = {**expected, "predicted": derived}
+    expected = {name: values for name, values in expected.items() if name in exported}
     if "angles" in expected:  # so does a short pose, and 360 degrees are the same as 0
         derived, certainty = map(float_array, pose_angles(exported["poses"]))
         derived = derived + 360 * np.round((exported["angles"] - derived) / 360)
         expected = {**expected, "angles": derived, "angle_certainty": certainty}
     for name, values in expected.items():
         error = np.abs(exported[name] - values).max() / max(np.abs(values).max(), 1)
-        if not error <= TOLERANCE:
+        if not error <= (_FAMILIARITY_TOLERANCE if name == "familiarity" else TOLERANCE):
             raise RuntimeError(
                 f"The export's {name} differ from Keras's by {error:.2g}, so it was not kept. "
                 "If it has parts of your own, check that they are deterministic in inference."

@@ -1,5 +1,6 @@
 """The TFLite export, in float32 or quantised."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,8 @@ def export_tflite(
     path: PathLike,
     *,
     example: Any = None,
+    any_size: bool = False,
+    target: str | None = None,
     quantization: str | None = None,
     representative_images: Samples | None = None,
     validation_data: tuple[Samples, np.ndarray] | None = None,
@@ -49,6 +52,8 @@ def export_tflite(
     Args:
         model, example: As for `export_saved_model`.
         path: The file to write.
+        any_size: Take uint8 RGB images of any size as `image`, and resize them in the file.
+        target: `"mediapipe"` writes a file for MediaPipe's `ImageClassifier`.
         quantization: None (float32), `"float16"`, `"dynamic"` (int8 weights), `"int8"` (int8
             convolutions, calibrated; attention, squash and routing stay float) or `"integer"`
             (every op, the input and the outputs in int8; for classifiers of vector capsules).
@@ -70,7 +75,16 @@ def export_tflite(
     allowed = ALLOWED_LOSS[quantization] if max_accuracy_loss is None else max_accuracy_loss
     _checks.number("max_accuracy_loss", allowed)
     paths = [path, description_path(path)]
-    served = prepare_export(model, example, paths, overwrite, unrolled=True)
+    input_form = _checks.one_of("target", target, (None, "mediapipe")) or "samples"
+    if bool(any_size) + bool(target) + (quantization == "integer") > 1:
+        raise ValueError(
+            "--any-size, --target and --quantization integer each decide the file's input. Choose "
+            "one of them."
+        )
+    input_form = "any_size" if any_size else input_form
+    served = prepare_export(
+        model, example, paths, overwrite, for_tflite=True, input_form=input_form
+    )
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path}/model.tflite.")
     if isinstance(served, ServedModel):
@@ -81,6 +95,8 @@ def export_tflite(
                 "`max_accuracy_loss` are for classifiers. Leave them out, or leave out `example`."
             )
         return _export_any_model(served, path, quantization, verbose)
+    if quantization == "integer":  # 8 bits cannot hold its distances
+        served.task = dataclasses.replace(served.task, familiarity_statistics=None)
     task = served.task
     if representative_images is None and quantization is not None:
         representative_images = getattr(model, "check_samples", None)
@@ -92,24 +108,23 @@ def export_tflite(
                 "with none. Pass --data (in Python, `representative_images`)."
             )
     images: Samples = random_images(model, 3)
-    calibration = None
+    calibration = {}
     if representative_images is not None:
         images = _checked_samples(task, "representative_images", representative_images)
         chosen = np.linspace(0, len(images) - 1, min(len(images), _CALIBRATION_IMAGES))
-        images = calibration = np.asarray(images[chosen.astype(int)], "float32")
+        images = np.asarray(images[chosen.astype(int)], "float32")
+        calibration = {"image": _serving.to_input_form(images, task, input_form)}
     if validation_data is not None:
         if not isinstance(validation_data, tuple | list) or len(validation_data) != 2:
             raise ValueError("`validation_data` must be a pair of arrays, (images, labels).")
         images = _checked_samples(task, "validation_data", *validation_data)
 
     with interruptible():
-        content = convert_to_tflite(
-            served, quantization, {} if calibration is None else {"image": calibration}
-        )
+        content = convert_to_tflite(served, quantization, calibration)
         runner, _ = open_tflite(content)
         if quantization is None:
             served.difference(runner)
-        exported = _serving.in_batches(lambda batch: runner(image=batch), images)
+        exported = _serving.in_batches(_serving.as_runner(runner, task, input_form), images)
         if not all(np.isfinite(x).all() for x in exported.values()):
             raise RuntimeError(
                 "The export gives NaN or infinity, so it was not kept. Use a milder quantization."
@@ -138,14 +153,16 @@ def export_tflite(
                 )
         if quantization is not None:
             if max_accuracy_loss is None:
-                _check_scores(exported["scores"], expected["scores"], quantization == "integer")
+                _check_close("scores", exported, expected, 2 if quantization == "integer" else 1)
+                if task.familiarity_statistics:
+                    _check_close("familiarity", exported, expected, 2)
             if validation_data is None:
                 _check_answers(answers[0], answers[1], task.multi_label, allowed)
     with interruptible(), atomic_path(path) as draft:
         draft.write_bytes(content)
-        write_json(description_path(path), _serving.description(task))
+        write_json(description_path(path), served.description)
     if verbose:
-        are_real = validation_data is not None or calibration is not None
+        are_real = validation_data is not None or calibration
         print(
             f"Wrote {printable(path)}: {report['bytes'] / 1e6:.2f} MB. On {len(images)} "
             f"{'' if are_real else 'random '}images, scores are within "
@@ -168,14 +185,17 @@ def _export_any_model(
     return report_export(path, len(content), difference, served, verbose)
 
 
-def _check_scores(exported: np.ndarray, expected: np.ndarray, coarse: bool) -> None:
+def _check_close(
+    name: str, exported: _serving.Outputs, expected: _serving.Outputs, leeway: int
+) -> None:
     """Equal answers do not prove equal probabilities, nor does accuracy show a rare class."""
-    typical = np.median(np.abs(exported - expected).max(axis=1))
-    if typical > _SCORE_TOLERANCE * (1 + coarse) * max(np.abs(expected).max(), 1):
+    errors = np.abs(exported[name] - expected[name])
+    typical = np.median(errors.reshape(len(errors), -1).max(axis=1))
+    if typical > _SCORE_TOLERANCE * leeway * max(np.abs(expected[name]).max(), 1):
         raise ValueError(
-            f"The export was not kept: its scores typically differ from Keras's by {typical:.2g}. "
-            "Use a milder quantization, or state --max-accuracy-loss to judge it by its answers "
-            "alone (in Python, `max_accuracy_loss`)."
+            f"The export was not kept: its values of `{name}` typically differ from Keras's by "
+            f"{typical:.2g}. Use a milder quantization, or state --max-accuracy-loss to judge it "
+            "by its answers alone (in Python, `max_accuracy_loss`)."
         )
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from keras_capsules._backend import quantizing_to_int8, tensorflow
 from keras_capsules.export._request import Exported, unsupported_ops_error
 from keras_capsules.export._saved_model import save_signature
-from keras_capsules.export._serving import Outputs
+from keras_capsules.export._serving import MEDIAPIPE_OUTPUTS, Outputs, ServedClassifier
+from keras_capsules.export._tflite_metadata import with_metadata
 
 _INTEGER_OPS = {"CONV_2D", "DEPTHWISE_CONV_2D"}
 
@@ -51,6 +52,14 @@ def open_tflite(content: bytes) -> tuple[Callable[..., Outputs], dict[str, tuple
 
 def convert_to_tflite(served: Exported, quantization: str | None, calibration: Outputs) -> bytes:
     """Return the file's bytes. `calibration` holds an array for each input."""
+    content = _convert(served, quantization, calibration)
+    if not isinstance(served, ServedClassifier):
+        return with_metadata(content, None)
+    order = MEDIAPIPE_OUTPUTS if served.input_form == "mediapipe" else ()
+    return with_metadata(content, served.task, order)
+
+
+def _convert(served: Exported, quantization: str | None, calibration: Outputs) -> bytes:
     tf, all_integer = tensorflow(), quantization == "integer"
 
     def samples() -> Iterator[Outputs]:

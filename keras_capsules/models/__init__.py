@@ -1,14 +1,23 @@
 """The classifier for any encoder, the ready-made models, and their names."""
 
 from keras_capsules.models._classifier import CapsuleClassifier
+from keras_capsules.models._familiarity import UNFAMILIAR_BELOW, familiarity
 from keras_capsules.models._inputs import checked_input, listed_callbacks
 from keras_capsules.models._inspection import (
     couplings_of,
+    feature_model,
     float_array,
     in_batches,
     last_call,
     random_images,
     routing_effect,
+)
+from keras_capsules.models._measurements import (
+    assign_task,
+    fit_familiarity,
+    measure_familiarity,
+    set_calibration,
+    why_no_familiarity,
 )
 from keras_capsules.models._metric_labels import for_any_labels, label_form
 from keras_capsules.models._optimization import (
@@ -35,7 +44,6 @@ from keras_capsules.models._registry import (
 from keras_capsules.models._replicas import prepare_replicas
 from keras_capsules.models._saving import (
     CHECK_SAMPLES,
-    assign_task,
     checked_copy,
     explaining_save_errors,
     load_model,
@@ -44,7 +52,6 @@ from keras_capsules.models._saving import (
     same_network,
     save_model,
     saved_and_loaded,
-    set_calibration,
     weight_shapes,
 )
 from keras_capsules.models._scaling import PixelScaling
@@ -73,6 +80,7 @@ __all__ = [
     "MatrixCapsNet",
     "STMCapsNet",
     "VariationalCapsNet",
+    "fit_familiarity",
     "load_backbone",
     "load_model",
     "model_names",

@@ -38,6 +38,7 @@ from keras_capsules.models._scaling import scaling_for
 from keras_capsules.models._schedules import SchedulePlan
 from keras_capsules.routing import Routing
 from keras_capsules.task import (
+    FamiliarityStatistics,
     Preprocessing,
     checked_task,
     forget_measurements,
@@ -115,6 +116,7 @@ class CapsuleClassifier(
     calibration: tuple[float, ...] | None = None
     thresholds: tuple[float | None, ...] | None = None
     value_scale: Sequence[float] | None = None
+    familiarity_statistics: FamiliarityStatistics | None = None
     check_samples: np.ndarray | None = None
     # How a sample of another size is brought to the model's shape.
     reading: Preprocessing | None = None
@@ -350,7 +352,8 @@ class CapsuleClassifier(
         plan_from(arguments["initial_epoch"])
         if callbacks and not isinstance(arguments["callbacks"], keras.callbacks.CallbackList):
             arguments["callbacks"] = [_schedules.ReplanOnFirstEpoch(plan_from), *callbacks]
-        self.calibration, self.thresholds, self.value_scale = None, None, scale
+        forget_measurements(self)
+        self.value_scale = scale
         self.check_samples = _inputs.spread_samples(task, arguments["x"])
         try:
             return super().fit(**_inputs.batched(arguments))

@@ -12,7 +12,7 @@ from keras_capsules import _checks, _compat
 from keras_capsules._backend import Mixin, Tensor
 from keras_capsules.layers import Call, EquivariantCapsule, RoutedLayer, recorded_calls
 from keras_capsules.metrics import CapsuleAccuracy
-from keras_capsules.models import _inputs, _probabilities
+from keras_capsules.models import _familiarity, _inputs, _probabilities
 from keras_capsules.models._inputs import Input
 from keras_capsules.ops import pose_angles
 from keras_capsules.routing import reports_couplings, switched_off
@@ -37,6 +37,18 @@ class InspectionMixin(Mixin):
         """
         return _probabilities.predict_probabilities(self, images, batch_size=batch_size)
 
+    def familiarity(self, images: Input, *, batch_size: int = 32) -> np.ndarray:
+        """Return the share of validation samples that look at least as strange, `(batch,)`.
+
+        Rejecting values below 0.05 keeps about 95% of ordinary samples. A run fits it, and so does
+        `models.fit_familiarity`. Training or loading other weights drops it.
+
+        Args:
+            images: An array, or a dataset of batches.
+            batch_size: How many of an array's images to take at once.
+        """
+        return predict_familiarity(self, images, batch_size=batch_size)
+
     def poses(self, images: Input, *, batch_size: int = 32) -> np.ndarray:
         """Return the class capsules, `(batch, classes, dim)`.
 
@@ -44,8 +56,7 @@ class InspectionMixin(Mixin):
             images: An array, or a dataset of batches.
             batch_size: How many of an array's images to take at once.
         """
-        both = self.scores_and_poses()
-        return in_batches(self, lambda x: both(x)["poses"], images, batch_size)
+        return in_batches(self, self.scores_and_poses(), images, batch_size)["poses"]
 
     def angles(
         self, images: Input, *, batch_size: int = 32, return_certainty: bool = False
@@ -106,33 +117,55 @@ class InspectionMixin(Mixin):
             labels: The classes to decode. By default the predicted ones.
             batch_size: Images to encode at once.
         """
-        both = self.scores_and_poses()
-
-        def joined(x: Tensor) -> Tensor:
-            outputs = {name: ops.cast(value, "float32") for name, value in both(x).items()}
-            return ops.concatenate([outputs["scores"][:, :, None], outputs["poses"]], axis=2)
-
-        capsules = in_batches(self, joined, images, batch_size)
-        scores, poses = capsules[:, :, 0], capsules[:, :, 1:]
+        outputs = in_batches(self, self.scores_and_poses(), images, batch_size)
+        scores, poses = outputs["scores"], outputs["poses"]
         if labels is None:
             labels = scores > 0.5 if self.multi_label else scores.argmax(axis=1)
         return self.decode(poses, labels=labels)
 
     def scores_and_poses(self) -> keras.Model:
         """Return a plain model of the same layers that gives both in a dict. It has no decoder."""
-        both = keras.Model(self.input, {"scores": self.output, "poses": self._poses})
+        return self._averaging_flips(self._scores_and_poses())
+
+    def _scores_and_poses(self) -> keras.Model:
+        return keras.Model(self.input, {"scores": self.output, "poses": self._poses})
+
+    def _averaging_flips(self, network: keras.Model) -> keras.Model:
+        """Apply `flip_average` to the `scores` of a model that returns a dict."""
         if not self.flip_average:
-            return both
+            return network
         image = keras.Input(self.image_shape, dtype="float32", name="image")
-        mirrored, unflipped = both(ops.flip(image, len(self.image_shape) - 1)), both(image)
-        return keras.Model(
-            image, {**unflipped, "scores": (unflipped["scores"] + mirrored["scores"]) / 2}
+        mirrored, outputs = network(ops.flip(image, len(self.image_shape) - 1)), network(image)
+        scores = (outputs["scores"] + mirrored["scores"]) / 2
+        return keras.Model(image, {**outputs, "scores": scores})
+
+
+def feature_model(model: keras.Model) -> keras.Model:
+    """Return a model that gives a classifier's outputs and the features for its familiarity."""
+    if isinstance(model, InspectionMixin):
+        # Poses that rotate with the image would make every new angle unfamiliar.
+        network = _familiarity.with_features(
+            model._scores_and_poses(), use_poses=not model.has_angles
         )
+        return model._averaging_flips(network)
+    return _familiarity.with_features(model, use_poses=False)
+
+
+def predict_familiarity(model: keras.Model, images: Input, *, batch_size: int = 32) -> np.ndarray:
+    if (statistics := task_of(model).familiarity_statistics) is None:
+        raise ValueError(
+            "This model has no familiarity, or lost it when its weights changed. Fit it with "
+            "`models.fit_familiarity(model, images)`, on images that it was not trained on."
+        )
+    network = feature_model(model)
+    return in_batches(
+        model, lambda x: _familiarity.familiarity(network(x), statistics), images, batch_size
+    )
 
 
 def in_batches(
     model: keras.Model, function: Callable[[Tensor], Tensor], images: Input, batch_size: int
-) -> np.ndarray:
+) -> Any:
     """Apply `function` to an array of the model's images, or to a dataset of batches."""
     task = task_of(model)
     batches = images = _inputs.checked_input(task, images)
@@ -143,8 +176,8 @@ def in_batches(
     for batch in batches:
         pixels = ops.convert_to_numpy(batch[0] if isinstance(batch, tuple) else batch)
         result = function(pixels.astype("float32").reshape(-1, *task.image_shape))
-        results.append(float_array(result))
-    return np.concatenate(results)
+        results.append(keras.tree.map_structure(float_array, result))
+    return keras.tree.map_structure(lambda *parts: np.concatenate(parts), *results)
 
 
 def float_array(x: Tensor) -> np.ndarray:

@@ -1,13 +1,11 @@
 """Write and read the `.keras` file of any classifier, and check that it survives both."""
 
 import contextlib
-import copy
-import functools
 import json
 import re
 import tempfile
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import keras
@@ -16,15 +14,13 @@ from keras import ops
 
 from keras_capsules import _compat, _migrate
 from keras_capsules._files import PathLike
-from keras_capsules.models import _probabilities
 from keras_capsules.models._classifier import CapsuleClassifier
 from keras_capsules.models._inspection import random_images
+from keras_capsules.models._measurements import assign_task
 from keras_capsules.task import (
     MEASURED,
-    Task,
-    forget_measurements,
-    preprocessing_config,
-    preprocessing_from_config,
+    task_config,
+    task_from_config,
     task_of,
 )
 
@@ -38,48 +34,35 @@ _IGNORED_CONFIG_KEYS = {
 }
 
 
-def assign_task(model: keras.Model, task: Task) -> None:
-    """Give a model the attributes from which `task_of` reads `task`."""
-    for name, value in vars(task).items():
-        setattr(model, name, copy.copy(value))
-    model.image_shape = tuple(task.image_shape)
-    set_calibration(model, task.calibration, task.thresholds)
-
-
-def set_calibration(
-    model: keras.Model,
-    calibration: Sequence[float] | None,
-    thresholds: Sequence[float | None] | None = None,
-) -> None:
-    """Set a calibration. A plain classifier also gets `probabilities`, and drops it on training."""
-    model.calibration = calibration and tuple(calibration)
-    model.thresholds = thresholds and tuple(thresholds)  # they hold for one calibration alone
-    if not hasattr(model, "probabilities"):
-        model.probabilities = functools.partial(_probabilities.predict_probabilities, model)
-        _compat.before_weights_change(model, lambda: forget_measurements(model))
-
-
 def save_model(model: keras.Model, file: Path) -> None:
     if model.compiled and not isinstance(model, CapsuleClassifier):
         _compat.store_jit_as_auto(model)
     model.save(file)
     if not isinstance(model, CapsuleClassifier):  # ours keep this in their config
-        fields = dict(vars(task_of(model)))
-        fields |= preprocessing_config(fields.pop("reading"))
         with zipfile.ZipFile(file, "a") as archive:
-            archive.writestr(_TASK_MEMBER, json.dumps(fields))
+            archive.writestr(_TASK_MEMBER, json.dumps(task_config(task_of(model))))
 
 
 def load_model(path: PathLike) -> keras.Model:
-    """Load the model of a run folder or a `.keras` file, uncompiled.
+    """Load a model, uncompiled.
 
-    Unlike `keras.saving.load_model`, it gives a plain classifier from a run its `class_names` and
-    its `probabilities` too.
+    Unlike `keras.saving.load_model`, it gives a plain classifier from a run its `class_names`,
+    `probabilities` and `familiarity` too.
 
     Args:
-        path: The folder or the file.
+        path: A run folder, a `.keras` file, a folder that holds such a file unzipped, or
+            `"hf://user/repository"` for such a folder on Hugging Face.
     """
+    is_remote, name = str(path).startswith("hf://"), str(path)
     path = Path(path)
+    if is_remote or ((path / "model.weights.h5").is_file() and (path / "config.json").is_file()):
+        with _explaining_load_errors(name):
+            model = keras.saving.load_model(name, compile=False)
+        task_file = _downloaded_task_file(name) if is_remote else path / _TASK_MEMBER
+        if task_file and task_file.is_file():
+            _restore_task(model, task_file.read_bytes())
+        model.check_samples, model.loaded_from = None, None if is_remote else path.resolve()
+        return model
     file = path / "model.keras" if path.is_dir() else path
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
@@ -93,6 +76,13 @@ def load_model(path: PathLike) -> keras.Model:
     model = read_model(file, compile=False)
     model.check_samples, model.loaded_from = _samples_beside(file), file.resolve()
     return model
+
+
+def _downloaded_task_file(name: str) -> Path | None:
+    import huggingface_hub
+
+    file = huggingface_hub.try_to_load_from_cache(name.removeprefix("hf://"), _TASK_MEMBER)
+    return Path(file) if isinstance(file, str) else None
 
 
 def _models_within(study: Path) -> list[Path]:
@@ -114,8 +104,14 @@ def read_model(file: Path, *, compile: bool) -> keras.Model:
     """Load a `.keras` file in Keras's safe mode, which imports no module that the file names."""
     if not _has_valid_checksums(file):
         raise ValueError(f"{file} is truncated or damaged. Copy it again.")
-    try:
+    with _explaining_load_errors(file):
         return _load(file, compile)
+
+
+@contextlib.contextmanager
+def _explaining_load_errors(file: PathLike) -> Iterator[None]:
+    try:
+        yield
     except (TypeError, KeyError, zipfile.BadZipFile) as error:
         if missing := _missing_object(error):
             raise ValueError(
@@ -138,12 +134,14 @@ def _load(file: Path, compile: bool) -> keras.Model:
     model = keras.saving.load_model(file, compile=compile)
     with zipfile.ZipFile(file) as archive:
         if _TASK_MEMBER in archive.namelist():
-            task = _migrate.without_samples(json.loads(archive.read(_TASK_MEMBER)))
-            assign_task(
-                model, Task(**{**task, "reading": preprocessing_from_config(task.get("reading"))})
-            )
-            _migrate.plain_model(model, task)
+            _restore_task(model, archive.read(_TASK_MEMBER))
     return model
+
+
+def _restore_task(model: keras.Model, stored: bytes) -> None:
+    config = json.loads(stored)
+    assign_task(model, task_from_config(config))
+    _migrate.plain_model(model, config)
 
 
 def _missing_object(error: BaseException) -> str | None:

@@ -12,10 +12,9 @@ from keras_capsules import _checks, _compat, _config, _migrate
 from keras_capsules._backend import Mixin, dtype_policy
 from keras_capsules._files import PathLike
 from keras_capsules.task import (
-    MEASURED,
     forget_measurements,
-    preprocessing_config,
-    preprocessing_from_config,
+    learned_config,
+    pop_learned_config,
 )
 
 _LABEL_ARGUMENTS = ("class_names", "multi_label")  # a run gives a model those of its data
@@ -74,8 +73,7 @@ class SerializationMixin(Mixin):
         return {
             **config_of(self, self._constructed_as),
             "frozen_layers": frozen_layer_paths(self._layers_with_decoder()),
-            **{name: list(value) for name in MEASURED if (value := getattr(self, name))},
-            **preprocessing_config(self.reading),
+            **learned_config(self),
         }
 
     @classmethod
@@ -84,15 +82,12 @@ class SerializationMixin(Mixin):
     ) -> Self:
         config = _migrate.classifier_config(cls, config)
         frozen = config.pop("frozen_layers", [])
-        measured = {name: tuple(config.pop(name)) for name in MEASURED if name in config}
-        preprocessing = {"reading": preprocessing_from_config(config.pop("reading", None))}
+        learned = pop_learned_config(config)
         model = rebuild(cls, config, custom_objects)
-        for name, value in (measured | preprocessing).items():
+        for name, value in learned.items():
             setattr(model, name, value)
-        freeze(
-            model._layers_with_decoder(),
-            _migrate.freeze_named_layers(model._layers_with_decoder(), frozen),
-        )
+        layers = model._layers_with_decoder()
+        freeze(layers, _migrate.freeze_named_layers(layers, frozen))
         return model
 
     def _layers_with_decoder(self) -> list[keras.layers.Layer]:
@@ -116,8 +111,7 @@ class SerializationMixin(Mixin):
         raise ValueError(
             "`keras.models.clone_model` would give a plain model, without this classifier's "
             "decoder, L2 term and schedules. For a copy, use "
-            "`type(model).from_config(model.get_config())`. To the scikit-learn wrappers, which "
-            "clone a model, pass a function that builds and compiles it."
+            "`type(model).from_config(model.get_config())`."
         )
 
 
