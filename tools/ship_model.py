@@ -7,6 +7,7 @@ import keras
 
 from keras_capsules import export_saved_model, export_tflite
 from keras_capsules._files import atomic_path
+from keras_capsules.task import MEASURED
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("run", type=Path)
@@ -18,6 +19,8 @@ if args.folder.exists():
 trained = keras.saving.load_model(args.run / "model.keras", compile=False)
 model = type(trained).from_config({**trained.get_config(), "dtype": "float32"})
 model.set_weights(trained.get_weights())
+for name in MEASURED:  # which new weights have dropped
+    setattr(model, name, getattr(trained, name))
 with atomic_path(args.folder) as draft:
     draft.mkdir()
     model.save(draft / "model.keras")
