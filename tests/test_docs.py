@@ -62,7 +62,7 @@ def test_the_layers_page():
 def test_the_other_pages(page, tmp_path, monkeypatch):
     """They may assume `images`, `labels`, a compiled `model` and a folder `my_photos`."""
     monkeypatch.chdir(tmp_path)
-    if page.stem == "README":  # a shipped export stands in for that of the first run
+    if page.stem == "export":  # a shipped export stands in for that of the first run
         shipped = ROOT / "exported_models/fashion_mnist_stm/saved_model"
         shutil.copytree(shipped, "runs/sample-stm/saved_model")
     monkeypatch.setattr(_registry, "_models", dict(_registry._models))
@@ -73,6 +73,7 @@ def test_the_other_pages(page, tmp_path, monkeypatch):
     model = tiny_model("stm", (32, 32, 3), 2)
     model.compile()
     code = re.sub(r"epochs=\d+", "epochs=1", python_in(page))
+    code = code.replace("data.load()", "data.load(limit=64)")
     exec(code, {"__name__": "page", "images": images, "labels": labels, "model": model})
     for written in re.findall(r'"((?:out|runs)/[\w.]+|saved_model|\w+\.(?:keras|png))"', code):
         assert (tmp_path / written).exists()
