@@ -12,7 +12,6 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from _keras_capsules_cli.parser import make_parser
 
@@ -27,7 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace", line_buffering=True)
     try:
         with _without_native_noise(args.debug), warnings.catch_warnings():
-            with _uncollected() if argv is None else contextlib.nullcontext():
+            # Garbage collection is changed only in a process that runs nothing but the command.
+            with _without_garbage_collection() if argv is None else contextlib.nullcontext():
                 _import_backend(os.environ["KERAS_BACKEND"])
             _run(args)
     except KeyboardInterrupt as interruption:
@@ -52,14 +52,14 @@ def _set_environment(command: str) -> None:
     # Without AVX-512, oneDNN convolves a batch of one image hundreds of times too slowly.
     if command in ("train", "tune") and platform.machine() in ("x86_64", "AMD64"):
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    # Take a card's memory as it is needed, and not all at once.
+    # Take a GPU's memory as it is needed, and not all at once.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """For a process of our own. Searching a backend's objects for garbage takes seconds."""
+def _without_garbage_collection() -> Iterator[None]:
+    """Keep the objects that the block creates from the collector, which takes seconds on them."""
     gc.disable()
     yield
     gc.freeze()

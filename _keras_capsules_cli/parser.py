@@ -13,6 +13,7 @@ _DATA = (
 )
 _MODEL = "a run or a study, a .keras file, a SavedModel, or a .tflite or .onnx file"
 _ANY_SCALE = "score samples whose values are far from those that the model was trained on"
+_CLASS_MAP = "the model's class for each of DATA's labels, as in 0=Normal,1=Bleed"
 _METRICS = (
     "accuracy",
     "balanced_accuracy",
@@ -25,34 +26,34 @@ _METRICS = (
 )
 
 
-def _value(text: str) -> object:
-    """JSON, with bare words as strings, `none` as null, and `1,2` as a list."""
+def _parse_value(text: str) -> object:
+    """Parse JSON, with bare words as strings, `none` as null, and `1,2` as a list."""
     if "," in text and not text.startswith("["):
-        return [_value(item) for item in text.split(",")]
+        return [_parse_value(item) for item in text.split(",")]
     try:
         return json.loads({"none": "null"}.get(text.lower(), text.lower()))
     except ValueError:
         return text
 
 
-def _setting(text: str) -> tuple[str, object]:
+def _parse_setting(text: str) -> tuple[str, object]:
     name, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
     name = name.replace("-", "_")
-    return name, tuple(map(_value, value.split(":"))) if ":" in value else _value(value)
+    return name, tuple(map(_parse_value, value.split(":"))) if ":" in value else _parse_value(value)
 
 
-def _augmentations(text: str) -> list[str]:
+def _parse_augmentations(text: str) -> list[str]:
     return [] if text == "none" else text.split(",")
 
 
-def _sides(text: str) -> list[int]:
+def _parse_sides(text: str) -> list[int]:
     return [int(side) for side in text.replace("x", ",").split(",")]
 
 
-def _class_map(text: str) -> dict[str, str]:
-    """A comma parts two entries only where another `=` follows, so names may hold commas."""
+def _parse_class_map(text: str) -> dict[str, str]:
+    """A comma separates two entries only where another `=` follows, so names may hold commas."""
     entries = [entry.partition("=") for entry in re.split(r",(?=[^,=]*=)", text)]
     pairs = {old.strip(): new.strip() for old, _, new in entries}
     if len(pairs) < len(entries) or not all(map(all, pairs.items())):
@@ -62,21 +63,12 @@ def _class_map(text: str) -> dict[str, str]:
     return pairs
 
 
-def _add_class_map(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--class-map",
-        type=_class_map,
-        metavar="MAP",
-        help="the model's class for each of DATA's labels, as in 0=Normal,1=Bleed",
-    )
-
-
-def _add_reading(add: Callable[..., object]) -> None:
+def _add_layout_options(add: Callable[..., object]) -> None:
     add("--skip-unreadable", action="store_true", default=None, help="go on without bad images")
     add("--label-column", metavar="NAME", help="a table's labels: a heading, A,B,C, first or last")
     add("--file-column", metavar="NAME", help="a table's column of file names")
     add("--split-column", metavar="NAME", help="a table's column of splits, or none")
-    add("--group-column", metavar="NAME", help="patients or the like, or none (default: found)")
+    add("--group-column", metavar="NAME", help="patients or the like, or none (default: detected)")
     add("--group-pattern", metavar="REGEX", help="its first bracket is a file's group; or none")
     add("--label-pattern", metavar="REGEX", help="its first bracket is the class in a file's name")
     add("--label-separator", metavar="TEXT", help="between several labels in a cell, or none")
@@ -85,18 +77,17 @@ def _add_reading(add: Callable[..., object]) -> None:
     add("--viewpoints", choices=("all", "novel-azimuth", "novel-elevation"), help="for smallNORB")
 
 
-def _add_loading(parser: argparse.ArgumentParser) -> None:
+def _add_data_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", nargs="?", metavar="DATA", help=f"{_DATA} (default: a Fashion-MNIST sample)"
     )
-    group = parser.add_argument_group("data")
-    add = group.add_argument
+    add = parser.add_argument_group("data").add_argument
     add("--limit", type=int, metavar="N", help="the most training images to use")
     add("--image-size", type=int, nargs=2, metavar=("H", "W"), help="default: from the data")
     add(
         "--sample-size",
         dest="image_size",
-        type=_sides,
+        type=_parse_sides,
         metavar="SIDES",
         help="the same for any kind of sample: STEPS, H,W or D,H,W",
     )
@@ -120,11 +111,11 @@ def _add_loading(parser: argparse.ArgumentParser) -> None:
         help="even if few samples have several labels",
     )
     add("--test-fraction", type=float, metavar="F", help="if DATA has none (default: 0.1)")
-    _add_reading(add)
+    _add_layout_options(add)
 
 
-def _add_fitting(parser: argparse.ArgumentParser) -> None:
-    _add_loading(parser)
+def _add_training_options(parser: argparse.ArgumentParser) -> None:
+    _add_data_options(parser)
     parser.add_argument("--output-dir", type=Path, metavar="DIR", help="where the results go")
 
     add = parser.add_argument_group("training").add_argument
@@ -132,13 +123,12 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
         "--model",
         metavar="NAME",
         help="stm (default), capsnet, matrix, efficient, inverted, variational, equivariant, "
-        "cnn (a plain "
-        "baseline), a name that an --import registers, or my_file.py:build",
+        "cnn (a plain baseline), a name that an --import registers, or my_file.py:build",
     )
     add("--recipe", metavar="NAME", help="a named recipe, or a JSON file such as best.json")
     add(
         "--set",
-        type=_setting,
+        type=_parse_setting,
         action="append",
         metavar="NAME=VALUE",
         help="an argument of the model or its loss, such as stem=paper; may be repeated",
@@ -159,12 +149,11 @@ def _add_fitting(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--augment",
-        type=_augmentations,
+        type=_parse_augmentations,
         metavar="LIST",
-        help="none, or any of shift,flip,mirror,warp,turn,jitter,light,cutout "
-        "(default: shift; standardised "
-        "signals: shift,light; photos with a backbone: flip,warp,shift; each only if it keeps the "
-        "classes apart)",
+        help="none, or any of shift,flip,mirror,warp,turn,jitter,light,cutout (default: shift; "
+        "standardised signals: shift,light; photos with a backbone: flip,warp,shift; each only if "
+        "it keeps the classes apart)",
     )
     add(
         "--timed",
@@ -230,14 +219,14 @@ def make_parser() -> argparse.ArgumentParser:
         return sub
 
     inspect = command("inspect", "show how data is read, and draw a few samples of each class")
-    _add_loading(inspect)
+    _add_data_options(inspect)
     add = inspect.add_argument
     add("--seed", type=int, metavar="N", help="for the splits (default: 0)")
     add("--output", type=Path, metavar="FILE", help="default: a new contact-sheet.png")
     add("--overwrite", action="store_true", help="replace the picture")
 
     train = command("train", "train a model and write a run folder")
-    _add_fitting(train)
+    _add_training_options(train)
     add = train.add_argument_group("the run").add_argument
     add("--resume", action="store_true", help="go on with the run in --output-dir")
     add("--overwrite", action="store_true", help="replace the run in --output-dir")
@@ -255,32 +244,31 @@ def make_parser() -> argparse.ArgumentParser:
     add("--checkpoint-minutes", type=float, default=3.0, metavar="M", help="default: 3")
 
     tune = command("tune", "search hyperparameters, then train the best setting")
-    _add_fitting(tune)
+    _add_training_options(tune)
     add = tune.add_argument_group("the search").add_argument
     add("--algorithm", choices=("bayesian", "hyperband", "random"), default="bayesian")
     add("--max-trials", type=int, metavar="N", help="default: 10; hyperband: a whole pass")
     add("--final-epochs", type=int, metavar="N", help="for the retraining (default: --epochs)")
     add(
         "--space",
-        type=_setting,
+        type=_parse_setting,
         action="append",
         metavar="NAME=RULE",
         help="fix (3), list (1,5,none) or narrow (0.001:0.01) a hyperparameter; may be repeated",
     )
 
-    evaluate = command("evaluate", "print a model's metrics on test data")
-    evaluate.add_argument("model", type=Path, metavar="MODEL", help=_MODEL)
-    evaluate.add_argument("source", nargs="?", metavar="DATA", help=f"{_DATA} (default: the run's)")
-    evaluate.add_argument("--split", choices=("train", "validation", "test"), help="default: test")
-    evaluate.add_argument("--any-scale", action="store_true", help=_ANY_SCALE)
-    add = evaluate.add_argument
+    add = command("evaluate", "print a model's metrics on test data").add_argument
+    add("model", type=Path, metavar="MODEL", help=_MODEL)
+    add("source", nargs="?", metavar="DATA", help=f"{_DATA} (default: the run's)")
+    add("--split", choices=("train", "validation", "test"), help="default: test")
+    add("--any-scale", action="store_true", help=_ANY_SCALE)
     add("--output-dir", type=Path, metavar="DIR", help="write results, predictions and a report")
     add("--overwrite", action="store_true", help="replace the evaluation in --output-dir")
-    _add_class_map(evaluate)
-    _add_reading(evaluate.add_argument)
+    add("--class-map", type=_parse_class_map, metavar="MAP", help=_CLASS_MAP)
+    _add_layout_options(add)
 
-    def on_samples(name: str, summary: str) -> Callable[..., object]:
-        add = command(name, summary).add_argument
+    def command_on_samples(name: str, summary: str) -> argparse.ArgumentParser:
+        add = (sub := command(name, summary)).add_argument
         add("model", type=Path, metavar="MODEL", help=_MODEL)
         add(
             "images",
@@ -291,25 +279,24 @@ def make_parser() -> argparse.ArgumentParser:
         )
         add("--skip-unreadable", action="store_true", help="succeed even if some images are bad")
         add("--any-scale", action="store_true", help=_ANY_SCALE)
-        return add
+        return sub
 
-    option = on_samples("predict", "classify samples, and write CSV to standard output")
-    option("--scores", action="store_true", help="add a column for each class")
-    option("--probabilities", action="store_true", help="add each class's calibrated probability")
-    option(
+    add = command_on_samples("predict", "classify samples, and print a CSV table").add_argument
+    add("--scores", action="store_true", help="add a column for each class")
+    add("--probabilities", action="store_true", help="add each class's calibrated probability")
+    add(
         "--output",
         type=Path,
         metavar="FILE.png",
         help="for a scene: its map, with a .npy beside it",
     )
-    option("--overwrite", action="store_true", help="replace those files")
-    option = on_samples("explain", "draw which parts of each sample made its class")
-    option("--output-dir", type=Path, default=Path("maps"), metavar="DIR", help="default: maps")
-    option("--class", dest="class_name", metavar="NAME", help="default: the predicted class")
-    option("--overwrite", action="store_true", help="replace the maps in --output-dir")
+    add("--overwrite", action="store_true", help="replace those files")
+    add = command_on_samples("explain", "draw a saliency map for each sample").add_argument
+    add("--output-dir", type=Path, default=Path("maps"), metavar="DIR", help="default: maps")
+    add("--class", dest="class_name", metavar="NAME", help="default: the predicted class")
+    add("--overwrite", action="store_true", help="replace the maps in --output-dir")
 
-    export = command("export", "write a TFLite file, an ONNX file or a SavedModel")
-    add = export.add_argument
+    add = command("export", "write a TFLite file, an ONNX file or a SavedModel").add_argument
     add("model", type=Path, metavar="MODEL", help="a run folder or a .keras file")
     add("output", type=Path, metavar="OUTPUT", help="a .tflite, .onnx or .keras file, or a folder")
     add(
@@ -318,8 +305,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--data", dest="source", metavar="DATA", help="to calibrate int8, and to check accuracy")
     add("--max-accuracy-loss", type=float, metavar="POINTS", help="default: 0.5; int8, integer: 1")
     add("--overwrite", action="store_true", help="replace OUTPUT")
-    _add_class_map(export)
-    _add_reading(add)
+    add("--class-map", type=_parse_class_map, metavar="MAP", help=_CLASS_MAP)
+    _add_layout_options(add)
 
     add = command("report", "draw a run's results and capsules on one HTML page").add_argument
     add("run", type=Path, metavar="RUN", help="a run folder")
@@ -327,9 +314,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--data", dest="source", metavar="DATA", help="the run's data, if it has moved")
     add("--overwrite", action="store_true", help="replace the page")
 
-    add = command(
-        "compare", "set runs or evaluations side by side, in a table and a plot"
-    ).add_argument
+    add = command("compare", "compare runs or evaluations, in a table and a plot").add_argument
     add("runs", type=Path, nargs="+", metavar="RUN", help="each is compared with the first")
     add("--metric", choices=_METRICS, metavar="METRIC", help="default: the first run's --monitor")
     add("--output", type=Path, metavar="FILE", help="default: a new comparison.png")

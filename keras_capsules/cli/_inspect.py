@@ -3,35 +3,28 @@
 import warnings
 from argparse import Namespace
 
+import keras_capsules as kc
 from keras_capsules import data
 from keras_capsules._files import printable
-from keras_capsules.cli import _pictures
-from keras_capsules.cli._options import given
+from keras_capsules.cli._options import options_for, picture_path, write_picture
 
 
 def inspect(args: Namespace) -> None:
-    from keras_capsules.plotting import contact_sheet
-
-    output = _pictures.target(args, "contact-sheet")
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
+    output = picture_path(args, "contact-sheet")
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         try:
-            loaded = data.load(**given(args, data.load))
+            loaded = data.load(**options_for(data.load, args))
         except ValueError as error:  # the warnings may explain it
             raise ValueError("\n".join([str(error), *(str(w.message) for w in caught)])) from error
-    low, high = loaded.pixel_range
-    kind = "8-bit pixels" if loaded.train.images.dtype == "uint8" else "kept as they are stored"
-    remarks = list(
-        dict.fromkeys(f"Warning: {w.message}" for w in caught if w.category is UserWarning)
-    )
+    train, (low, high) = loaded.train, loaded.pixel_range
+    kind = "8-bit pixels" if train.images.dtype == "uint8" else "kept as they are stored"
     lines = [f"Layout: {loaded.layout}", loaded, f"Shape: {loaded.image_shape}"]
     lines.append(f"Values: {low:g} to {high:g}, {kind}")
-    if loaded.train.groups is not None:
-        splits = {name: getattr(loaded, name) for name in ("train", "validation", "test")}
-        counts = (f"{len(set(split.groups))} for {name}" for name, split in splits.items())
+    if train.groups is not None:
+        splits = ("train", "validation", "test")
+        counts = (f"{len(set(getattr(loaded, name).groups))} for {name}" for name in splits)
         lines.append(f"Groups: {', '.join(counts)}")
-    print(*map(printable, [*lines, *(remarks or ["No warnings."])]), sep="\n")
-
-    sheet = contact_sheet(loaded.train.images, loaded.train.labels, loaded.class_names, (low, high))
-    _pictures.write(sheet, output)
+    messages = dict.fromkeys(f"Warning: {w.message}" for w in caught if w.category is UserWarning)
+    print(*map(printable, [*lines, *(messages or ["No warnings."])]), sep="\n")
+    sheet = kc.plotting.contact_sheet(train.images, train.labels, loaded.class_names, (low, high))
+    write_picture(sheet, output)

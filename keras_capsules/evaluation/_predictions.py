@@ -1,4 +1,4 @@
-"""A model's answers on named samples: what is scored, stored, compared and drawn."""
+"""A model's outputs on named samples, which are what is scored, stored, compared and drawn."""
 
 import dataclasses
 import os
@@ -10,18 +10,17 @@ from typing import Any, Protocol, Self
 import numpy as np
 from scipy import sparse
 
-from keras_capsules._files import atomic_path, write_csv
-from keras_capsules.evaluation import _metrics
-from keras_capsules.evaluation._labels import label_rows, predicted_rows
+from keras_capsules._files import atomic_path, write_rows
+from keras_capsules.evaluation._metrics import Answers, label_rows, predicted_rows
 from keras_capsules.models import are_logits, decision_values, to_probabilities
 from keras_capsules.task import Samples
 
 AVERAGED = ("scores", "probabilities", "thresholds")
-"""What several answers on one sample or group are the mean of."""
+"""The outputs that are averaged over several models, or over the samples of a group."""
 
 
-class Scorer(Protocol):
-    """What is needed of an `export.Predictor`, whose package lies above this one."""
+class PredictorLike(Protocol):
+    """The part of `export.Predictor` that is used here. This package may not import that one."""
 
     class_names: list[str]
     multi_label: bool
@@ -29,8 +28,8 @@ class Scorer(Protocol):
     def answers(self, images: Samples) -> Mapping[str, np.ndarray]: ...
 
 
-class Labelled(Protocol):
-    """What is needed of a `data.Split`, likewise."""
+class SplitLike(Protocol):
+    """The part of `data.Split` that is used here, for the same reason."""
 
     images: Samples
     labels: np.ndarray
@@ -42,7 +41,7 @@ class Labelled(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Predictions:
-    """All but the first two have a row for each sample."""
+    """The content of `predictions.npz`. All fields but the first two have a row for each sample."""
 
     class_names: np.ndarray
     multi_label: bool
@@ -50,97 +49,119 @@ class Predictions:
     labels: np.ndarray
     scores: np.ndarray
     probabilities: np.ndarray
-    groups: np.ndarray | None = None
+    groups: np.ndarray | None = None  # what the intervals resample as one: see `has_groups`
     folds: np.ndarray | None = None
     thresholds: np.ndarray | None = None
 
     @classmethod
     def of(
-        cls, model: Scorer, split: Labelled, answers: Mapping[str, np.ndarray] | None = None
+        cls, model: PredictorLike, split: SplitLike, outputs: Mapping[str, np.ndarray] | None = None
     ) -> Self:
-        """Run a predictor on a split of the data, unless its `answers` are known."""
-        answers = answers or model.answers(split.images)
+        """Run a predictor on a split of the data, unless its `outputs` are given."""
+        outputs = outputs or model.answers(split.images)
         return cls(
             np.array(model.class_names),
             model.multi_label,
             np.array(split.names, str),
             split.labels,
-            answers["scores"],
-            answers["probabilities"],
+            outputs["scores"],
+            outputs["probabilities"],
             None if (units := split.units) is None else units.astype(str),
-            thresholds=answers.get("thresholds"),
+            thresholds=outputs.get("thresholds"),
         )
 
     @classmethod
     def joined(cls, folds: Sequence[Self]) -> Self:
-        """One after the other, with a fold number for each model."""
+        """Concatenate several models' predictions, with a fold number for each model."""
         grouped = any(fold.groups is not None for fold in folds)  # some folds may have no copies
         parts, last = [], 0
         for fold in folds:
             numbers = last + (np.ones(len(fold.labels), int) if fold.folds is None else fold.folds)
-            alone = {"groups": fold.samples} if grouped else {}
-            parts.append(alone | fold._rows() | {"folds": numbers})
+            defaults = {"groups": fold.samples} if grouped else {}
+            parts.append(defaults | fold._columns() | {"folds": numbers})
             last = numbers.max()
-        rows: dict[str, Any] = {k: np.concatenate([part[k] for part in parts]) for k in parts[0]}
-        return dataclasses.replace(folds[0], **rows)
+        columns: dict[str, Any] = {k: np.concatenate([part[k] for part in parts]) for k in parts[0]}
+        return dataclasses.replace(folds[0], **columns)
 
     @classmethod
     def averaged(cls, seeds: Sequence[Self]) -> Self:
-        """The answers of several models together, on the same samples."""
-        parts = [x._rows() for x in seeds]
-        rows = {k: np.mean([x[k] for x in parts], axis=0) for k in AVERAGED if k in parts[0]}
-        return dataclasses.replace(seeds[0], **rows)
+        """Average several models' predictions on the same samples."""
+        parts = [seed._columns() for seed in seeds]
+        means = {k: np.mean([part[k] for part in parts], axis=0) for k in AVERAGED if k in parts[0]}
+        return dataclasses.replace(seeds[0], **means)
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether `groups` holds real groups, such as patients.
+
+        Otherwise it may join copies, or a tile of overlapping samples, under one sample's name.
+        """
+        return self.groups is not None and not np.isin(self.groups, self.samples).all()
 
     def by_group(self) -> Self | None:
-        """One answer for each group, the mean of its samples'. None without groups.
+        """Return one prediction for each group, the mean of its samples', or None without groups.
 
-        With several labels, a group has all of its samples'. Otherwise a group whose samples
-        differ has a row for each of their labels, so its one answer is wrong at least once. If
-        most groups differ, the label is not a property of a group, and there is no such answer.
+        In multi-label data, a group has all of its samples' labels. Otherwise a group whose samples
+        differ has a row for each of their labels, so its one prediction is wrong at least once. If
+        most groups differ, the label is not a property of a group, and the result is None.
         """
-        if self.groups is None or np.isin(self.groups, self.samples).all():  # only copies
+        if not self.has_groups:
             return None
-        names, first, which = np.unique(self.groups, return_index=True, return_inverse=True)
-        members = sparse.csr_array((np.ones(len(which)), (which, np.arange(len(which)))))
-        has, own = members @ self.truth > 0, self._rows()
-        rows, labels = (np.arange(len(names)), has) if self.multi_label else np.nonzero(has)
-        if not self.multi_label and np.mean(has.sum(axis=1) > 1) > 0.5:
+        columns = self._columns()
+        names, first, group_of = np.unique(
+            columns["groups"], return_index=True, return_inverse=True
+        )
+        members = sparse.csr_array((np.ones(len(group_of)), (group_of, np.arange(len(group_of)))))
+        truth, sizes = members @ self.truth > 0, np.bincount(group_of)[:, None]
+        if not self.multi_label and np.mean(truth.sum(axis=1) > 1) > 0.5:
             return None
-        sizes = np.bincount(which)[:, None]
-        means = {k: (members @ own[k] / sizes)[rows] for k in AVERAGED if k in own}
-        kept = {k: own[k][first[rows]] for k in ("groups", "folds") if k in own}
+        rows, labels = (np.arange(len(names)), truth) if self.multi_label else np.nonzero(truth)
+        means = {k: (members @ columns[k] / sizes)[rows] for k in AVERAGED if k in columns}
+        kept = {k: columns[k][first[rows]] for k in ("groups", "folds") if k in columns}
         return dataclasses.replace(self, samples=names[rows], labels=labels, **means, **kept)
 
-    def _rows(self) -> dict[str, Any]:
-        return {k: v for k, v in list(vars(self).items())[2:] if v is not None}
+    def _columns(self) -> dict[str, Any]:
+        """Return the fields that have a row for each sample."""
+        return {name: array for name, array in list(vars(self).items())[2:] if array is not None}
 
     @property
     def truth(self) -> np.ndarray:
         return label_rows(self.labels, self.scores)
 
     @property
-    def deciding(self) -> np.ndarray:
-        return np.asarray(decision_values(self.scores, self.probabilities, self.thresholds))
+    def decision_values(self) -> np.ndarray:
+        return decision_values(self.scores, self.probabilities, self.thresholds)
 
     @property
-    def answers(self) -> _metrics.Answers:
-        said = predicted_rows(self.deciding, self.multi_label)
-        return _metrics.Answers(self.truth, said, self.probabilities, self.multi_label, self.folds)
+    def predicted(self) -> np.ndarray:
+        return predicted_rows(self.decision_values, self.multi_label)
+
+    @property
+    def answers(self) -> Answers:
+        return Answers(self.truth, self.predicted, self.probabilities, self.multi_label, self.folds)
 
     @property
     def uncalibrated(self) -> np.ndarray:
-        """The scores as someone would read them who took them for probabilities."""
+        """The scores, read as if they were probabilities."""
         if are_logits(self.scores):
             return to_probabilities(self.scores, None, self.multi_label)
         return self.scores.astype("float64")
 
+    @property
+    def confusion_matrix(self) -> np.ndarray:
+        """The counts, with a row for each label. Multi-label data has a matrix for each class."""
+        truth, predicted = self.truth.astype(int), self.predicted.astype(int)
+        if self.multi_label:
+            return np.einsum("ank,bnk->kab", [1 - truth, truth], [1 - predicted, predicted])
+        return (truth.astype(float).T @ predicted).astype(int)
+
     def sorted(self) -> Self:
-        """By name, without the folders that all names begin with, as those depend on the run."""
-        shared = os.path.commonprefix(self.samples.tolist())  # noqa: RUF071 (cut at a folder)
-        start = max(shared.rfind("/"), shared.rfind("\\")) + 1
-        rows = {**self._rows(), "samples": np.array([name[start:] for name in self.samples])}
-        order = np.argsort(rows["samples"], kind="stable")
-        return dataclasses.replace(self, **{k: v[order] for k, v in rows.items()})
+        """Sort by name, without the folders that all names begin with, which depend on the run."""
+        prefix = os.path.commonprefix(self.samples.tolist())  # noqa: RUF071 (cut at a folder)
+        start = max(prefix.rfind("/"), prefix.rfind("\\")) + 1
+        columns = {**self._columns(), "samples": np.array([name[start:] for name in self.samples])}
+        order = np.argsort(columns["samples"], kind="stable")
+        return dataclasses.replace(self, **{name: array[order] for name, array in columns.items()})
 
     def save(self, path: Path) -> None:
         with atomic_path(path) as draft:
@@ -154,21 +175,18 @@ class Predictions:
         except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise ValueError(
                 f"{path} is damaged ({error}). Copy it again, or remove it to have the model's "
-                "answers worked out anew."
+                "predictions computed again."
             ) from None
 
     def write_table(self, path: Path) -> None:
-        def names(rows: np.ndarray) -> list[str]:
-            return ["|".join(self.class_names[row]) for row in rows]
-
+        """Write `predictions.csv`."""
         optional = {"group": self.groups, "fold": self.folds}
-        each = zip(self.class_names, self.probabilities.T.tolist(), strict=True)
+        probabilities = zip(self.class_names, self.probabilities.T.tolist(), strict=True)
         columns = {
             "sample": self.samples.tolist(),
             **{name: values.tolist() for name, values in optional.items() if values is not None},
-            "label": names(self.truth),
-            "predicted": names(self.answers.said),
-            **{f"probability_{name}": values for name, values in each},
+            "label": ["|".join(self.class_names[row]) for row in self.truth],
+            "predicted": ["|".join(self.class_names[row]) for row in self.predicted],
+            **{f"probability_{name}": values for name, values in probabilities},
         }
-        rows = zip(*columns.values(), strict=True)
-        write_csv(path, [dict(zip(columns, row, strict=True)) for row in rows])
+        write_rows(path, [columns.keys(), *zip(*columns.values(), strict=True)])

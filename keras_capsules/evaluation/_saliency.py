@@ -1,4 +1,4 @@
-"""Which parts of a sample made its class, found by hiding each in turn (Zeiler and Fergus, 2014).
+"""Saliency maps by occlusion, which hides each part of a sample in turn (Zeiler and Fergus, 2014).
 
 That needs no gradients, which a saturated squash flattens. It also works alike on every backend, on
 exports, and on the mean of several models.
@@ -13,25 +13,25 @@ import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_capsules.evaluation._labels import label_rows
+from keras_capsules.evaluation._metrics import label_rows
 from keras_capsules.models import checked_input, decision_values, float_array, to_probabilities
 from keras_capsules.task import sample_kind_of, task_of
 
 ScoreFunction: TypeAlias = Callable[[np.ndarray], np.ndarray]
-"""From a batch in a model's range to its probabilities."""
+"""A function from a batch in a model's pixel range to its probabilities."""
 
-_WINDOWS = {"signal": 40, "image": 10, "volume": 6}  # along each side
-_AT_ONCE = 32
-_TINY = 1e-30
+_WINDOWS = {"signal": 40, "image": 10, "volume": 6}  # along each axis
+_BATCH_SIZE = 32
+_EPSILON = 1e-30
 
 
 def saliency(model: keras.Model, images: ArrayLike, labels: ArrayLike | None = None) -> np.ndarray:
-    """How much each place speaks for a class, as `(batch, *sides)`.
+    """Return how much each position counts for a class, as `(batch, *sides)`.
 
     Overlapping parts of a sample are replaced by its median, one at a time. A value is the mean
-    fall in the log-odds of the class while that place is hidden. It is negative where the place
-    speaks against the class. The model scores 100 copies of an image, 40 of a signal, and 216 of a
-    volume.
+    drop in the log-odds of the class while that position is hidden. It is negative where the
+    position counts against the class. The model scores 100 copies of an image, 40 of a signal, and
+    216 of a volume.
 
     Args:
         model: A `CapsuleClassifier` or a plain Keras classifier.
@@ -63,27 +63,27 @@ def score_function(model: keras.Model) -> ScoreFunction:
 def occlusion(
     probabilities: ScoreFunction, sample: np.ndarray, label: int, multi_label: bool
 ) -> np.ndarray:
-    """`saliency` of one sample, in the range that the function takes."""
+    """Return the saliency map of one sample, which is in the range that the function takes."""
     sides, sample = sample.shape[:-1], sample.astype("float32")
-    along = [_windows(side, _WINDOWS[sample_kind_of(sample.shape)]) for side in sides]
+    axes = [_windows(side, _WINDOWS[sample_kind_of(sample.shape)]) for side in sides]
     change = np.median(sample.reshape(-1, sample.shape[-1]), axis=0) - sample
-    masks = (functools.reduce(np.multiply.outer, each) for each in itertools.product(*along))
+    masks = (functools.reduce(np.multiply.outer, windows) for windows in itertools.product(*axes))
     copies = itertools.chain([sample], (sample + mask[..., None] * change for mask in masks))
-    found = []
-    while batch := list(itertools.islice(copies, _AT_ONCE)):
-        found.append(probabilities(np.stack(batch)))
-    values = np.concatenate(found)
-    # Among several classes, 1 less a probability would round to 0 long before the others' sum does.
+    batches = []
+    while batch := list(itertools.islice(copies, _BATCH_SIZE)):
+        batches.append(probabilities(np.stack(batch)))
+    values = np.concatenate(batches)
+    # Among several classes, 1 - p would round to 0 long before the sum of the others does.
     rest = 1 - values[:, label] if multi_label else np.delete(values, label, axis=1).sum(axis=1)
-    odds = np.log(values[:, label] + _TINY) - np.log(rest + _TINY)
-    falls = (odds[0] - odds[1:]).reshape([len(windows) for windows in along])
-    for windows in along:  # each round replaces the first axis by a last one
-        falls = np.tensordot(falls, windows / windows.sum(axis=0), (0, 0))
-    return np.asarray(falls, "float32")
+    log_odds = np.log(values[:, label] + _EPSILON) - np.log(rest + _EPSILON)
+    drops = (log_odds[0] - log_odds[1:]).reshape([len(windows) for windows in axes])
+    for windows in axes:  # each round replaces the first axis by a last one
+        drops = np.tensordot(drops, windows / windows.sum(axis=0), (0, 0))
+    return np.asarray(drops, "float32")
 
 
 def _windows(side: int, count: int) -> np.ndarray:
-    """`(windows, side)`. Some window hides each place wholly, and soft ends add no false edge."""
+    """Return masks `(count, side)` that hide each position wholly, and fade out to add no edge."""
     count = min(count, side)
     steps = np.abs((np.arange(side) + 0.5) * count / side - np.arange(count)[:, None] - 0.5)
     return np.clip(2.5 - 2 * steps, 0, 1).astype("float32")

@@ -1,43 +1,59 @@
-"""A summary as rows of text, for the screen and for the report."""
+"""A summary as rows of text, for the terminal and for the report."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.cells import cell_len
 
-from keras_capsules.evaluation._findings import Findings
-from keras_capsules.evaluation._metrics import OF_A_CLASS
-from keras_capsules.evaluation._summary import ClassSummary, Summary
+from keras_capsules.evaluation._metrics import CLASS_METRICS
+from keras_capsules.evaluation._summary import OPERATING_RATES, Findings, Summary
 
 
 def metric_label(metric: str) -> str:
     return metric.replace("_", " ").replace("auc", "ROC AUC").replace("f1", "F1")
 
 
-def metric_cell(entry: Mapping[str, Any], metric: str) -> str:
-    """A value with its interval, from a summary or a class's part of one, perhaps as stored."""
-    if metric not in entry["metrics"]:
+def metric_cell(entry: Mapping[str, Any], metric: str, *, interval: bool = True) -> str:
+    """Format a metric of a summary, or of one of its classes, with its interval."""
+    if (value := entry["metrics"].get(metric)) is None:
         return "-"
-    bounds = entry["intervals"].get(metric)
-    return f"{entry['metrics'][metric]:.3f}" + (
-        " ({:.3f}-{:.3f})".format(*bounds) if bounds else ""
-    )
+    bounds = interval and entry["intervals"].get(metric)
+    return f"{value:.3f} ({bounds[0]:.3f}-{bounds[1]:.3f})" if bounds else f"{value:.3f}"
 
 
 def overall_table(findings: Findings) -> list[list[str]]:
-    summary, seeds = findings.summary, len(findings.seeds)
-    names = list(summary["metrics"])
-    what = f"mean of {seeds} seeds" if seeds > 1 else "value"
+    summary, names = findings.summary, findings.summary["metrics"]
+    title = f"mean of {len(findings.seeds)} seeds" if findings.spread else "value"
     columns = [
         ["metric", *map(metric_label, names)],
-        [f"{what} (95% interval)", *(metric_cell(summary, name) for name in names)],
+        [f"{title} (95% interval)", *(metric_cell(summary, name) for name in names)],
     ]
-    if seeds > 1:
+    if findings.spread:
         columns.append(["SD over seeds", *(f"{findings.spread[name]:.3f}" for name in names)])
-    if groups := findings.by_group:
+    if grouped := findings.by_group:
         title = f"one answer for each of {findings.group_count:,} groups"
-        columns.append([title, *(metric_cell(groups.summary, name) for name in names)])
+        columns.append([title, *(metric_cell(grouped.summary, name) for name in names)])
     return [list(row) for row in zip(*columns, strict=True)]
+
+
+def class_table(summary: Summary, *, intervals: bool) -> list[list[str]]:
+    rows = [["class", "count", *map(metric_label, CLASS_METRICS)]]
+    for entry in summary["classes"]:
+        cells = (metric_cell(entry, name, interval=intervals) for name in CLASS_METRICS)
+        rows.append([entry["name"], f"{entry['count']:,}", *cells])
+    return rows
+
+
+def operating_table(point: Mapping[str, Any]) -> list[list[str]]:
+    """Return a row for each class of a `Findings.operating_point`."""
+    points = [point]
+    if isinstance(point["class"], list):
+        points = [{key: point[key][k] for key in point} for k in range(len(point["class"]))]
+    rows = [["positive class", "threshold", "sensitivity (95% interval)", "specificity"]]
+    for entry in points:
+        cells = (metric_cell({**entry, "metrics": entry}, rate) for rate in OPERATING_RATES)
+        rows.append([entry["class"], f"{entry['threshold']:.3g}", *cells])
+    return rows
 
 
 def untested_classes(classes: Sequence[Mapping[str, Any]]) -> str:
@@ -53,32 +69,8 @@ def untested_classes(classes: Sequence[Mapping[str, Any]]) -> str:
     )
 
 
-def operating_table(point: Mapping[str, Any]) -> list[list[str]]:
-    """From an `operating_point`, as it is stored."""
-    several = isinstance(point["class"], list)
-    keys = ("class", "threshold", "sensitivity", "specificity", "intervals")
-    rows = [["positive class", "threshold", "sensitivity (95% interval)", "specificity"]]
-    for name, threshold, *rates, intervals in zip(
-        *(point[key] if several else [point[key]] for key in keys), strict=True
-    ):
-        metrics = {key: x for key, x in zip(keys[2:4], rates, strict=True) if x is not None}
-        entry = {"metrics": metrics, "intervals": intervals}
-        rows.append([name, f"{threshold:.3g}", *(metric_cell(entry, key) for key in keys[2:4])])
-    return rows
-
-
-def class_table(summary: Summary, *, intervals: bool) -> list[list[str]]:
-    entries: list[ClassSummary] = [
-        x if intervals else {**x, "intervals": {}} for x in summary["classes"]
-    ]
-    rows = (
-        [x["name"], f"{x['count']:,}", *(metric_cell(x, m) for m in OF_A_CLASS)] for x in entries
-    )
-    return [["class", "count", *map(metric_label, OF_A_CLASS)], *rows]
-
-
 def aligned_table(rows: Sequence[Sequence[str]]) -> str:
-    """Padded to the width that a terminal gives each cell. No cell is changed, wrapped or cut."""
+    """Pad the cells to their columns' widths in a terminal. No cell is changed, wrapped or cut."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     padded = ([c + " " * (widths[k] - cell_len(c)) for k, c in enumerate(row)] for row in rows)
     return "\n".join("  ".join(row).rstrip() for row in padded)

@@ -1,73 +1,51 @@
-"""Grids of small images, with captions that stay text."""
+"""Figures, grids of samples, and captions that stay text."""
 
+import io
+import warnings
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
-from keras_capsules.models import checked_input
-from keras_capsules.task import Samples, Task
-
-_MOST_IMAGES = 64
-_MOST_TRACES = 8
-_LONGEST_NAME = 16
+_MAX_TRACES = 8
 
 
-class Described(Protocol):
-    """A `Task`, or an `export.Predictor`, whose package lies beside this one."""
+class NotebookFigure(Figure):
+    """A figure that a notebook shows as a cell's result, without pyplot or a magic command.
 
-    @property
-    def image_shape(self) -> tuple[int, ...]: ...
+    After `%matplotlib inline`, IPython uses its own printer in place of `_repr_png_`. As pyplot
+    does not know the figure, it is not shown a second time at the end of the cell.
+    """
 
-    @property
-    def class_names(self) -> list[str]: ...
-
-    @property
-    def pixel_range(self) -> Sequence[float]: ...
-
-    @property
-    def multi_label(self) -> bool: ...
+    def _repr_png_(self) -> bytes:
+        return render(self, format="png", bbox_inches="tight")
 
 
-def few_images(task: Task, images: Samples) -> np.ndarray:
-    """`images` as a checked array that is small enough to draw whole."""
-    if not hasattr(images, "shape"):
-        raise ValueError(f"`images` must be an array, not {type(images).__name__}.")
-    checked_input(task, images)
-    if len(images) > _MOST_IMAGES:
-        raise ValueError(
-            f"{len(images)} images are too many to draw. Pass at most {_MOST_IMAGES}, "
-            "as in `images[:8]`."
-        )
-    return np.reshape(images[:], (-1, *task.image_shape))
+def new_figure(width: float, height: float) -> Figure:
+    return NotebookFigure(figsize=(width, height), layout="constrained")
+
+
+def render(figure: Figure, **options: Any) -> bytes:
+    """Return what `savefig` writes, without its warnings about letters that the font lacks."""
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(buffer, **options)
+    return buffer.getvalue()
 
 
 def grid(rows: int, columns: int, *, height: float = 1.3) -> tuple[Figure, np.ndarray]:
-    figure = Figure(figsize=(1.2 * columns + 0.9, height * rows + 0.2), layout="constrained")
-    panels = figure.subplots(rows, columns, squeeze=False)
-    for panel in panels.flat:
-        panel.set(xticks=[], yticks=[], frame_on=False)
-    return figure, panels
-
-
-def below_inputs(
-    task: Task, images: np.ndarray, chosen: np.ndarray, label: str
-) -> tuple[Figure, np.ndarray]:
-    """A row of images titled with their predicted classes, and the empty panels below."""
-    figure, (inputs, below) = grid(2, len(images), height=1.4)
-    for panel, image, k in zip(inputs, images, chosen, strict=True):
-        show(panel, image, task.pixel_range)
-        panel.set_title(f"predicted:\n{caption(task.class_names[k])}", size=9)
-    inputs[0].set_ylabel("input")
-    below[0].set_ylabel(label)
-    return figure, below
+    """Return a figure and its `(rows, columns)` panels, which have no ticks and no frames."""
+    figure = new_figure(1.2 * columns + 0.9, height * rows + 0.2)
+    bare = {"xticks": [], "yticks": [], "frame_on": False}
+    return figure, figure.subplots(rows, columns, squeeze=False, subplot_kw=bare)
 
 
 def middle_slice(sample: np.ndarray) -> np.ndarray:
-    """Of a volume. Any other sample is returned as it is."""
+    """Return a volume's middle slice, and any other sample as it is."""
     return sample[len(sample) // 2] if sample.ndim == 4 else sample
 
 
@@ -75,12 +53,12 @@ def show(panel: Axes, sample: np.ndarray, pixel_range: Sequence[float]) -> None:
     """Draw a signal's traces, RGB in colour, and the first channel of anything else in grey."""
     sample = middle_slice(np.asarray(sample, "float32"))
     if sample.ndim == 2:
-        panel.plot(sample[:, :_MOST_TRACES], linewidth=0.7)
+        panel.plot(sample[:, :_MAX_TRACES], linewidth=0.7)
         panel.set_xlim(0, max(len(sample) - 1, 1))
         return
     low, high = pixel_range
-    unit = np.clip((sample - low) / (high - low), 0, 1)
-    pixels = unit if unit.shape[-1] == 3 else unit[..., 0]
+    scaled = np.clip((sample - low) / (high - low), 0, 1)
+    pixels = scaled if scaled.shape[-1] == 3 else scaled[..., 0]
     panel.imshow(pixels, cmap="gray", vmin=0, vmax=1, interpolation="none")
 
 
@@ -98,9 +76,9 @@ def overlay(
     return panel.imshow(middle_slice(values[..., None])[..., 0], extent=extent, **style)
 
 
-def caption(name: str, longest: int = _LONGEST_NAME, *, tail: bool = False) -> str:
-    """A name that fits, by its start or its `tail`, and that Matplotlib reads as no formula."""
+def caption(name: str, max_length: int = 16, *, tail: bool = False) -> str:
+    """Shorten a name to its start or its `tail`, and keep Matplotlib from reading it as maths."""
     name = "".join(letter if letter.isprintable() else " " for letter in name)
-    if len(name) > longest:
-        name = f"…{name[1 - longest :]}" if tail else f"{name[: longest - 1]}…"
+    if len(name) > max_length:
+        name = f"…{name[1 - max_length :]}" if tail else f"{name[: max_length - 1]}…"
     return name.replace("$", r"\$")

@@ -37,6 +37,7 @@ def test_a_run_needs_the_download_only_to_start(cli, tmp_path, monkeypatch, no_e
 def test_dinov2_gives_its_makers_features():
     """The values are those of transformers 4.57.6, with the checkpoint's mean and spread."""
     image = np.arange(168 * 168 * 3).reshape(1, 168, 168, 3) % 251
-    found = np.asarray(load_backbone("hf://facebook/dinov2-small", (168, 168, 3))(image))[0, 2, 7]
-    np.testing.assert_allclose(found[:4], [1.1934, 2.0238, 0.8099, -6.2567], atol=1e-3)
-    np.testing.assert_allclose(found[384:388], [-0.0605, 1.3107, 0.6088, -6.0676], atol=1e-3)
+    backbone = load_backbone("hf://facebook/dinov2-small", (168, 168, 3))
+    features = np.asarray(backbone(image))[0, 2, 7]
+    np.testing.assert_allclose(features[:4], [1.1934, 2.0238, 0.8099, -6.2567], atol=1e-3)
+    np.testing.assert_allclose(features[384:388], [-0.0605, 1.3107, 0.6088, -6.0676], atol=1e-3)

@@ -14,7 +14,7 @@ from sklearn import metrics
 
 import keras_capsules as kc
 from keras_capsules import training
-from keras_capsules.cli import _table_files
+from keras_capsules.cli import _compare
 from keras_capsules.export import load_predictor
 from keras_capsules.training import Recipe, _callbacks, _scoring, _sensitivity
 
@@ -79,18 +79,18 @@ def test_seeds_share_their_folds_and_are_summed_up(home, cli):
     assert results["test_spread"]["auc"] == pytest.approx(np.std(each, ddof=1))
     pairs = [(x["label"], x["predicted"]) for x in tables]
     assert results["confusion_matrix"] == sum(metrics.confusion_matrix(*x) for x in pairs).tolist()
-    found = np.mean([metrics.recall_score(*x, pos_label=NAMES[1]) for x in pairs])
-    assert results["operating_point"]["sensitivity"] == pytest.approx(found)
+    sensitivity = np.mean([metrics.recall_score(*x, pos_label=NAMES[1]) for x in pairs])
+    assert results["operating_point"]["sensitivity"] == pytest.approx(sensitivity)
 
-    own = results["seeds"][0]
-    limits = [fold["operating_point"]["threshold"] for fold in own["folds"]]
+    first_seed = results["seeds"][0]
+    limits = [fold["operating_point"]["threshold"] for fold in first_seed["folds"]]
     assert (
         (first[POSITIVE] > np.take(limits, first["fold"] - 1)) == (first["predicted"] == NAMES[1])
     ).all()
     patients = first.groupby("group").agg({POSITIVE: "mean", "label": "first", "fold": "first"})
-    said = patients[POSITIVE] > np.take(limits, patients["fold"] - 1)
-    assert own["group_metrics"]["accuracy"] == pytest.approx(
-        np.mean(said == (patients["label"] == NAMES[1]))
+    predicted = patients[POSITIVE] > np.take(limits, patients["fold"] - 1)
+    assert first_seed["group_metrics"]["accuracy"] == pytest.approx(
+        np.mean(predicted == (patients["label"] == NAMES[1]))
     )
     shown = cli("evaluate", home / "study")
     assert all(words in shown for words in ("mean of 2 seeds", "each of 40 groups", "threshold"))
@@ -99,8 +99,8 @@ def test_seeds_share_their_folds_and_are_summed_up(home, cli):
 def test_the_threshold_reaches_the_sensitivity_on_validation_data(home, cli):
     run = home / "study/seed-3/fold-1"
     record = pd.read_csv(run / "samples.csv").query("split == 'validation' and label != 'normal'")
-    said = table(cli("predict", run, *(home / "scans" / name for name in record["name"])))
-    assert (said["class_name"] == NAMES[1]).mean() >= 0.9
+    predicted = table(cli("predict", run, *(home / "scans" / name for name in record["name"])))
+    assert (predicted["class_name"] == NAMES[1]).mean() >= 0.9
 
 
 @needs_tensorflow
@@ -129,12 +129,12 @@ def test_every_export_uses_the_threshold(home, cli, tmp_path):
 def test_a_studys_own_samples_get_only_the_models_that_have_not_seen_them(home, cli, tmp_path):
     renamed = shutil.copy(home / "scans/7-1.png", tmp_path / "new.png")
     files = [*sorted((home / "scans").glob("*.png")), renamed, home / "outside/100-0.png"]
-    found = table(cli("predict", home / "study", *files, "--probabilities"))
-    assert found["models"].tolist() == [2] * 121 + [4]
+    probabilities = table(cli("predict", home / "study", *files, "--probabilities"))
+    assert probabilities["models"].tolist() == [2] * 121 + [4]
     stored = pd.concat(table(home / f"study/seed-{k}") for k in (3, 4))
     expected = stored.groupby("sample")[POSITIVE].mean()
     names = [file.name for file in files[:120]] + ["7-1.png"]
-    np.testing.assert_allclose(found[POSITIVE][:121], expected[names], atol=1e-4)
+    np.testing.assert_allclose(probabilities[POSITIVE][:121], expected[names], atol=1e-4)
 
     for fold in ("fold-1", "fold-2"):  # a study whose models have all seen the same
         shutil.copytree(home / "study/seed-3/fold-1", tmp_path / "s" / fold)
@@ -153,17 +153,17 @@ def test_an_outside_set_gets_results_a_report_and_a_comparison(home, cli, tmp_pa
     with (mixed / "labels.csv").open("a", encoding="utf-8") as rows:
         rows.write(f"\n7-1.png,{NAMES[1]},P7")
     assert "1 got only the models" in cli("evaluate", home / "study", mixed, "--output-dir", out)
-    found, results = table(out).set_index("sample"), results_in(out)
+    predictions, results = table(out).set_index("sample"), results_in(out)
     runs, file = sorted((home / "study").glob("seed-*/fold-*")), mixed / "103-2.png"
     each = [table(cli("predict", run, file, "--probabilities"))[POSITIVE][0] for run in runs]
-    assert found[POSITIVE]["103-2.png"] == pytest.approx(np.mean(each), abs=1e-4)
-    truth = found["label"] == NAMES[1]
+    assert predictions[POSITIVE]["103-2.png"] == pytest.approx(np.mean(each), abs=1e-4)
+    truth = predictions["label"] == NAMES[1]
     assert results["test_metrics"]["auc"] == pytest.approx(
-        metrics.roc_auc_score(truth, found[POSITIVE])
+        metrics.roc_auc_score(truth, predictions[POSITIVE])
     )
     assert (
         results["confusion_matrix"]
-        == metrics.confusion_matrix(found["label"], found["predicted"]).tolist()
+        == metrics.confusion_matrix(predictions["label"], predictions["predicted"]).tolist()
     )
     assert {"group_metrics", "operating_point", "test_intervals"} <= results.keys()
     page = (out / "report.html").read_text("utf-8")
@@ -248,16 +248,16 @@ def test_seeds_resume_grow_and_are_overwritten(tmp_path, monkeypatch, no_export)
 def test_the_positive_class_is_never_guessed(tmp_path):
     data = kc.data.load(save_npz(tmp_path / "d.npz", 40, classes=2))
 
-    def positive(*names, **stated):
+    def positive(*names, **chosen):
         data.class_names = list(names)
-        return _sensitivity.positive_class(Recipe(sensitivity=0.9, **stated), data)
+        return _sensitivity.positive_class(Recipe(sensitivity=0.9, **chosen), data)
 
     for names in (("0", "1"), ("Normal", "abnormal"), ("no_tumor", "glioma"), ("benign", "nodule")):
         assert positive(*names) == positive(*names[::-1]) == names[1]
     assert positive("0", "1", positive_class="0") == "0"
-    for names, stated in ((("cat", "dog"), None), (("benign", "normal"), None), (("0", "1"), "2")):
+    for names, chosen in ((("cat", "dog"), None), (("benign", "normal"), None), (("0", "1"), "2")):
         with pytest.raises(ValueError, match="--positive-class"):
-            positive(*names, positive_class=stated)
+            positive(*names, positive_class=chosen)
     with pytest.raises(ValueError, match="there are 3 classes"):
         positive("a", "b", "c")
     with pytest.raises(ValueError, match="sensitivity"):
@@ -272,6 +272,6 @@ def test_the_positive_class_is_never_guessed(tmp_path):
 def test_text_stays_text_in_tables():
     rows = [["run"], ["[a]\\input{x}--50%\n|<i>$_"]]
     latex = r"{[}a{]}\textbackslash{}input\{x\}-{}-50\% \textbar{}\textless{}i\textgreater{}\$\_ \\"
-    assert latex in _table_files.latex(rows, "a\n\\b").splitlines()
-    assert _table_files.latex(rows, "a\n\\b").startswith("% a \\b\n")
-    assert r"| \[a\]\\input{x}--50% \|\<i\>\$\_ |" in _table_files.markdown(rows, "")
+    assert latex in _compare._latex(rows, "a\n\\b").splitlines()
+    assert _compare._latex(rows, "a\n\\b").startswith("% a \\b\n")
+    assert r"| \[a\]\\input{x}--50% \|\<i\>\$\_ |" in _compare._markdown(rows, "")

@@ -38,22 +38,22 @@ LABELS = np.random.default_rng(9).choice(3, 200, p=[0.5, 0.3, 0.2])
 
 def test_seeds_give_the_mean_the_spread_and_the_summed_confusion():
     seeds = [noisy(seed, LABELS) for seed in range(3)]
-    found, said = Findings(seeds), [x.scores.argmax(axis=1) for x in seeds]
+    findings, predicted = Findings(seeds), [x.scores.argmax(axis=1) for x in seeds]
     expected = {
-        "macro_f1": [metrics.f1_score(LABELS, x, average="macro") for x in said],
+        "macro_f1": [metrics.f1_score(LABELS, x, average="macro") for x in predicted],
         "auc": [metrics.roc_auc_score(LABELS, x.scores, multi_class="ovr") for x in seeds],
     }
     for name, values in expected.items():
-        assert found.stored()["test_metrics"][name] == pytest.approx(np.mean(values))
-        assert found.spread[name] == pytest.approx(np.std(values, ddof=1))
-    confusion = sum(metrics.confusion_matrix(LABELS, x) for x in said)
-    assert found.stored()["confusion_matrix"] == confusion.tolist()
+        assert findings.stored()["test_metrics"][name] == pytest.approx(np.mean(values))
+        assert findings.spread[name] == pytest.approx(np.std(values, ddof=1))
+    confusion = sum(metrics.confusion_matrix(LABELS, x) for x in predicted)
+    assert findings.stored()["confusion_matrix"] == confusion.tolist()
     # Equal seeds add no samples, so they must not narrow the interval.
     once, thrice = (Findings(seeds[:1] * n).summary["intervals"] for n in (1, 3))
     assert thrice["accuracy"] == pytest.approx(once["accuracy"], abs=1e-5)
 
 
-def test_a_difference_allows_for_the_luck_of_the_seeds():
+def test_a_difference_allows_for_the_variation_between_seeds():
     labels = np.tile(LABELS, 10)
     ours, theirs = (
         [noisy(0, labels, strength) for strength in each] for each in ([0.8, 1.6, 1.2], [0.7, 1.1])
@@ -103,8 +103,8 @@ def test_the_threshold_is_the_best_point_of_the_roc_curve_that_reaches_it(seed):
     truth = rng.random(70) < 0.4
     p = (1 / (1 + np.exp(rng.normal(size=70) - truth))).round(2)  # with ties
     false, true, _ = metrics.roc_curve(truth, p, drop_intermediate=False)
-    said, least = p > threshold_for(0.9, p, truth), false[true >= 0.9].min()
-    assert (said[~truth].mean(), said[truth].mean()) == pytest.approx(
+    predicted, least = p > threshold_for(0.9, p, truth), false[true >= 0.9].min()
+    assert (predicted[~truth].mean(), predicted[truth].mean()) == pytest.approx(
         (least, true[false == least].max())
     )
 
@@ -114,29 +114,35 @@ def test_the_threshold_decides_every_figure(positive):
     rng = np.random.default_rng(0)
     labels = rng.integers(2, size=90)
     thresholds = [0.3 if k == positive else None for k in range(2)]
-    found = predictions(labels, (rng.random(90) + 0.4 * labels) / 1.4, thresholds=thresholds)
-    stored = Findings([found]).stored()
-    said = np.where(found.probabilities[:, positive] > 0.3, positive, 1 - positive)
+    thresholded = predictions(labels, (rng.random(90) + 0.4 * labels) / 1.4, thresholds=thresholds)
+    stored = Findings([thresholded]).stored()
+    predicted = np.where(thresholded.probabilities[:, positive] > 0.3, positive, 1 - positive)
     point = stored["operating_point"]
     assert (point["class"], point["threshold"]) == ("ab"[positive], 0.3)
     for key, label in (("sensitivity", positive), ("specificity", 1 - positive)):
-        assert point[key] == pytest.approx(metrics.recall_score(labels, said, pos_label=label))
-        exact = stats.binomtest((said[labels == label] == label).sum(), (labels == label).sum())
+        assert point[key] == pytest.approx(metrics.recall_score(labels, predicted, pos_label=label))
+        exact = stats.binomtest(
+            (predicted[labels == label] == label).sum(), (labels == label).sum()
+        )
         assert point["intervals"][key] == pytest.approx(exact.proportion_ci(), abs=0.03)
-    assert stored["test_accuracy"] == pytest.approx(metrics.accuracy_score(labels, said), abs=1e-6)
-    assert stored["confusion_matrix"] == metrics.confusion_matrix(labels, said).tolist()
+    assert stored["test_accuracy"] == pytest.approx(
+        metrics.accuracy_score(labels, predicted), abs=1e-6
+    )
+    assert stored["confusion_matrix"] == metrics.confusion_matrix(labels, predicted).tolist()
 
 
 def test_each_label_has_its_own_operating_point():
     rng = np.random.default_rng(0)
     labels, thresholds = (rng.random((80, 3)) < [0.3, 0.5, 0]).astype(int), [0.2, 0.6, 0.4]
     p = (rng.random((80, 3)) + 0.5 * labels) / 1.5
-    stored, said = Findings([predictions(labels, p, None, thresholds)]).stored(), p > thresholds
+    stored = Findings([predictions(labels, p, None, thresholds)]).stored()
+    predicted = p > thresholds
     point = stored["operating_point"]
     assert point["threshold"] == thresholds
-    recall = metrics.recall_score(labels[:, :2], said[:, :2], average=None)
+    recall = metrics.recall_score(labels[:, :2], predicted[:, :2], average=None)
     assert point["sensitivity"] == [*map(pytest.approx, recall), None]
     assert point["specificity"] == pytest.approx(
-        metrics.recall_score(1 - labels, ~said, average=None)
+        metrics.recall_score(1 - labels, ~predicted, average=None)
     )
-    assert stored["confusion_matrix"] == metrics.multilabel_confusion_matrix(labels, said).tolist()
+    confusion = metrics.multilabel_confusion_matrix(labels, predicted)
+    assert stored["confusion_matrix"] == confusion.tolist()

@@ -13,15 +13,15 @@ from keras_capsules.models import _probabilities
 @pytest.mark.parametrize(("right", "count"), [(20, 20), (17, 20), (0, 20), (450, 500)])
 def test_the_accuracys_interval_is_clopper_and_pearsons(right, count):
     labels = np.arange(count) % 2
-    said = np.where(np.arange(count) < right, labels, 1 - labels)
-    found = summarize(labels, np.eye(2)[said] * 0.8 + 0.1)["intervals"]["accuracy"]
+    predicted = np.where(np.arange(count) < right, labels, 1 - labels)
+    interval = summarize(labels, np.eye(2)[predicted] * 0.8 + 0.1)["intervals"]["accuracy"]
     exact = stats.binomtest(right, count).proportion_ci()
-    assert found == pytest.approx(list(exact), abs=0.06 * (exact.high - exact.low))
+    assert interval == pytest.approx(list(exact), abs=0.06 * (exact.high - exact.low))
 
 
 def test_one_quantity_has_one_interval():
-    (found,) = Study(40, 0.15, 1.5, 2).models(np.random.default_rng(0))
-    summary = Findings([found]).summary
+    (predictions,) = Study(40, 0.15, 1.5, 2).models(np.random.default_rng(0))
+    summary = Findings([predictions]).summary
     overall, (no, yes) = summary["intervals"], (entry["intervals"] for entry in summary["classes"])
     for same in (
         (overall["balanced_accuracy"], overall["macro_recall"], overall["macro_specificity"]),
@@ -63,11 +63,14 @@ def test_a_better_model_is_told_apart_also_in_folds():
 
 
 def test_the_auc_of_folds_does_not_depend_on_their_scales():
-    (found,) = Study(200, 0.4, 1.5, folds=4).models(np.random.default_rng(0))
-    own = (found.folds == fold for fold in range(4))
-    each = [metrics.roc_auc_score(found.labels[x], found.scores[x, 1]) for x in own]
-    assert Findings([found]).summary["metrics"]["auc"] == pytest.approx(np.mean(each))
-    assert metrics.roc_auc_score(found.labels, found.probabilities[:, 1]) < np.mean(each) - 0.02
+    (predictions,) = Study(200, 0.4, 1.5, folds=4).models(np.random.default_rng(0))
+    folds = (predictions.folds == fold for fold in range(4))
+    each = [metrics.roc_auc_score(predictions.labels[x], predictions.scores[x, 1]) for x in folds]
+    assert Findings([predictions]).summary["metrics"]["auc"] == pytest.approx(np.mean(each))
+    assert (
+        metrics.roc_auc_score(predictions.labels, predictions.probabilities[:, 1])
+        < np.mean(each) - 0.02
+    )
 
 
 @pytest.mark.parametrize("several", [False, True])
@@ -79,9 +82,9 @@ def test_probabilities_follow_the_class_shares_and_leave_the_answers_to_the_scor
     scores = special.expit(np.stack([-logits, logits], axis=1) / (1 if several else 2))
     labels = np.eye(2)[rare.astype(int)]
     calibration = _calibration.fit_calibration(scores, labels, several)
-    found = _probabilities.to_probabilities(scores, calibration, several)
-    assert np.abs(found[:, 1] - special.expit(logits + special.logit(0.05))).mean() < 0.01
+    probabilities = _probabilities.to_probabilities(scores, calibration, several)
+    assert np.abs(probabilities[:, 1] - special.expit(logits + special.logit(0.05))).mean() < 0.01
     in_graph = _probabilities.probabilities_in_graph(scores.astype("float32"), calibration, several)
-    np.testing.assert_allclose(in_graph, found, atol=1e-5)
-    summary = summarize(labels, found, scores=scores, multi_label=several)
+    np.testing.assert_allclose(in_graph, probabilities, atol=1e-5)
+    summary = summarize(labels, probabilities, scores=scores, multi_label=several)
     assert summary["metrics"]["balanced_accuracy"] == pytest.approx(stats.norm.cdf(1), abs=0.03)

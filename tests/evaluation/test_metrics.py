@@ -14,12 +14,11 @@ from _keras_capsules_cli import parser
 from keras_capsules.evaluation import (
     Findings,
     Predictions,
-    _bootstrap,
     _calibration,
     _metrics,
+    predicted_rows,
     summarize,
 )
-from keras_capsules.evaluation._labels import predicted_rows
 from keras_capsules.models import _probabilities
 
 
@@ -36,20 +35,20 @@ def answers(multi_label, count=83, classes=4, seed=0):
 
 def by_sklearn(labels, p, weights=None):
     several, options = labels.ndim == 2, {"sample_weight": weights}
-    said = (p > 0.5).astype(int) if several else p.argmax(axis=1)
+    predicted = (p > 0.5).astype(int) if several else p.argmax(axis=1)
     macro = {"average": "macro", "zero_division": 0, **options}
-    tables = metrics.multilabel_confusion_matrix(labels, said, **options)
+    tables = metrics.multilabel_confusion_matrix(labels, predicted, **options)
     specificity = np.mean(tables[:, 0, 0] / tables[:, 0].sum(axis=1))
-    recall = metrics.recall_score(labels, said, **macro)
+    recall = metrics.recall_score(labels, predicted, **macro)
     return {
-        "accuracy": metrics.accuracy_score(labels, said, **options),
+        "accuracy": metrics.accuracy_score(labels, predicted, **options),
         "balanced_accuracy": (recall + specificity) / 2
         if several
-        else metrics.balanced_accuracy_score(labels, said, **options),
-        "macro_precision": metrics.precision_score(labels, said, **macro),
+        else metrics.balanced_accuracy_score(labels, predicted, **options),
+        "macro_precision": metrics.precision_score(labels, predicted, **macro),
         "macro_recall": recall,
         "macro_specificity": specificity,
-        "macro_f1": metrics.f1_score(labels, said, **macro),
+        "macro_f1": metrics.f1_score(labels, predicted, **macro),
         "auc": metrics.roc_auc_score(labels, p, multi_class="ovr", **options),
         "average_precision": metrics.average_precision_score(labels, p, **options),
     }
@@ -58,23 +57,23 @@ def by_sklearn(labels, p, weights=None):
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_metrics_and_their_resamples_equal_scikit_learns(multi_label):
     labels, p = answers(multi_label)
-    found = summarize(labels, p, multi_label=multi_label, class_names=list("abcd"))
-    assert found["metrics"].pop("calibration_error") > 0
-    assert found["metrics"] == pytest.approx(by_sklearn(labels, p))
+    summary = summarize(labels, p, multi_label=multi_label, class_names=list("abcd"))
+    assert summary["metrics"].pop("calibration_error") > 0
+    assert summary["metrics"] == pytest.approx(by_sklearn(labels, p))
     truth = labels.astype(bool) if multi_label else np.eye(4, dtype=bool)[labels]
-    third = found["classes"][2]
+    third = summary["classes"][2]
     assert (third["name"], third["count"]) == ("c", truth[:, 2].sum())
     assert third["metrics"]["auc"] == metrics.roc_auc_score(truth[:, 2], p[:, 2])
-    for entry in (found, *found["classes"]):
+    for entry in (summary, *summary["classes"]):
         for name, value in entry["metrics"].items():
             assert entry["intervals"][name][0] < value < entry["intervals"][name][1]
 
     weights = np.random.default_rng(1).exponential(size=(len(p), 3))
     answered = _metrics.Answers(truth, predicted_rows(p, multi_label), p, multi_label)
-    overall = _bootstrap.weighted_metrics(answered, weights)[0]
+    overall = _metrics.weighted_metrics(answered, weights)[0]
     for k in range(3):
-        own = {name: values[k] for name, values in overall.items()}
-        assert own == pytest.approx(by_sklearn(labels, p, weights[:, k]))
+        resample = {name: values[k] for name, values in overall.items()}
+        assert resample == pytest.approx(by_sklearn(labels, p, weights[:, k]))
 
 
 def test_intervals_have_the_textbook_width_and_draw_whole_groups():
@@ -92,16 +91,16 @@ def test_intervals_have_the_textbook_width_and_draw_whole_groups():
 def test_what_the_labels_leave_undefined_is_left_out():
     labels, p = answers(False)
     kept = labels > 0
-    found = summarize(labels[kept], p[kept])
-    assert set(found["classes"][0]["metrics"]) == {"specificity"}
+    summary = summarize(labels[kept], p[kept])
+    assert set(summary["classes"][0]["metrics"]) == {"specificity"}
     each = [metrics.roc_auc_score(labels[kept] == k, p[kept, k]) for k in (1, 2, 3)]
-    assert found["metrics"]["auc"] == pytest.approx(np.mean(each))
+    assert summary["metrics"]["auc"] == pytest.approx(np.mean(each))
     f1 = metrics.f1_score(labels[kept], p[kept].argmax(axis=1), average="macro")
-    assert found["metrics"]["macro_f1"] == pytest.approx(f1)
+    assert summary["metrics"]["macro_f1"] == pytest.approx(f1)
     single = summarize([1], [[0.2, 0.8]])
     assert single["metrics"]["accuracy"] == 1
     assert "auc" not in single["metrics"]
-    json.dumps([found, single], allow_nan=False)
+    json.dumps([summary, single], allow_nan=False)
 
 
 @pytest.mark.parametrize(
@@ -144,21 +143,21 @@ def test_calibration_finds_the_true_probabilities(kind):
     others = {"overconfident": special.softmax(1.5 * logits, axis=1), "logits": 3 * logits}
     scores = others.get(kind, lengths)
     calibration = _calibration.fit_calibration(scores, labels, several)
-    found = _probabilities.to_probabilities(scores, calibration, several)
-    assert np.abs(found - true).max() < 0.04
-    assert np.array_equal(found.argmax(axis=1), scores.argmax(axis=1))
-    assert not several or np.array_equal(found > 0.5, scores > 0.5)
+    probabilities = _probabilities.to_probabilities(scores, calibration, several)
+    assert np.abs(probabilities - true).max() < 0.04
+    assert np.array_equal(probabilities.argmax(axis=1), scores.argmax(axis=1))
+    assert not several or np.array_equal(probabilities > 0.5, scores > 0.5)
     in_graph = _probabilities.probabilities_in_graph(scores.astype("float32"), calibration, several)
-    np.testing.assert_allclose(in_graph, found, atol=1e-5)
+    np.testing.assert_allclose(in_graph, probabilities, atol=1e-5)
 
 
 @pytest.mark.parametrize("labels", [[0, 1] * 4, [1, 0] * 4], ids=["all right", "all wrong"])
-def test_a_few_samples_prove_no_certainty_and_never_turn_the_order(labels):
+def test_a_few_samples_prove_no_certainty_and_never_reverse_the_order(labels):
     scores = np.array([[0.9, 0.1], [0.1, 0.9]] * 4)
-    found = _probabilities.to_probabilities(
+    probabilities = _probabilities.to_probabilities(
         scores, _calibration.fit_calibration(scores, labels, False), False
     )
-    assert 0.5 < found[0, 0] < 0.91
+    assert 0.5 < probabilities[0, 0] < 0.91
 
 
 def test_a_calibration_is_saved_and_dropped_by_fit(tmp_path):
@@ -167,12 +166,12 @@ def test_a_calibration_is_saved_and_dropped_by_fit(tmp_path):
     with pytest.warns(UserWarning, match="no calibration"):
         plain = model.probabilities(x)
     kc.evaluation.calibrate(model, x, y)
-    found = model.probabilities(x)
-    np.testing.assert_allclose([found.sum(axis=1), plain.sum(axis=1)], 1)
-    assert np.abs(found - plain).max() > 1e-3
+    probabilities = model.probabilities(x)
+    np.testing.assert_allclose([probabilities.sum(axis=1), plain.sum(axis=1)], 1)
+    assert np.abs(probabilities - plain).max() > 1e-3
     model.save(tmp_path / "m.keras")
     np.testing.assert_allclose(
-        keras.saving.load_model(tmp_path / "m.keras").probabilities(x), found
+        keras.saving.load_model(tmp_path / "m.keras").probabilities(x), probabilities
     )
     model.compile()
     model.fit(x, y, epochs=0, verbose=0)
@@ -182,8 +181,8 @@ def test_a_calibration_is_saved_and_dropped_by_fit(tmp_path):
 def test_a_difference_is_paired_whatever_the_order():
     labels, p = answers(False, 600)
     better = p.copy()
-    mended = np.flatnonzero(p.argmax(axis=1) != labels)[:12]
-    better[mended] = np.eye(4)[labels[mended]]
+    corrected = np.flatnonzero(p.argmax(axis=1) != labels)[:12]
+    better[corrected] = np.eye(4)[labels[corrected]]
     names, order = np.arange(600).astype(str), np.random.default_rng(0).permutation(600)
 
     def predictions(values, rows):

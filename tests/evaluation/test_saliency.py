@@ -1,4 +1,4 @@
-"""Maps of what made a class, on data where the true place is known."""
+"""Saliency maps, on data where the deciding position is known."""
 
 import itertools
 
@@ -15,10 +15,10 @@ def spotted(count, sides, seed):
     """Noise with a bright spot in class 1, and in both classes a dark spot that says nothing."""
     rng = np.random.default_rng(seed)
     x, labels = rng.normal(110, 6, (count, *sides, 1)), np.arange(count) % 2
-    places = np.indices(sides).reshape(len(sides), -1).T
+    positions = np.indices(sides).reshape(len(sides), -1).T
     centres = rng.uniform(2, np.array(sides) - 3, (2, count, len(sides)))
     for k in range(count):
-        dark, bright = (np.exp(-((places - c[k]) ** 2).sum(axis=1) / 4) for c in centres)
+        dark, bright = (np.exp(-((positions - c[k]) ** 2).sum(axis=1) / 4) for c in centres)
         x[k] += np.where(labels[k] * bright > 0.1, 130 * bright, -90 * dark).reshape(*sides, 1)
     return x.astype("float32"), labels, centres[1]
 
@@ -71,7 +71,7 @@ def test_the_map_against_plain_loops(sides, several):
         p = kc.models.to_probabilities(np.asarray(model(sample[None])), (0, 1), several)[0, label]
         return np.log(p / (1 - p))
 
-    found, predicted = saliency(model, x), np.asarray(model(x)).argmax(axis=1)
+    maps, predicted = saliency(model, x), np.asarray(model(x)).argmax(axis=1)
     sample, total, cover = x[1], np.zeros(sides), np.zeros(sides)
     for windows in itertools.product(*(_saliency._windows(side, count) for side in sides)):
         mask = np.prod(np.meshgrid(*windows, indexing="ij"), axis=0)
@@ -79,7 +79,7 @@ def test_the_map_against_plain_loops(sides, several):
         hidden = sample * (1 - mask[..., None]) + median * mask[..., None]
         total += mask * (odds(sample, predicted[1]) - odds(hidden, predicted[1]))
         cover += mask
-    assert_close(found[1], total / cover, 1e-3)
-    assert not np.allclose(saliency(model, x, (predicted + 1) % 3), found)
+    assert_close(maps[1], total / cover, 1e-3)
+    assert not np.allclose(saliency(model, x, (predicted + 1) % 3), maps)
     with pytest.raises(ValueError, match="one class for each sample"):
         saliency(model, x, np.ones((2, 3)))

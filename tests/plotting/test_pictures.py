@@ -8,11 +8,13 @@ import numpy as np
 import own_code
 import pytest
 from helpers import assert_close, numpy, separable, tiny_model
+from matplotlib import pyplot
+from PIL import Image
 
 from keras_capsules import layers, plotting
-from keras_capsules.evaluation._predictions import Predictions
-from keras_capsules.export import _predictor
-from keras_capsules.plotting import _inside, _sections
+from keras_capsules.evaluation import Predictions
+from keras_capsules.export import predictor_of
+from keras_capsules.plotting import Report, _capsules
 
 NAMES = ["$5 $\\bill", "b", "c", "d"]
 IMAGES, LABELS = separable(12, (20, 13, 3), 4)
@@ -29,8 +31,9 @@ def scores(model):
 
 
 def drawn(figure):
-    """The topmost array of each panel, after checking that the figure renders."""
-    figure.savefig(io.BytesIO(), format="png", dpi=30)
+    """The topmost array of each panel, after checking that a notebook can show the figure."""
+    figure.set_dpi(30)
+    assert Image.open(io.BytesIO(figure._repr_png_())).format == "PNG"
     return [np.asarray(panel.images[-1].get_array()) for panel in figure.axes if panel.images]
 
 
@@ -41,6 +44,15 @@ def test_learning_curves_pair_training_with_validation():
         [[1, 3], [2, 2]],
         [[1, 4], [2, 1]],
     ]
+
+
+def test_a_notebook_shows_a_figure_once_and_without_pyplot():
+    """A figure that pyplot knew would be shown again after `%matplotlib inline`."""
+    figure = plotting.learning_curves({"猫": [3, 2]})
+    assert np.ptp(Image.open(io.BytesIO(figure._repr_png_())).convert("L")) > 0
+    assert figure._repr_html_() is None  # which a notebook would prefer
+    assert figure.canvas.manager is None
+    assert not pyplot.get_fignums()
 
 
 @pytest.mark.parametrize("labels", [LABELS, np.eye(4)[LABELS]])
@@ -57,6 +69,14 @@ def test_the_most_confident_mistakes_come_first(model, scores):
     figure = plotting.worst_mistakes(model, IMAGES, LABELS, count=3)
     assert_close(np.stack(drawn(figure)), IMAGES[np.argsort(-error)[:3]] / 255)
     assert not drawn(plotting.worst_mistakes(model, IMAGES, scores.argmax(axis=1)))
+
+
+def test_thresholds_decide_the_predicted_class_and_smoothed_labels_count_as_hard_ones():
+    model = own_code.build_plain((20, 13, 3), 2)
+    model.thresholds = (None, 1.0)  # which no probability exceeds
+    figure = plotting.confusion_matrix(model, IMAGES, 0.8 * np.eye(2)[LABELS % 2] + 0.1)
+    counts = {text.get_position(): text.get_text() for text in figure.axes[0].texts}
+    assert counts == {(0, 0): "6", (0, 1): "6"}
 
 
 def test_multi_label_mistakes_are_wrong_sets():
@@ -116,7 +136,7 @@ def test_missing_parts_and_bad_input_are_named(model):
             call()
 
 
-def test_even_couplings_look_even_and_titles_say_what_they_give(model):
+def test_uniform_couplings_lie_mid_scale_and_titles_name_the_predicted_class(model):
     figure = plotting.couplings(model, IMAGES[:2])
     assert figure.axes[2].images[-1].get_clim() == (0, 0.5)
     assert figure.axes[0].get_title().startswith("predicted:")
@@ -126,19 +146,22 @@ def test_blobs_hold_no_detail(model, monkeypatch):
     large = IMAGES.repeat(2, axis=1).repeat(2, axis=2)  # twice the decoder's size
     blobs = np.broadcast_to(IMAGES.mean(axis=(1, 2), keepdims=True), IMAGES.shape)
     for decoded, share in ((IMAGES, 1), (blobs, 0)):
-        monkeypatch.setattr(type(model), "reconstruct", lambda self, images, found=decoded: found)
-        assert _inside.detail(model, large) == pytest.approx(share)
+        monkeypatch.setattr(type(model), "reconstruct", lambda self, images, output=decoded: output)
+        assert _capsules.reconstruction_detail(model, large) == pytest.approx(share)
 
 
 def test_a_report_names_each_mistake_and_leaves_out_blobs(model):
     split = SimpleNamespace(images=IMAGES, labels=LABELS, units=None, names=list("ABCDEFGHIJKL"))
-    found = Predictions.of(_predictor.predictor_of(model), split)
-    sections = list(_sections.model_sections(model, {"loss": [1]}, IMAGES, found))
-    assert "Reconstructions" not in [section.heading for section in sections]  # it is untrained
-    worst = np.argmax(found.scores.max(axis=1) - found.scores[np.arange(12), LABELS])
-    picture, table = (section.content for section in sections[2:4])
+    predictions = Predictions.of(predictor_of(model), split)
+    report = Report("run")
+    report.add_mistakes(predictions, IMAGES, model.pixel_range)
+    report.add_capsules(model, predictions, IMAGES)
+    assert "Routing couplings" in report.sections
+    assert "Reconstructions" not in report.sections  # the decoder is untrained
+    worst = np.argmax(predictions.scores.max(axis=1) - predictions.scores[np.arange(12), LABELS])
+    picture, table = report.sections["Worst mistakes"][1]
     assert_close(drawn(picture)[0], IMAGES[worst] / 255)
     assert table[1][1] == split.names[worst]
     assert table[1][2].startswith(
-        f"{NAMES[LABELS[worst]]} ({found.scores[worst, LABELS[worst]]:.2f}"
+        f"{NAMES[LABELS[worst]]} ({predictions.scores[worst, LABELS[worst]]:.2f}"
     )

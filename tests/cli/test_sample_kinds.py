@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 
 import keras
@@ -152,3 +153,7 @@ def test_a_scene_is_trained_on_and_mapped(cli, tmp_path, monkeypatch):
         clear[max(row - 2, 0) : row + 3, max(column - 2, 0) : column + 3] = False
     assert f"on {clear.sum()} " in cli("evaluate", "run", "again")
     cli("report", "run")
+    page = (tmp_path / "run/report.html").read_text("utf-8")
+    assert page.count("sets of overlapping or copied samples") == 2  # the methods and the metrics
+    assert "Each set of overlapping or copied samples shows only its worst" in page
+    assert not re.search("(whole|of the) groups|Each group", page)

@@ -64,7 +64,7 @@ def run(finished, tmp_path):
     return tmp_path / "run"
 
 
-def test_the_table(run):
+def test_the_sample_table_lists_every_sample(run):
     rows = listed(run)
     assert list(rows[0]) == ["name", "hash", "label", "group", "split", "note", "order", "gap"]
     assert len({row["hash"] for row in rows}) == len(rows) == 60
@@ -75,9 +75,9 @@ def test_the_table(run):
 
 
 def test_a_moved_copy_is_scored_on_what_is_new(run, tmp_path, cli):
-    own, moved = cli("evaluate", run), shutil.move(tmp_path / "scans", tmp_path / "moved")
+    before, moved = cli("evaluate", run), shutil.move(tmp_path / "scans", tmp_path / "moved")
     shown = cli("evaluate", run, moved)
-    assert (shown.split()[1], scored(shown)) == (own.split()[1], 6)
+    assert (shown.split()[1], scored(shown)) == (before.split()[1], 6)
     assert "Left out: 54 sample(s)" in shown
     for file in list(moved.rglob("*.png")):  # under other names, at another size, as JPEG
         smaller = Image.open(file).resize((40, 40))
@@ -87,7 +87,7 @@ def test_a_moved_copy_is_scored_on_what_is_new(run, tmp_path, cli):
 
 
 @pytest.mark.parametrize("name", ["m.keras", "m.tflite", "m.onnx"])
-def test_a_model_far_from_its_run_knows_its_reading_and_not_its_samples(run, tmp_path, cli, name):
+def test_a_lone_model_knows_its_preprocessing_and_not_its_samples(run, tmp_path, cli, name):
     if name == "m.keras":
         shutil.copy(run / "model.keras", tmp_path / name)
     else:
@@ -99,8 +99,8 @@ def test_a_model_far_from_its_run_knows_its_reading_and_not_its_samples(run, tmp
     shown = cli(
         "predict", tmp_path / name, *(tmp_path / "scans" / x for x in stored["samples"]), "--scores"
     )
-    found = [row[3:] for row in csv.reader(io.StringIO(shown))][1:]
-    np.testing.assert_allclose(np.float32(found), stored["scores"], atol=2e-4)
+    scores = [row[3:] for row in csv.reader(io.StringIO(shown))][1:]
+    np.testing.assert_allclose(np.float32(scores), stored["scores"], atol=2e-4)
 
 
 def test_a_run_without_its_sketches_and_its_data_still_knows_its_samples(run, tmp_path, cli):
@@ -118,7 +118,7 @@ def test_new_slices_of_known_patients_are_no_test(run, tmp_path, cli):
     assert scored(cli("evaluate", run, scans(outside, range(20, 24)))) == 12
 
 
-def test_a_run_goes_on_with_its_own_splits_whatever_was_added_or_renamed(run, tmp_path, cli):
+def test_a_run_resumes_with_its_own_splits_whatever_was_added_or_renamed(run, tmp_path, cli):
     before, source = listed(run), scans(tmp_path / "scans", range(20, 26))
     (source / "well/1 (0).png").rename(source / "well/0 renamed.png")
     assert scored(cli("evaluate", run)) == 6
@@ -157,7 +157,7 @@ def test_a_run_inherits_what_its_backbone_has_seen(run, tmp_path, cli):
 
 
 @pytest.mark.parametrize("as_stem", [False, True])
-def test_so_does_a_model_that_is_handed_over(run, tmp_path, as_stem):
+def test_a_run_inherits_what_a_model_passed_in_python_has_seen(run, tmp_path, as_stem):
     images, model = kc.data.load(tmp_path / "scans", seed=5), kc.models.load_model(run)
     if as_stem:
         stem = kc.models.load_backbone(run, images.image_shape)
@@ -180,7 +180,7 @@ def test_runs_are_compared_by_their_samples_content(run, tmp_path, cli):
     assert "other test samples" in cli(*compare)
 
 
-def test_a_model_that_has_left_its_run_is_warned_of(run, tmp_path):
+def test_a_model_outside_its_run_gives_a_warning(run, tmp_path):
     images = kc.data.load(tmp_path / "scans")
     model = kc.models.load_model(shutil.copy(run / "model.keras", tmp_path / "m.keras"))
     with pytest.warns(UserWarning, match="not known which samples"):

@@ -87,7 +87,7 @@ def test_samples_in_other_units_are_refused(change, folder, cli, tmp_path):
     assert len(cli("predict", folder, other, "--any-scale").splitlines()) == 21
 
 
-def test_a_run_without_its_checkpoint_goes_on_from_its_model(folder, cli, no_export):
+def test_a_run_without_its_checkpoint_resumes_from_its_model(folder, cli, no_export):
     resume = ("train", "--resume", "--output-dir", folder, "--epochs")
     (folder / "checkpoint.keras").unlink()
     shown = cli(*resume, 3)
@@ -98,7 +98,7 @@ def test_a_run_without_its_checkpoint_goes_on_from_its_model(folder, cli, no_exp
     assert json.loads((folder / "results.json").read_text())["epochs_run"] == 3
 
 
-def test_no_export_or_new_run_replaces_the_model_and_no_graph_stands_in_for_it(folder, cli):
+def test_no_export_or_new_run_replaces_the_model_and_no_saved_model_hides_it(folder, cli):
     before = (folder / "model.keras").read_bytes()
     (folder / "saved_model.pb").write_text("not the run's model")
     assert "100.00%" in cli("evaluate", folder)
@@ -165,17 +165,17 @@ def test_an_8_bit_model_refuses_12_bit_files_and_its_own_data_once_that_has_chan
 
 
 @pytest.mark.parametrize(
-    ("rare", "stated", "expected"),
+    ("rare", "chosen", "expected"),
     [
         (50, {}, "accuracy"),
         (10, {}, "balanced_accuracy"),
         (10, {"monitor": "accuracy"}, "accuracy"),
     ],
 )
-def test_the_default_monitor_follows_the_class_shares(rare, stated, expected, tmp_path):
+def test_the_default_monitor_follows_the_class_shares(rare, chosen, expected, tmp_path):
     np.savez(tmp_path / "d.npz", x=normal(100, 20, 2), y=np.arange(100) < rare)
     signals = kc.data.load(tmp_path / "d.npz")
-    recipe = training.complete_settings(Recipe(**stated), named_model("stm"), signals)
+    recipe = training.complete_settings(Recipe(**chosen), named_model("stm"), signals)
     assert (recipe.monitor, recipe.augment) == (expected, ("shift",))
 
 
@@ -185,11 +185,11 @@ def test_a_model_keeps_the_timing_where_that_is_the_class(name, tmp_path):
     pulses = np.exp(-np.square(np.arange(256) - 120 - 8 * labels[:, None]) / 18)[..., None]
     np.savez(tmp_path / "d.npz", x=pulses + normal(100, 256, 1) / 20, y=labels)
     signals, changes = kc.data.load(tmp_path / "d.npz"), []
-    for stated in (None, False):
+    for chosen in (None, False):
         recipe = training.complete_settings(
-            Recipe(model=name, timed=stated), named_model(name), signals
+            Recipe(model=name, timed=chosen), named_model(name), signals
         )
-        assert (recipe.timed, recipe.augment) == (stated is None, ())
+        assert (recipe.timed, recipe.augment) == (chosen is None, ())
         model = training.build_model(recipe, named_model(name), training.task_for_data(signals))
         changes.append(
             np.abs(np.diff(model(np.stack([pulses[0], np.roll(pulses[0], 16)])), axis=0)).max()

@@ -1,4 +1,4 @@
-"""The commands when memory runs out, or a run to resume is not what the user thinks."""
+"""The environment that the commands set, a lack of memory, resuming, and the console's encoding."""
 
 import io
 import json
@@ -37,7 +37,7 @@ def in_tensorflow(kind, message):
         lambda: RuntimeError("DefaultCPUAllocator: can't allocate memory"),
     ],
 )
-def test_a_full_card_and_a_full_host_get_the_same_advice(error, cli, monkeypatch):
+def test_a_full_gpu_and_a_full_host_get_the_same_advice(error, cli, monkeypatch):
     def train(args):
         raise error()
 
@@ -47,7 +47,7 @@ def test_a_full_card_and_a_full_host_get_the_same_advice(error, cli, monkeypatch
     assert len(message.splitlines()) == 1
 
 
-def test_a_cards_memory_is_taken_as_needed_unless_the_user_says(cli):
+def test_gpu_memory_is_taken_as_needed_unless_the_user_says(cli):
     os.environ.pop("TF_FORCE_GPU_ALLOW_GROWTH", None)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
     assert "lower --batch-size" not in cli("train", "--resume", status=1)
@@ -97,12 +97,12 @@ def test_the_scripts_that_train_set_what_the_commands_do_before_tensorflow_loads
     ]
     assert len(scripts) >= 9
     for script in scripts:
-        found = json.loads(run(sys.executable, "-c", UNTIL_TENSORFLOW, script).stdout)
-        assert {name: found.get(name) for name in names} == expected, script.name
+        environment = json.loads(run(sys.executable, "-c", UNTIL_TENSORFLOW, script).stdout)
+        assert {name: environment.get(name) for name in names} == expected, script.name
 
 
 @pytest.mark.eager
-def test_resuming_needs_data_or_a_run_and_heeds_the_recipe(cli, tmp_path, no_export):
+def test_resuming_needs_data_or_a_run_and_follows_the_recipe(cli, tmp_path, no_export):
     source, recipe = save_npz(tmp_path / "data.npz"), tmp_path / "recipe.json"
     resume = ["train", "--resume", "--output-dir", tmp_path / "run", "--import", own_code.__file__]
     assert "holds no run to resume" in cli(*resume, status=1)
