@@ -70,6 +70,6 @@ else:
 CASES.append((by_train, "mixed_float16", own_code.build_plain))
 for function, precision, *more in CASES:
     several, one = (function(strategy, precision, *more) for strategy in (STRATEGY, None))
-    for found, expected in zip(several, one, strict=True):
-        assert_close(found, expected, 1e-4 if precision == "float32" else 1e-2)
+    for actual, expected in zip(several, one, strict=True):
+        assert_close(actual, expected, 1e-4 if precision == "float32" else 1e-2)
     print(function.__name__, precision, "gives the same update")

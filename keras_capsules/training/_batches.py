@@ -1,17 +1,20 @@
-"""A run's batches, in the form that its model, its loss, its devices and the backend take."""
+"""A run's data, in the form that its model, its loss, its devices and the backend take."""
 
+import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 from keras import ops
 
 from keras_capsules._backend import Tensor, tensorflow
-from keras_capsules.data import ImageData, as_dataset, batches_by_step
+from keras_capsules.data import ImageData, Split, as_dataset, batches_by_step
 from keras_capsules.models import CapsuleClassifier, label_form
 from keras_capsules.task import Task, rescale, task_of
-from keras_capsules.training import _memory
-from keras_capsules.training._settings import Settings
+
+if TYPE_CHECKING:
+    from keras_capsules.training._settings import Settings
 
 Batch = tuple[Tensor, ...]
 
@@ -23,58 +26,53 @@ def task_for_data(data: ImageData) -> Task:
     )
 
 
-def check_data(settings: Settings, data: ImageData) -> None:
-    """Refuse settings or data that would fail later, before anything is written."""
-    _memory.check_classes(len(data.class_names), len(data.validation))
-    if settings.patience and not len(data.validation):
-        raise ValueError("`patience` needs validation data. Leave it out, or set some aside.")
-    batches_by_step(data, settings.batch_size, settings.augment, settings.seed, balance=False)
-    for name in data.class_names:
-        if name != name.encode(errors="replace").decode():
-            raise ValueError(
-                f"The class name {name!a} is not valid UTF-8, so no export or report could hold "
-                "it. Rename its folder."
-            )
+def label_matrix(split: Split, data: ImageData) -> np.ndarray:
+    """Return a boolean `(samples, classes)` array of the split's labels."""
+    labels = split.labels
+    return labels > 0 if data.multi_label else labels[:, None] == np.arange(len(data.class_names))
 
 
 def fit_arguments(
-    model: keras.Model, settings: Settings, data: ImageData, first_step: int = 0, replicas: int = 1
-) -> dict[str, object]:
-    """The arguments of `model.fit` that hold the data. Refuses a model that cannot take it."""
-    at_step = batches_by_step(
-        data, settings.batch_size, settings.augment, settings.seed, settings.class_weights
+    model: keras.Model,
+    settings: "Settings",
+    data: ImageData,
+    first_step: int = 0,
+    replicas: int = 1,
+) -> dict[str, Any]:
+    """Return the arguments of `model.fit` that hold the data. Refuse a loss that cannot take it."""
+    adapt, size, split = _adapter_for(model), settings.batch_size, data.validation
+    batch_at = batches_by_step(data, size, settings.augment, settings.seed, settings.class_weights)
+    per_replica = math.ceil(size / replicas)
+    # On TensorFlow, a classifier weights unequal shares of a batch itself, if none is empty.
+    takes_unequal_shares = (
+        tensorflow()
+        and isinstance(model, CapsuleClassifier)
+        and per_replica * (replicas - 1) < size
     )
-    adapt, size = _adapter(model), settings.batch_size
-    share = -(-size // replicas)
-    # A classifier weighs TensorFlow's unequal shares itself. For an empty one, filler is better.
-    unequal = (
-        tensorflow() and isinstance(model, CapsuleClassifier) and share * (replicas - 1) < size
-    )
-    filled, held_out = size if unequal else share * replicas, data.validation
+    padded_size = size if takes_unequal_shares else per_replica * replicas
 
     def training(index: int) -> Batch:
-        return _filled_up(adapt(*at_step(first_step + index)), filled)
+        return _pad(adapt(*batch_at(first_step + index)), padded_size)
 
-    # A lone last sample joins the batch before it: see `kernels._lone`.
-    step = max(share * replicas, 2)
-    bounds = [*range(0, max(len(held_out) - 1, 1), step), len(held_out)]
+    # A single last sample joins the batch before it, as some CPUs are very slow on a batch of one.
+    bounds = [*range(0, max(len(split) - 1, 1), max(per_replica * replicas, 2)), len(split)]
 
     def validation(index: int) -> Batch:
         rows = slice(bounds[index], bounds[index + 1])
-        return adapt(held_out.images[rows], held_out.labels[rows].astype("int32"))
+        return adapt(split.images[rows], split.labels[rows].astype("int32"))
 
     return {
         "x": _Batches(training, None),
-        "validation_data": _for_backend(validation, len(bounds) - 1) if len(held_out) else None,
+        "validation_data": _as_dataset(validation, len(bounds) - 1) if len(split) else None,
         "shuffle": False,
     }
 
 
-def _adapter(model: keras.Model) -> Callable[..., Batch]:
-    """To the model's pixel range, and its loss's form of labels."""
+def _adapter_for(model: keras.Model) -> Callable[..., Batch]:
+    """Return a function that gives a batch the model's pixel range and its form of labels."""
     task, loss = task_of(model), keras.tree.flatten(model.loss)[0]
-    adaptive = loss in ("crossentropy", "ce")  # Keras picks by the labels
-    form = None if adaptive else label_form(keras.losses.get(loss))
+    takes_any_form = loss in ("crossentropy", "ce")  # Keras then picks the loss by the labels
+    form = None if takes_any_form else label_form(keras.losses.get(loss))
     if form == "numbers" and task.multi_label:
         raise ValueError("A sparse loss cannot take several labels for an image. Use another.")
     one_hot = form == "rows" and not task.multi_label
@@ -87,34 +85,34 @@ def _adapter(model: keras.Model) -> Callable[..., Batch]:
     return adapt
 
 
-def _filled_up(batch: Batch, size: int) -> Batch:
-    """Repeat images, without weight, up to `size`. The loss stays what it was."""
-    images, labels, *given = batch
+def _pad(batch: Batch, size: int) -> Batch:
+    """Repeat samples with a weight of 0, up to `size`. The loss stays what it was."""
+    images, labels, *old_weights = batch
     count = len(labels)
     if count == size:
         return batch
     rows, weights = np.arange(size, dtype="int32") % count, np.zeros(size, "float32")
-    weights[:count] = (given[0] if given else 1) * (size / count)
+    weights[:count] = (old_weights[0] if old_weights else 1) * (size / count)
     return ops.take(images, rows, axis=0), labels[rows], weights
 
 
 class _Batches(keras.utils.PyDataset):
-    """`count` batches, or without it equal ones for ever."""
+    """A dataset of `count` batches, or without a count an endless one."""
 
     def __init__(self, batch: Callable[[int], Batch], count: int | None) -> None:
         super().__init__()
-        self._at, self._count = batch, count
+        self._batch_at, self._count = batch, count
 
     @property
     def num_batches(self) -> int | None:
         return self._count
 
     def __getitem__(self, index: int) -> Batch:
-        return self._at(index)
+        return self._batch_at(index)
 
 
-def _for_backend(batch: Callable[[int], Batch], count: int) -> object:
+def _as_dataset(batch: Callable[[int], Batch], count: int) -> object:
     if tensorflow() is None:
         return _Batches(batch, count)
-    parts = [((None, *x.shape[1:]), keras.backend.standardize_dtype(x.dtype)) for x in batch(0)]
-    return as_dataset(lambda: map(batch, range(count)), parts, count)
+    signature = [((None, *x.shape[1:]), keras.backend.standardize_dtype(x.dtype)) for x in batch(0)]
+    return as_dataset(lambda: map(batch, range(count)), signature, count)

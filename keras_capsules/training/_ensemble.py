@@ -1,4 +1,4 @@
-"""The models of a study, or any one model, as something that answers."""
+"""The models of a study, or any one model, as one predictor."""
 
 import dataclasses
 import functools
@@ -11,26 +11,27 @@ from keras_capsules.data import SeenSamples, Unlabelled, read_sample_table
 from keras_capsules.evaluation import AVERAGED
 from keras_capsules.export import Outputs, load_predictor
 from keras_capsules.task import Samples
-from keras_capsules.training._reopening import seen_by
 from keras_capsules.training._run_folder import RunFolder
+from keras_capsules.training._stored_runs import load_seen_samples
 
-_AT_ONCE = 256
+_BATCH_SIZE = 256
 
 
 class Ensemble:
-    """
+    """The models at a path, whose outputs are averaged.
+
     Attributes:
-        model: The first member, with the scale of all. It says what they take and give.
+        model: The first member, with the value scale of all. It describes the inputs and outputs.
     """
 
     def __init__(self, path: Path, source: str | None = None) -> None:
-        """`source` is as for `seen_by`."""
+        """`source` is as for `load_seen_samples`."""
         self._folder, self._source = RunFolder(path), source
         self.is_study = bool(self._folder.parts())
         if self.is_study and not self._folder.results.is_file():
             raise ValueError(self._folder.how_to_resume(f"The study in {path} is not finished."))
-        self._places = [run.path for run in self._folder.plain_runs()]
-        self.members = [load_predictor(place) for place in self._places]
+        self._paths = [run.path for run in self._folder.plain_runs()]
+        self.members = [load_predictor(path) for path in self._paths]
         self.model = self.members[0]
         if scales := [x.value_scale for x in self.members if x.value_scale]:
             low, high, least = zip(*scales, strict=True)
@@ -39,7 +40,7 @@ class Ensemble:
 
     @functools.cached_property
     def seen(self) -> list[SeenSamples]:
-        return [seen_by(place, self._source) for place in self._places]
+        return [load_seen_samples(path, self._source) for path in self._paths]
 
     @functools.cached_property
     def _groups(self) -> dict[str, str]:
@@ -49,13 +50,13 @@ class Ensemble:
         return dict(zip(record["hash"], record["group"], strict=True))
 
     def allowed(self, samples: Sequence[Unlabelled]) -> np.ndarray:
-        """`(samples, members)`. A study's member may answer only on what it has not seen."""
+        """Return `(samples, members)` flags. A study's member may predict only unseen samples."""
         if not self.is_study:
             return np.ones((len(samples), 1), bool)
         return ~np.stack([seen.knows(samples, self._groups) for seen in self.seen], axis=1)
 
     def answers(self, images: Samples, allowed: np.ndarray) -> Outputs:
-        """The mean of the allowed members' `answers`, which is 0 for a sample that has none.
+        """Return the mean of the allowed members' outputs, which is 0 for a sample that has none.
 
         Each model has angles of its own, so a study gives none.
         """
@@ -63,14 +64,15 @@ class Ensemble:
             return self.model.answers(images)
         names = [name for name in AVERAGED if name != "thresholds" or self.model.thresholds]
         sums = {name: np.zeros((len(images), len(self.model.class_names))) for name in names}
-        for member, own in zip(self.members, map(np.flatnonzero, allowed.T), strict=True):
-            for rows in (own[at : at + _AT_ONCE] for at in range(0, len(own), _AT_ONCE)):
-                found = member.answers(images[rows])
+        for member, unseen in zip(self.members, map(np.flatnonzero, allowed.T), strict=True):
+            for start in range(0, len(unseen), _BATCH_SIZE):
+                rows = unseen[start : start + _BATCH_SIZE]
+                outputs = member.answers(images[rows])
                 for name in names:
-                    sums[name][rows] += found[name]
+                    sums[name][rows] += outputs[name]
         counts = np.maximum(allowed.sum(axis=1, keepdims=True), 1)
         return {name: total / counts for name, total in sums.items()}
 
     def probabilities(self, copies: np.ndarray, allowed: np.ndarray) -> np.ndarray:
-        """Of changed copies of one sample, given that sample's row of `allowed`."""
+        """Return the probabilities of changed copies of one sample, given its row of `allowed`."""
         return self.answers(copies, np.tile(allowed, (len(copies), 1)))["probabilities"]

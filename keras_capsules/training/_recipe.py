@@ -1,4 +1,4 @@
-"""What a user states about a run. `_completion` turns it into `Settings`."""
+"""The recipe: what a user chooses for a run. `_defaults.py` decides what it leaves open."""
 
 import copy
 import dataclasses
@@ -13,8 +13,15 @@ from keras_capsules.models import UNNAMED, NamedModel, model_names, named_model
 
 LOSS_ARGUMENTS = ("loss", "positive_margin", "negative_margin", "absent_weight")
 
-_FROM_DATA = {"input_shape", "num_classes", "class_names", "multi_label", "pixel_range", "dtype"}
-_COUNTS = {
+_SET_BY_THE_RUN = {
+    "input_shape",
+    "num_classes",
+    "class_names",
+    "multi_label",
+    "pixel_range",
+    "dtype",
+}
+_MINIMUMS = {
     **dict.fromkeys(("epochs", "passes", "batch_size", "patience", "backbone_size", "seeds"), 1),
     "folds": 2,
     **dict.fromkeys(("frozen_epochs", "fold_seed"), 0),
@@ -22,7 +29,7 @@ _COUNTS = {
 
 
 class _Default(str):
-    """A name that was not chosen, and that a run may yet replace."""
+    """A default name, which a run can tell from the same name chosen by the user."""
 
 
 DEFAULT_MODEL = _Default("stm")  # `model=` may replace it, so its arguments are checked later
@@ -31,11 +38,11 @@ _DEFAULT_MONITOR = _Default("accuracy")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """How to train. None stands for a default that follows the model and the data.
+    """A recipe says how to train. None stands for a default that depends on model and data.
 
     Attributes:
         model: One of `models.model_names()`. `"stm"`, `"capsnet"` and `"cnn"` default to the
-            pooled stem on images, and otherwise to the compact one. For a model that was handed to
+            pooled stem on images, and otherwise to the compact one. For a model that was passed to
             a run, the run records `"custom"` or `"file.py:build"`.
         arguments: For the model's builder and for its `MarginLoss`, as JSON values. Where the
             scores are capsule lengths, `loss` may be `"margin"`, `"cross_entropy"` or `"auto"`,
@@ -43,11 +50,11 @@ class Recipe:
         epochs: By default enough for 1,000 steps (signals: 1,500), but from 10 to 100. Where Muon
             is the default, it is 600 steps and at least 6 epochs, or for up to 10,000 images of up
             to 32 px, 333 steps and at least 4 epochs.
-        passes: Over the training data in each epoch. By default 1, and for signals, which often
-            come in dozens, enough for 100 steps.
+        passes: The passes over the training data in each epoch. By default 1. Sets of signals are
+            often small, so they get enough passes for 100 steps.
         batch_size: Over all devices. By default 64 for images, 32 for volumes and 16 for
             signals. Matrix capsules take 32 images, or 16 of the others.
-        learning_rate: The peak rate.
+        learning_rate: The peak learning rate.
         muon: As in `compile`. By default true for `"stm"`, `"capsnet"` and `"cnn"` on images, with
             the compact, pooled or residual stem. Their rate is then 0.0125.
         augment: As in `Split.dataset`. By default `("shift",)`, unless that makes the classes
@@ -74,11 +81,12 @@ class Recipe:
             The defaults are then batches of 32, no decoder, and for photos also flips and warps.
         backbone_size: As `size` in `models.load_backbone`.
         frozen_epochs: How many of the `epochs` train only the head, without augmentation. By
-            default enough for 400 steps, from 2 to 20, and at most half of any stated `epochs`.
+            default enough for 400 steps, from 2 to 20, and at most half of a given `epochs`.
             The rest fine-tune; by default for 400 steps too, from 3 to 10 epochs, and for a
-            transformer 3. Unless `epochs` is stated, they are left out if a CPU would need over an
+            transformer 3. Unless `epochs` is given, they are left out if a CPU would need over an
             hour for them, or if there is no validation data.
-        fine_tuning_rate: The peak rate of those. By default 2e-4, and for a transformer 1e-5.
+        fine_tuning_rate: The peak learning rate of fine-tuning. By default 2e-4, and for a
+            transformer 1e-5.
     """
 
     model: str = DEFAULT_MODEL
@@ -119,9 +127,9 @@ class Recipe:
         _checks.one_of("precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))
         _checks.integer("seed", self.seed, minimum=0)
         _checks.one_of("monitor", self.monitor, OVERALL_METRICS)
-        for name, least in _COUNTS.items():
+        for name, minimum in _MINIMUMS.items():
             if getattr(self, name) is not None:
-                _checks.integer(name, getattr(self, name), minimum=least)
+                _checks.integer(name, getattr(self, name), minimum=minimum)
         for name in ("learning_rate", "fine_tuning_rate"):
             if getattr(self, name) is not None:
                 _checks.positive(name, getattr(self, name))
@@ -161,30 +169,30 @@ class Recipe:
 
 
 def is_open(value: object) -> bool:
-    """Whether a recipe's field leaves the choice to the run."""
+    """Return whether a recipe's field leaves the choice to the run."""
     return value is None or isinstance(value, _Default)
 
 
 def is_label(name: str) -> bool:
-    """Whether `name` records a model that was handed over, and is in no registry."""
+    """Return whether `name` only records a model that the user passed, and is not registered."""
     return name == UNNAMED or ":" in name
 
 
 def is_built_in(builder: NamedModel) -> bool:
-    """These are known to survive saving, whatever JSON values they are given."""
+    """Return whether the model is one of this package, and so needs fewer checks."""
     return not is_label(builder.name) and _config.is_from_this_package(builder.build)
 
 
 def check_argument_names(builder: NamedModel, names: Iterable[str]) -> None:
     """Refuse an argument that neither the model's builder nor its loss takes."""
     parameters = list(_config.named_parameters(builder.build))
-    known = {*parameters[2:], *LOSS_ARGUMENTS} - _FROM_DATA
+    known = {*parameters[2:], *LOSS_ARGUMENTS} - _SET_BY_THE_RUN
     unknown = set(names) - known
     if _config.takes_any_keyword(builder.build) and not is_built_in(builder):
-        unknown &= _FROM_DATA
+        unknown &= _SET_BY_THE_RUN
     if unknown:
-        own = ", ".join(sorted(known - set(LOSS_ARGUMENTS)))
-        listed = f"It has: {own}." if own else "A model that is built already takes none."
+        of_model = ", ".join(sorted(known - set(LOSS_ARGUMENTS)))
+        listed = f"It has: {of_model}." if of_model else "A model that is built already takes none."
         raise ValueError(
             f"The {builder.name} model has no setting {min(unknown)!r}."
             f"{_config.suggestion(min(unknown), known)} {listed}"

@@ -1,57 +1,32 @@
-"""One run, from its checks to its export. `execute_run` is its whole course."""
+"""What a run is given, and the checks that refuse it before anything is written."""
 
 import contextlib
 import dataclasses
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import keras
 
-from keras_capsules import _compat, _signals
 from keras_capsules._backend import import_tensorflow
-from keras_capsules._files import printable, read_json
+from keras_capsules._files import printable
 from keras_capsules._locking import locked
-from keras_capsules.data import ImageData, SeenSamples, without_seen
-from keras_capsules.evaluation import (
-    aligned_table,
-    metric_cell,
-    metric_label,
-    operating_table,
-    untested_classes,
-)
-from keras_capsules.models import (
-    CapsuleClassifier,
-    NamedModel,
-    load_model,
-    model_title,
-    set_calibration,
-)
-from keras_capsules.training import _advice, _devices, _memory, _scoring
-from keras_capsules.training._batches import check_data, fit_arguments, task_for_data
-from keras_capsules.training._callbacks import Checkpointer, Display
-from keras_capsules.training._devices import Strategy
-from keras_capsules.training._epochs import Epochs
-from keras_capsules.training._model import starting_model
-from keras_capsules.training._recipe import is_built_in
-from keras_capsules.training._reopening import (
-    remember,
-    samples_seen_by,
-    seen_by,
-    with_stored_splits,
-)
-from keras_capsules.training._run_folder import Progress, Results, RunFolder, plan_of
+from keras_capsules.data import ImageData, batches_by_step, load_arguments
+from keras_capsules.models import NamedModel
+from keras_capsules.training._batches import label_matrix
+from keras_capsules.training._devices import Strategy, is_chief
+from keras_capsules.training._run_folder import RunFolder
 from keras_capsules.training._settings import Settings
-from keras_capsules.training._validation import check_test, check_validation, warn_of_collapse
+
+_MOST_CLASSES = 5000
+_MOST_SCORES = 2**26  # of one split, which scoring holds several times over
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class Run:
-    """What is to be done. `settings` are stored with the run, and the options after them are not.
+    """A run or a study. It stores its `settings`, but not the options after them.
 
     Attributes:
-        users_model: The user's own model object, which ends with the best epoch's weights.
-        batch_is_stated: Whether the user chose the batch size, which may then take more memory.
+        user_model: The model object that the user passed. It ends with the best epoch's weights.
+        user_chose_batch_size: If so, a step may take more memory.
     """
 
     data: ImageData
@@ -59,57 +34,44 @@ class Run:
     settings: Settings
     builder: NamedModel
     strategy: Strategy
-    users_model: keras.Model | None = None
+    _: dataclasses.KW_ONLY
+    user_model: keras.Model | None = None
     callbacks: Sequence[keras.callbacks.Callback] = ()
     resume: bool = False
     overwrite: bool = False
     tensorboard: bool = False
     checkpoint_minutes: float = 3.0
-    batch_is_stated: bool = True
+    user_chose_batch_size: bool = True
     verbose: bool = True
 
     @property
-    def chief(self) -> bool:
-        return _devices.is_chief(self.strategy)
+    def is_chief(self) -> bool:
+        return is_chief(self.strategy)
 
-    def say(self, *lines: object) -> None:
-        if self.verbose and self.chief:
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.settings.steps_per_epoch(len(self.data.train))
+
+    def print(self, *lines: object) -> None:
+        """Print the lines that are not empty, if this process shows its progress."""
+        if self.verbose and self.is_chief:
             print(*map(printable, filter(None, lines)), sep="\n")
 
 
-def folder_lock(folder: RunFolder, strategy: Strategy) -> contextlib.AbstractContextManager[None]:
-    """Only the chief takes it."""
-    return locked(folder.path) if _devices.is_chief(strategy) else contextlib.nullcontext()
+def lock_folder(folder: RunFolder, strategy: Strategy) -> contextlib.AbstractContextManager[None]:
+    """Keep other runs out of the folder. Of several workers, only the chief takes the lock."""
+    return locked(folder.path) if is_chief(strategy) else contextlib.nullcontext()
 
 
-def execute_run(run: Run) -> Results:
-    """The caller holds the `folder_lock`. Workers other than the chief get no results."""
-    if run.resume and run.folder.plan.is_file():
-        own = with_stored_splits(read_json(run.folder.plan), run.data, run.folder.path)
-        run = dataclasses.replace(run, data=own)
-    check(run)
-    check_validation(run.settings, run.data)
-    if run.resume and (results := run.folder.finished(run.settings)):
-        return _revisit(run, results)
-    run, model, progress = _start(run)
-    _fit(run, model, progress)
-    if not run.chief:
-        return {}
-    results = _score(run, progress)  # before the export, which may fail
-    _hand_over(run)
-    _conclude(run, results, progress)
-    return results
-
-
-def check(run: Run) -> None:
-    """Refuse what would fail later, before anything is written."""
+def check_run(run: Run) -> None:
+    """Refuse a folder that the run may not use, and options that would fail later."""
     if run.resume:
         run.folder.check_resumable(run.settings, run.data)
-    elif run.chief:
+    elif run.is_chief:
         run.folder.check_free(run.overwrite, run.settings.backbone)
     check_data(run.settings, run.data)
-    _memory.check_classes(len(run.data.class_names), len(run.data.test))
-    if run.tensorboard and run.chief:
+    _check_class_count(len(run.data.class_names), len(run.data.test))
+    if run.tensorboard and run.is_chief:
         import_tensorflow("Writing TensorBoard logs", "Leave out --tensorboard.")
         if printable(run.folder.path) != str(run.folder.path):
             raise ValueError(
@@ -118,153 +80,63 @@ def check(run: Run) -> None:
             )
 
 
-def _introduce(run: Run) -> None:
-    settings, device = run.settings, _devices.describe(run.strategy)
-    advice = [_advice.unused_gpu(), _advice.slow_precision(settings.precision)]
-    if not settings.backbone and is_built_in(run.builder):
-        advice.append(_advice.few_photos(run.data))
-    kept = f"Best epoch: by validation {metric_label(settings.monitor)} (--monitor)."
-    if not len(run.data.validation):
-        kept = "Without validation data, the last epoch is kept, and is not calibrated."
-    run.say(
-        run.data,
-        f"Device: {device}, with {keras.config.backend()}",
-        *advice,
-        f"Augmentation: {','.join(settings.augment) or 'none'} (--augment). {kept}",
-        settings.timed and "The timing of events counts (--no-timed).",
-        settings.positive_class and f"Positive: {settings.positive_class} (--positive-class).",
+def check_data(settings: Settings, data: ImageData) -> None:
+    """Refuse settings or data that would fail later. This does not read the test split."""
+    _check_class_count(len(data.class_names), len(data.validation))
+    if settings.patience and not len(data.validation):
+        raise ValueError("`patience` needs validation data. Leave it out, or set some aside.")
+    # This refuses unknown augmentations.
+    batches_by_step(data, settings.batch_size, settings.augment, settings.seed, balance=False)
+    for name in data.class_names:
+        if name != name.encode(errors="replace").decode():
+            raise ValueError(
+                f"The class name {name!a} is not valid UTF-8, so no export or report could hold "
+                "it. Rename its folder."
+            )
+
+
+def _check_class_count(classes: int, samples: int) -> None:
+    if classes > _MOST_CLASSES:
+        raise ValueError(
+            f"The data has {classes:,} classes, and a run takes at most {_MOST_CLASSES:,}. Check "
+            "that the labels are not the samples' names or numbers (--label-column), or merge "
+            "classes."
+        )
+    if classes * samples > _MOST_SCORES:
+        raise ValueError(
+            f"Scoring {samples:,} samples in {classes:,} classes would take too much memory. Keep "
+            f"the validation and test splits to {_MOST_SCORES // classes:,} samples each."
+        )
+
+
+def check_validation(settings: Settings, data: ImageData) -> None:
+    """Refuse validation data on which the best epoch or the thresholds cannot be chosen."""
+    name, labels = settings.monitor, data.validation.labels
+    needs_two_classes = name in ("auc", "average_precision", "macro_specificity")
+    if needs_two_classes and len(labels) and (labels == labels[0]).all():
+        raise ValueError(
+            f"The validation samples all have the same label, so {name} is not defined on them. "
+            "Raise the validation fraction, or monitor accuracy."
+        )
+    counts = label_matrix(data.validation, data).sum(axis=0)
+    for label, count in zip(data.class_names, counts, strict=True):
+        if settings.sensitivity and not count and settings.positive_class in (None, label):
+            raise ValueError(
+                f"No validation sample is {label!r}, so no threshold can be chosen for it. Raise "
+                "the validation fraction, or leave out --sensitivity."
+            )
+
+
+def check_test(data: ImageData) -> None:
+    """Refuse a test split on which a model that always gives one answer would be perfect.
+
+    The loader cuts no such split, but the data may bring its own, or a run may leave out samples.
+    """
+    labels = data.test.labels
+    if data.multi_label or "fold" in load_arguments(data) or (labels != labels[0]).any():
+        return
+    raise ValueError(
+        f"All {len(labels)} test sample(s) are of the class {data.class_names[labels[0]]!r}, so a "
+        "score on them would say nothing. Add samples of the other classes, or test on every "
+        "sample in turn with --folds 5 (in Python, `Recipe(folds=5)`)."
     )
-
-
-def checked_model(run: Run) -> tuple[keras.Model, Progress]:
-    """The model to train, if it fits in memory and its loss suits the labels."""
-    model, progress = starting_model(
-        run.settings,
-        run.builder,
-        task_for_data(run.data),
-        run.strategy,
-        given=run.users_model,
-        resumed=run.folder if run.resume else None,
-    )
-    _memory.check_step(model, run.settings.batch_size, run.batch_is_stated)
-    fit_arguments(model, run.settings, run.data)
-    return model, progress
-
-
-def _start(run: Run) -> tuple[Run, keras.Model, Progress]:
-    """Build or restore the model, leave out what it knows, and only then write to the folder."""
-    settings, folder = run.settings, run.folder
-    keras.utils.set_random_seed(settings.seed)
-    model, progress = checked_model(run)
-    earlier = SeenSamples() if progress.step else samples_seen_by(model)
-    run = dataclasses.replace(run, data=without_seen(run.data, earlier))
-    kept = progress.step and folder.seen.is_file()
-    seen = SeenSamples.load(folder.seen) if kept else earlier | SeenSamples.of(run.data)
-    check_validation(settings, run.data)  # some samples may have gone
-    if not progress.step:
-        check_test(run.data)
-    _introduce(run)
-    since = f"from step {progress.step}" if progress.step else "from the start"
-    run.say(f"{model_title(model)}, {since}, in {folder.path}")
-    if run.chief:
-        folder.begin(settings, run.data, run.overwrite)
-        seen.save(folder.seen)
-        if progress.step and progress.step % settings.steps_per_epoch(len(run.data.train)) == 0:
-            folder.publish(progress)
-    return run, model, progress
-
-
-def _fit(run: Run, model: keras.Model, progress: Progress) -> None:
-    settings, frozen = run.settings, run.settings.frozen_epochs or 0
-    steps = settings.steps_per_epoch(len(run.data.train))
-    epochs = Epochs(settings, run.builder, run.data, run.strategy)
-    checkpointer = Checkpointer(
-        run.folder,
-        progress,
-        chief=run.chief,
-        patience=settings.patience,
-        checkpoint_seconds=60 * run.checkpoint_minutes,
-        whole=epochs.whole,
-    )
-    own: list[keras.callbacks.Callback] = [checkpointer]
-    users = list(run.callbacks)
-    if run.verbose and run.chief:
-        own.append(Display(progress, steps, settings.epochs, frozen))
-    if run.tensorboard and run.chief:
-        users.append(keras.callbacks.TensorBoard(run.folder.tensorboard, write_graph=False))
-    if progress.step < frozen * steps:
-        run.say("Training the head on the frozen backbone")
-    with checkpointer.catching_signals(), _devices.fitting(run.strategy):
-        epochs.fit(model, progress, own, users)
-
-
-def _score(run: Run, progress: Progress) -> Results:
-    """Calibrate the best epoch, score it on the test split, and write the results."""
-    with _stoppable(run, "The training is saved."):
-        results = {
-            **plan_of(run.settings, run.data),
-            "seed": run.settings.seed,
-            "device": _devices.describe(run.strategy),
-            **_scoring.scored(run.folder, run.data, progress, run.settings),
-        }
-        if run.folder.saved_model.exists():  # of a shorter run
-            shutil.rmtree(run.folder.saved_model)
-        run.folder.write_results(results)
-    return results
-
-
-def _hand_over(run: Run) -> None:
-    """Put the best epoch into the model that was given, and export it."""
-    if (given := run.users_model) is not None:
-        best = load_model(run.folder.model)
-        given.set_weights(best.get_weights())
-        _compat.refresh_normalizations(given)
-        set_calibration(given, best.calibration, best.thresholds)
-        given.value_scale, given.check_samples = best.value_scale, best.check_samples
-        remember(given, seen_by(run.folder.path))
-        if isinstance(given, CapsuleClassifier):
-            given.schedule_steps = None  # a later `fit` is a run of its own
-    if run.chief:
-        with _stoppable(run, "The results are written, but not the export."):
-            _scoring.export(run.folder, run.verbose)
-
-
-def _conclude(run: Run, results: Results, progress: Progress) -> None:
-    summary = {key: results[f"test_{key}"] for key in ("metrics", "intervals")}
-    by_group = {key: results.get(f"group_{key}") for key in summary}
-    held_out = results["validation_accuracy"]
-    validated = "" if held_out is None else f", validation {held_out:.2%}"
-    run.say(
-        _headline(summary),
-        untested_classes(results["test_classes"]),
-        by_group["metrics"] and f"With one answer for each group: {_headline(by_group)}",
-        "operating_point" in results and aligned_table(operating_table(results["operating_point"])),
-        f"Test accuracy: {results['test_accuracy']:.2%} on {len(run.data.test):,} "
-        f"{run.data.sample_kind}s (epoch {results['best_epoch']}{validated})",
-    )
-    warn_of_collapse(progress, run.data)
-
-
-def _headline(summary: Mapping[str, Any]) -> str:
-    shown = ("balanced_accuracy", "macro_f1", "auc")
-    return ", ".join(f"{metric_label(name)} {metric_cell(summary, name)}" for name in shown)
-
-
-def _revisit(run: Run, results: Results) -> Results:
-    """Supply what a finished run still lacks."""
-    run.say(f"{run.folder.path} is finished. Test accuracy: {results['test_accuracy']:.2%}")
-    if run.users_model is not None:
-        checked_model(run)  # refuses another network
-    if run.chief and run.folder.checkpoint.exists():
-        run.folder.write_history(run.folder.progress())
-    _hand_over(run)
-    return results
-
-
-@contextlib.contextmanager
-def _stoppable(run: Run, state: str) -> Iterator[None]:
-    def stop() -> None:
-        raise KeyboardInterrupt(run.folder.how_to_resume(state))
-
-    with _signals.on_signals(_signals.STOPPING, stop), _signals.interruptible():
-        yield

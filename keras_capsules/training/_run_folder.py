@@ -45,20 +45,30 @@ _PROGRESS_MEMBER = "run_progress.json"  # inside the checkpoint, where Keras ign
 
 @dataclasses.dataclass
 class Progress:
+    """How far a run has come. Each checkpoint stores these fields under their names.
+
+    Attributes:
+        grace: The frozen epochs before fine-tuning. Patience does not run out during them.
+        validated: The number of validation samples, by which fine-tuning is judged.
+        may_stop: Whether the schedules were set for a run that may stop early.
+        eases_in: Whether the run has the aids that a very short run needs: refreshed statistics of
+            batch normalization, and a limit on how fast the schedules rise.
+    """
+
     step: int = 0
     seconds: float = 0.0
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)
     monitor: str = "accuracy"
-    grace: int = 0  # the frozen epochs before any fine-tuning, in which patience does not run out
-    validated: int = 0  # samples, by which fine-tuning is judged against those epochs
-    may_stop: bool = False  # whether the schedules were set for a run that may end early
-    eases_in: bool = False  # whether its first steps get the care that a very short run needs
+    grace: int = 0
+    validated: int = 0
+    may_stop: bool = False
+    eases_in: bool = False
 
     def _score(self, row: dict[str, float]) -> float:
         return row.get(f"val_{self.monitor}", 0.0)
 
     def best(self) -> dict[str, float]:
-        """The latest of the epochs with the highest validation score. Without any, the last."""
+        """Return the latest epoch with the best validation score, or without scores the last."""
         rows = self.history
         if self.validated and (frozen := rows[: self.grace]):
             kept = max(reversed(frozen), key=self._score)
@@ -66,12 +76,12 @@ class Progress:
         return max(reversed(rows), key=self._score)
 
     def _improves(self, tuned: dict[str, float], frozen: dict[str, float]) -> bool:
-        """On few samples, a worse model often ties or wins by luck. Its loss then tells."""
+        """Return whether fine-tuning helped. If the gain may be luck, the loss must fall too."""
         gain, before = self._score(tuned) - self._score(frozen), self._score(frozen)
         luck = 2 * math.sqrt(before * max(1 - before, 0) / self.validated)
         return gain > luck or (gain >= 0 and tuned["val_loss"] < frozen["val_loss"])
 
-    def is_out_of(self, patience: int | None) -> bool:
+    def is_out_of_patience(self, patience: int | None) -> bool:
         if patience is None or not self.history:
             return False
         first_best = max(self.history, key=self._score)
@@ -79,19 +89,19 @@ class Progress:
 
 
 def plan_of(settings: Settings, data: ImageData) -> dict[str, Any]:
-    """The content of `run.json`, with which `results.json` begins too."""
+    """Return the content of `run.json`, with which `results.json` begins too."""
     return {"settings": settings.as_json(), **data_description(data)}
 
 
 def data_description(data: ImageData) -> dict[str, Any]:
-    """What a run or a search stores, besides `SAMPLES`, to read its data again."""
-    form = sample_spec_of(data)
+    """Return what a run or a search stores, besides `SAMPLES`, to read its data again."""
+    spec = sample_spec_of(data)
     return {
         "data": load_arguments(data),
         "form": {
-            "shape": list(form.shape),
-            "raw_values": form.raw,
-            **preprocessing_config(form.reading),
+            "shape": list(spec.shape),
+            "raw_values": spec.raw,
+            **preprocessing_config(spec.reading),
         },
         "fingerprint": fingerprint(data),
     }
@@ -109,8 +119,8 @@ class RunFolder:
         self.results = path / "results.json"
         self.report = path / "report.html"
         self.predictions = path / "predictions.npz"
-        self.table = path / "predictions.csv"
-        self.samples = path / CHECK_SAMPLES
+        self.predictions_csv = path / "predictions.csv"
+        self.check_samples = path / CHECK_SAMPLES
         self.record = path / SAMPLES
         self.seen = path / "seen.npz"
 
@@ -121,29 +131,28 @@ class RunFolder:
         return RunFolder(self.path / f"seed-{seed}")
 
     def parts(self) -> list["RunFolder"]:
-        """A study's seeds, or else its folds. A plain run has none."""
+        """Return the folders of a study's seeds, or else of its folds. A plain run has none."""
         settings = read_json(self.plan)["settings"] if self.plan.is_file() else {}
         if settings.get("seeds"):
             return [self.seed(settings["seed"] + k) for k in range(settings["seeds"])]
         return [self.fold(k + 1) for k in range(settings.get("folds") or 0)]
 
     def plain_runs(self) -> list["RunFolder"]:
-        """Those that each hold one of a study's models. A plain run is its own."""
+        """Return the folder of each of a study's models. A plain run returns itself."""
         return [run for part in self.parts() for run in part.plain_runs()] or [self]
 
     def how_to_resume(self, message: str) -> str:
         command = f"keras-capsules train --resume --output-dir {shell_quote(self.path)}"
-        return f"{message} To go on: {command}"
+        return f"{message} To resume: {command}"
 
     def check_free(self, overwrite: bool, backbone: str | None = None) -> None:
         """Refuse a folder in which a new run may not start."""
-        if not is_occupied(self.path):
+        if not self._holds_a_run():
             return
-        self._require_a_run()
         if not overwrite:
             raise FileExistsError(
-                f"{self.path} holds a run. Choose another folder, or pass --resume to go on or "
-                "--overwrite to replace it (in Python, resume=True or overwrite=True)."
+                f"{self.path} holds a run. Choose another folder, or pass --resume to continue it "
+                "or --overwrite to replace it (in Python, resume=True or overwrite=True)."
             )
         if backbone and Path(backbone).resolve().is_relative_to(self.path.resolve()):
             raise ValueError(
@@ -153,24 +162,21 @@ class RunFolder:
 
     def check_resumable(self, settings: Settings, data: ImageData) -> None:
         """Refuse a folder whose run is not the one that these would make."""
-        if not is_occupied(self.path):
+        if not self._holds_a_run():
             return
-        self._require_a_run()
         plan = read_json(self.plan)
         stored = Settings.stored_in(plan, data.sample_kind)
         finished = self.saved_model.exists() or self.results.exists()
-        if finished and not (stored.is_study or self.latest()):
+        if finished and not (stored.is_study or self.latest_model()):
             raise ValueError(
                 f"{self.path} has lost {self.checkpoint.name} and {self.model.name}, so it cannot "
-                "go on, and was left as it is. Put one of them back, or start a new run."
+                "be resumed, and was left as it is. Put one of them back, or start a new run."
             )
         if plan["fingerprint"] != fingerprint(data):
+            why = _migrate.explain_other_samples(plan)
             raise ValueError(
                 f"{self.path} was trained on other data or other splits ({plan['data']}). "
-                + (
-                    _migrate.explain_other_samples(plan)
-                    or "Resume with that data, or start a new run."
-                )
+                + (why or "Resume with that data, or start a new run.")
             )
         for name, (before, now) in stored.differences(settings).items():
             if not (name in _MAY_GROW and before and now and now > before):
@@ -180,14 +186,16 @@ class RunFolder:
                     "Leave out the option or the recipe that changes it, or start a new run."
                 )
 
-    def _require_a_run(self) -> None:
-        if not self.plan.is_file():
+    def _holds_a_run(self) -> bool:
+        """Return False for a new or empty folder. Refuse one that holds something else."""
+        if is_occupied(self.path) and not self.plan.is_file():
             raise FileExistsError(
                 f"{self.path} exists and is not a run folder. Choose a new or empty folder."
             )
+        return self.plan.is_file()
 
-    def finished(self, settings: Settings) -> Results | None:
-        """The stored results, if they are those of a run of this length."""
+    def finished_results(self, settings: Settings) -> Results | None:
+        """Return the stored results, if they are those of a run of this length."""
         if not self.results.exists():
             return None
         results = read_json(self.results)
@@ -195,11 +203,11 @@ class RunFolder:
         return results if same else None
 
     def begin(self, settings: Settings, data: ImageData, overwrite: bool) -> None:
-        """Record the plan and the samples. `overwrite` first removes a run's own files only."""
+        """Write `run.json` and `samples.csv`. `overwrite` first removes a run's own files only."""
         plan = plan_of(settings, data)
         if overwrite:
             self._remove_parts()
-        self._clear(overwrite)
+        self._clear(everything=overwrite)
         if self.record.exists() and read_json(self.plan)["fingerprint"] != plan["fingerprint"]:
             self.record.unlink()
         write_json(self.plan, plan)
@@ -212,37 +220,40 @@ class RunFolder:
                 part.remove()
 
     def remove(self) -> None:
-        """The run's own files, and its folder if that leaves it empty."""
+        """Remove the run's own files, and its folder if that leaves it empty."""
         self._remove_parts()
-        self._clear(True)
+        self._clear(everything=True)
         self.plan.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             self.path.rmdir()
 
-    def _clear(self, wholly: bool) -> None:
-        # Those that may be open in another program go first, so that a refusal costs nothing.
-        viewed = [self.report, self.table, *[self.history, self.record] * wholly]
-        outdated = [self.results, self.predictions, *self.path.glob(f"{STAGING_PREFIX}*")]
-        rest = [self.checkpoint, self.model, self.samples, self.seen]
-        rest += [self.saved_model, self.tensorboard]
-        for path in viewed + outdated + rest * wholly:
+    def _clear(self, everything: bool) -> None:
+        """Remove the results, which further training makes stale, or else all but `run.json`."""
+        # Files that may be open in another program go first, so that a refusal costs nothing.
+        paths = [self.report, self.predictions_csv]
+        paths += [self.history, self.record] if everything else []
+        paths += [self.results, self.predictions, *self.path.glob(f"{STAGING_PREFIX}*")]
+        if everything:
+            paths += [self.checkpoint, self.model, self.check_samples, self.seen]
+            paths += [self.saved_model, self.tensorboard]
+        for path in paths:
             if path.is_dir():
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)
 
-    def save(self, model: keras.Model, progress: Progress, path: Path | None = None) -> None:
-        with atomic_path(path or self.checkpoint) as draft:
+    def write_model(self, model: keras.Model, progress: Progress, path: Path) -> None:
+        with atomic_path(path) as draft:
             save_model(model, draft)
             with zipfile.ZipFile(draft, "a") as archive:
                 archive.writestr(_PROGRESS_MEMBER, json.dumps(dataclasses.asdict(progress)))
 
-    def publish(self, progress: Progress) -> None:
+    def write_best_and_history(self, progress: Progress) -> None:
         """Derive the history and the best model from a checkpoint taken at an epoch's end.
 
         Doing this again on resuming completes what a crash cut short.
         """
-        if not self.checkpoint.exists():  # the run goes on from its best epoch
+        if not self.checkpoint.exists():  # the run resumes from its best epoch
             with atomic_path(self.checkpoint) as draft:
                 shutil.copyfile(self.model, draft)
         elif progress.best() is progress.history[-1]:
@@ -250,12 +261,12 @@ class RunFolder:
                 shutil.copyfile(self.checkpoint, draft)
         self.write_history(progress)
 
-    def keep_samples(self, samples: np.ndarray) -> None:
-        with atomic_path(self.samples) as draft:
+    def write_check_samples(self, samples: np.ndarray) -> None:
+        with atomic_path(self.check_samples) as draft:
             np.savez_compressed(draft, samples=samples)
 
     def write_results(self, results: Results) -> None:
-        """A report that exists by now shows other results, or none."""
+        """Write `results.json`, and remove any report, which shows other results or none."""
         self.report.unlink(missing_ok=True)
         write_json(self.results, results)
 
@@ -265,11 +276,11 @@ class RunFolder:
 
     def write_predictions(self, predictions: Predictions) -> None:
         predictions.save(self.predictions)
-        with warn_if_locked(self.table, f"{self.predictions.name} holds the same."):
-            predictions.write_table(self.table)
+        with warn_if_locked(self.predictions_csv, f"{self.predictions.name} holds the same."):
+            predictions.write_table(self.predictions_csv)
 
-    def latest(self) -> Path | None:
-        """The file to go on from. The best epoch's holds all that a checkpoint does."""
+    def latest_model(self) -> Path | None:
+        """Return the file to resume from. `model.keras` holds all that a checkpoint does."""
         return next((path for path in (self.checkpoint, self.model) if path.exists()), None)
 
     def progress(self, path: Path | None = None) -> Progress:
@@ -278,7 +289,7 @@ class RunFolder:
             with zipfile.ZipFile(path) as archive:
                 return Progress(**json.loads(archive.read(_PROGRESS_MEMBER)))
         except (zipfile.BadZipFile, KeyError) as error:
-            remedy = "To go on from the best epoch, remove it."
+            remedy = "To resume from the best epoch, remove it."
             if path == self.model:
                 remedy = "Put back the file that the run wrote, or start a new run."
             raise ValueError(f"{path} is damaged ({error}). {remedy}") from None

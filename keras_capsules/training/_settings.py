@@ -1,24 +1,28 @@
-"""A completed recipe: all that a run stores, and all that it reads."""
+"""The settings of a run: its recipe with every default filled in. The run stores them."""
 
 import dataclasses
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, Self
 
 from keras_capsules import _migrate
-from keras_capsules.models import SMALL_STEMS, NamedModel, named_model
+from keras_capsules.data import ImageData
+from keras_capsules.models import NamedModel, named_model
+from keras_capsules.training import _defaults
+from keras_capsules.training._recipe import Recipe
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelSettings:
-    """What it takes to build and compile the model. The fields are those of `Recipe`.
+    """The settings that build and compile the model. `Recipe` explains the fields.
 
-    None never means "decide later". Here it is the model's own rate, no backbone, or the
+    None never means "decide later". Here it is the model's own learning rate, no backbone, or the
     backbone's own size.
 
     Attributes:
         model_defaults: The named model's default arguments, and perhaps its `learning_rate`, for
-            this kind of sample. They are kept apart from what the user stated, so that a search
+            this kind of sample. They are kept apart from what the user chose, so that a search
             may vary them, and another model may take the same recipe.
     """
 
@@ -33,6 +37,10 @@ class ModelSettings:
     backbone: str | None
     backbone_size: int | None
 
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
+
     @property
     def model_arguments(self) -> dict[str, Any]:
         defaults = {k: v for k, v in self.model_defaults.items() if k != "learning_rate"}
@@ -43,7 +51,7 @@ class ModelSettings:
         return self.learning_rate or self.model_defaults.get("learning_rate")
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
-        """With these arguments of the model, and perhaps its `learning_rate`."""
+        """Return a copy with these arguments of the model, and perhaps its `learning_rate`."""
         arguments = {**self.arguments, **values}
         rate = arguments.pop("learning_rate", self.learning_rate)
         return dataclasses.replace(self, arguments=arguments, learning_rate=rate)
@@ -51,7 +59,7 @@ class ModelSettings:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings(ModelSettings):
-    """Those of a whole run. None is no early stopping, no folds, no threshold, and so on."""
+    """The settings of a whole run. None means no early stopping, no folds, and so on."""
 
     epochs: int
     passes: int
@@ -71,16 +79,16 @@ class Settings(ModelSettings):
 
     @classmethod
     def stored_in(cls, content: Mapping[str, Any], sample_kind: str = "image") -> Self:
-        """From a run's or a search's JSON file. `sample_kind` is for one that states none."""
+        """Read a run's or a search's JSON content. `sample_kind` is for a file that lacks it."""
         try:
             fields = _migrate.settings(content["settings"], sample_kind)
             if "model_defaults" not in fields:
-                fields["model_defaults"] = _defaults_today(fields)
+                fields["model_defaults"] = _current_model_defaults(fields)
             return cls(**{**fields, "augment": tuple(fields["augment"])})
         except (TypeError, KeyError) as error:
             raise ValueError(
                 f"The stored settings are incomplete or damaged ({error!r}). Restore the run's "
-                "or the search's JSON files, or start anew."
+                "or the search's JSON files, or start a new run."
             ) from None
 
     @property
@@ -91,9 +99,9 @@ class Settings(ModelSettings):
         return _as_json(vars(self))
 
     def as_recipe_fields(self) -> dict[str, Any]:
-        """Those of a recipe that repeats this run. It states the defaults that have changed."""
+        """Return the fields of a recipe that repeats this run, even if defaults have changed."""
         fields = self.as_json()
-        now, then = _as_json(_defaults_today(fields)), fields.pop("model_defaults")
+        now, then = _as_json(_current_model_defaults(fields)), fields.pop("model_defaults")
         del fields["sample_kind"]
         changed = {name: value for name, value in then.items() if (name, value) not in now.items()}
         rate = changed.pop("learning_rate", None)
@@ -101,7 +109,7 @@ class Settings(ModelSettings):
         return {**fields, "arguments": arguments, "learning_rate": self.learning_rate or rate}
 
     def differences(self, other: Self) -> dict[str, tuple[Any, Any]]:
-        """This one's value and the other's, for each setting in which they train differently."""
+        """Return this value and the other's, for each setting in which the runs would differ."""
         first, second = self._in_effect(), other._in_effect()
         return {name: (first[name], second[name]) for name in first if first[name] != second[name]}
 
@@ -110,43 +118,36 @@ class Settings(ModelSettings):
         return _as_json({**vars(self), **merged, "model_defaults": None, "sample_kind": None})
 
     def steps_per_epoch(self, samples: int) -> int:
-        return -(-samples // self.batch_size) * self.passes
+        return math.ceil(samples / self.batch_size) * self.passes
 
     def with_epochs(self, epochs: int) -> Self:
-        """Of another length. A run that fine-tunes still does, if there is room."""
+        """Return a copy of another length. A run that fine-tunes still does, if there is room."""
         frozen = self.frozen_epochs
         if frozen == self.epochs:
             frozen = epochs
         elif frozen is not None and frozen >= epochs:
-            frozen = -(-epochs // 2)
+            frozen = math.ceil(epochs / 2)
         augment = () if frozen == epochs else self.augment
         return dataclasses.replace(self, epochs=epochs, frozen_epochs=frozen, augment=augment)
 
 
-def usual_recipe(
-    builder: NamedModel, stated: Mapping[str, Any], kind: str, timed: bool
-) -> dict[str, Any]:
-    """The builder's defaults for the `stated` fields of a recipe, with a `muon_rate` if it applies.
-
-    That rate was chosen on the small stems, so no other stem gets it.
-    """
-    usual = builder.recipe_for(kind, backbone=stated["backbone"] is not None, timed=timed)
-    is_small = stated["arguments"].get("stem", SMALL_STEMS[0]) in SMALL_STEMS
-    if stated["muon"] is False or not is_small:
-        usual.pop("muon_rate", None)
-    return usual
+def complete_settings(
+    recipe: Recipe, builder: NamedModel, data: ImageData, stored: Settings | None = None
+) -> Settings:
+    """Fill in the recipe's defaults. `stored` are the settings of a run that is resumed."""
+    return Settings.from_fields(_defaults.decide_for_run(recipe, builder, data, stored))
 
 
-def model_defaults_in(usual: Mapping[str, Any]) -> dict[str, Any]:
-    rate = usual.get("muon_rate") or usual.get("learning_rate")
-    return {**usual["arguments"], **({"learning_rate": rate} if rate else {})}
+def complete_model_settings(
+    recipe: Recipe, builder: NamedModel, kind: str, timed: bool
+) -> ModelSettings:
+    """Fill in the defaults that need no data, for a `kind` of sample such as `"image"`."""
+    return ModelSettings.from_fields(_defaults.decide_for_model(recipe, builder, kind, timed))
 
 
-def _defaults_today(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The `model_defaults` that a run with these settings would get now."""
-    if (builder := named_model(fields["model"])) is None:
-        return {}
-    return model_defaults_in(usual_recipe(builder, fields, fields["sample_kind"], fields["timed"]))
+def _current_model_defaults(fields: Mapping[str, Any]) -> dict[str, Any]:
+    builder = named_model(fields["model"])
+    return _defaults.registered_defaults(builder, fields)["model_defaults"] if builder else {}
 
 
 def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:

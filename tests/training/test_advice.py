@@ -9,41 +9,41 @@ import warnings
 import numpy as np
 import pytest
 
-from keras_capsules.training import _advice, _callbacks, _validation
+from keras_capsules.training import _callbacks, _devices, _scoring
 from keras_capsules.training._run_folder import Progress
 
 
 @pytest.fixture
-def idle_card(monkeypatch):
+def idle_gpu(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(shutil, "which", lambda name: name)
-    monkeypatch.setattr(_advice, "on_cpu", lambda: True)
+    monkeypatch.setattr(_devices, "on_cpu", lambda: True)
     monkeypatch.setattr(sys, "platform", "linux")
 
 
-def test_an_unused_card_gets_the_advice_that_fits(idle_card, monkeypatch):
+def test_an_unused_gpu_gets_the_advice_that_fits(idle_gpu, monkeypatch):
     def installed(*names):
-        found = [types.SimpleNamespace(name=name) for name in names]
-        monkeypatch.setattr(importlib.metadata, "distributions", lambda: found)
+        packages = [types.SimpleNamespace(name=name) for name in names]
+        monkeypatch.setattr(importlib.metadata, "distributions", lambda: packages)
 
     rules = ["numpy", *(f'nvidia-{n}-cu12>=9; extra == "and-cuda"' for n in ("cudnn", "cublas"))]
     monkeypatch.setattr(importlib.metadata, "requires", lambda name: rules)
     monkeypatch.setattr(importlib.metadata, "packages_distributions", lambda: {"tensorflow": "t"})
     installed("nvidia_cudnn_cu12")
-    assert "[cuda]" in _advice.unused_gpu()
+    assert "[cuda]" in _devices.advice_on_unused_gpu()
     installed("nvidia_cudnn_cu12", "nvidia-cublas-cu12")
-    assert "driver" in _advice.unused_gpu()
-    assert "[cuda]" not in _advice.unused_gpu()
+    assert "driver" in _devices.advice_on_unused_gpu()
+    assert "[cuda]" not in _devices.advice_on_unused_gpu()
     monkeypatch.setattr(sys, "platform", "win32")
-    assert "KERAS_BACKEND=torch" in _advice.unused_gpu()
+    assert "KERAS_BACKEND=torch" in _devices.advice_on_unused_gpu()
 
 
-def test_a_card_that_is_used_or_hidden_gets_none(idle_card, monkeypatch):
+def test_a_gpu_that_is_used_or_hidden_gets_no_advice(idle_gpu, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
-        assert _advice.unused_gpu() is None
-    monkeypatch.setattr(_advice, "on_cpu", lambda: False)
-    assert _advice.unused_gpu() is None
+        assert _devices.advice_on_unused_gpu() is None
+    monkeypatch.setattr(_devices, "on_cpu", lambda: False)
+    assert _devices.advice_on_unused_gpu() is None
 
 
 @pytest.mark.parametrize(
@@ -58,11 +58,11 @@ def test_a_card_that_is_used_or_hidden_gets_none(idle_card, monkeypatch):
     ],
 )
 def test_emulated_half_precision_gets_advice(precision, flags, slow, tmp_path, monkeypatch):
-    monkeypatch.setattr(_advice, "on_cpu", lambda: True)
-    monkeypatch.setattr(_advice, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(_devices, "on_cpu", lambda: True)
+    monkeypatch.setattr(_devices, "_CPU_INFO", tmp_path / "cpuinfo")
     if flags:
-        _advice._CPU_INFO.write_text(f"flags\t: fpu {flags}\n")
-    assert ("--precision float32" in (_advice.slow_precision(precision) or "")) == slow
+        _devices._CPU_INFO.write_text(f"flags\t: fpu {flags}\n")
+    assert ("--precision float32" in (_devices.advice_on_slow_precision(precision) or "")) == slow
 
 
 @pytest.mark.parametrize(
@@ -101,20 +101,20 @@ def assert_warns_of(monitor, scores, counts, words):
     data = types.SimpleNamespace(validation=validation, class_names=counts, multi_label=False)
     expected = pytest.warns(RuntimeWarning, match=words)
     with expected if words else warnings.catch_warnings(action="error"):
-        _validation.warn_of_collapse(Progress(history=history, monitor=monitor), data)
+        _scoring.warn_if_at_chance(Progress(history=history, monitor=monitor), data)
 
 
 def test_an_epoch_is_one_short_line_with_the_time_left(monkeypatch, capsys):
     progress = Progress()
     clock = types.SimpleNamespace(monotonic=lambda: 1000 + 60 * progress.step)
     monkeypatch.setattr(_callbacks, "time", clock)
-    display = _callbacks.Display(progress, steps=5, epochs=100)
+    printer = _callbacks.ProgressPrinter(progress, steps=5, epochs=100)
     logs = {"loss": 0.25, "accuracy": 0.5, "val_accuracy": 0.75, "reconstruction_loss": 1.0}
-    display.on_epoch_begin(0)
+    printer.on_epoch_begin(0)
     for batch in range(5):
         progress.step += 1
-        display.on_train_batch_end(batch, logs)
-    display.on_epoch_end(0, logs)
+        printer.on_train_batch_end(batch, logs)
+    printer.on_epoch_end(0, logs)
     assert capsys.readouterr().out == (
         "Epoch   1/100  loss 0.250   accuracy 50.0%  validation 75.00%  8 h 15 min left\n"
     )

@@ -13,7 +13,7 @@ import keras_capsules as kc
 from keras_capsules import training, tuning
 from keras_capsules.models._registry import named_model
 from keras_capsules.models.backbones._layer import backbone_of
-from keras_capsules.training import Recipe, _advice, _callbacks, _fine_tuning, _head
+from keras_capsules.training import Recipe, _callbacks, _defaults, _train, _trainer
 
 pytestmark = pytest.mark.usefixtures("no_export")
 
@@ -34,8 +34,10 @@ def recipe(tmp_path):
 
 @pytest.fixture
 def extractions(monkeypatch):
-    calls, features = [], _head.Head.features
-    monkeypatch.setattr(_head.Head, "features", lambda *args: calls.append(1) or features(*args))
+    calls, features = [], _trainer.Head.compute_features
+    monkeypatch.setattr(
+        _trainer.Head, "compute_features", lambda *args: calls.append(1) or features(*args)
+    )
     return calls
 
 
@@ -61,19 +63,19 @@ def test_stored_features_and_resuming_change_nothing(
 
     save = _callbacks.Checkpointer._save
 
-    def stop_now_and_then(guardian):
-        save(guardian)
-        if guardian._progress.step in (4, 7):  # within a frozen epoch, and within fine-tuning
+    def stop_now_and_then(checkpointer):
+        save(checkpointer)
+        if checkpointer._progress.step in (4, 7):  # within a frozen epoch, and within fine-tuning
             raise KeyboardInterrupt
 
     monkeypatch.setattr(_callbacks.Checkpointer, "_save", stop_now_and_then)
-    broken = {"resume": True, "checkpoint_minutes": 0}
+    resuming = {"resume": True, "checkpoint_minutes": 0}
     with pytest.raises(KeyboardInterrupt):
-        training.train(data, tmp_path / "run", recipe=recipe, **broken)
+        training.train(data, tmp_path / "run", recipe=recipe, **resuming)
     (tmp_path / "n.keras").unlink()
     with pytest.raises(KeyboardInterrupt):
-        training.train(data, tmp_path / "run", **broken)
-    results = training.train(data, tmp_path / "run", **broken)
+        training.train(data, tmp_path / "run", **resuming)
+    results = training.train(data, tmp_path / "run", **resuming)
     assert len(extractions) == 2
     for ours, theirs in zip(
         *map(last_weights, (tmp_path / "run", tmp_path / "plain")), strict=True
@@ -94,34 +96,36 @@ def test_a_search_computes_the_features_once(data, recipe, tmp_path, extractions
     assert training.load_recipe(tmp_path / "s/best.json").backbone == recipe.backbone
 
 
-def test_a_builder_that_changes_the_pixels_gets_no_stand_in(data, recipe):
+def test_a_builder_that_changes_the_pixels_is_not_trained_on_stored_features(data, recipe):
     def build(input_shape, num_classes, stem):
         image = keras.Input(input_shape)
         x = keras.layers.GlobalAveragePooling2D()(stem(keras.layers.Rescaling(0.5)(image)))
         return keras.Model(image, keras.layers.Dense(num_classes)(x))
 
-    recipe, entry = training.resolve_model(dataclasses.replace(recipe, arguments={}), build)
-    settings = training.complete_settings(recipe, entry, data)
-    model = training.build_model(settings, entry, training.task_for_data(data))
-    assert _head.Head.of(model, settings, entry, data, training.distribution_strategy()) is None
+    recipe, builder = training.resolve_model(dataclasses.replace(recipe, arguments={}), build)
+    settings = training.complete_settings(recipe, builder, data)
+    model = training.build_model(settings, builder, training.task_for_data(data))
+    assert training.Trainer(settings, builder, data)._build_head(model) is None
 
 
 def test_the_defaults_follow_the_data(data, recipe, tmp_path):
     x, y = separable(40, (96, 96, 3), 2)
     np.savez(tmp_path / "photos.npz", x=x, y=y)
     photos = kc.data.load(tmp_path / "photos.npz")
-    assert "--backbone" in _advice.few_photos(photos)
-    assert _advice.few_photos(data) is None
+    assert "--backbone" in _train._advice_on_few_photos(photos)
+    assert _train._advice_on_few_photos(data) is None
 
-    def completed(data, **settings):
-        stated = Recipe(backbone=recipe.backbone, **settings)
-        found = training.complete_settings(stated, named_model("stm"), data)
+    def completed(data, **fields):
+        chosen = Recipe(backbone=recipe.backbone, **fields)
+        settings = training.complete_settings(chosen, named_model("stm"), data)
         assert (
-            training.complete_settings(Recipe(**found.as_recipe_fields()), named_model("stm"), data)
-            == found
+            training.complete_settings(
+                Recipe(**settings.as_recipe_fields()), named_model("stm"), data
+            )
+            == settings
         )
-        assert found.arguments["reconstruction_weight"] == 0
-        return found.frozen_epochs, found.epochs, found.augment
+        assert settings.arguments["reconstruction_weight"] == 0
+        return settings.frozen_epochs, settings.epochs, settings.augment
 
     assert completed(photos) == (20, 30, ("flip", "warp", "shift"))
     assert completed(data, epochs=5) == (3, 5, ("shift",))
@@ -148,8 +152,8 @@ def test_settings_that_cannot_apply_are_refused(data, tmp_path, settings, words)
 
 def test_patience_waits_for_the_fine_tuning():
     history = [{"epoch": k + 1, "val_accuracy": 0.5} for k in range(5)]
-    assert not training.Progress(history=history, grace=4).is_out_of(2)
-    assert training.Progress(history=history, grace=3).is_out_of(2)
+    assert not training.Progress(history=history, grace=4).is_out_of_patience(2)
+    assert training.Progress(history=history, grace=3).is_out_of_patience(2)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +166,7 @@ def test_patience_waits_for_the_fine_tuning():
         (0.95, 0.4, 2000, 3),
     ],
 )
-def test_fine_tuning_must_prove_itself(accuracy, loss, validated, kept):
+def test_a_fine_tuned_epoch_is_kept_only_if_it_is_clearly_better(accuracy, loss, validated, kept):
     rows = [(0.9, 0.5), (0.9, 0.3), (accuracy, loss)]
     history = [{"epoch": k + 1, "val_accuracy": a, "val_loss": b} for k, (a, b) in enumerate(rows)]
     assert training.Progress(history=history, grace=2, validated=validated).best()["epoch"] == kept
@@ -175,14 +179,14 @@ def test_fine_tuning_is_left_out_where_it_is_slow_or_unchecked(data, tmp_path, m
         recipe = Recipe(backbone=tmp_path / "vit", backbone_size=12, **settings)
         return training.complete_settings(recipe, named_model("stm"), data, stored)
 
-    usual = completed(data)
-    assert (usual.frozen_epochs, usual.epochs, usual.fine_tuning_rate) == (20, 23, 1e-5)
+    default = completed(data)
+    assert (default.frozen_epochs, default.epochs, default.fine_tuning_rate) == (20, 23, 1e-5)
     with pytest.warns(UserWarning, match="without validation data"):
         assert completed(kc.data.load(tmp_path / "d.npz", validation_fraction=0)).epochs == 20
-    monkeypatch.setattr(_fine_tuning, "on_cpu", lambda: True)
-    monkeypatch.setattr(_fine_tuning, "_PRODUCTS_IN_A_SECOND", 1.0)
+    monkeypatch.setattr(_defaults, "on_cpu", lambda: True)
+    monkeypatch.setattr(_defaults, "_MULTIPLICATIONS_PER_SECOND", 1.0)
     with pytest.warns(UserWarning, match="hours.*--frozen-epochs 20 --epochs 23"):
         skipped = completed(data)
     assert (skipped.frozen_epochs, skipped.epochs, skipped.augment) == (20, 20, ())
-    assert completed(data, frozen_epochs=20, epochs=23) == usual
-    assert (completed(data, skipped), completed(data, usual)) == (skipped, usual)
+    assert completed(data, frozen_epochs=20, epochs=23) == default
+    assert (completed(data, skipped), completed(data, default)) == (skipped, default)

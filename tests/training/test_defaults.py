@@ -95,12 +95,12 @@ def completed(tmp_path, count=1400, shape=(4, 5, 1), **fields):
     np.savez(tmp_path / "data.npz", x_train=x[9:], y_train=y[9:], x_test=x[:9], y_test=y[:9])
     recipe = training.Recipe(augment=(), timed=False, **fields)
     loaded = data.load(tmp_path / "data.npz", image_size=shape[:-1])
-    found = training.complete_settings(*training.resolve_model(recipe), loaded)
-    return found.model_arguments.get("stem"), found.muon, found.peak_rate, found.epochs
+    settings = training.complete_settings(*training.resolve_model(recipe), loaded)
+    return settings.model_arguments.get("stem"), settings.muon, settings.peak_rate, settings.epochs
 
 
 @pytest.mark.parametrize(
-    ("stated", "expected"),
+    ("chosen", "expected"),
     [
         *(({"model": name}, ("pooled", True, 0.0125, 17)) for name in ("stm", "capsnet", "cnn")),
         ({"count": 11_000}, ("pooled", True, 0.0125, 4)),
@@ -119,8 +119,8 @@ def completed(tmp_path, count=1400, shape=(4, 5, 1), **fields):
         ({"shape": (30, 2), "model": "cnn"}, ("compact", False, 0.01, 10)),
     ],
 )
-def test_muon_is_the_default_only_where_it_was_measured(stated, expected, tmp_path):
-    assert completed(tmp_path, **stated) == expected
+def test_muon_is_the_default_only_where_it_was_measured(chosen, expected, tmp_path):
+    assert completed(tmp_path, **chosen) == expected
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_muon_is_the_default_only_where_it_was_measured(stated, expected, tmp_pa
     ],
 )
 def test_a_named_recipe_keeps_the_settings_behind_its_figure(name, expected):
-    found = training.complete_model_settings(
+    settings = training.complete_model_settings(
         *training.resolve_model(training.load_recipe(name)), "image", False
     )
-    assert (found.model_arguments["stem"], found.muon, found.peak_rate) == expected
+    assert (settings.model_arguments["stem"], settings.muon, settings.peak_rate) == expected

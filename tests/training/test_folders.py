@@ -46,14 +46,14 @@ def save_photos(folder, names):
 
 
 def test_a_running_run_keeps_others_out(images, tmp_path, no_export):
-    def intrude(epoch, logs):
+    def start_another_run(epoch, logs):
         before = contents(tmp_path)
         for options in ({}, {"resume": True}, {"overwrite": True}):
             with pytest.raises(FileExistsError, match="in use by another run"):
                 training.train(images, tmp_path, **PLAIN, **options)
         unharmed.append(contents(tmp_path) == before)
 
-    unharmed, callback = [], keras.callbacks.LambdaCallback(on_epoch_end=intrude)
+    unharmed, callback = [], keras.callbacks.LambdaCallback(on_epoch_end=start_another_run)
     training.train(images, tmp_path, callbacks=[callback], **PLAIN)
     assert unharmed == [True, True]
     assert not (tmp_path / LOCK_NAME).exists()
@@ -134,7 +134,7 @@ def test_the_resume_command_suits_the_shell(platform, path, typed, monkeypatch):
 
 def test_files_sort_alike_everywhere(tmp_path, monkeypatch):
     save_photos(tmp_path, [f"{c}/{n}.png" for c in "xy" for n in "aBcDeFgHiJ"])
-    usual = data.load(tmp_path)
+    expected = data.load(tmp_path)
     monkeypatch.setattr(Path, "__lt__", lambda a, b: str(a).lower() < str(b).lower())
     monkeypatch.setattr(sys, "platform", "win32")
-    assert _runs.fingerprint(data.load(tmp_path)) == _runs.fingerprint(usual)
+    assert _runs.fingerprint(data.load(tmp_path)) == _runs.fingerprint(expected)

@@ -16,7 +16,7 @@ from keras_capsules.training import Recipe, _callbacks
 pytestmark = pytest.mark.usefixtures("no_export")
 
 
-def study(path, count=90):
+def patient_data(path, count=90):
     """Noisy enough for mistakes. A patient has three scans."""
     x, y = separable(count, (4, 4, 1), 3)
     y[::5] = 0
@@ -26,7 +26,7 @@ def study(path, count=90):
 
 @pytest.mark.parametrize("grouped", [False, True])
 def test_folds_cover_all_samples_in_proportion_and_keep_groups_whole(tmp_path, grouped):
-    data = study(tmp_path / "d.npz", 240)
+    data = patient_data(tmp_path / "d.npz", 240)
     data = data if grouped else kc.data.load(tmp_path / "d.npz", group_column="none")
     with np.load(tmp_path / "d.npz") as stored:
         x, y = stored["x"], stored["y"]
@@ -47,14 +47,14 @@ def test_folds_cover_all_samples_in_proportion_and_keep_groups_whole(tmp_path, g
     assert _runs.fingerprint(again) == _runs.fingerprint(folds[2])
 
 
-def test_a_cross_validation_resumes_and_sums_up(tmp_path, monkeypatch, cli):
-    data, run = study(tmp_path / "d.npz"), tmp_path / "run"
+def test_a_cross_validation_resumes_and_is_summarized(tmp_path, monkeypatch, cli):
+    data, run = patient_data(tmp_path / "d.npz"), tmp_path / "run"
     recipe = Recipe(folds=2, epochs=2, batch_size=8, learning_rate=0.1, augment=(), monitor="auc")
     model, save, saves = linear((4, 4, 1), 3), _callbacks.Checkpointer._save, []
     before = model.get_weights()
 
-    def stop_in_the_second_fold(guardian):
-        save(guardian)
+    def stop_in_the_second_fold(checkpointer):
+        save(checkpointer)
         saves.append(1)
         if len(saves) == 3:
             raise KeyboardInterrupt
@@ -71,14 +71,14 @@ def test_a_cross_validation_resumes_and_sums_up(tmp_path, monkeypatch, cli):
     assert len(table) == table["sample"].nunique() == 90
     assert (table.groupby("group")["fold"].nunique() == 1).all()
 
-    def check(found, rows):
+    def check(stored, rows):
         labels = rows["label"].map({"ant": 0, "bee": 1, "'=cow": 2})
         p = rows.filter(like="probability_").to_numpy()
         f1 = metrics.f1_score(rows["label"], rows["predicted"], average="macro")
         folds = (rows["fold"] == fold for fold in rows["fold"].unique())
-        each = [metrics.roc_auc_score(labels[own], p[own], multi_class="ovr") for own in folds]
-        assert found["auc"] == pytest.approx(np.mean(each))
-        assert found["macro_f1"] == pytest.approx(f1)
+        each = [metrics.roc_auc_score(labels[fold], p[fold], multi_class="ovr") for fold in folds]
+        assert stored["auc"] == pytest.approx(np.mean(each))
+        assert stored["macro_f1"] == pytest.approx(f1)
         assert 0.4 < f1 < 1
 
     check(results["out_of_fold"]["metrics"], table)
@@ -114,18 +114,20 @@ def test_a_cross_validation_resumes_and_sums_up(tmp_path, monkeypatch, cli):
 def test_the_monitor_picks_the_epoch():
     scores = [(0.9, 0.6), (0.8, 0.7), (0.8, 0.65)]
     history = [{"epoch": k + 1, "val_accuracy": a, "val_auc": b} for k, (a, b) in enumerate(scores)]
-    usual, other = (training.Progress(history=history, monitor=m) for m in ("accuracy", "auc"))
-    assert (usual.best()["epoch"], usual.is_out_of(2)) == (1, True)
-    assert (other.best()["epoch"], other.is_out_of(2)) == (2, False)
+    by_accuracy, by_auc = (
+        training.Progress(history=history, monitor=m) for m in ("accuracy", "auc")
+    )
+    assert (by_accuracy.best()["epoch"], by_accuracy.is_out_of_patience(2)) == (1, True)
+    assert (by_auc.best()["epoch"], by_auc.is_out_of_patience(2)) == (2, False)
 
 
 def test_impossible_folds_are_refused_before_anything_is_written(tmp_path):
     data, shared = kc.data.load(save_npz(tmp_path / "d.npz", 30)), linear((12, 10, 1), 3)
-    grouped = study(tmp_path / "g.npz")
+    grouped = patient_data(tmp_path / "g.npz")
     for source, options, folds, words in (
         (data, {}, 11, "samples of each class are too few for 11 folds"),
         (grouped, {}, 31, "groups are too few for 31"),
-        (data, {"model": lambda input_shape, num_classes: shared}, 2, "each fold would go on"),
+        (data, {"model": lambda input_shape, num_classes: shared}, 2, "each fold would continue"),
     ):
         with pytest.raises(ValueError, match=words):
             training.train(source, tmp_path / "run", recipe=Recipe(folds=folds), **options)

@@ -154,12 +154,12 @@ def test_a_registered_model_brings_its_recipe(images, tmp_path, monkeypatch, no_
         if name != "equivariant" or len(shape) == 3
     ],
 )
-def test_every_named_model_builds_from_its_entry(name, shape):
-    recipe, entry = training.resolve_model(training.Recipe(model=name))
-    settings = training.complete_model_settings(recipe, entry, sample_kind_of(shape), False)
-    model = training.build_model(settings, entry, Task(shape, list("abcd"), (0, 255), False))
+def test_every_named_model_builds_with_its_defaults(name, shape):
+    recipe, builder = training.resolve_model(training.Recipe(model=name))
+    settings = training.complete_model_settings(recipe, builder, sample_kind_of(shape), False)
+    model = training.build_model(settings, builder, Task(shape, list("abcd"), (0, 255), False))
     assert (model.input_shape, model.output_shape) == ((None, *shape), (None, 4))
-    defaults = entry.recipe_for(sample_kind_of(shape), backbone=False, timed=False)
+    defaults = builder.recipe_for(sample_kind_of(shape), backbone=False, timed=False)
     assert settings.muon == bool(defaults.pop("muon_rate", None))
     assert training.Recipe(model=name, **defaults).model == name
 
@@ -277,7 +277,7 @@ def softmax():
     ],
 )
 @pytest.mark.filterwarnings("ignore:The object being serialized includes a `lambda`")
-def test_unfit_models_are_refused_before_anything_is_written(
+def test_unsuitable_models_are_refused_before_anything_is_written(
     make, settings, message, images, tmp_path
 ):
     with pytest.raises(ValueError, match=message):

@@ -1,3 +1,5 @@
+"""A run's files, its interruptions, and the named recipes."""
+
 import csv
 import dataclasses
 import errno
@@ -29,14 +31,14 @@ def images(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def unbroken(images, tmp_path_factory):
+def uninterrupted(images, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     training.train(images, folder, recipe=RECIPE, tensorboard=True)
     return folder
 
 
 @pytest.fixture(scope="module")
-def unbroken_eager(images, tmp_path_factory):
+def uninterrupted_eager(images, tmp_path_factory):
     """A graph rounds otherwise than eager ops do, which a ReLU can turn into another gradient."""
     folder = tmp_path_factory.mktemp("eager-run")
     with as_in_a_test(eager=True), mock.patch.object(_scoring, "export_saved_model"):
@@ -67,28 +69,28 @@ def assert_same_run(folder, other):
             np.testing.assert_array_equal(*pair)
 
 
-def test_the_run_folder(unbroken, images):
-    results = json.loads((unbroken / "results.json").read_text())
-    scores = keras.saving.load_model(unbroken / "model.keras").predict(
+def test_the_run_folder(uninterrupted, images):
+    results = json.loads((uninterrupted / "results.json").read_text())
+    scores = keras.saving.load_model(uninterrupted / "model.keras").predict(
         images.test.images, verbose=0
     )
     assert results["test_accuracy"] == pytest.approx(
         np.mean(scores.argmax(1) == images.test.labels)
     )
     assert results["validation_accuracy"] == max(
-        float(r["val_accuracy"]) for r in history(unbroken)
+        float(r["val_accuracy"]) for r in history(uninterrupted)
     )
     assert (results["format_version"], results["seed"]) == (1, 0)
     assert results["class_names"] == ["ant", "bee", "=cow"]
     assert results["versions"]["keras"] == keras.__version__
-    assert (unbroken / "saved_model/saved_model.pb").is_file()
-    assert list((unbroken / "tensorboard").rglob("events.*"))
+    assert (uninterrupted / "saved_model/saved_model.pb").is_file()
+    assert list((uninterrupted / "tensorboard").rglob("events.*"))
 
 
 @pytest.mark.eager
 @pytest.mark.parametrize("step", [3, 4])
 def test_ctrl_c_saves_and_the_resumed_run_is_the_same(
-    images, unbroken_eager, tmp_path, monkeypatch, no_export, step
+    images, uninterrupted_eager, tmp_path, monkeypatch, no_export, step
 ):
     """Within an epoch, and at its end."""
     at_step(monkeypatch, step, lambda _: os.kill(os.getpid(), signal.SIGINT))
@@ -97,26 +99,28 @@ def test_ctrl_c_saves_and_the_resumed_run_is_the_same(
     if step == 4:  # as if the process had died between the checkpoint and what derives from it
         (tmp_path / "history.csv").unlink()
     training.train(images, tmp_path, resume=True)
-    assert_same_run(tmp_path, unbroken_eager)
+    assert_same_run(tmp_path, uninterrupted_eager)
 
 
 @pytest.mark.slow
 @pytest.mark.eager
 def test_a_full_disk_leaves_the_last_checkpoint_whole(
-    images, unbroken_eager, tmp_path, monkeypatch, no_export
+    images, uninterrupted_eager, tmp_path, monkeypatch, no_export
 ):
     def fail(model, path):
         path.write_bytes(b"half a file")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        at_step(patch, 4, lambda guardian: patch.setattr(type(guardian.model), "save", fail))
+        at_step(
+            patch, 4, lambda checkpointer: patch.setattr(type(checkpointer.model), "save", fail)
+        )
         with pytest.raises(OSError, match=r"No space left.*last one is whole"):
             training.train(images, tmp_path, recipe=RECIPE, checkpoint_minutes=0)
     assert RunFolder(tmp_path).progress().step == 3
     assert keras.saving.load_model(tmp_path / "checkpoint.keras").optimizer.iterations == 3
     training.train(images, tmp_path, resume=True)
-    assert_same_run(tmp_path, unbroken_eager)
+    assert_same_run(tmp_path, uninterrupted_eager)
 
 
 @pytest.mark.eager
@@ -131,8 +135,8 @@ def test_nan_stops_the_run_and_keeps_the_last_good_model(images, tmp_path, monke
 
 
 @pytest.mark.eager
-def test_folders_are_never_overwritten_unasked(images, unbroken, tmp_path, no_export):
-    folder = shutil.copytree(unbroken, tmp_path / "run")
+def test_folders_are_overwritten_only_on_request(images, uninterrupted, tmp_path, no_export):
+    folder = shutil.copytree(uninterrupted, tmp_path / "run")
     (folder / "notes.txt").write_text("mine")
     (folder / "report.html").write_text("of the old run")
     before = (folder / "results.json").read_text()
@@ -167,7 +171,7 @@ def test_the_best_epoch_and_patience():
         history=[{"epoch": i + 1, "val_accuracy": a} for i, a in enumerate(accuracies)]
     )
     assert progress.best()["epoch"] == 3
-    assert (progress.is_out_of(2), progress.is_out_of(3)) == (True, False)
+    assert (progress.is_out_of_patience(2), progress.is_out_of_patience(3)) == (True, False)
 
 
 @pytest.mark.eager

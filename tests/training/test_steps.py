@@ -82,8 +82,12 @@ def test_the_host_reads_a_tensor_once_in_32_steps(images, tmp_path, monkeypatch)
     counted("first", 2)  # which also fills the caches
     assert counted("long", 66) - counted("short", 2) == 2
     seen = []
-    own = [keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: seen.append(logs))]
-    assert counted("watched", 66, callbacks=own) - counted("brief", 2, callbacks=own) >= 64
+    callbacks = [
+        keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: seen.append(logs))
+    ]
+    assert (
+        counted("watched", 66, callbacks=callbacks) - counted("brief", 2, callbacks=callbacks) >= 64
+    )
     assert {type(logs["loss"]) for logs in seen} == {float}
 
 
@@ -114,8 +118,8 @@ def test_a_callback_may_evaluate_data_of_another_form(images, tmp_path):
     class Weighted(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs):
             x, y = images.validation.images[:].astype("float32"), images.validation.labels
-            found = self.model.evaluate(x, y, sample_weight=np.ones(len(y)), return_dict=True)
-            self.losses = found["loss"], logs["val_loss"]
+            results = self.model.evaluate(x, y, sample_weight=np.ones(len(y)), return_dict=True)
+            self.losses = results["loss"], logs["val_loss"]
 
     train(images, tmp_path / "run", 1, callbacks=[callback := Weighted()])
     assert callback.losses[0] == pytest.approx(callback.losses[1])

@@ -37,9 +37,9 @@ def test_the_commands(tmp_path, cli):
 
 def test_the_datas_own_validation_split_is_trained_on(tmp_path):
     write_smallnorb(tmp_path)
-    usual, whole = (kc.data.load(tmp_path, validation_fraction=share) for share in (0.1, 0))
+    default, whole = (kc.data.load(tmp_path, validation_fraction=share) for share in (0.1, 0))
     assert (len(whole.train), len(whole.validation)) == (
-        len(usual.train) + len(usual.validation),
+        len(default.train) + len(default.validation),
         0,
     )
     recipe = training.Recipe(arguments=TINY, epochs=1)

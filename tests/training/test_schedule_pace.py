@@ -18,6 +18,6 @@ def test_the_pace_is_that_of_the_runs_start(callbacks, pace, tmp_path, monkeypat
     model.stop_training = True
     monkeypatch.setattr(model, "fit", lambda **arguments: None)
     for given in (callbacks, [] if callbacks else [keras.callbacks.EarlyStopping()]):
-        training.Epochs(settings, builder, images).fit(model, progress, [], given)
+        training.Trainer(settings, builder, images).fit(model, progress, [], given)
         assert model.optimizer.pace == pace
         progress.step += 1
