@@ -6,7 +6,6 @@ from keras_capsules.tuning._hypermodels import (
     MatrixHyperModel,
     STMHyperModel,
 )
-from keras_capsules.tuning._search import search
-from keras_capsules.tuning._search_folder import held, stored_search
+from keras_capsules.tuning._search import lock_search_folder, search, stored_search
 
 __all__ = ["CapsNetHyperModel", "CapsuleHyperModel", "MatrixHyperModel", "STMHyperModel", "search"]

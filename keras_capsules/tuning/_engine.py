@@ -24,14 +24,14 @@ from keras_capsules._backend import tensorflow
 from keras_capsules._files import read_json, write_json
 from keras_capsules.data import ImageData
 from keras_capsules.evaluation import metric_label
-from keras_capsules.training import Epochs, Progress, Settings, TensorCallback, has_diverged
+from keras_capsules.training import Progress, Settings, TensorCallback, Trainer, has_diverged
 from keras_capsules.tuning._search_space import SearchSpace
 
 Values: TypeAlias = dict[str, Any]
 
 ALGORITHMS = ("bayesian", "hyperband", "random")
-FINISHED = ("COMPLETED", "FAILED")
-_DRAWS = 5000
+_FINISHED = ("COMPLETED", "FAILED")
+_DRAWS = 5000  # random settings to draw before the space counts as exhausted
 _NO_MEMORY = "STOPPED"  # of a trial's fields, a worker can send the chief its status alone
 
 
@@ -39,24 +39,24 @@ def objective(settings: Settings) -> str:
     return f"val_{settings.monitor}"
 
 
-def lacked_memory(trial: Trial) -> bool:
-    """Such a trial says nothing of its setting: the card may be freer next time."""
+def ran_out_of_memory(trial: Trial) -> bool:
+    """Return whether the trial failed for lack of memory, which may be free next time."""
     return trial.status == "FAILED" and _out_of_memory.is_out_of_memory(trial.message or "")
 
 
-def _untried(
+def _untried_setting(
     proposed: Values | None, space: list[HyperParameter], tried: list[Values], seed: int
 ) -> Values | None:
-    """The proposed setting if it is new, or else a random new one. None if none is left."""
+    """Return the proposed setting if it is new, or else a random new one, if any is left."""
 
-    def essence(values: Values) -> tuple[object, ...]:
-        own = (values[hp.name] for hp in space)
-        return tuple(f"{x:.4g}" if isinstance(x, float) else x for x in own)
+    def rounded(values: Values) -> tuple[object, ...]:
+        ordered = (values[hp.name] for hp in space)
+        return tuple(f"{x:.4g}" if isinstance(x, float) else x for x in ordered)
 
-    known, rng = set(map(essence, tried)), np.random.default_rng([seed, len(tried)])
+    known, rng = set(map(rounded, tried)), np.random.default_rng([seed, len(tried)])
     drawn = ({hp.name: hp.prob_to_value(rng.random()) for hp in space} for _ in range(_DRAWS))
     candidates = itertools.chain([proposed] if proposed else [], drawn)
-    return next((values for values in candidates if essence(values) not in known), None)
+    return next((values for values in candidates if rounded(values) not in known), None)
 
 
 def make_oracle(
@@ -83,7 +83,7 @@ def make_oracle(
             if algorithm == "hyperband":  # which repeats a setting on purpose, for more epochs
                 return proposal
             tried = [trial.hyperparameters.values for trial in self.trials.values()]
-            values = _untried(proposal["values"], space, tried, settings.seed)
+            values = _untried_setting(proposal["values"], space, tried, settings.seed)
             return {"status": "RUNNING" if values else "STOPPED", "values": values}
 
         def end_trial(self, trial: Trial) -> None:
@@ -98,15 +98,15 @@ def make_oracle(
         def reload(self) -> None:
             stored = read_json(state_file)
             self.trials = {t["trial_id"]: Trial.from_state(t) for t in stored["trials"]}
-            again = [
+            retried = [
                 key
                 for key, trial in self.trials.items()
-                if trial.status not in FINISHED or lacked_memory(trial)
+                if trial.status not in _FINISHED or ran_out_of_memory(trial)
             ]
-            for key in again:
+            for key in retried:
                 self.trials[key] = Trial(self.trials[key].hyperparameters, key, "INVALID")
-            ended = [key for key in stored["oracle"]["end_order"] if key not in again]
-            fresh = {"ongoing_trials": {}, "retry_queue": again[::-1], "end_order": ended}
+            ended = [key for key in stored["oracle"]["end_order"] if key not in retried]
+            fresh = {"ongoing_trials": {}, "retry_queue": retried[::-1], "end_order": ended}
             self.set_state({**stored["oracle"], **fresh})
 
     oracle = Oracle(
@@ -122,18 +122,18 @@ def make_oracle(
 
 
 @contextlib.contextmanager
-def _leaving_nothing_behind() -> Iterator[None]:
-    """Free a trial's graphs, and hush TensorFlow's remark that each trial traces anew."""
+def _cleaning_up() -> Iterator[None]:
+    """Free a trial's graphs, and hide TensorFlow's warning that each trial traces again."""
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_shown(record: logging.LogRecord) -> bool:
         return "retracing" not in record.getMessage()
 
-    logging.getLogger("tensorflow").addFilter(is_news)
+    logging.getLogger("tensorflow").addFilter(is_shown)
     try:
         with _compat.forgetting_gradients() if tensorflow() else contextlib.nullcontext():
             yield
     finally:
-        logging.getLogger("tensorflow").removeFilter(is_news)
+        logging.getLogger("tensorflow").removeFilter(is_shown)
         keras.backend.clear_session()
         gc.collect()
 
@@ -141,21 +141,20 @@ def _leaving_nothing_behind() -> Iterator[None]:
 class Tuner(BaseTuner):
     """Trains each trial as `train` would, and scores it on the validation split."""
 
-    _failure: str | None = None  # the status of a trial that ended without an exception or a score
+    def __init__(
+        self, space: SearchSpace[Settings], data: ImageData, verbose: bool, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self._space, self._data, self._verbose = space, data, verbose
+        self._feature_cache: dict[str | None, ImageData] = {}
+        self._failure: str | None = None  # the status of a trial with no exception and no score
 
-    @_leaving_nothing_behind()
-    def run_trial(
-        self,
-        trial: Trial,
-        space: SearchSpace[Settings],
-        data: ImageData,
-        features: dict[str | None, ImageData],
-        show: bool,
-    ) -> dict[str, float]:
+    @_cleaning_up()
+    def run_trial(self, trial: Trial) -> dict[str, float]:
         started, self._failure = time.monotonic(), None
-        settings = space.settings
+        settings = self._space.settings
         try:
-            progress = self._fit(trial, space, data, features)
+            progress = self._fit(trial)
         except Exception as error:
             if _out_of_memory.out_of_memory_message(error) is None:
                 raise
@@ -165,25 +164,19 @@ class Tuner(BaseTuner):
             outcome = f"validation {metric_label(settings.monitor)} {score:.2%}"
             if not all(math.isfinite(row["loss"] + row["val_loss"]) for row in progress.history):
                 outcome, self._failure = "diverged", "FAILED"
-        if show:
+        if self._verbose:
             seconds = time.monotonic() - started
             print(f"Trial {int(trial.trial_id)}: {outcome} ({seconds:.0f} s)", flush=True)
         return {objective(settings): score}
 
-    def _fit(
-        self,
-        trial: Trial,
-        space: SearchSpace[Settings],
-        data: ImageData,
-        features: dict[str | None, ImageData],
-    ) -> Progress:
-        values = trial.hyperparameters.values
+    def _fit(self, trial: Trial) -> Progress:
+        space, values = self._space, trial.hyperparameters.values
         # Hyperband's longer trials start afresh: the schedule of a shorter one has run out.
         epochs = values.get("tuner/epochs", space.settings.epochs)
         settings = dataclasses.replace(space.settings_at(values).with_epochs(epochs), patience=None)
         keras.utils.set_random_seed(settings.seed)
-        model, progress = space.model(settings), Progress()
-        trainer = Epochs(settings, space.builder, data, features=features)
+        model, progress = space.build_model(settings), Progress()
+        trainer = Trainer(settings, space.builder, self._data, feature_cache=self._feature_cache)
         trainer.fit(model, progress, [_Recorder(progress)])
         return progress
 

@@ -55,9 +55,8 @@ class CapsuleHyperModel(keras_tuner.HyperModel):
                 f"Received: {recipe.model!r}"
             )
         shape = _checks.positive_integers("input_shape", input_shape)
-        settings = complete_model_settings(
-            recipe, builder, sample_kind_of(shape), bool(recipe.timed)
-        )
+        kind = sample_kind_of(shape)
+        settings = complete_model_settings(recipe, builder, kind, bool(recipe.timed))
         classes = numbered_classes(_checks.integer("num_classes", num_classes, minimum=2))
         task = Task(shape, classes, pixel_range or UINT8_RANGE, multi_label, bool(pixel_range))
         task = dataclasses.replace(task, reading=Preprocessing.usual(shape))
@@ -67,9 +66,9 @@ class CapsuleHyperModel(keras_tuner.HyperModel):
         self._space.declare(hp)
 
     def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
-        """The compiled model for one trial."""
+        """Return the compiled model for one trial."""
         self._space.declare(hp)
-        return self._space.model(self._space.settings_at(hp.values))
+        return self._space.build_model(self._space.settings_at(hp.values))
 
 
 class CapsNetHyperModel(CapsuleHyperModel):

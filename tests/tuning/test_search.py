@@ -1,3 +1,5 @@
+"""Search spaces, and searches that are stopped, resumed or shared among workers."""
+
 import csv
 import gc
 import json
@@ -61,8 +63,8 @@ def test_hyperparameters_set_the_arguments_of_their_names(cls):
     for seed in range(3):
         hp.values = {p.name: p.random_sample(seed * 50 + i) for i, p in enumerate(hp.space)}
         model = hypermodel.build(hp)
-        found = {**model.get_config(), **model.loss.get_config(), **model.optimizer.get_config()}
-        assert {name: found[name] or 0 for name in hp.values} == pytest.approx(hp.values)
+        config = {**model.get_config(), **model.loss.get_config(), **model.optimizer.get_config()}
+        assert {name: config[name] or 0 for name in hp.values} == pytest.approx(hp.values)
 
 
 def test_the_space_follows_the_input_and_the_user():
@@ -291,15 +293,15 @@ def test_a_trial_that_ran_out_of_memory_is_tried_again(tmp_path, monkeypatch, ca
     options = {"model": own_code.build_plain, "recipe": training.Recipe(epochs=1), "max_trials": 2}
     fit = _engine.Tuner._fit
 
-    def on_a_full_card(self, trial, *rest):
+    def out_of_memory(self, trial):
         with pytest.raises(FileExistsError, match="in use"):
             tuning.search(images, folder, **options)
         if int(trial.trial_id) == 1:
             raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
-        return fit(self, trial, *rest)
+        return fit(self, trial)
 
     with monkeypatch.context() as patch:
-        patch.setattr(_engine.Tuner, "_fit", on_a_full_card)
+        patch.setattr(_engine.Tuner, "_fit", out_of_memory)
         with pytest.warns(RuntimeWarning, match="1 trial.* out of memory"):
             tuning.search(images, folder, **options)
     before = trials(folder)
@@ -315,20 +317,20 @@ def test_a_trial_that_ran_out_of_memory_is_tried_again(tmp_path, monkeypatch, ca
 
 @pytest.mark.parametrize("algorithm", ["bayesian", "random"])
 def test_no_setting_is_tried_twice_and_a_small_space_runs_out(algorithm, tmp_path, monkeypatch):
-    def scored(tuner, trial, space, *rest):
-        settings = space.settings_at(trial.hyperparameters.values)
+    def scored(tuner, trial):
+        settings = tuner._space.settings_at(trial.hyperparameters.values)
         score = settings.arguments["routing_iterations"] / 10 + settings.learning_rate
         return training.Progress(history=[{"val_accuracy": score, "loss": 0, "val_loss": 0}])
 
     monkeypatch.setattr(_engine.Tuner, "_fit", scored)
     monkeypatch.setattr(_search, "_retrain", lambda *args, **kwargs: None)
     names = tuning.STMHyperModel((12, 10, 1), 3, recipe=RECIPE)._space.parameters
-    fixed = {name: parameter.rule[0] for name, parameter in names.items()}
+    fixed = {name: parameter.allowed[0] for name, parameter in names.items()}
     space = {**fixed, "routing_iterations": [1, 2, 3, 4, 5], "learning_rate": [0.001, 0.01]}
     images = data.load(save_npz(tmp_path / "data.npz"))
     options = {"recipe": RECIPE, "space": space, "algorithm": algorithm, "verbose": False}
     tuning.search(images, tmp_path / "search", max_trials=12, **options)
-    found = [
+    tried = [
         (row["routing_iterations"], row["learning_rate"]) for row in trials(tmp_path / "search")
     ]
-    assert len(found) == len(set(found)) == 10
+    assert len(tried) == len(set(tried)) == 10
