@@ -45,7 +45,7 @@ def scored(loaded: data.ImageData, fields: dict[str, Any], images: int | None) -
         training.build_model(settings, builder, training.task_for_data(part)),
         Clock(progress),
     )
-    training.Epochs(settings, builder, part).fit(model, progress, [clock])
+    training.Trainer(settings, builder, part).fit(model, progress, [clock])
     held_out = loaded.validation
     right = predictor_of(model).scores(held_out.images).argmax(axis=1) == held_out.labels
     seconds = clock.stamps[-1] - clock.stamps[0]

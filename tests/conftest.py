@@ -126,4 +126,4 @@ def no_export(monkeypatch):
 @pytest.fixture
 def with_blobs(monkeypatch):
     """Reports show reconstructions even from a decoder that has hardly learned."""
-    monkeypatch.setattr("keras_capsules.plotting._sections._LEAST_DETAIL", float("-inf"))
+    monkeypatch.setattr("keras_capsules.plotting._report._MIN_DETAIL", float("-inf"))

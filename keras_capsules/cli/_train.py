@@ -59,7 +59,7 @@ def train(args: Namespace) -> None:
 def tune(args: Namespace) -> None:
     recipe, build, loading = _resolve_options(args)
     folder = args.output_dir or Path("searches", _default_name(recipe, loading))
-    with kc.tuning.held(folder):  # refuse before a long load
+    with kc.tuning.lock_search_folder(folder):  # refuse before a long load
         stored = kc.tuning.stored_search(folder)
     kc.tuning.search(
         training.reload_run_data(stored, loading, folder) if stored else data.reload(loading),
@@ -87,8 +87,8 @@ def _resolve_options(
         options["model"] = f"{Path(file).name}:{function}"
     elif function.endswith(".py"):
         raise ValueError(f"--model must also name the function to call, as in {function}:build.")
-    named, loading = training.stated_recipe_fields(args.recipe) if args.recipe else ({}, {})
-    stored, loading = training.stated_recipe_fields(plan) if plan else ({}, loading)
+    named, loading = training.read_recipe_fields(args.recipe) if args.recipe else ({}, {})
+    stored, loading = training.read_recipe_fields(plan) if plan else ({}, loading)
     if args.source is not None and loading.get("source") != os.path.realpath(args.source):
         # With another source, only a resumed run's data arguments still apply.
         loading = loading if getattr(args, "resume", False) else {}

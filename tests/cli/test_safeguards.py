@@ -132,7 +132,7 @@ KILLED = """
 import os, sys
 from _keras_capsules_cli import main
 from keras_capsules.export import _serving
-_serving.compare = lambda *args, **kwargs: os.kill(os.getpid(), int(sys.argv[1]))
+_serving.check_outputs_match = lambda *args, **kwargs: os.kill(os.getpid(), int(sys.argv[1]))
 main(["export", *sys.argv[2:]])
 """
 

@@ -16,7 +16,7 @@ import keras_capsules as kc
 from keras_capsules import training
 from keras_capsules.cli import _compare
 from keras_capsules.export import load_predictor
-from keras_capsules.training import Recipe, _callbacks, _scoring, _sensitivity
+from keras_capsules.training import Recipe, _callbacks, _defaults, _scoring
 
 NAMES = ["normal", "病变<b>"]
 RECIPE = {"epochs": 1, "passes": 4, "batch_size": 16, "learning_rate": 0.03, "augment": ()}
@@ -250,7 +250,7 @@ def test_the_positive_class_is_never_guessed(tmp_path):
 
     def positive(*names, **chosen):
         data.class_names = list(names)
-        return _sensitivity.positive_class(Recipe(sensitivity=0.9, **chosen), data)
+        return _defaults.positive_class(Recipe(sensitivity=0.9, **chosen), data)
 
     for names in (("0", "1"), ("Normal", "abnormal"), ("no_tumor", "glioma"), ("benign", "nodule")):
         assert positive(*names) == positive(*names[::-1]) == names[1]

@@ -8,7 +8,7 @@ from scipy import stats
 from sklearn import metrics
 
 from keras_capsules.evaluation import Findings, Predictions
-from keras_capsules.training._sensitivity import threshold_for
+from keras_capsules.training._scoring import threshold_for
 
 
 def predictions(labels, p, groups=None, thresholds=None):

@@ -13,8 +13,7 @@ from PIL import Image
 import keras_capsules as kc
 from keras_capsules import plotting, tuning
 from keras_capsules.export import load_predictor
-from keras_capsules.training import Recipe, resolve_model
-from keras_capsules.training._completion import complete_settings
+from keras_capsules.training import Recipe, complete_settings, resolve_model
 
 TINY = {"stem_filters": 4, "primary_types": 2, "primary_dim": 4, "class_dim": 6}
 

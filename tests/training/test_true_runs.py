@@ -24,7 +24,7 @@ def images(tmp_path):
 
 
 def methods(folder):
-    return _methods.of_run(RunFolder(folder), finished_run(RunFolder(folder))[1])
+    return _methods.describe_run(RunFolder(folder), finished_run(RunFolder(folder))[1])
 
 
 def test_a_built_in_model_too_must_survive_saving_before_it_trains(images, tmp_path, monkeypatch):
