@@ -302,6 +302,10 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--quantization", choices=("float16", "dynamic", "int8", "integer"), help="default: float32"
     )
+    add(
+        "--any-size", action="store_true", help="take uint8 RGB images, and resize them in the file"
+    )
+    add("--target", choices=("mediapipe",), help="write a file for MediaPipe's ImageClassifier")
     add("--data", dest="source", metavar="DATA", help="to calibrate int8, and to check accuracy")
     add("--max-accuracy-loss", type=float, metavar="POINTS", help="default: 0.5; int8, integer: 1")
     add("--overwrite", action="store_true", help="replace OUTPUT")

@@ -15,6 +15,7 @@ from keras_capsules.cli._options import options_for
 from keras_capsules.data import SeenSamples
 from keras_capsules.evaluation import Findings, Predictions
 from keras_capsules.export import accuracy_of
+from keras_capsules.models import UNFAMILIAR_BELOW
 from keras_capsules.task import sample_kind_of
 from keras_capsules.training import Ensemble, RunFolder, find_run_folder, finished_run, study_table
 
@@ -49,11 +50,15 @@ def evaluate(args: Namespace) -> None:
     ensemble = Ensemble(args.model, args.source)
     model, selection = ensemble.model, _select_samples(args, ensemble, split_name)
     split = selection.split
-    predictions = Predictions.of(model, split, ensemble.answers(split.images, selection.allowed))
+    outputs = ensemble.answers(split.images, selection.allowed)
+    predictions = Predictions.of(model, split, outputs)
     accuracy = accuracy_of(predictions.decision_values, split.labels, model.multi_label)
     print(f"Accuracy: {accuracy:.2%} on {len(split):,} {selection.description}")
     if selection.remark:
         print(selection.remark)
+    if "familiarity" in outputs:
+        share = (outputs["familiarity"] < UNFAMILIAR_BELOW).mean()
+        print(f"Unfamiliar: {share:.1%} (data like the validation data gives about 5%)")
     if not model.multi_label and (predictions.truth.sum(axis=1) != 1).any():
         if args.output_dir:
             raise ValueError(

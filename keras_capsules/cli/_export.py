@@ -22,16 +22,23 @@ def export(args: Namespace) -> None:
         export_tflite(
             model,
             args.output,
+            any_size=args.any_size,
+            target=args.target,
             quantization=args.quantization,
             max_accuracy_loss=args.max_accuracy_loss,
             overwrite=args.overwrite,
             **_tflite_samples(args, model),
         )
-    elif args.quantization or args.source:
-        raise ValueError("--quantization and --data apply to an OUTPUT that ends in .tflite.")
+    elif args.quantization or args.source or args.target:
+        raise ValueError(
+            "--quantization, --target and --data apply to an OUTPUT that ends in .tflite."
+        )
+    elif suffix == ".onnx":
+        export_onnx(model, args.output, any_size=args.any_size, overwrite=args.overwrite)
+    elif args.any_size:
+        raise ValueError("--any-size applies to .tflite and .onnx. A SavedModel has `from_image`.")
     elif suffix != ".keras":
-        write = export_onnx if suffix == ".onnx" else export_saved_model
-        write(model, args.output, overwrite=args.overwrite)
+        export_saved_model(model, args.output, overwrite=args.overwrite)
     elif args.output.exists():
         raise FileExistsError(
             f"{args.output} exists, and a Keras model is never replaced. Choose a new name."

@@ -19,11 +19,10 @@ from keras_capsules.cli._options import output_file, picture_path, write_picture
 from keras_capsules.data import Unlabelled
 from keras_capsules.evaluation import occlusion, predicted_rows
 from keras_capsules.export import SCORING_BATCH, Outputs
-from keras_capsules.models import decision_values
-from keras_capsules.task import rescale
+from keras_capsules.models import UNFAMILIAR_BELOW, decision_values
+from keras_capsules.task import Task, rescale
 from keras_capsules.training import Ensemble
 
-_COLUMNS = ("file", "class_name", "score")
 _ANGLE_COLUMNS = {"angles": "angle", "angle_certainty": "angle_certainty"}
 _CHUNK_SIZE = 256  # samples that are checked together
 _PATCHES_PER_BATCH, _PATCHES_TO_CHECK = 4096, 512
@@ -40,30 +39,49 @@ def predict(args: Namespace) -> None:
         raise ValueError(
             "--output is for the map of a scene. Redirect the table, as in > file.csv."
         )
-    extra = list(model.class_names) if args.scores else []
-    if args.probabilities:
-        if model.calibration is None:
-            warnings.warn(UNCALIBRATED, stacklevel=1)
-        extra += [f"probability_{name}" for name in model.class_names]
-    extra += ["models"] * ensemble.is_study
+    if args.probabilities and model.calibration is None:
+        warnings.warn(UNCALIBRATED, stacklevel=1)
     has_header = False
     for files, samples, allowed in _read_batches(args, ensemble):
-        outputs = ensemble.answers(samples, allowed)
-        angles = {column: outputs[key] for key, column in _ANGLE_COLUMNS.items() if key in outputs}
+        columns = _columns(args, model, ensemble.answers(samples, allowed))
+        names, values = zip(*columns, strict=True)
         if not has_header:
-            sys.stdout.write(csv_line([*_COLUMNS, *angles, *extra]))
-        scores, values, has_header = outputs["scores"], _decision_values(outputs), True
-        for row, predicted in enumerate(predicted_rows(values, model.multi_label)):
-            best, num_models = values[row].argmax(), int(allowed[row].sum())
-            numbers = [array[row, best] for array in (scores, *angles.values())]
-            numbers += list(scores[row]) if args.scores else []
-            numbers += list(outputs["probabilities"][row]) if args.probabilities else []
-            label = "|".join(itertools.compress(model.class_names, predicted))
-            cells = [label, *(round(float(x), 4) for x in numbers)]
-            cells = cells if num_models else [""] * len(cells)
-            sys.stdout.write(csv_line([files[row], *cells, *[num_models] * ensemble.is_study]))
+            sys.stdout.write(csv_line(["file", *names, *["models"] * ensemble.is_study]))
+        has_header = True
+        for file, count, *cells in zip(files, allowed.sum(axis=1).tolist(), *values, strict=True):
+            cells = cells if count else [""] * len(cells)
+            sys.stdout.write(csv_line([file, *cells, *[count] * ensemble.is_study]))
     if not has_header:
-        sys.stdout.write(csv_line([*_COLUMNS, *extra]))
+        sys.stdout.write(csv_line(["file", "class_name", "score"]))
+
+
+def _columns(args: Namespace, model: Task, outputs: Outputs) -> list[tuple[str, list[object]]]:
+    """Return the heading and the cells of each column of the table, for one batch."""
+
+    def rounded(numbers: np.ndarray) -> list[object]:
+        return [round(float(x), 4) for x in numbers]
+
+    values, names = _decision_values(outputs), model.class_names
+    best, predicted = (
+        (np.arange(len(values)), values.argmax(axis=1)),
+        predicted_rows(values, model.multi_label),
+    )
+    labels: list[object] = ["|".join(itertools.compress(names, row)) for row in predicted]
+    columns = [("class_name", labels), ("score", rounded(outputs["scores"][best]))]
+    if model.calibration:
+        columns.append(("probability", rounded(outputs["probabilities"][best])))
+    if "familiarity" in outputs:
+        columns.append(("familiarity", rounded(outputs["familiarity"])))
+        columns.append(("unfamiliar", [int(x < UNFAMILIAR_BELOW) for x in outputs["familiarity"]]))
+    columns += [
+        (name, rounded(outputs[k][best])) for k, name in _ANGLE_COLUMNS.items() if k in outputs
+    ]
+    if args.scores:
+        columns += zip(names, map(rounded, outputs["scores"].T), strict=True)
+    if args.probabilities:
+        headings = (f"probability_{name}" for name in names)
+        columns += zip(headings, map(rounded, outputs["probabilities"].T), strict=True)
+    return columns
 
 
 def _predict_scene(args: Namespace, ensemble: Ensemble) -> None:

@@ -22,8 +22,11 @@ AVERAGED = ("scores", "probabilities", "thresholds")
 class PredictorLike(Protocol):
     """The part of `export.Predictor` that is used here. This package may not import that one."""
 
-    class_names: list[str]
-    multi_label: bool
+    @property
+    def class_names(self) -> list[str]: ...
+
+    @property
+    def multi_label(self) -> bool: ...
 
     def answers(self, images: Samples) -> Mapping[str, np.ndarray]: ...
 

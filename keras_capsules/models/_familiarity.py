@@ -35,7 +35,7 @@ _HANDICAPS = {"first_map": 1.0}
 def with_features(network: keras.Model, *, use_poses: bool) -> keras.Model:
     """Return a model of the same layers, whose dict of outputs also holds some `FEATURES`."""
     sample_shape = network.input_shape[1:]
-    image = keras.Input(sample_shape, dtype="float32", name="image")
+    image = keras.Input(sample_shape, dtype=network.inputs[0].dtype, name="image")
     calls: list[tuple[keras.Operation, Tensor]] = []
     outputs = _call_inlined(network, image, calls)
     outputs = dict(outputs) if isinstance(outputs, dict) else {"scores": outputs}
@@ -68,7 +68,8 @@ def _call_inlined(
     """Call a model's layers one by one, also those of nested models, and record each result."""
 
     def call(step: keras.Operation, *args: Any, **kwargs: Any) -> Tensor:
-        if has_graph(step) and len(step.inputs) == 1 and args:
+        has_options = any(value is not None and value is not False for value in kwargs.values())
+        if has_graph(step) and len(step.inputs) == len(args) == 1 and not has_options:
             return _call_inlined(step, keras.tree.flatten(args[0])[0], calls)
         calls.append((step, result := step(*args, **kwargs)))
         return result

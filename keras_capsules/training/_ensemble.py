@@ -63,15 +63,19 @@ class Ensemble:
         if not self.is_study:
             return self.model.answers(images)
         names = [name for name in AVERAGED if name != "thresholds" or self.model.thresholds]
-        sums = {name: np.zeros((len(images), len(self.model.class_names))) for name in names}
+        sums: Outputs = {
+            name: np.zeros((len(images), len(self.model.class_names))) for name in names
+        }
+        if all(member.familiarity_statistics for member in self.members):
+            sums["familiarity"] = np.zeros(len(images))
         for member, unseen in zip(self.members, map(np.flatnonzero, allowed.T), strict=True):
             for start in range(0, len(unseen), _BATCH_SIZE):
                 rows = unseen[start : start + _BATCH_SIZE]
                 outputs = member.answers(images[rows])
-                for name in names:
-                    sums[name][rows] += outputs[name]
-        counts = np.maximum(allowed.sum(axis=1, keepdims=True), 1)
-        return {name: total / counts for name, total in sums.items()}
+                for name, total in sums.items():
+                    total[rows] += outputs[name]
+        counts = np.maximum(allowed.sum(axis=1), 1)
+        return {name: (total.T / counts).T for name, total in sums.items()}
 
     def probabilities(self, copies: np.ndarray, allowed: np.ndarray) -> np.ndarray:
         """Return the probabilities of changed copies of one sample, given its row of `allowed`."""

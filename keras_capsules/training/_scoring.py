@@ -37,6 +37,12 @@ def score_best_epoch(run: Run, progress: Progress) -> Results:
     if scores is not None:
         _check_validation_score(run, model, scores, best["val_accuracy"])
     _calibrate(run, model, scores)
+    if reason := models.why_no_familiarity(model, len(validation)):
+        run.print(f"The model gets no familiarity: {reason}.")
+    else:
+        models.measure_familiarity(
+            model, validation.images, lambda x: rescale(x, model.pixel_range)
+        )
     folder.write_model(model, folder.progress(folder.model), folder.model)
     folder.write_check_samples(rescale(typical_samples(data), model.pixel_range))
 

@@ -11,6 +11,7 @@ from keras_capsules import _checks, _compat, _signals, evaluation, models
 from keras_capsules._files import PathLike, read_json
 from keras_capsules.data import ImageData, SeenSamples, looks_like_photos, without_seen
 from keras_capsules.models import CapsuleClassifier
+from keras_capsules.task import MEASURED
 from keras_capsules.training import _devices, _scoring, _stored_runs
 from keras_capsules.training._callbacks import Checkpointer, ProgressPrinter
 from keras_capsules.training._devices import Strategy
@@ -78,6 +79,8 @@ def train(
         FloatingPointError: If training diverges. The last good model stays in the folder.
         KeyboardInterrupt: On Ctrl-C or SIGTERM, after saving.
     """
+    if not isinstance(data, ImageData):
+        raise TypeError(f"`data` must come from `data.load`. Received: {type(data).__name__}")
     if resume and overwrite:
         raise ValueError("Choose either to resume or to overwrite.")
     folder, strategy = RunFolder(Path(output_dir)), _devices.checked_strategy(strategy)
@@ -220,7 +223,8 @@ def _update_user_model(run: Run) -> None:
     model.set_weights(best.get_weights())
     _compat.refresh_normalizations(model)
     models.set_calibration(model, best.calibration, best.thresholds)
-    model.value_scale, model.check_samples = best.value_scale, best.check_samples
+    for name in (*MEASURED, "check_samples"):
+        setattr(model, name, getattr(best, name))
     _stored_runs.seen_in_this_process[model] = _stored_runs.load_seen_samples(run.folder.path)
     if isinstance(model, CapsuleClassifier):
         model.schedule_steps = None  # a later `fit` plans its own schedules
