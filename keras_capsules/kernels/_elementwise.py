@@ -1,8 +1,9 @@
-"""Steps around the routing that ordinary ops take in many passes over memory."""
+"""Clipping, attention and the squashes, for which ordinary ops take many passes over memory."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -10,17 +11,20 @@ import numpy as np
 from keras import ops
 
 from keras_capsules._backend import Tensor, tensorflow
-from keras_capsules.kernels import _bridge
-from keras_capsules.kernels._bridge import Buffer
-from keras_capsules.kernels._permission import may_run
-from keras_capsules.kernels._running import Stage, kernel, lanes
+from keras_capsules.kernels._autodiff import Number, Ops, Tape
+from keras_capsules.kernels._bridge import OutputsAndBackward, call_kernels, differentiable, may_run
+from keras_capsules.kernels._runtime import Stage, kernel, lanes
+from keras_capsules.ops import ACTIVATIONS, SATURATED, SHORTEST
 
 if TYPE_CHECKING:
-    from keras_capsules.kernels._code import Array, Code, Place, Value
+    from keras_capsules.kernels._language import Array, Code, Pointer, Value
+
+_SMALLEST_SAMPLE = 2048  # numbers; below it, calling a kernel costs more than it saves
+_LARGEST_CAPSULE = 16
 
 
 def clip(x: Tensor, bound: float, training: bool) -> Tensor:
-    """`ops.clip(x, -bound, bound)`, whose own gradient in TensorFlow is several times slower."""
+    """Compute `ops.clip(x, -bound, bound)`, with a gradient several times faster than its own."""
     if not training or not may_run(training, x):
         return ops.clip(x, -bound, bound)
 
@@ -32,12 +36,13 @@ def clip(x: Tensor, bound: float, training: bool) -> Tensor:
 
 
 def can_gate(x: Tensor, training: bool) -> bool:
+    """Return whether `gated` may run, and is written for this shape."""
     fixed = None not in tuple(x.shape)[1:]
     return training and fixed and may_run(training, x) and x.shape[-1] % lanes() == 0
 
 
 def gated(x: Tensor, by_channel: Tensor, weights: Tensor) -> Tensor:
-    """x (1 + sigmoid(by_channel + x · weights)).
+    """Compute x (1 + sigmoid(by_channel + x · weights)).
 
     The shapes are `(batch, positions, channels)`, `(batch, channels)` and `(channels, 1)`.
     """
@@ -47,32 +52,31 @@ def gated(x: Tensor, by_channel: Tensor, weights: Tensor) -> Tensor:
     def plain(x: Tensor, by_channel: Tensor, weights: Tensor) -> list[Tensor]:
         return [x * (1 + ops.sigmoid(by_channel[:, None] + ops.matmul(x, weights)))]
 
-    def stage(function: Callable[..., Stage], *arrays: np.ndarray) -> list[Stage]:
-        return [function(vectors, *arrays)]
-
-    def forward(x: Tensor, by_channel: Tensor, weights: Tensor) -> _bridge.Differentiated:
-        inputs = [
-            Buffer("features", x, shape),
-            Buffer("channel logits", by_channel, (None, shape[2])),
-            Buffer("spatial weights", weights, (shape[2], 1)),
-        ]
+    def forward(x: Tensor, by_channel: Tensor, weights: Tensor) -> OutputsAndBackward:
+        inputs = {
+            "features": (x, shape),
+            "channel logits": (by_channel, (None, shape[2])),
+            "spatial weights": (weights, (shape[2], 1)),
+        }
 
         def backward(upstream: Tensor) -> list[Tensor]:
-            shapes = [(None, shape[2]), (None, shape[2]), shape]
-            stages = functools.partial(stage, _gate_back)
-            given = [*inputs, Buffer("gradients", upstream, shape)]
-            d_channel, d_weights, d_x = _bridge.call(stages, given, shapes, zeros=2)
+            d_channel, d_weights, d_x = call_kernels(
+                lambda *arrays: [_gate_gradients(vectors, *arrays)],
+                {**inputs, "gradients": (upstream, shape)},
+                [(None, shape[2]), (None, shape[2]), shape],
+                zeros=2,
+            )
             return [d_x, d_channel, ops.sum(d_weights, axis=0)[:, None]]
 
-        return _bridge.call(functools.partial(stage, _gate), inputs, [shape]), backward
+        return call_kernels(lambda *arrays: [_gate(vectors, *arrays)], inputs, [shape]), backward
 
-    return _bridge.differentiable(forward, plain, [x, by_channel, weights])[0]
+    return differentiable(forward, plain, [x, by_channel, weights])[0]
 
 
 def _gates(
-    code: Code, vectors: int, x: Place, by_channel: Place, weights: Place
+    code: Code, vectors: int, x: Pointer, by_channel: Pointer, weights: Pointer
 ) -> Iterator[tuple[Value, Value, Value]]:
-    """For the places of one position: each vector's offset, its values and its gate."""
+    """Yield the offset, the values and the gate of each vector at one position."""
     total = code.variables([0.0])
     for number in code.range(vectors):
         total[0] += x.shifted(number).vector() * weights.shifted(number).vector()
@@ -92,7 +96,7 @@ def _gate(
 
 
 @kernel
-def _gate_back(
+def _gate_gradients(
     code: Code, vectors: int, x: Array, by_channel: Array, weights: Array, *d: Array
 ) -> None:
     upstream, d_channel, d_weights, d_x = d
@@ -109,3 +113,59 @@ def _gate_back(
             for number in code.range(vectors):
                 d_x[at].shifted(number).add(d_spatial * weights[0].shifted(number).vector())
                 d_weights[sample].shifted(number).add(d_spatial * x[at].shifted(number).vector())
+
+
+def squash_formula(ops: Ops, vector: list[Number], activation: str | None) -> list[Number]:
+    """Compute `ACTIVATIONS[activation]` of one capsule, as a formula for a kernel."""
+    if activation is None:
+        return vector
+    sizes = [ops.stop_gradient(x) * sign for x in vector for sign in (1.0, -1.0)]
+    scale = SATURATED / ops.maximum(functools.reduce(ops.maximum, sizes), SATURATED)
+    vector = [x * scale for x in vector]
+    square: Number = sum(x * x for x in vector)
+    size = ops.maximum(ops.sqrt(square + 1e-20), SHORTEST)
+    if activation == "squash":
+        factor = size / (1 + size * size)
+    else:
+        half = ops.tanh(size / 2)
+        factor = 2 * half / ((1 + half) * size)
+    return [x * factor for x in vector]
+
+
+def squash(x: Tensor, activation: str | None, training: bool) -> Tensor:
+    """Apply `ACTIVATIONS[activation]`, through a kernel where that is faster."""
+    plain, sample = ACTIVATIONS[activation], tuple(x.shape)[1:]
+    if not (activation and training and may_run(training, x)) or None in sample:
+        return plain(x)
+    size, dim = math.prod(sample), sample[-1]
+    if size < _SMALLEST_SAMPLE or size % (dim * lanes()) or dim > _LARGEST_CAPSULE:
+        return plain(x)
+
+    def stages(*arrays: np.ndarray) -> list[Stage]:
+        return [_squash(activation, dim, [a.reshape(-1, dim * lanes()) for a in arrays])]
+
+    def forward(x: Tensor) -> OutputsAndBackward:
+        shape = (None, *sample)
+        inputs = {"capsules": (x, shape)}
+
+        def backward(upstream: Tensor) -> list[Tensor]:
+            return call_kernels(stages, {**inputs, "gradients": (upstream, shape)}, [shape])
+
+        return call_kernels(stages, inputs, [shape]), backward
+
+    return differentiable(forward, lambda x: [plain(x)], [x])[0]
+
+
+@kernel
+def _squash(code: Code, activation: str, dim: int, arrays: list[Array]) -> None:
+    """Squash x. With an upstream gradient between x and the output, compute x's gradient."""
+    x, *upstream, out = arrays
+    for (row,) in code.tasks(x.shape[0]):
+        tape = Tape(code)
+        capsule = tape.watch(x[row].interleaved(dim))
+        result = squash_formula(tape, capsule, activation)
+        if upstream:
+            tape.backpropagate(result, upstream[0][row].interleaved(dim))
+            out[row].store_interleaved([v.gradient or v.value * 0.0 for v in capsule])
+        else:
+            out[row].store_interleaved([v.value for v in result])

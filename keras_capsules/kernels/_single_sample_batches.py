@@ -10,16 +10,16 @@ from keras import ops
 
 from keras_capsules import _compat
 from keras_capsules._backend import Tensor
-from keras_capsules.kernels._permission import may_run
+from keras_capsules.kernels._bridge import may_run
 
 
 def single_sample_is_slow(training: bool) -> bool:
-    """Whether oneDNN will run this call. A graph that may be on its way into a file stays plain."""
+    """Return whether oneDNN will run this call. A graph that may be exported stays plain."""
     return may_run(training) and _compat.uses_onednn()
 
 
 def pad_batch(x: Tensor, least: int) -> Tensor:
-    """With copies of its first sample up to `least` samples, or with blank ones if it has none."""
+    """Pad a batch to `least` samples with copies of its first, or with zeros if it is empty."""
     count, rest = ops.shape(x)[0], [(0, 0)] * (len(x.shape) - 1)
     first = ops.pad(x[:1], [(0, ops.maximum(1 - count, 0)), *rest])
     return ops.concatenate([x, ops.repeat(first, ops.maximum(least - count, 0), axis=0)])
@@ -28,7 +28,7 @@ def pad_batch(x: Tensor, least: int) -> Tensor:
 def convolve_padding_batch(
     convolve: Callable[[Tensor], Tensor], x: Tensor, training: bool
 ) -> Tensor:
-    """`convolve(x)`, by way of a batch of two if `x` is known to be one sample."""
+    """Return `convolve(x)`, computed on a batch of two if `x` is known to be one sample."""
     if x.shape[0] == 1 and single_sample_is_slow(training):
         return convolve(ops.concatenate([x, x]))[:1]
     return convolve(x)

@@ -2,8 +2,6 @@
 
 from keras_capsules.layers._attention import SAttention
 from keras_capsules.layers._base import Call, Layer, recorded_calls
-from keras_capsules.layers._conv import ConvCapsule
-from keras_capsules.layers._dense import DenseCapsule, SharedCapsule
 from keras_capsules.layers._equivariant import EquivariantCapsule, EquivariantConv
 from keras_capsules.layers._heads import (
     CapsuleDecoder,
@@ -20,7 +18,12 @@ from keras_capsules.layers._matrix import (
 from keras_capsules.layers._normalization import CapsuleNormalization
 from keras_capsules.layers._primary import PrimaryCapsule
 from keras_capsules.layers._routed import MAX_ROUTING_WEIGHTS, RoutedLayer, count_couplings
-from keras_capsules.layers._transposed import ConvCapsuleTranspose
+from keras_capsules.layers._vector import (
+    ConvCapsule,
+    ConvCapsuleTranspose,
+    DenseCapsule,
+    SharedCapsule,
+)
 
 __all__ = [
     "CapsuleDecoder",

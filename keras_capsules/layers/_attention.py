@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import keras
 from keras import ops
 
 from keras_capsules import _checks, kernels
@@ -44,30 +43,19 @@ class SAttention(KernelLayer):
             raise self._shape_error("takes features (batch, *grid, channels)", input_shape)
         channels = input_shape[-1]
         hidden = max(channels // self.reduction, 1)
-
-        def kernel(name: str, inputs: int, outputs: int) -> keras.Variable:
-            return self.add_weight(
-                name=name,
-                shape=(inputs, outputs),
-                initializer=self._initializer(inputs**-0.5),
-                regularizer=self.kernel_regularizer,
-                autocast=False,
-            )
-
-        def bias(name: str, size: int) -> keras.Variable:
-            return self.add_weight(name=name, shape=(size,), initializer="zeros", autocast=False)
-
-        self.squeeze_kernel = kernel("squeeze_kernel", channels, hidden)
-        self.squeeze_bias = bias("squeeze_bias", hidden)
-        self.excite_kernel = kernel("excite_kernel", hidden, channels)
-        self.excite_bias = bias("excite_bias", channels)
-        self.spatial_kernel = kernel("spatial_kernel", channels, 1)
+        self.squeeze_kernel = self._add_kernel((channels, hidden), channels**-0.5, "squeeze_kernel")
+        self.squeeze_bias = self._add_bias(hidden, "squeeze_bias")
+        self.excite_kernel = self._add_kernel((hidden, channels), hidden**-0.5, "excite_kernel")
+        self.excite_bias = self._add_bias(channels, "excite_bias")
+        self.spatial_kernel = self._add_kernel((channels, 1), channels**-0.5, "spatial_kernel")
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         self._record(inputs)
-        x = self._positions(inputs)
+        x = self._flatten_grid(inputs)
         if self.algorithm == "auto" and kernels.can_gate(x, training):
-            y = kernels.gated(x, self._by_channel(x), ops.convert_to_tensor(self.spatial_kernel))
+            y = kernels.gated(
+                x, self._channel_logits(x), ops.convert_to_tensor(self.spatial_kernel)
+            )
         else:
             y = x * (1 + self._gate(x))
         y = ops.reshape(y, ops.shape(inputs))
@@ -76,23 +64,22 @@ class SAttention(KernelLayer):
         return ops.cast(y, self.compute_dtype)
 
     def gate(self, inputs: Tensor) -> Tensor:
-        """The sigmoid in the formula, in the input's shape.
+        """Return the sigmoid in the formula, in the input's shape.
 
         Args:
             inputs: Features, as the layer takes them.
         """
-        return ops.reshape(self._gate(self._positions(inputs)), ops.shape(inputs))
+        return ops.reshape(self._gate(self._flatten_grid(inputs)), ops.shape(inputs))
 
-    def _positions(self, inputs: Tensor) -> Tensor:
+    def _flatten_grid(self, inputs: Tensor) -> Tensor:
         shape = ops.shape(inputs)
         x = ops.cast(upcast(inputs), self.variable_dtype)
         return ops.reshape(x, (-1, math.prod(shape[1:-1]), shape[-1]))
 
-    def _by_channel(self, x: Tensor) -> Tensor:
+    def _channel_logits(self, x: Tensor) -> Tensor:
         hidden = ops.relu(ops.matmul(ops.mean(x, axis=1), self.squeeze_kernel) + self.squeeze_bias)
         return ops.matmul(hidden, self.excite_kernel) + self.excite_bias
 
     def _gate(self, x: Tensor) -> Tensor:
-        return ops.sigmoid(
-            ops.expand_dims(self._by_channel(x), 1) + ops.matmul(x, self.spatial_kernel)
-        )
+        by_channel = ops.expand_dims(self._channel_logits(x), 1)
+        return ops.sigmoid(by_channel + ops.matmul(x, self.spatial_kernel))

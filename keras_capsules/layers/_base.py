@@ -2,23 +2,25 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
 
 from keras_capsules import _checks, _config
 from keras_capsules._backend import Shape, Tensor
-from keras_capsules.ops import output_size
+from keras_capsules.ops import Windows, output_size
 
 
 class Call(NamedTuple):
+    """What a layer received in one call."""
+
     layer: keras.layers.Layer
     inputs: Tensor
     mask: Tensor
 
 
-_calls: contextvars.ContextVar[list[Call] | None] = contextvars.ContextVar("calls", default=None)
+_calls = contextvars.ContextVar[list[Call] | None]("calls", default=None)
 
 
 @contextlib.contextmanager
@@ -53,30 +55,9 @@ class Layer(keras.layers.Layer):
     def _shape_error(self, rule: str, shape: Shape) -> ValueError:
         return ValueError(f"{type(self).__name__} `{self.name}` {rule}. Received shape: {shape}")
 
-    def _output_grid(
-        self,
-        grid: Shape,
-        kernel_size: int | Sequence[int],
-        strides: int | Sequence[int],
-        padding: str,
-    ) -> tuple[int | None, ...]:
-        kernel = _checks.per_axis("kernel_size", kernel_size, len(grid))
-        steps = _checks.per_axis("strides", strides, len(grid))
-        result = tuple(
-            None if size is None else output_size(size, taps, step, padding)
-            for size, taps, step in zip(grid, kernel, steps, strict=True)
-        )
-        if any(size is not None and size < 1 for size in result):
-            raise self._shape_error(
-                f"needs a grid of at least its kernel size {kernel}: use a larger input, "
-                'a smaller kernel or padding="same"',
-                tuple(grid),
-            )
-        return result
-
 
 class KernelLayer(Layer):
-    """A layer with one kernel, whose initial scale by default follows the layer's size."""
+    """A layer with kernels, whose initial scale by default follows the layer's size."""
 
     def __init__(
         self,
@@ -89,5 +70,56 @@ class KernelLayer(Layer):
         self.kernel_initializer = keras.initializers.get(kernel_initializer)
         self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
 
-    def _initializer(self, deviation: float) -> keras.Initializer:
-        return self.kernel_initializer or keras.initializers.RandomNormal(stddev=deviation)
+    def _add_kernel(
+        self, shape: Shape, deviation: float, name: str = "kernel", autocast: bool = False
+    ) -> keras.Variable:
+        initializer = self.kernel_initializer or keras.initializers.RandomNormal(stddev=deviation)
+        return self.add_weight(
+            shape, initializer, name=name, regularizer=self.kernel_regularizer, autocast=autocast
+        )
+
+    def _add_bias(self, size: int, name: str = "bias", autocast: bool = False) -> keras.Variable:
+        return self.add_weight((size,), "zeros", name=name, autocast=autocast)
+
+
+class SlidingWindowLayer(Layer):
+    """A layer with the `kernel_size`, `strides` and `padding` of a convolution."""
+
+    def _set_window(self, kernel_size: object, strides: object, padding: str) -> None:
+        self.kernel_size = _checks.integer_or_tuple("kernel_size", kernel_size)
+        self.strides = _checks.integer_or_tuple("strides", strides)
+        self.padding = _checks.one_of("padding", padding, ("valid", "same"))
+
+    def _window(self, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Return the kernel's size and the stride along each of `rank` axes."""
+        kernel = _checks.per_axis("kernel_size", self.kernel_size, rank)
+        return kernel, _checks.per_axis("strides", self.strides, rank)
+
+    def _output_grid(self, grid: Shape) -> Shape:
+        kernel, steps = self._window(len(grid))
+        result = tuple(
+            None if size is None else output_size(size, taps, step, self.padding)
+            for size, taps, step in zip(grid, kernel, steps, strict=True)
+        )
+        if any(size is not None and size < 1 for size in result):
+            raise self._shape_error(
+                f"needs a grid of at least its kernel size {kernel}: use a larger input, "
+                'a smaller kernel or padding="same"',
+                tuple(grid),
+            )
+        return result
+
+    def _check_fixed_grid(self, shape: Shape) -> None:
+        if not 4 <= len(shape) <= 6 or None in shape[1:]:
+            raise self._shape_error(
+                "takes capsules (batch, *grid, types, dim) on a fixed grid of 1 to 3 axes: "
+                "put a primary capsule layer before it, and give the model a full input shape",
+                shape,
+            )
+
+    def _make_windows(self, shape: Shape) -> Windows:
+        """Return the windows over capsules `(batch, *grid, types, dim)`."""
+        self._check_fixed_grid(shape)
+        grid = shape[1:-2]
+        self._output_grid(grid)
+        return Windows(grid, shape[-2], *self._window(len(grid)), self.padding)

@@ -1,6 +1,7 @@
 """Layers that read class capsules: their lengths, a mask, and a decoder."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,16 +9,43 @@ import keras
 from keras import ops
 
 from keras_capsules import _checks, _compat
-from keras_capsules._backend import Shape, Tensor, register
+from keras_capsules._backend import Shape, Tensor, call_if, register, tensorflow
 from keras_capsules.layers._base import Layer
-from keras_capsules.layers._vanishing import VanishingWatch
-from keras_capsules.ops import length, upcast
+from keras_capsules.layers._primary import PrimaryCapsule
+from keras_capsules.layers._vector import VectorRoutedLayer
+from keras_capsules.ops import SHORTEST, length, upcast
 from keras_capsules.task import to_targets
+
+
+class _VanishingCheck:
+    """Warn once, of a batch in which no length is long enough to have a gradient."""
+
+    def __init__(self) -> None:
+        self.stack: list[str] | None = None  # the capsule layers' names, or None if unknown
+        self.warned = False
+
+    def __call__(self, lengths: Tensor) -> None:
+        if self.stack != [] and not (tensorflow() and _compat.in_xla()):
+            vanished = ops.stop_gradient(lengths) < 1.01 * SHORTEST
+            call_if(ops.logical_and(ops.any(vanished), ops.all(vanished)), self._warn)
+
+    def _warn(self) -> None:
+        if self.warned:
+            return
+        self.warned = True
+        names = f" after the layers {', '.join(self.stack)}" if self.stack else ""
+        warnings.warn(
+            f"The capsules' lengths have vanished{names}, so the model gets no gradient from this "
+            "batch. Each squash makes a short capsule far shorter. Put a "
+            "layers.CapsuleNormalization() after each capsule layer that feeds another. A routed "
+            "layer also takes normalize=True.",
+            stacklevel=1,
+        )
 
 
 @register
 class CapsuleLength(Layer):
-    """Each capsule's length: `(..., dim)` to `(...)`. Stays float32 under mixed precision.
+    """Compute each capsule's length, `(..., dim)` to `(...)`, in float32 under mixed precision.
 
     In training, it warns if the lengths after a stack of capsule layers have vanished.
 
@@ -27,10 +55,14 @@ class CapsuleLength(Layer):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        self._watch = VanishingWatch()
+        self._check = _VanishingCheck()
 
     def compute_output_spec(self, inputs: Tensor, training: bool = False) -> Tensor:
-        self._watch.note_layers(_compat.layers_behind(inputs))
+        if (earlier := _compat.layers_behind(inputs)) is not None:
+            routed = {layer.name for layer in earlier if isinstance(layer, VectorRoutedLayer)}
+            primary = {layer.name for layer in earlier if isinstance(layer, PrimaryCapsule)}
+            is_stack = len(routed) > 1 or len(primary) > 1
+            self._check.stack = sorted(routed | primary) if is_stack else []
         return keras.KerasTensor(inputs.shape[:-1], self.variable_dtype)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
@@ -39,12 +71,13 @@ class CapsuleLength(Layer):
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         lengths = length(inputs)
         if training:
-            self._watch.check(lengths)
+            self._check(lengths)
         return lengths
 
 
 def follows_a_stack(layer: CapsuleLength) -> bool:
-    return layer._watch.applies
+    """Return whether several squashing layers come before this one, or may do so."""
+    return layer._check.stack != []
 
 
 @register
@@ -77,6 +110,7 @@ class CapsuleMask(Layer):
 
 
 def mask_capsules(capsules: Tensor, labels: Tensor) -> Tensor:
+    """Zero all capsules but the labelled ones, or without labels the longest, and flatten them."""
     capsules = upcast(capsules)
     _, classes, dim = capsules.shape
     if labels is None:

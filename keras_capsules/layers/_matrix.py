@@ -14,8 +14,8 @@ from keras import ops
 
 from keras_capsules import _checks, kernels
 from keras_capsules._backend import Shape, Tensor, register
-from keras_capsules.layers._base import KernelLayer
-from keras_capsules.layers._routed import RoutedLayer, fixed_shape
+from keras_capsules.layers._base import KernelLayer, SlidingWindowLayer
+from keras_capsules.layers._routed import RoutedLayer, fixed_shape_spec
 from keras_capsules.ops import (
     INVERSE_TEMPERATURE,
     LARGEST_POSE,
@@ -25,13 +25,13 @@ from keras_capsules.ops import (
     Windows,
     upcast,
 )
-from keras_capsules.routing import EM
+from keras_capsules.routing import EM, Parents
 
 POSE = 16
 _MAX_VOTE_VALUES = 2**27  # for one image: 0.5 GiB, which training makes about 2 GiB
 
 
-def _bounded(x: Tensor, dtype: str, training: bool = False) -> Tensor:
+def _clip(x: Tensor, dtype: str, training: bool = False) -> Tensor:
     return kernels.clip(ops.cast(upcast(x), dtype), LARGEST_POSE, training)
 
 
@@ -61,27 +61,21 @@ class PrimaryMatrixCapsule(KernelLayer):
         if len(input_shape) < 3 or input_shape[-1] is None:
             raise self._shape_error("takes features (batch, *grid, channels)", input_shape)
         filters = self.num_types * (POSE + 1)
-        self.kernel = self.add_weight(
-            name="kernel",
-            shape=(input_shape[-1], filters),
-            initializer=self._initializer(input_shape[-1] ** -0.5),
-            regularizer=self.kernel_regularizer,
-            autocast=False,
-        )
-        self.bias = self.add_weight(
-            name="bias", shape=(filters,), initializer="zeros", autocast=False
-        )
+        self.kernel = self._add_kernel((input_shape[-1], filters), input_shape[-1] ** -0.5)
+        self.bias = self._add_bias(filters)
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
-        x = ops.reshape(_bounded(inputs, self.variable_dtype, training), (-1, inputs.shape[-1]))
+        x = ops.reshape(_clip(inputs, self.variable_dtype, training), (-1, inputs.shape[-1]))
         x = ops.reshape(ops.matmul(x, self.kernel) + self.bias, (-1, POSE + 1))
         poses, logits = ops.split(x, [POSE], axis=1)  # the gradient of two slices is far slower
-        x = ops.concatenate([_bounded(poses, x.dtype, training), ops.sigmoid(logits)], axis=-1)
+        x = ops.concatenate([_clip(poses, x.dtype, training), ops.sigmoid(logits)], axis=-1)
         shape = (-1, *ops.shape(inputs)[1:-1], self.num_types, POSE + 1)
         return ops.cast(ops.reshape(x, shape), self.compute_dtype)
 
 
 class MatrixRoutedLayer(RoutedLayer):
+    """The base of the layers that route matrix capsules."""
+
     _default_routing = EM
     _has_activations = True
 
@@ -120,7 +114,9 @@ class MatrixRoutedLayer(RoutedLayer):
             )
         self._add_matrices((matrices, parents, 4, 4), 1.0)
 
-    def _children(self, poses: Tensor, activations: Tensor, count: int) -> dict[str, Tensor]:
+    def _flatten_children(
+        self, poses: Tensor, activations: Tensor, count: int
+    ) -> dict[str, Tensor]:
         return {
             "children": ops.reshape(poses, (-1, count, POSE)),
             "activations": ops.clip(ops.reshape(activations, (-1, count)), 0.0, 1.0),
@@ -128,20 +124,19 @@ class MatrixRoutedLayer(RoutedLayer):
         }
 
     def _split(self, inputs: Tensor, training: bool) -> tuple[Tensor, Tensor]:
-        """The poses and the activations, a row for each capsule."""
+        """Return the poses and the activations, with a row for each capsule."""
         capsules = ops.reshape(ops.cast(upcast(inputs), self.variable_dtype), (-1, POSE + 1))
         poses, activations = ops.split(capsules, [POSE], axis=1)
-        return _bounded(poses, self.variable_dtype, training), activations
+        return _clip(poses, self.variable_dtype, training), activations
 
     def _parents(self, inputs: Tensor, training: bool) -> tuple[Tensor, Tensor]:
         poses, activations = self._route(inputs, None, training)
-        return _bounded(poses, self.variable_dtype, training), ops.cast(
-            activations, self.variable_dtype
-        )
+        poses = _clip(poses, self.variable_dtype, training)
+        return poses, ops.cast(activations, self.variable_dtype)
 
 
 @register
-class ConvMatrixCapsule(MatrixRoutedLayer):
+class ConvMatrixCapsule(SlidingWindowLayer, MatrixRoutedLayer):
     """Routing within sliding windows, with 4 by 4 matrices shared over positions.
 
     Under `routing.EM`, a child's assignments sum to 1 over every window and type that sees it.
@@ -176,18 +171,16 @@ class ConvMatrixCapsule(MatrixRoutedLayer):
     ) -> None:
         super().__init__(**kwargs)
         self.num_types = _checks.integer("num_types", num_types)
-        self.kernel_size = _checks.integer_or_tuple("kernel_size", kernel_size)
-        self.strides = _checks.integer_or_tuple("strides", strides)
-        self.padding = _checks.one_of("padding", padding, ("valid", "same"))
+        self._set_window(kernel_size, strides, padding)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        grid = self._output_grid(input_shape[1:-2], self.kernel_size, self.strides, self.padding)
+        grid = self._output_grid(input_shape[1:-2])
         return (input_shape[0], *grid, self.num_types, POSE + 1)
 
     def build(self, input_shape: Shape) -> None:
         self._check_capsules(input_shape)
-        windows = self._make_windows(input_shape, self.kernel_size, self.strides, self.padding)
-        self.input_spec = fixed_shape(input_shape)
+        windows = self._make_windows(input_shape)
+        self.input_spec = fixed_shape_spec(input_shape)
         self._add_pose_matrices(windows.size, self.num_types, windows.count)
         self._build_routing((windows.size, self.num_types, POSE), windows=windows)
 
@@ -197,12 +190,12 @@ class ConvMatrixCapsule(MatrixRoutedLayer):
         shape = (-1, *self._windows.grid, self.num_types, POSE + 1)
         return ops.cast(ops.reshape(capsules, shape), self.compute_dtype)
 
-    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
+    def _vote_parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
         poses, activations = (
             self._windows.padded(ops.reshape(part, (-1, *inputs.shape[1:-1], part.shape[-1])))
             for part in self._split(inputs, training)
         )
-        return self._children(poses, activations, poses.shape[1])
+        return self._flatten_children(poses, activations, poses.shape[1])
 
 
 @register
@@ -217,15 +210,12 @@ class ClassMatrixCapsule(MatrixRoutedLayer):
 
     Args:
         num_capsules: The number of parents.
-        coordinate_addition: Add each child's place, `(index + 0.5) / size` on each grid axis,
+        coordinate_addition: Add each child's position, `(index + 0.5) / size` on each grid axis,
             to the first entries of its votes.
         return_poses: Return `(activations, poses)`.
-        routing: A `routing.Routing` object that reads activations. By default `routing.EM`.
-        routing_iterations, inverse_temperature, temperature, variance_floor, normalize_cost:
-            Shorthand for `routing.EM`'s.
-        algorithm: `"direct"` computes the same function more slowly, through the routing's plain
-            `call`. Use it for second derivatives and for your own exports.
-        kernel_initializer, kernel_regularizer: As in Keras.
+        routing, routing_iterations, inverse_temperature, temperature, variance_floor,
+            normalize_cost, algorithm, kernel_initializer, kernel_regularizer:
+            As in `ConvMatrixCapsule`.
 
     >>> ClassMatrixCapsule(5)(keras.ops.ones((1, 4, 3, 8, 17))).shape
     TensorShape([1, 5])
@@ -248,9 +238,7 @@ class ClassMatrixCapsule(MatrixRoutedLayer):
         shape = (input_shape[0], self.num_capsules)
         return (shape, (*shape, POSE)) if self.return_poses else shape
 
-    def compute_output_spec(
-        self, inputs: Tensor, training: bool = False
-    ) -> keras.KerasTensor | tuple[keras.KerasTensor, keras.KerasTensor]:
+    def compute_output_spec(self, inputs: Tensor, training: bool = False) -> Parents:
         specs = super().compute_output_spec(inputs)
         return keras.tree.map_structure(
             lambda spec: keras.KerasTensor(spec.shape, self.variable_dtype), specs
@@ -264,7 +252,7 @@ class ClassMatrixCapsule(MatrixRoutedLayer):
                 "it gives no activations. Use a ConvMatrixCapsule whose kernel covers the grid, "
                 "and score its poses with a dense layer."
             )
-        self.input_spec = fixed_shape(input_shape, -2)
+        self.input_spec = fixed_shape_spec(input_shape, -2)
         grid, types = tuple(input_shape[1:-2]), input_shape[-2]
         self._add_pose_matrices(types, self.num_capsules, math.prod(grid))
         votes_shape = (math.prod(grid) * types, self.num_capsules, POSE)
@@ -274,11 +262,11 @@ class ClassMatrixCapsule(MatrixRoutedLayer):
         poses, activations = self._parents(inputs, training)
         return (activations, poses) if self.return_poses else activations
 
-    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
+    def _vote_parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
         *grid, types, _ = inputs.shape[1:]
-        parts = self._children(*self._split(inputs, training), math.prod(grid) * types)
+        parts = self._flatten_children(*self._split(inputs, training), math.prod(grid) * types)
         if self.coordinate_addition:
-            places = np.zeros((math.prod(grid), POSE), "float32")
-            places[:, : len(grid)] = (np.indices(grid).reshape(len(grid), -1).T + 0.5) / grid
-            parts["offsets"] = np.repeat(places, types, axis=0)
+            positions = np.zeros((math.prod(grid), POSE), "float32")
+            positions[:, : len(grid)] = (np.indices(grid).reshape(len(grid), -1).T + 0.5) / grid
+            parts["offsets"] = np.repeat(positions, types, axis=0)
         return parts

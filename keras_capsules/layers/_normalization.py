@@ -9,8 +9,7 @@ from keras_capsules import _compat
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._base import Layer
 from keras_capsules.layers._matrix import ConvMatrixCapsule, PrimaryMatrixCapsule
-from keras_capsules.layers._routed import spread
-from keras_capsules.ops import apply_mask, normalize_samples
+from keras_capsules.ops import normalize_samples
 
 
 @register
@@ -46,7 +45,7 @@ class CapsuleNormalization(Layer):
     def compute_output_spec(self, inputs: Tensor, *args: object, **kwargs: Any) -> Tensor:
         if isinstance(_compat.source_of(inputs), PrimaryMatrixCapsule | ConvMatrixCapsule):
             raise self._shape_error(
-                "is for vector capsules. Matrix capsules do not fade: leave it out", inputs.shape
+                "is for vector capsules. Matrix capsules do not shrink: leave it out", inputs.shape
             )
         _compat.keep_recurrent_mask(inputs)
         return keras.KerasTensor(self.compute_output_shape(inputs.shape), self.compute_dtype)
@@ -55,9 +54,4 @@ class CapsuleNormalization(Layer):
         self.compute_output_shape(input_shape)
 
     def call(self, inputs: Tensor, mask: Tensor = None) -> Tensor:
-        return ops.cast(normalized(inputs, mask), self.compute_dtype)
-
-
-def normalized(capsules: Tensor, mask: Tensor) -> Tensor:
-    present = None if mask is None else ops.cast(spread(mask, capsules), "float32")
-    return normalize_samples(apply_mask(capsules, mask), present)
+        return ops.cast(normalize_samples(inputs, mask), self.compute_dtype)

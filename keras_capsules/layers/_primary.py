@@ -7,15 +7,13 @@ from keras import ops
 
 from keras_capsules import _checks, kernels
 from keras_capsules._backend import Shape, Tensor, is_exporting, on_cpu, register
-from keras_capsules.layers._base import KernelLayer
+from keras_capsules.layers._base import KernelLayer, SlidingWindowLayer
 from keras_capsules.ops import ACTIVATIONS, Activation, activation_name, subsample, upcast
 from keras_capsules.ops.fast import break_even_batch
 
-ALGORITHMS = ("auto", "direct", "transform")
-
 
 @register
-class PrimaryCapsule(KernelLayer):
+class PrimaryCapsule(SlidingWindowLayer, KernelLayer):
     """A convolution whose channels are read as capsules (Sabour, Frosst and Hinton, 2017).
 
         u = squash(reshape(conv(x) + bias))
@@ -52,11 +50,9 @@ class PrimaryCapsule(KernelLayer):
         super().__init__(**{**kwargs, "autocast": False})
         self.num_types = _checks.integer("num_types", num_types)
         self.capsule_dim = _checks.integer("capsule_dim", capsule_dim)
-        self.kernel_size = _checks.integer_or_tuple("kernel_size", kernel_size)
-        self.strides = _checks.integer_or_tuple("strides", strides)
-        self.padding = _checks.one_of("padding", padding, ("valid", "same"))
+        self._set_window(kernel_size, strides, padding)
         self.activation = activation_name(activation)
-        self.algorithm = _checks.one_of("algorithm", algorithm, ALGORITHMS)
+        self.algorithm = _checks.one_of("algorithm", algorithm, ("auto", "direct", "transform"))
         self.supports_masking = self.kernel_size == self.strides == 1
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
@@ -64,7 +60,7 @@ class PrimaryCapsule(KernelLayer):
             raise self._shape_error(
                 "takes features (batch, *grid, channels) with 1 to 3 grid axes", input_shape
             )
-        grid = self._output_grid(input_shape[1:-1], self.kernel_size, self.strides, self.padding)
+        grid = self._output_grid(input_shape[1:-1])
         return (input_shape[0], *grid, self.num_types, self.capsule_dim)
 
     def build(self, input_shape: Shape) -> None:
@@ -74,20 +70,12 @@ class PrimaryCapsule(KernelLayer):
             raise self._shape_error(
                 'needs a fixed 2-D grid for algorithm="transform": use "auto"', input_shape
             )
-        self._steps = _checks.per_axis("strides", self.strides, rank)
-        window = (*_checks.per_axis("kernel_size", self.kernel_size, rank), input_shape[-1])
-        filters = self.num_types * self.capsule_dim
-        self.kernel = self.add_weight(
-            name="kernel",
-            shape=(*window, filters),
-            # Features of ordinary size then give capsules of length near 1 before the squash.
-            initializer=self._initializer(math.sqrt(4 / (math.prod(window) * self.capsule_dim))),
-            regularizer=self.kernel_regularizer,
-            autocast=False,
-        )
-        self.bias = self.add_weight(
-            name="bias", shape=(filters,), initializer="zeros", autocast=False
-        )
+        taps, self._steps = self._window(rank)
+        window, filters = (*taps, input_shape[-1]), self.num_types * self.capsule_dim
+        # Features of ordinary size then give capsules of length near 1 before the squash.
+        deviation = math.sqrt(4 / (math.prod(window) * self.capsule_dim))
+        self.kernel = self._add_kernel((*window, filters), deviation)
+        self.bias = self._add_bias(filters)
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         features = self._convolve(inputs, training) + self.bias
@@ -115,9 +103,8 @@ class PrimaryCapsule(KernelLayer):
 
         def transform() -> Tensor:  # in float32: half precision would not survive the transforms
             features = ops.cast(upcast(x), self.variable_dtype)
-            return kernels.convolve(
-                features, ops.convert_to_tensor(self.kernel), self._steps, self.padding, training
-            )
+            kernel = ops.convert_to_tensor(self.kernel)
+            return kernels.convolve(features, kernel, self._steps, self.padding, training)
 
         if self.algorithm == "direct" or is_exporting():
             return direct()
@@ -126,14 +113,14 @@ class PrimaryCapsule(KernelLayer):
         grid = tuple(x.shape[1:-1])
         if len(grid) != 2 or not all(isinstance(size, int) for size in grid) or not on_cpu():
             return direct()
-        least = break_even_batch(grid, tuple(self.kernel.shape), self._steps, self.padding)
-        if least == math.inf:
+        break_even = break_even_batch(grid, tuple(self.kernel.shape), self._steps, self.padding)
+        if break_even == math.inf:
             return direct()
         if isinstance(x.shape[0], int):
-            return transform() if x.shape[0] >= least else direct()
+            return transform() if x.shape[0] >= break_even else direct()
         if training:  # Batches are seldom tiny, and a branch would slow the backward pass.
             return transform()
-        pays = ops.shape(x)[0] >= math.ceil(least)
+        is_faster = ops.shape(x)[0] >= math.ceil(break_even)
         if kernels.single_sample_is_slow(training):
-            pays = ops.logical_or(pays, ops.equal(ops.shape(x)[0], 1))
-        return ops.cond(pays, transform, direct)
+            is_faster = ops.logical_or(is_faster, ops.equal(ops.shape(x)[0], 1))
+        return ops.cond(is_faster, transform, direct)

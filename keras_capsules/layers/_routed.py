@@ -1,7 +1,7 @@
 """The base of the routed layers. A layer holds the matrices, and its routing does the rest."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import keras
@@ -15,10 +15,10 @@ from keras_capsules.routing import (
     Parents,
     Routing,
     Votes,
+    accepted_arguments,
     connect_routing,
     is_switched_off,
     layer_votes,
-    optional_arguments_of,
     plain_call,
     routing_for_layer,
 )
@@ -27,7 +27,7 @@ MAX_ROUTING_WEIGHTS = 2**28  # 1 GiB, which gradients and Adam make 4 GiB
 
 
 class RoutedLayer(KernelLayer):
-    """Routing runs in float32 under mixed precision."""
+    """A layer that routes its children's votes, in float32 under mixed precision."""
 
     _default_routing: ClassVar[type[Routing]]
     _has_activations: ClassVar[bool]
@@ -52,64 +52,42 @@ class RoutedLayer(KernelLayer):
         iterations = _checks.integer("routing_iterations", routing_iterations)
         default = self._default_routing(iterations=iterations, **shorthand, name="routing")
         self._shorthand = {"routing_iterations": "iterations", **{name: name for name in shorthand}}
-        self._routing_is_implied = routing is None
-        if routing is not None:
+        self._has_default_routing = routing is None
+        if routing is None:
+            routing = default
+        else:
             self._refuse_shorthand(default)
-        self.routing = routing_for_layer(
-            default if routing is None else routing, self.variable_dtype
-        )
+        self.routing = routing_for_layer(routing, self.variable_dtype)
         if not self.trainable:
             self.routing.trainable = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(*args, **_compat.with_torch_mode(kwargs))
 
-    def _refuse_shorthand(self, implied: Routing) -> None:
+    def _refuse_shorthand(self, default: Routing) -> None:
         for name, parameter in _config.named_parameters(self._default_routing).items():
-            if getattr(implied, name) != parameter.default:
+            if getattr(default, name) != parameter.default:
                 argument = "routing_iterations" if name == "iterations" else name
                 raise ValueError(
                     f"`{argument}` is shorthand for the default routing, and does not reach the "
                     f"`routing` that was given. Set it there, as in "
-                    f"routing.{type(implied).__name__}({name}=...)."
+                    f"routing.{type(default).__name__}({name}=...)."
                 )
 
     def _arguments(self) -> dict[str, object]:
-        """A routing that was not given is stored as the shorthand for it."""
+        """Return the constructor's arguments. A default routing is stored as its shorthand."""
         names = _config.constructor_arguments(type(self))
-        own = {name: getattr(self, name) for name in names if name not in self._shorthand}
-        if not self._routing_is_implied:
-            return own
-        del own["routing"]
-        return own | {name: getattr(self.routing, key) for name, key in self._shorthand.items()}
+        arguments = {name: getattr(self, name) for name in names if name not in self._shorthand}
+        if not self._has_default_routing:
+            return arguments
+        del arguments["routing"]
+        shorthand = {name: getattr(self.routing, key) for name, key in self._shorthand.items()}
+        return arguments | shorthand
 
     def load_own_variables(self, store: WeightStore) -> None:
         super().load_own_variables(_migrate.routed_layer_weights(store, self.routing))
 
     # Building.
-
-    def _check_grid(self, shape: Shape) -> None:
-        if not 4 <= len(shape) <= 6 or None in shape[1:]:
-            raise self._shape_error(
-                "takes capsules (batch, *grid, types, dim) on a fixed grid of 1 to 3 axes: "
-                "put a primary capsule layer before it, and give the model a full input shape",
-                shape,
-            )
-
-    def _make_windows(
-        self,
-        shape: Shape,
-        kernel_size: int | Sequence[int],
-        strides: int | Sequence[int],
-        padding: str,
-    ) -> Windows:
-        """The windows over `(batch, *grid, types, dim)`."""
-        self._check_grid(shape)
-        grid = shape[1:-2]
-        self._output_grid(grid, kernel_size, strides, padding)
-        kernel = _checks.per_axis("kernel_size", kernel_size, len(grid))
-        steps = _checks.per_axis("strides", strides, len(grid))
-        return Windows(grid, shape[-2], kernel, steps, padding)
 
     def _add_matrices(self, shape: tuple[int, ...], deviation: float) -> None:
         count = math.prod(shape)
@@ -119,52 +97,40 @@ class RoutedLayer(KernelLayer):
                 f"weights of shape {shape}, about {count * 16 / 1e9:.0f} GB in training. Use "
                 'smaller images, stem="compact", or shared matrices (STMCapsNet, SharedCapsule).'
             )
-        self.kernel = self.add_weight(
-            name="kernel",
-            shape=shape,
-            initializer=self._initializer(deviation),
-            regularizer=self.kernel_regularizer,
-            autocast=False,
-        )
+        self.kernel = self._add_kernel(shape, deviation)
 
     def _build_routing(
-        self,
-        votes_shape: Shape,
-        *,
-        sharing: Sharing | None = None,
-        windows: Windows | None = None,
+        self, votes_shape: Shape, *, sharing: Sharing | None = None, windows: Windows | None = None
     ) -> None:
         """Build the routing for votes `(children, parents, dim)`, if it can read them."""
         self._sharing, self._windows = sharing, windows
         connect_routing(self.routing, sharing, windows)
-        self._check_pairing()
+        self._check_routing_fits()
         children, parents, dim = votes_shape
         self._couplings = (children or 1) * parents * (1 if windows is None else windows.count)
-        batch = None if windows is None else windows.count  # JAX cannot part an unknown one
+        batch = None if windows is None else windows.count  # JAX cannot split an unknown one
         inputs = {}
-        wanted: object = (None, parents, dim)
+        expected: object = (None, parents, dim)
         if self._has_activations:
             inputs["activations"] = keras.KerasTensor((batch, children), self.variable_dtype)
-            wanted = [wanted, (None, parents)]
-        result = self.routing(
-            keras.KerasTensor((batch, *votes_shape), self.variable_dtype), **inputs
-        )
+            expected = [expected, (None, parents)]
+        votes = keras.KerasTensor((batch, *votes_shape), self.variable_dtype)
+        result = self.routing(votes, **inputs)
 
         def shape_of(x: object) -> object:
             shape = getattr(x, "shape", None)
             return x if shape is None else (None, *shape[1:]) if shape[:1] == (batch,) else shape
 
-        found = (
-            list(map(shape_of, result)) if isinstance(result, list | tuple) else shape_of(result)
-        )
-        if found != wanted:
+        is_pair = isinstance(result, list | tuple)
+        actual = list(map(shape_of, result)) if is_pair else shape_of(result)
+        if actual != expected:
             raise ValueError(
-                f"{type(self.routing).__name__}.call must return {wanted} in `{self.name}`, from "
+                f"{type(self.routing).__name__}.call must return {expected} in `{self.name}`, from "
                 f"votes of shape {(None, *votes_shape)}: (batch, children, parents, dim). "
-                f"It returned {found}."
+                f"It returned {actual}."
             )
 
-    def _check_pairing(self) -> None:
+    def _check_routing_fits(self) -> None:
         activations = _config.named_parameters(self.routing.call).get("activations")
         pair = f"{type(self.routing).__name__} cannot route in {type(self).__name__} `{self.name}`"
         if self._has_activations and activations is None:
@@ -180,13 +146,13 @@ class RoutedLayer(KernelLayer):
 
     # Routing.
 
-    def _parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
-        """The tensors among the fields of `Votes`, before any windows gather them."""
+    def _vote_parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
+        """Return the tensors among the fields of `Votes`, before any windows gather them."""
         raise NotImplementedError
 
     def _votes(self, inputs: Tensor, mask: Tensor, training: bool = False) -> Votes:
         return layer_votes(
-            **self._parts(inputs, mask, training),
+            **self._vote_parts(inputs, mask, training),
             algorithm="export" if is_exporting() else self.algorithm,
             sharing=self._sharing,
             windows=self._windows,
@@ -200,7 +166,7 @@ class RoutedLayer(KernelLayer):
         return self.routing.fast_call(votes, bool(training))
 
     def couplings(self, inputs: Tensor, *, mask: Tensor = None) -> Tensor:
-        """The share that each child sent to each parent, in the routing's last iteration.
+        """Return the share that each child sent to each parent, in the last iteration.
 
         Args:
             inputs: Capsules, as the layer takes them.
@@ -220,30 +186,21 @@ class RoutedLayer(KernelLayer):
             self.build(tuple(inputs.shape))
         _compat.check_input(self, inputs)
         votes = self._votes(inputs, mask)
-        extras = optional_arguments_of(
-            self.routing.couplings, activations=votes.activations, mask=votes.mask
-        )
-        shares = apply_mask(self.routing.couplings(votes.compute(), **extras), votes.mask)
+        method = self.routing.couplings
+        extras = accepted_arguments(method, activations=votes.activations, mask=votes.mask)
+        shares = apply_mask(method(votes.compute(), **extras), votes.mask)
         windows = self._windows
         axes = ops.shape(inputs)[1:-1] if windows is None else (*windows.grid, windows.size)
         return ops.reshape(shares, (-1, *axes, votes.kernel.shape[1]))
 
 
 def count_couplings(layer: RoutedLayer) -> int:
-    """Those of one sample, in a layer that is built."""
+    """Return the number of couplings for one sample, in a layer that is built."""
     return int(layer._couplings)
 
 
-def spread(mask: Tensor, x: Tensor) -> Tensor:
-    """A mask of `x`'s leading axes, as one value for each capsule: `(..., 1)`."""
-    mask = ops.cast(mask, "bool")
-    while len(mask.shape) < len(x.shape):
-        mask = ops.expand_dims(mask, -1)
-    return ops.broadcast_to(mask, (*ops.shape(x)[:-1], 1))
-
-
-def fixed_shape(shape: Shape, first_axis: int = 1) -> keras.layers.InputSpec:
-    """A spec that holds the axes from `first_axis` on as they are in `shape`."""
+def fixed_shape_spec(shape: Shape, first_axis: int = 1) -> keras.layers.InputSpec:
+    """Return a spec that fixes the axes from `first_axis` on as they are in `shape`."""
     rank = len(shape) if first_axis > 0 else None
     axes = range(first_axis, len(shape) if first_axis > 0 else 0)
     return keras.layers.InputSpec(ndim=rank, axes={axis: shape[axis] for axis in axes})

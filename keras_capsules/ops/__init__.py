@@ -1,24 +1,25 @@
 """Capsule maths as pure functions on `keras.ops`."""
 
-from keras_capsules.ops._dynamic_routing import dynamic_routing
-from keras_capsules.ops._em_routing import (
+from keras_capsules.ops._matrix_routing import (
     INVERSE_TEMPERATURE,
     LARGEST_POSE,
     LEAST_MASS,
+    LOG_2_PI_E,
     RESOLUTION,
     TEMPERATURE,
     VARIANCE_FLOOR,
     EMSettings,
+    digamma,
     em_routing,
+    variational_bayes_routing,
 )
-from keras_capsules.ops._inverted_attention_routing import (
-    NORMALIZATION_EPSILON,
-    inverted_attention_routing,
+from keras_capsules.ops._rotations import (
+    Rotations,
+    downsample_by_half,
+    pose_angles,
+    rotated_filters,
 )
-from keras_capsules.ops._regions import split_grid
-from keras_capsules.ops._self_attention_routing import self_attention_routing
-from keras_capsules.ops._sharing import Sharing
-from keras_capsules.ops._softmax import softmax
+from keras_capsules.ops._sharing import Sharing, split_grid
 from keras_capsules.ops._squash import (
     ACTIVATIONS,
     SATURATED,
@@ -32,14 +33,20 @@ from keras_capsules.ops._squash import (
     squash,
     upcast,
 )
-from keras_capsules.ops._turns import Rotations, downsample_by_half, pose_angles, rotated_filters
-from keras_capsules.ops._variational_bayes_routing import (
-    LOG_2_PI_E,
-    digamma,
-    variational_bayes_routing,
+from keras_capsules.ops._vector_routing import (
+    NORMALIZATION_EPSILON,
+    dynamic_routing,
+    inverted_attention_routing,
+    self_attention_routing,
 )
-from keras_capsules.ops._votes import apply_mask, matrix_votes, vector_votes
-from keras_capsules.ops._windows import Windows, output_size, subsample, window_child_weights
+from keras_capsules.ops._votes import (
+    apply_mask,
+    mask_per_capsule,
+    matrix_votes,
+    softmax,
+    vector_votes,
+)
+from keras_capsules.ops._windows import Windows, children_per_window, output_size, subsample
 
 __all__ = [
     "dynamic_routing",

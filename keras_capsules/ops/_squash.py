@@ -1,5 +1,6 @@
 """Capsule lengths and the non-linearities that bound them."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -7,8 +8,14 @@ import keras
 from keras import ops
 
 from keras_capsules import _checks
-from keras_capsules._backend import Tensor, is_quantizing_to_int8, max_keepdims, register
-from keras_capsules.ops import _eight_bits
+from keras_capsules._backend import (
+    Tensor,
+    is_quantizing_to_int8,
+    max_keepdims,
+    register,
+    tensorflow,
+)
+from keras_capsules.ops._votes import apply_mask, mask_per_capsule
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -21,13 +28,13 @@ SHORTEST = 1e-6  # a shorter capsule counts as this long, and its length has no 
 HEADROOM = 2.0**12
 
 
-def _tensor(x: Tensor) -> Tensor:
+def _as_tensor(x: Tensor) -> Tensor:
     return x if isinstance(x, keras.KerasTensor) else ops.convert_to_tensor(x)
 
 
 def upcast(x: Tensor) -> Tensor:
-    """`x` in at least float32, with any float16 overflow brought back to the largest value."""
-    x = _tensor(x)
+    """Return `x` in at least float32. A float16 overflow becomes the largest finite value."""
+    x = _as_tensor(x)
     dtype = keras.backend.standardize_dtype(x.dtype)
     if dtype == "float16":
         return ops.clip(ops.cast(x, "float32"), -65504.0, 65504.0)
@@ -41,19 +48,19 @@ def _saturation_scale(x: Tensor, axis: int | tuple[int, ...]) -> Tensor:
 def clip_sample_norms(x: Tensor) -> Tensor:
     """Scale down any sample with enormous values, whose routing gradients could overflow."""
     x = upcast(x)
-    if is_quantizing_to_int8():  # which are bounded already
+    if is_quantizing_to_int8():  # int8 values are bounded already
         return x
     return x * _saturation_scale(x, tuple(range(1, len(x.shape))))
 
 
-def bound_votes(votes: Tensor) -> Tensor:
-    """`clip_sample_norms` with `HEADROOM`, for votes that may come from anywhere."""
+def clip_votes(votes: Tensor) -> Tensor:
+    """Apply `clip_sample_norms` with `HEADROOM`, as these votes may come from anywhere."""
     votes = upcast(votes)
     return votes * _saturation_scale(votes / HEADROOM, tuple(range(1, len(votes.shape))))
 
 
-def _shrink(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` scaled down so that its square cannot overflow, that vector's length, and the scale."""
+def _scaled_length(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Scale `x` down so that its square cannot overflow. Return it, its length and the scale."""
     x = upcast(x)
     scale = _saturation_scale(x, axis)
     x = x * scale
@@ -62,19 +69,20 @@ def _shrink(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def length(x: Tensor) -> Tensor:
-    """Euclidean length over the last axis, with a finite gradient at zero."""
+    """Return the Euclidean length over the last axis, with a finite gradient at zero."""
     if is_quantizing_to_int8():
-        return _eight_bits.length(x)
-    _, size, scale = _shrink(x, -1)
+        return ops.squeeze(_direction_and_length(x)[1], -1)
+    _, size, scale = _scaled_length(x, -1)
     return ops.squeeze(size * ops.reciprocal(scale), -1)
 
 
-def normalize_samples(capsules: Tensor, present: Tensor = None) -> Tensor:
+def normalize_samples(capsules: Tensor, mask: Tensor) -> Tensor:
     """Scale each sample's capsules together, to a root-mean-square length of 1.
 
-    `present` is 1 for the capsules that count and 0 for those that are zero padding.
+    Capsules that a mask hides do not count, and become zero.
     """
-    capsules = clip_sample_norms(capsules)
+    present = None if mask is None else ops.cast(mask_per_capsule(mask, capsules), "float32")
+    capsules = clip_sample_norms(apply_mask(capsules, mask))
     axes = tuple(range(1, len(capsules.shape)))
     squared = ops.sum(ops.square(capsules), axis=-1, keepdims=True)
     mean = ops.mean(squared, axis=axes, keepdims=True)
@@ -83,7 +91,7 @@ def normalize_samples(capsules: Tensor, present: Tensor = None) -> Tensor:
     return capsules / ops.maximum(ops.sqrt(mean + 1e-20), SHORTEST)
 
 
-def _like(result: Tensor, x: Tensor) -> Tensor:
+def _cast_like(result: Tensor, x: Tensor) -> Tensor:
     dtype = keras.backend.standardize_dtype(x.dtype)
     return ops.cast(result, dtype) if "float" in dtype else result
 
@@ -94,38 +102,43 @@ def squash(x: Tensor, *, axis: int = -1) -> Tensor:
 
         squash(s) = |s|² / (1 + |s|²) · s / |s|
 
-    Computed in float32 and returned in the input's shape and type.
+    It computes in float32, and returns the input's shape and type.
 
     Args:
         x: The vectors s.
         axis: The axis that they lie along.
     """
-    x = _tensor(x)
+    x = _as_tensor(x)
     if is_quantizing_to_int8() and axis == -1:
-        return _eight_bits.squash(x)
-    s, size, _ = _shrink(x, axis)
-    return _like(s * (size / (1 + ops.square(size))), x)
+        direction, size = _direction_and_length(x)
+        # The unit vector of (n, 1) begins with n / √(1 + n²).
+        root = _unit_vector(ops.concatenate([size, size * 0 + 1], axis=-1))[..., :1]
+        return direction * (root * root)
+    s, size, _ = _scaled_length(x, axis)
+    return _cast_like(s * (size / (1 + ops.square(size))), x)
 
 
 @register
 def e_squash(x: Tensor, *, axis: int = -1) -> Tensor:
-    """A squash that is steeper near zero, as this project reads Wen, Xue and Ji (2023).
+    """Squash vectors more steeply near zero, as this project reads Wen, Xue and Ji (2023).
 
         e_squash(s) = (1 - exp(-|s|)) · s / |s|
 
-    Computed in float32 and returned in the input's shape and type.
+    It computes in float32, and returns the input's shape and type.
 
     Args:
         x: The vectors s.
         axis: The axis that they lie along.
     """
-    x = _tensor(x)
+    x = _as_tensor(x)
     if is_quantizing_to_int8() and axis == -1:
-        return _eight_bits.e_squash(x)
-    s, size, _ = _shrink(x, axis)
+        direction, size = _direction_and_length(x)
+        # TFLite negates only in floats, but subtracts in int8.
+        return direction * (1 - ops.exp(1 - size) * (1 / math.e))
+    s, size, _ = _scaled_length(x, axis)
     # 1 - exp(-n) = 2t / (1 + t) with t = tanh(n / 2): exact near zero, and TFLite has no expm1.
     half = ops.tanh(size / 2)
-    return _like(s * (2 * half / ((1 + half) * size)), x)
+    return _cast_like(s * (2 * half / ((1 + half) * size)), x)
 
 
 ACTIVATIONS: dict[str | None, Activation] = {
@@ -136,6 +149,19 @@ ACTIVATIONS: dict[str | None, Activation] = {
 
 
 def activation_name(activation: Any) -> str | None:
-    """The key in `ACTIVATIONS` for a name, None, or one of the two functions."""
+    """Return the key in `ACTIVATIONS` for a name, None, or one of the two functions."""
     name = activation.__name__ if activation in (squash, e_squash) else activation
     return _checks.one_of("activation", name, ACTIVATIONS)
+
+
+# TFLite's int8 ops can neither divide nor store a square. So the int8 forms build on the unit
+# vector, for which TFLite has one op that computes in 32 bits inside.
+
+
+def _unit_vector(x: Tensor) -> Tensor:
+    return tensorflow().math.l2_normalize(x, axis=-1)  # the form that the converter recognises
+
+
+def _direction_and_length(x: Tensor) -> tuple[Tensor, Tensor]:
+    direction = _unit_vector(x)
+    return direction, ops.sum(x * direction, axis=-1, keepdims=True)

@@ -1,4 +1,4 @@
-"""Which children each window of a convolutional capsule layer sees."""
+"""The sliding windows of a convolutional capsule layer, and the children that each one sees."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_capsules._backend import Tensor, max_keepdims
-from keras_capsules.ops._softmax import exponentials
+from keras_capsules.ops._votes import exponentials
 
 
 def output_size(size: int, kernel: int, stride: int, padding: str) -> int:
@@ -15,13 +15,13 @@ def output_size(size: int, kernel: int, stride: int, padding: str) -> int:
 
 
 def margins(size: int, kernel: int, stride: int, padding: str) -> tuple[int, int]:
-    """The zeros that a Keras convolution puts before and after one axis."""
+    """Return how many zeros a Keras convolution puts before and after one axis."""
     total = max((output_size(size, kernel, stride, padding) - 1) * stride + kernel - size, 0)
     return total // 2, total - total // 2
 
 
 def subsample(x: Tensor, strides: Sequence[int]) -> Tensor:
-    """The places that a strided 1 by 1 convolution reads, to convolve them without strides.
+    """Keep the positions that a strided 1 by 1 convolution reads, which then needs no strides.
 
     With few channels, oneDNN 3.14 overruns a buffer in the gradient of the strided form.
     """
@@ -56,7 +56,7 @@ class Windows:
         )
         self._cells = views[tuple(slice(None, None, step) for step in strides)].ravel()
 
-        # For each slot, the slots that hold the same cell, filled up with copies of itself.
+        # A slot's *peers* are the slots that hold the same cell. Short lists repeat their last one.
         order = np.argsort(self._cells, kind="stable")
         first = np.searchsorted(self._cells[order], self._cells)[:, None]
         cover = np.bincount(self._cells)[self._cells][:, None]
@@ -68,11 +68,11 @@ class Windows:
 
     @property
     def children(self) -> np.ndarray:
-        """The child in each slot, as `padded` numbers them: `(windows, slots)`."""
+        """Return the child in each slot, `(windows, slots)`, as `padded` numbers them."""
         return (self._cells[:, None] * self.types + np.arange(self.types)).reshape(self.count, -1)
 
     def padded(self, capsules: Tensor) -> Tensor:
-        """From `(batch, *grid, types, dim)` to `(batch, children, dim)`, padding included."""
+        """Pad the grid of `(batch, *grid, types, dim)`, and return `(batch, children, dim)`."""
         dim = capsules.shape[-1]
         if any(map(any, self._margins)):
             capsules = ops.reshape(capsules, (-1, *capsules.shape[1:-2], self.types * dim))
@@ -80,7 +80,7 @@ class Windows:
         return ops.reshape(capsules, (-1, self._cell_count * self.types, dim))
 
     def gather(self, children: Tensor) -> Tensor:
-        """From `padded` children to `(batch · windows, slots, dim)`."""
+        """Arrange the result of `padded` as `(batch · windows, slots, dim)`."""
         dim = children.shape[-1]
         cells = ops.reshape(children, (-1, self._cell_count, self.types * dim))
         return ops.reshape(ops.take(cells, self._cells, axis=1), (-1, self.size, dim))
@@ -94,9 +94,11 @@ class Windows:
 
         by_slot = (-1, len(self._cells), 1, self.types)
         peak = ops.reshape(peak, by_slot)
-        peer_peaks = self._of_peers(peak)
+        peer_peaks = self._gather_peers(peak)
         top = max_keepdims(peer_peaks, 2)
-        peer_totals = self._of_peers(total) * ops.multiply(ops.exp(peer_peaks - top), self._is_peer)
+        peer_totals = self._gather_peers(total) * ops.multiply(
+            ops.exp(peer_peaks - top), self._is_peer
+        )
         child_total = ops.sum(peer_totals, axis=2, keepdims=True)
         if leaky:
             child_total = child_total + ops.exp(-top)
@@ -104,12 +106,12 @@ class Windows:
         shares = weights * ops.reshape(factor, (-1, self.count, 1, self.size))
         return ops.reshape(shares, (-1, types, self.size))
 
-    def _of_peers(self, values: Tensor) -> Tensor:
+    def _gather_peers(self, values: Tensor) -> Tensor:
         values = ops.reshape(values, (-1, len(self._cells), self.types))
         peers = ops.take(values, self._peers.ravel(), axis=1)
         return ops.reshape(peers, (-1, *self._peers.shape, self.types))
 
 
-def window_child_weights(count: int, windows: Windows | None) -> np.ndarray:
-    """For each window, its children, of which each counts once over all windows that see it."""
+def children_per_window(count: int, windows: Windows | None) -> np.ndarray:
+    """Count each window's children. A child that n windows see counts as 1 / n in each."""
     return np.array([count], "float32") if windows is None else windows.share.sum(axis=(1, 2))

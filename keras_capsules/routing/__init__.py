@@ -1,22 +1,20 @@
-"""How a layer turns its children's votes into parents. Subclass `Routing` for a way of your own."""
+"""The algorithms that turn a layer's votes into parents. Subclass `Routing` to write your own."""
 
-from keras_capsules.routing._axes import is_rotation_equivariant
-from keras_capsules.routing._dynamic import Dynamic
-from keras_capsules.routing._em import EM
-from keras_capsules.routing._inverted_attention import InvertedAttention
-from keras_capsules.routing._lazy_votes import Parents, Votes, layer_votes
-from keras_capsules.routing._routing import (
+from keras_capsules.routing._attention import InvertedAttention, SelfAttention
+from keras_capsules.routing._base import (
     Routing,
+    accepted_arguments,
     connect_routing,
+    is_rotation_equivariant,
     is_switched_off,
-    optional_arguments_of,
     plain_call,
     reports_couplings,
     routing_for_layer,
     switched_off,
 )
-from keras_capsules.routing._self_attention import SelfAttention
-from keras_capsules.routing._variational_bayes import VariationalBayes
+from keras_capsules.routing._dynamic import Dynamic
+from keras_capsules.routing._mixture import EM, VariationalBayes
+from keras_capsules.routing._votes import Parents, Votes, layer_votes
 
 __all__ = [
     "EM",

@@ -11,20 +11,20 @@ from keras_capsules.ops import (
     ACTIVATIONS,
     Activation,
     activation_name,
+    children_per_window,
     dynamic_routing,
     fast,
-    window_child_weights,
 )
-from keras_capsules.routing._lazy_votes import Votes, fused_or
-from keras_capsules.routing._routing import StoredByName, plain_call
+from keras_capsules.routing._base import RoutingWithConfig, plain_call
+from keras_capsules.routing._votes import Votes, route_by_kernel_or
 
 _FACTORED_FROM_BATCH = 8
 _LARGEST_FACTORED_CHILD = 16
-_UNPLANNED_RISE = 500
+_DEFAULT_WARM_UP = 500
 
 
 @register
-class Dynamic(StoredByName):
+class Dynamic(RoutingWithConfig):
     """Dynamic routing between vector capsules (Sabour, Frosst and Hinton, 2017).
 
         c_i = softmax over parents of b_i;   v_j = squash(Σ_i c_ij û_ij);   b_ij += û_ij · v_j
@@ -33,7 +33,7 @@ class Dynamic(StoredByName):
 
     Args:
         iterations, activation, leaky, sharpness: As in `ops.dynamic_routing`.
-        learn_prior: Learn the logits' start, one for each of the layer's matrices.
+        learn_prior: Learn the initial logits, one for each of the layer's matrices.
         anneal: Raise a `sharpness` from 0 in training, as sharp routing of untrained votes does
             harm. A `CapsuleClassifier` spreads the rise over the first half of its first `fit`,
             or over 10 epochs of a long one. Elsewhere it takes 500 steps, or those given to
@@ -81,7 +81,7 @@ class Dynamic(StoredByName):
             )
 
     def plan(self, steps: int) -> None:
-        """Have the sharpness rise in training, unless it has begun to.
+        """Set how long the sharpness takes to rise, unless it has begun to.
 
         Args:
             steps: How many training steps the rise takes.
@@ -89,16 +89,16 @@ class Dynamic(StoredByName):
         if self.steps is not None and not ops.convert_to_numpy(self.steps)[0]:
             self.steps.assign([0.0, float(_checks.integer("steps", steps))])
 
-    def _sharpness(self, training: bool) -> float | Tensor | None:
-        """Its present value. A call in training is one more step."""
+    def _current_sharpness(self, training: bool) -> float | Tensor | None:
+        """Return the sharpness for this step. A call in training counts as one more step."""
         if self.steps is None:
             return self.sharpness
         taken, planned = ops.unstack(ops.convert_to_tensor(self.steps))
         if training and self.trainable:
             taken = taken + 1
             self.steps.assign(ops.stack([taken, planned]))
-        rise = ops.where(planned > 0, planned, float(_UNPLANNED_RISE))
-        return ops.minimum(taken / rise, 1.0) * self.sharpness
+        warm_up = ops.where(planned > 0, planned, float(_DEFAULT_WARM_UP))
+        return ops.minimum(taken / warm_up, 1.0) * self.sharpness
 
     def call(self, votes: Tensor, mask: Tensor = None, training: bool = False) -> Tensor:
         return self._route(votes, mask, training)[0]
@@ -113,7 +113,7 @@ class Dynamic(StoredByName):
             activation=self.activation,
             leaky=self.leaky,
             prior=None if self.prior is None else self.per_child(self.prior, votes),
-            sharpness=self._sharpness(training),
+            sharpness=self._current_sharpness(training),
             mask=mask,
             softmax=self.softmax,
             return_couplings=True,
@@ -124,14 +124,13 @@ class Dynamic(StoredByName):
         if self.sharpness is not None:
             if votes.mask is not None or votes.children.shape[1] is None:
                 return plain_call(self, votes, training)  # the number of children varies
-            seen = (
-                window_child_weights(votes.children.shape[1], votes.windows) / votes.kernel.shape[1]
-            )
-            gains = (seen, ops.cast(self._sharpness(training), self.variable_dtype))
+            counts = children_per_window(votes.children.shape[1], votes.windows)
+            sharpness = ops.cast(self._current_sharpness(training), self.variable_dtype)
+            gains = (counts / votes.kernel.shape[1], sharpness)
         if self.prior is not None:
             return self._in_ordinary_ops(votes, gains, training)
         settings = (self.iterations, self.activation, self.leaky, gains)
-        return fused_or(
+        return route_by_kernel_or(
             lambda children: kernels.dynamic(children, *settings),
             lambda: self._in_ordinary_ops(votes, gains, training),
             votes,
@@ -140,19 +139,17 @@ class Dynamic(StoredByName):
 
     def _in_ordinary_ops(self, votes: Votes, gains: fast.Gains, training: bool) -> Tensor:
         prior = None if self.prior is None else self.per_matrix(self.prior)
-        activation = ACTIVATIONS[self.activation]
-        settings = fast.DynamicSettings(
-            self.iterations, activation, self.leaky, prior, gains, training
-        )
+        squash = ACTIVATIONS[self.activation]
+        settings = fast.DynamicSettings(self.iterations, squash, self.leaky, prior, gains, training)
         if votes.sharing is not None:
-            return fast.from_groups(votes.groups(), votes.kernel, settings)
-        if votes.algorithm == "factored" or _factoring_pays(votes):
-            return fast.from_children(votes.children, votes.kernel, settings)
-        return fast.from_votes(votes.by_parent(), settings, votes.windows)
+            return fast.route_groups(votes.groups(), votes.kernel, settings)
+        if votes.algorithm == "factored" or _is_factoring_faster(votes):
+            return fast.route_children(votes.children, votes.kernel, settings)
+        return fast.route_votes(votes.by_parent(), settings, votes.windows)
 
 
-def _factoring_pays(votes: Votes) -> bool:
+def _is_factoring_faster(votes: Votes) -> bool:
     batch, _, dim = votes.children.shape
-    few = isinstance(batch, int) and batch < _FACTORED_FROM_BATCH
-    small = dim <= min(votes.kernel.shape[-1], _LARGEST_FACTORED_CHILD)
-    return votes.algorithm == "auto" and votes.windows is None and small and not few
+    tiny_batch = isinstance(batch, int) and batch < _FACTORED_FROM_BATCH
+    small_children = dim <= min(votes.kernel.shape[-1], _LARGEST_FACTORED_CHILD)
+    return votes.algorithm == "auto" and votes.windows is None and small_children and not tiny_batch

@@ -24,16 +24,16 @@ from helpers import (
 )
 
 from keras_capsules import layers, routing
-from keras_capsules.kernels import _route, _running, _squashing
+from keras_capsules.kernels import _elementwise, _fused_routing, _runtime
 
 pytestmark = needs_tensorflow
 
 
 @pytest.fixture
 def calls(monkeypatch):
-    """An entry for each time that kernels ran."""
-    seen, usual = [], _running.Program.run
-    monkeypatch.setattr(_running.Program, "run", lambda *args: seen.append(1) or usual(*args))
+    """Return a list that gets an entry each time that kernels run."""
+    seen, original = [], _runtime.Program.run
+    monkeypatch.setattr(_runtime.Program, "run", lambda *args: seen.append(1) or original(*args))
     return seen
 
 
@@ -44,7 +44,7 @@ def matrix_capsules(*shape, seed=0):
 
 
 def random_case(seed):
-    """A way to make a layer, and its input. Batches and types seldom fill a vector."""
+    """Return a function that makes a layer, and its input. Batches seldom fill a vector."""
     rng = np.random.default_rng(seed)
 
     def pick(*options):
@@ -84,18 +84,18 @@ def test_values_and_gradients_equal_the_plain_form(seed, calls):
 
 
 @pytest.mark.parametrize("seed", range(5, 15))
-def test_so_do_those_of_a_layer_that_is_cut_into_blocks(seed, calls, monkeypatch):
-    graphs, usual = [], _route._graph
+def test_a_layer_that_is_cut_into_blocks_equals_the_plain_form(seed, calls, monkeypatch):
+    graphs, original = [], _fused_routing._graph
     monkeypatch.setattr(
-        _route, "_graph", lambda *a, **k: graphs.append(usual(*a, **k)) or graphs[-1]
+        _fused_routing, "_graph", lambda *a, **k: graphs.append(original(*a, **k)) or graphs[-1]
     )
-    monkeypatch.setattr(_route, "_CACHED_POSE_FLOATS", 8 * _running.lanes())
+    monkeypatch.setattr(_fused_routing, "_CACHED_POSE_FLOATS", 8 * _runtime.lanes())
     assert_equals_the_plain_form(*random_case(seed))
     assert calls
     assert min(len(graph.blocks) for graph in graphs) > 1
 
 
-AROUND = {
+BEFORE_ROUTING = {
     "attention": (layers.SAttention, (3, 5, 7, 48), 1e-5),
     "squash": (lambda **k: layers.PrimaryCapsule(16, 5, 1, **k), (3, 6, 7, 4), 1e-5),
     "e_squash": (
@@ -120,17 +120,17 @@ AROUND = {
 }
 
 
-@pytest.mark.parametrize("name", AROUND)
+@pytest.mark.parametrize("name", BEFORE_ROUTING)
 def test_the_kernels_before_the_routing_equal_the_plain_form(name, calls):
-    make, shape, tolerance = AROUND[name]
+    make, shape, tolerance = BEFORE_ROUTING[name]
     assert_equals_the_plain_form(make, normal(*shape), tolerance)
     assert len(calls) >= 2
 
 
 @pytest.mark.parametrize("size", [0, 1e-3, 1e30])
 @pytest.mark.parametrize("name", ["attention", "squash", "e_squash"])
-def test_they_stay_finite(name, size):
-    make, shape, _ = AROUND[name]
+def test_the_kernels_before_the_routing_stay_finite(name, size):
+    make, shape, _ = BEFORE_ROUTING[name]
     x = min(size, 1e15 if name == "attention" else size) * normal(*shape)
     assert all(np.isfinite(a).all() for a in value_and_gradients(make(), x, training=True))
 
@@ -162,12 +162,12 @@ def test_nan_is_not_hidden_and_stays_in_its_sample(seed):
 )
 def test_older_processors_give_the_same_answers(processor, seeds, names, monkeypatch):
     """Both get the same code, for vectors of 8, so they share the cases."""
-    if processor == "haswell" and "+avx2" not in _running.target().features:
+    if processor == "haswell" and "+avx2" not in _runtime.target().features:
         pytest.skip("needs AVX2")
-    monkeypatch.setattr(_running, "target", lambda: _running.Target(processor, "", 8))
+    monkeypatch.setattr(_runtime, "target", lambda: _runtime.Target(processor, "", 8))
     for seed in seeds:
         assert_equals_the_plain_form(*random_case(seed))
-    for make, shape, tolerance in map(AROUND.get, names):
+    for make, shape, tolerance in map(BEFORE_ROUTING.get, names):
         assert_equals_the_plain_form(make, normal(*shape), tolerance)
 
 
@@ -177,7 +177,7 @@ def test_threads_follow_tensorflow_and_change_no_bit(seed, monkeypatch):
     layer, results, x = make(), [], np.resize(x, (30, *x.shape[1:]))
     for threads in (1, 2, 5):
         monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", str(threads))
-        assert _running.thread_count() == threads
+        assert _runtime.thread_count() == threads
         results.append(value_and_gradients(layer, x, training=True))
     assert any(thread.name.startswith("keras_capsules") for thread in threading.enumerate())
     for alone, *shared in zip(*results, strict=True):
@@ -186,7 +186,7 @@ def test_threads_follow_tensorflow_and_change_no_bit(seed, monkeypatch):
 
 @pytest.mark.parametrize("batch", [0, 2, 23])
 def test_threads_share_a_convolution(batch, monkeypatch):
-    make, shape, _ = AROUND["tiled transform"]
+    make, shape, _ = BEFORE_ROUTING["tiled transform"]
     layer, x = make(activation=None), normal(batch, *shape[1:])
     alone = value_and_gradients(layer, x, training=True)
     monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", "3")
@@ -199,7 +199,11 @@ def test_threads_share_a_convolution(batch, monkeypatch):
 def test_one_graph_serves_new_data_and_batch_sizes(name):
     import tensorflow as tf
 
-    make, x = (AROUND[name][0], normal(*AROUND[name][1])) if name in AROUND else random_case(name)
+    make, x = (
+        (BEFORE_ROUTING[name][0], normal(*BEFORE_ROUTING[name][1]))
+        if name in BEFORE_ROUTING
+        else random_case(name)
+    )
     layer = make()
     build(x, layer)
 
@@ -217,11 +221,11 @@ def test_one_graph_serves_new_data_and_batch_sizes(name):
 
 
 def test_a_program_does_not_keep_its_arrays():
-    x = np.ones(_running.lanes() * 2, "float32").reshape(1, -1)
+    x = np.ones(_runtime.lanes() * 2, "float32").reshape(1, -1)
     arrays, alive = [x, x.copy().reshape(1, -1)], weakref.ref(x.base)
     gc.disable()
     try:
-        program = _running.Program([_squashing._squash("squash", 2, arrays)], arrays)
+        program = _runtime.Program([_elementwise._squash("squash", 2, arrays)], arrays)
         program.run(arrays)
         assert_close(arrays[1], np.full(x.shape, 2**0.5 / 3))
         del x, arrays
@@ -232,9 +236,9 @@ def test_a_program_does_not_keep_its_arrays():
 
 def test_a_kernel_is_compiled_once_for_all_sizes():
     value_and_gradients(layers.ConvMatrixCapsule(3, 3), matrix_capsules(2, 4, 5, 2))
-    before = _running._compiled.cache_info().misses
+    before = _runtime._compiled.cache_info().misses
     value_and_gradients(layers.ConvMatrixCapsule(5, 2), matrix_capsules(40, 3, 3, 4))
-    assert _running._compiled.cache_info().misses == before
+    assert _runtime._compiled.cache_info().misses == before
 
 
 def test_importing_and_building_load_no_compiler():
@@ -275,10 +279,10 @@ def test_votes_that_a_routing_has_changed_are_not_bypassed():
             return super().fast_call(dataclasses.replace(votes, children=votes.children / 2))
 
     x = normal(2, 5, 4, 2, 3)
-    usual, halved = (layers.ConvCapsule(3, 5, 3, routing=r) for r in (None, Halved()))
-    build(x, usual, halved)
-    halved.set_weights(usual.get_weights())
-    assert_close(halved(x), numpy(usual(x / 2)))
+    default, halved = (layers.ConvCapsule(3, 5, 3, routing=r) for r in (None, Halved()))
+    build(x, default, halved)
+    halved.set_weights(default.get_weights())
+    assert_close(halved(x), numpy(default(x / 2)))
 
 
 @pytest.mark.parametrize("kind", ["stm", "matrix"])

@@ -23,9 +23,15 @@ from helpers import (
 
 import keras_capsules as kc
 from keras_capsules import _compat, layers, routing
-from keras_capsules.kernels import _elementwise, _formulas, _route, _running, _transform
+from keras_capsules.kernels import (
+    _convolution,
+    _elementwise,
+    _fused_routing,
+    _routing_formulas,
+    _runtime,
+)
 from keras_capsules.ops._windows import Windows
-from keras_capsules.ops.fast import _convolution
+from keras_capsules.ops.fast import plan_axes
 
 VECTORS, MATRICES = (4, 5, 2, 3), (4, 5, 2, 17)
 LAYERS = {
@@ -87,22 +93,25 @@ def test_votes_whose_parts_do_not_fit_are_refused(wrong, words):
 def test_the_routing_kernel_checks_each_buffer_itself(wrong, words):
     shapes = {"activations": (7, 20), "kernel": (20, 3, 4, 4), "betas": (3,), "offsets": (20, 16)}
     poses, activations, kernel, betas, offsets = tensors((7, 20, 16), *{**shapes, **wrong}.values())
-    children = _route.Children(poses, activations, kernel, numpy(offsets), None, None)
+    children = _fused_routing.Children(poses, activations, kernel, numpy(offsets), None, None)
     with pytest.raises(ValueError, match=f"needs {words} of shape"):
-        _formulas.em(children, betas, betas, routing.EM()._settings())
+        _routing_formulas.em(children, betas, betas, routing.EM()._settings())
 
 
 @needs_tensorflow
-def test_so_do_the_other_kernels_also_where_a_graph_leaves_a_size_open():
+def test_the_other_kernels_check_their_buffers_also_if_the_batch_size_is_unknown():
     import tensorflow as tf
 
     x, by_channel, weights = tensors((3, 5, 32), (3, 32), (32, 1))
     with pytest.raises(ValueError, match="needs spatial weights"):
         _elementwise.gated(x, by_channel, weights[:16])
-    axes = _convolution.plan_axes((6, 7), (3, 3), (1, 1), "same")
-    for kernel, words in (((3, 3, 32, 16), "features"), ((3, 2, 16, 16), "a kernel")):
+    convolution = _convolution._Convolution(plan_axes((6, 7), (3, 3), (1, 1), "same"), 16, 16)
+    for features, kernel, words in [
+        ((2, 6, 7, 32), (3, 3, 16, 16), "features"),
+        ((2, 6, 7, 16), (3, 2, 16, 16), "a kernel"),
+    ]:
         with pytest.raises(ValueError, match=f"needs {words}"):
-            _transform._convolve(*tensors((2, 6, 7, 16), kernel), axes, None)
+            convolution.forward(*tensors(features, kernel))
     spec = [tf.TensorSpec((None, 5, 32)), tf.TensorSpec((None, 32))]
     graph = tf.function(lambda a, b: _elementwise.gated(a, b, weights), spec)
     assert graph(x, by_channel).shape == x.shape
@@ -116,25 +125,23 @@ def test_a_gaussian_pass_within_windows_gives_each_child_to_one_thread(monkeypat
 
     windows = Windows((9, 8), 2, (3, 3), (1, 1), "valid")
     poses, activations, kernel = tensors((5, 144, 16), (5, 144), (windows.size, 3, 4, 4))
-    method = _route.Method(
-        formula=_formulas._bayes_step,
-        constants=np.full((2, 1, 1), 3),
-        gaussian=True,
-        across_windows=False,
-    )
+    method = (_routing_formulas._bayes_step, np.full((2, 1, 1), 3))
 
     def gradient():
         with tf.GradientTape() as tape:
             tape.watch(activations)
-            children = _route.Children(poses, tf.sigmoid(activations), kernel, None, None, windows)
-            loss = tf.nn.l2_loss(_route.route(children, method))
+            children = _fused_routing.Children(
+                poses, tf.sigmoid(activations), kernel, None, None, windows
+            )
+            parents = _fused_routing.route(children, *method, gaussian=True, across_windows=False)
+            loss = tf.nn.l2_loss(parents)
         return numpy(tape.gradient(loss, activations))
 
     alone = gradient()
     monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", "4")
     for _ in range(20):
         np.testing.assert_array_equal(gradient(), alone)
-    monkeypatch.setattr(_route._bridge, "differentiable", lambda _, plain, inputs: plain(*inputs))
+    monkeypatch.setattr(_fused_routing, "differentiable", lambda _, plain, inputs: plain(*inputs))
     assert_close(alone, gradient(), 1e-4)
 
 
@@ -144,16 +151,16 @@ def test_a_fork_waits_for_a_compilation_and_leaves_the_lock_free():
     held = threading.Event()
 
     def compile_for_a_while():
-        with _running._compiling:
+        with _runtime._compiling:
             held.set()
             time.sleep(0.2)
 
     threading.Thread(target=compile_for_a_while).start()
     held.wait()
     if not (child := os.fork()):
-        os._exit(int(_running._compiling.locked()))
+        os._exit(int(_runtime._compiling.locked()))
     assert os.waitpid(child, 0)[1] == 0
-    assert not _running._compiling.locked()
+    assert not _runtime._compiling.locked()
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -191,7 +198,7 @@ def test_an_empty_batch_leaves_a_model_finite(kind, onednn, monkeypatch):
 
 
 @needs_tensorflow
-def test_a_lone_sample_is_convolved_beside_its_copy_and_trains_as_it_would_alone(monkeypatch):
+def test_a_single_sample_is_convolved_with_a_copy_and_trains_as_it_would_alone(monkeypatch):
     import tensorflow as tf
 
     sizes, convolve, results = [], tf.nn.convolution, []
@@ -214,12 +221,12 @@ def test_a_lone_sample_is_convolved_beside_its_copy_and_trains_as_it_would_alone
 
 def test_no_network_has_a_strided_one_by_one_convolution():
     model = kc.models.InvertedCapsNet((18, 17, 1), 3, stem_filters=2, capsule_types=(2, 2, 2))
-    found = {x.strides for x in model.layers if getattr(x, "kernel_size", None) == (1, 1)}
-    assert found == {(1, 1)}
+    strides = {x.strides for x in model.layers if getattr(x, "kernel_size", None) == (1, 1)}
+    assert strides == {(1, 1)}
 
 
 @pytest.mark.parametrize("padding", ["valid", "same"])
-def test_nor_has_a_primary_capsule_of_that_shape(padding, monkeypatch):
+def test_a_primary_capsule_runs_no_strided_one_by_one_convolution(padding, monkeypatch):
     x, layer = (
         normal(2, 7, 6, 3),
         layers.PrimaryCapsule(2, 4, 1, strides=(3, 2), padding=padding, activation=None),

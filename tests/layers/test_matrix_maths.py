@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 import reference
@@ -13,6 +14,9 @@ from helpers import (
 )
 
 from keras_capsules import layers
+
+# JAX compiles each case anew, which is slow, so it leaves some to the other backends.
+skip_on_jax = pytest.mark.skipif(keras.config.backend() == "jax", reason="slow to compile")
 
 LAMBDAS = [0.01 * (1 - 0.95 ** (t + 1)) for t in range(3)]
 PUBLISHED = {"temperature": 1, "normalize_cost": False, "inverse_temperature": LAMBDAS}
@@ -89,7 +93,13 @@ def test_primary_layer_has_a_linear_pose_and_a_sigmoid_activation():
 
 @pytest.mark.parametrize(
     ("iterations", "convolutional"),
-    [(1, True), (2, False), (3, True), tensorflow_only(4, False), tensorflow_only(2, True)],
+    [
+        (1, True),
+        (2, False),
+        (3, True),
+        pytest.param(4, False, marks=skip_on_jax),
+        pytest.param(2, True, marks=skip_on_jax),
+    ],
 )
 def test_hand_written_gradient_equals_the_automatic_one(iterations, convolutional):
     x = capsules(2, 6, 7, 3, seed=iterations)
@@ -115,12 +125,12 @@ def test_hand_written_gradient_equals_the_automatic_one(iterations, convolutiona
         ("float32", 3, False),
         ("mixed_float16", 3, True),
         ("mixed_bfloat16", 3, False),
-        tensorflow_only("float32", 3, True),
-        tensorflow_only("float32", 1, False),
-        tensorflow_only("float32", 5, True),
-        tensorflow_only("mixed_float16", 5, False),
-        tensorflow_only("mixed_float16", 2, False),
-        tensorflow_only("mixed_bfloat16", 4, True),
+        pytest.param("float32", 3, True, marks=skip_on_jax),
+        pytest.param("float32", 1, False, marks=skip_on_jax),
+        pytest.param("float32", 5, True, marks=skip_on_jax),
+        pytest.param("mixed_float16", 5, False, marks=skip_on_jax),
+        pytest.param("mixed_float16", 2, False, marks=skip_on_jax),
+        pytest.param("mixed_bfloat16", 4, True, marks=skip_on_jax),
     ],
 )
 def test_degenerate_input_stays_finite(dtype, iterations, published):
@@ -140,7 +150,7 @@ def test_degenerate_input_stays_finite(dtype, iterations, published):
 @pytest.mark.parametrize("xla", [False, tensorflow_only(True)])
 @pytest.mark.parametrize("convolutional", [True, False])
 def test_training_in_blocks_changes_no_value_or_gradient(convolutional, xla, monkeypatch):
-    monkeypatch.setattr("keras_capsules.kernels._permission.on_cpu", lambda: False)
+    monkeypatch.setattr("keras_capsules.kernels._bridge.on_cpu", lambda: False)
     x = capsules(7, 5, 4, 3)
     kind, sizes = (
         (layers.ConvMatrixCapsule, (3,)) if convolutional else (layers.ClassMatrixCapsule, ())
@@ -149,7 +159,7 @@ def test_training_in_blocks_changes_no_value_or_gradient(convolutional, xla, mon
     build(x, layer)
     randomize(layer)
     whole = value_and_gradients(layer, x, training=True)
-    monkeypatch.setattr("keras_capsules.routing._blocks._FROM_VALUES", 0)
+    monkeypatch.setattr("keras_capsules.routing._mixture._BLOCKS_FROM_VALUES", 0)
     blocked = value_and_gradients(layer, x, xla=xla, training=True)
     for actual, expected in zip(blocked, whole, strict=True):
         assert_close(actual, expected, 5e-5)

@@ -197,7 +197,7 @@ def test_transform_convolution_equals_the_direct_one(seed):
     assert_forms_agree(x, 4, 5, kernel.tolist(), **options)
 
 
-@needs_tensorflow
+@pytest.mark.skipif(keras.config.backend() == "jax", reason="slow to compile")
 def test_transform_convolution_at_the_papers_size():
     assert_forms_agree(np.maximum(normal(2, 20, 20, 256), 0), 32, 8, 9, strides=2)
 
@@ -233,10 +233,10 @@ def test_primary_capsule_matches_the_loop(grid):
     build(x, layer)
     randomize(layer)
     (kernel, bias), y = layer.get_weights(), compute(layer, x)
-    for place in np.ndindex(y.shape[1:-2]):
-        patch = x[(1, *(slice(2 * p, 2 * p + 3) for p in place))]
+    for position in np.ndindex(y.shape[1:-2]):
+        patch = x[(1, *(slice(2 * p, 2 * p + 3) for p in position))]
         capsules = (np.tensordot(patch, kernel, patch.ndim) + bias).reshape(8, 9)
-        assert_close(y[(1, *place)], np.array([reference.squash(s) for s in capsules]))
+        assert_close(y[(1, *position)], np.array([reference.squash(s) for s in capsules]))
 
 
 def test_attention_follows_its_formula():

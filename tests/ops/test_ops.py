@@ -6,8 +6,8 @@ from helpers import assert_close, normal, numpy
 from scipy import ndimage
 
 from keras_capsules import ops
-from keras_capsules.ops._regions import split_grid
-from keras_capsules.ops.fast._bilinear import strided_correlation
+from keras_capsules.ops._sharing import split_grid
+from keras_capsules.ops.fast._convolution import strided_correlation
 
 
 def by_pair(array):

@@ -1,13 +1,11 @@
-"""The functions of `ops`, made fast. Each is tested against its plain form. All are private."""
+"""Faster forms of the functions in `ops`. Each is tested against its plain form. None is public."""
 
-from keras_capsules.ops.fast._bilinear import Axis
-from keras_capsules.ops.fast._block_votes import block_votes
-from keras_capsules.ops.fast._convolution import break_even_batch, plan_axes, transform_conv
-from keras_capsules.ops.fast._factored_dynamic import (
+from keras_capsules.ops.fast._convolution import Axis, break_even_batch, plan_axes, transform_conv
+from keras_capsules.ops.fast._dynamic_routing import (
     DynamicSettings,
     Gains,
-    from_children,
-    from_groups,
-    from_votes,
+    route_children,
+    route_groups,
+    route_votes,
 )
-from keras_capsules.ops.fast._moment_em import from_moments
+from keras_capsules.ops.fast._em_routing import block_matrix_votes, route_by_moments

@@ -1,4 +1,4 @@
-"""Filters and poses that turn with the image (Cohen and Welling, 2016; Weiler et al., 2018).
+"""Filters and poses that rotate with the image (Cohen and Welling, 2016; Weiler et al., 2018).
 
 With N orientations θ_k = 2πk / N, counted anticlockwise as the image is shown:
 
@@ -25,7 +25,7 @@ _POSE_FREQUENCIES = (1, 0, 2, 0, 1, 3, 0, 2)
 
 @dataclass(frozen=True)
 class Rotations:
-    """The turns by θ_k. With `mirror`, the same turns follow again, each after a reflection."""
+    """The rotations by θ_k. With `mirror`, they all follow again, each after a reflection."""
 
     orientations: int
     mirror: bool = False
@@ -33,23 +33,23 @@ class Rotations:
     def __len__(self) -> int:
         return self.orientations * (2 if self.mirror else 1)
 
-    def _parts(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each turn's k, and its sign, which is -1 for a reflection."""
-        reflected, steps = np.divmod(np.arange(len(self)), self.orientations)
-        return steps, 1 - 2 * reflected
+    def _steps_and_signs(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each rotation's k, and its sign, which is -1 for a reflection."""
+        mirrored, steps = np.divmod(np.arange(len(self)), self.orientations)
+        return steps, 1 - 2 * mirrored
 
     def relative(self) -> np.ndarray:
-        """Turn l as seen from turn k, `(k, l)`. Without reflections it is l - k mod N."""
-        steps, signs = self._parts()
-        seen = signs[:, None] * (steps - steps[:, None]) % self.orientations
-        return np.asarray(seen + self.orientations * (signs[:, None] != signs), "int32")
+        """Return rotation l as seen from rotation k, `(k, l)`. Unmirrored, it is l - k mod N."""
+        steps, signs = self._steps_and_signs()
+        relative = signs[:, None] * (steps - steps[:, None]) % self.orientations
+        return np.asarray(relative + self.orientations * (signs[:, None] != signs), "int32")
 
     def basis(self, height: int, width: int) -> np.ndarray:
-        """The functions B at every turn, `(turns, height, width, functions)`, of unit norm.
+        """Return the functions B, of unit norm, as `(rotations, height, width, functions)`.
 
         One more than an odd size gives the same functions, about a point between the pixels.
         """
-        steps, signs = (part[:, None, None] for part in self._parts())
+        steps, signs = (part[:, None, None] for part in self._steps_and_signs())
         down, right = np.meshgrid(
             *(np.arange(n) - (n - 1) / 2 for n in (height, width)), indexing="ij"
         )
@@ -67,33 +67,33 @@ class Rotations:
         return np.asarray(stack / norms, "float32")
 
     def pose_matrices(self, dim: int) -> np.ndarray:
-        """R at every turn, `(turns, dim, dim)`, for poses as rows: `pose @ R` is turned."""
-        steps, signs = self._parts()
+        """Return R as `(rotations, dim, dim)`. Poses are rows, so `pose @ R` is rotated."""
+        steps, signs = self._steps_and_signs()
         matrices = np.tile(np.eye(dim, dtype="float32"), (len(self), 1, 1))
         for pair, m in enumerate(np.resize(_POSE_FREQUENCIES, dim // 2)):
             if m:
                 angle = 2 * np.pi * m * steps / self.orientations
                 block = [[np.cos(angle), np.sin(angle)], signs * [-np.sin(angle), np.cos(angle)]]
-                own = slice(2 * pair, 2 * pair + 2)
-                matrices[:, own, own] = np.moveaxis(np.array(block), 2, 0)
+                rows = slice(2 * pair, 2 * pair + 2)
+                matrices[:, rows, rows] = np.moveaxis(np.array(block), 2, 0)
         return matrices
 
 
-def rotated_filters(weights: Tensor, turns: Rotations, size: Sequence[int]) -> Tensor:
-    """One ordinary kernel, `(*size, inputs · channels, turns · filters)`, that holds all ψ_k.
+def rotated_filters(weights: Tensor, rotations: Rotations, size: Sequence[int]) -> Tensor:
+    """Return all ψ_k as one ordinary kernel, `(*size, inputs · channels, rotations · filters)`.
 
     `weights` are `(functions, inputs, channels, filters)`. An image has one input, and features
-    have one for each turn.
+    have one for each rotation.
     """
     functions, inputs, channels, filters = weights.shape
-    count = len(turns)
-    basis = np.moveaxis(turns.basis(*size), 0, 2).reshape(-1, functions)
+    count = len(rotations)
+    basis = np.moveaxis(rotations.basis(*size), 0, 2).reshape(-1, functions)
     # A product of two plain matrices, as TFLite's converter makes no constant of a batched one.
-    turned = ops.matmul(ops.cast(basis, weights.dtype), ops.reshape(weights, (functions, -1)))
-    turned = ops.reshape(turned, (-1, count * inputs, channels * filters))
-    seen = turns.relative() if inputs > 1 else np.zeros((count, 1), "int32")
-    order = (seen + inputs * np.arange(count, dtype="int32")[:, None]).T.ravel()
-    kernel = ops.reshape(ops.take(turned, order, axis=1), (-1, count, channels, filters))
+    rotated = ops.matmul(ops.cast(basis, weights.dtype), ops.reshape(weights, (functions, -1)))
+    rotated = ops.reshape(rotated, (-1, count * inputs, channels * filters))
+    relative = rotations.relative() if inputs > 1 else np.zeros((count, 1), "int32")
+    order = (relative + inputs * np.arange(count, dtype="int32")[:, None]).T.ravel()
+    kernel = ops.reshape(ops.take(rotated, order, axis=1), (-1, count, channels, filters))
     return ops.reshape(ops.swapaxes(kernel, 1, 2), (*size, inputs * channels, count * filters))
 
 
@@ -110,11 +110,11 @@ def downsample_by_half(maps: Tensor) -> Tensor:
 
 
 def pose_angles(poses: Tensor) -> tuple[Tensor, Tensor]:
-    """The angle of each pose that `layers.EquivariantCapsule` gives, and how certain it is.
+    """Return the angle of each pose from `layers.EquivariantCapsule`, and how certain it is.
 
-    The pose's first two numbers are a vector that turns with the image. Its direction is the angle,
-    and its share of the pose's length is the certainty. An object that looks the same after half a
-    turn has a certainty of 0.
+    The pose's first two numbers are a vector that rotates with the image. Its direction is the
+    angle, and its share of the pose's length is the certainty. An object that looks the same
+    after half a turn has a certainty of 0.
 
     Args:
         poses: `(..., dim)`.

@@ -9,7 +9,7 @@ from keras import ops
 from keras_capsules import kernels
 from keras_capsules._backend import Tensor, shapes_match
 from keras_capsules.ops import Sharing, Windows, apply_mask, matrix_votes, vector_votes
-from keras_capsules.ops.fast import block_votes
+from keras_capsules.ops.fast import block_matrix_votes
 
 Parents: TypeAlias = Tensor | tuple[Tensor, Tensor]
 """What a routing returns: poses, or for matrix capsules `(poses, activations)`."""
@@ -17,7 +17,7 @@ Parents: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
 @dataclass(frozen=True, kw_only=True)
 class Votes:
-    """What a routed layer hands to `Routing.fast_call`: all that its votes are made of.
+    """The parts of a layer's votes, as `Routing.fast_call` receives them.
 
     In a convolutional layer, each window is a sample: `batch` stands for `batch · windows`.
 
@@ -55,17 +55,16 @@ class Votes:
         batch, count, _ = children
         matrices = count if self.sharing is None else self.sharing.num_matrices
         rows = 1 if self.activations is None else kernel[2]
-        wanted = {
+        expected = {
             "children": (batch, self.windows.size if self.windows else count, rows * kernel[2]),
             "kernel": (matrices, *kernel[1:]),
             "activations": (batch, count),
             "mask": (batch, count),
             "offsets": (count, rows * kernel[3]),
         }
-        for name, shape in wanted.items():
-            if (part := getattr(self, name)) is not None and not shapes_match(
-                tuple(part.shape), shape
-            ):
+        for name, shape in expected.items():
+            part = getattr(self, name)
+            if part is not None and not shapes_match(tuple(part.shape), shape):
                 raise ValueError(
                     f"With children {children} and a kernel {kernel}, `{name}` must have shape "
                     f"{shape}. Received: {tuple(part.shape)}"
@@ -75,17 +74,17 @@ class Votes:
                 object.__setattr__(self, name, apply_mask(part, self.mask))
 
     def compute(self) -> Tensor:
-        """The votes as `Routing.call` takes them, `(batch, children, parents, dim)`."""
+        """Return the votes as `Routing.call` takes them, `(batch, children, parents, dim)`."""
         votes = self._multiply(children_axis=1)
         return votes if self.offsets is None else ops.add(votes, self.offsets[:, None])
 
     def by_parent(self) -> Tensor:
-        """The votes as `(batch, parents, children, dim)`, with one copy less than a transpose."""
+        """Return the votes as `(batch, parents, children, dim)`, without an extra transpose."""
         votes = self._multiply(children_axis=2)
         return votes if self.offsets is None else ops.add(votes, self.offsets)
 
     def groups(self) -> Tensor:
-        """The children by matrix, `(batch, matrices, members, in)`, filled up with zeros."""
+        """Return the children by matrix, `(batch, matrices, members, in)`, padded with zeros."""
         if self.sharing is None:
             return ops.expand_dims(self.children, 2)
         return self.sharing.groups(self.children)
@@ -93,24 +92,24 @@ class Votes:
     def _multiply(self, children_axis: int) -> Tensor:
         multiply = vector_votes
         if self.activations is not None:
-            multiply = block_votes if self.algorithm == "auto" else matrix_votes
-        first = children_axis == 1
+            multiply = block_matrix_votes if self.algorithm == "auto" else matrix_votes
+        children_first = children_axis == 1
         if self.sharing is None:
             votes = multiply(self.children, self.kernel)
-            return ops.transpose(votes, (1, 0, 2, 3) if first else (1, 2, 0, 3))
+            return ops.transpose(votes, (1, 0, 2, 3) if children_first else (1, 2, 0, 3))
 
         rows = self.sharing.rows(self.children)
         _, members, matrices, size = ops.shape(rows)
         votes = multiply(ops.reshape(rows, (-1, matrices, size)), self.kernel)
         parents, dim = votes.shape[2:]
         votes = ops.reshape(votes, (matrices, -1, members, parents, dim))
-        votes = ops.transpose(votes, (1, 2, 0, 3, 4) if first else (1, 3, 2, 0, 4))
-        axes = (members * matrices, parents) if first else (parents, members * matrices)
+        votes = ops.transpose(votes, (1, 2, 0, 3, 4) if children_first else (1, 3, 2, 0, 4))
+        axes = (members * matrices, parents) if children_first else (parents, members * matrices)
         return self.sharing.from_rows(ops.reshape(votes, (-1, *axes, dim)), children_axis)
 
 
 def layer_votes(children: Tensor, activations: Tensor = None, **fields: Any) -> Votes:
-    """Votes for children that any windows have yet to gather."""
+    """Return a layer's `Votes`. In a convolutional layer, gather the children into windows."""
     windows = fields["windows"]
     if windows is None:
         return Votes(children=children, activations=activations, **fields)
@@ -122,15 +121,15 @@ def layer_votes(children: Tensor, activations: Tensor = None, **fields: Any) -> 
     return votes
 
 
-def fused_or(
+def route_by_kernel_or(
     fused: Callable[[kernels.Children], Parents],
     ordinary: Callable[[], Parents],
     votes: Votes,
     training: bool,
 ) -> Parents:
-    """`fused` of the layer's children where the fused pass applies, and otherwise `ordinary()`."""
+    """Return `fused(children)` where the CPU kernels apply, and otherwise `ordinary()`."""
     sources = (votes.children, votes.activations) if votes.windows is None else votes._sources
     if votes.algorithm != "auto" or sources is None:
         return ordinary()
     children = kernels.Children(*sources, votes.kernel, votes.offsets, votes.sharing, votes.windows)
-    return kernels.route_or(fused, ordinary, children, training)
+    return kernels.route_where_faster(fused, ordinary, children, training)

@@ -17,9 +17,8 @@ import numpy as np
 from keras import ops
 
 from keras_capsules._backend import Tensor, tensorflow
-from keras_capsules.ops._softmax import softmax
 from keras_capsules.ops._squash import Activation
-from keras_capsules.ops._votes import weighted_rows
+from keras_capsules.ops._votes import softmax, weighted_rows
 from keras_capsules.ops._windows import Windows
 
 Gains = tuple[np.ndarray, Tensor] | None
@@ -28,7 +27,7 @@ Gains = tuple[np.ndarray, Tensor] | None
 
 @dataclass(frozen=True)
 class DynamicSettings:
-    """What every form shares. `prior` is `(matrices, parents)`."""
+    """The settings and steps that all forms share. `prior` is `(matrices, parents)`."""
 
     iterations: int
     activation: Activation
@@ -49,7 +48,7 @@ class DynamicSettings:
         return softmax(logits, axis=axis, leaky=self.leaky)
 
     def first_couplings(self, kernel: Tensor) -> Tensor:
-        """The first couplings, which ignore the input: `(matrices or 1, parents)`."""
+        """Return the first couplings, `(matrices or 1, parents)`, which ignore the input."""
         logits = ops.zeros((1, kernel.shape[1]), kernel.dtype) if self.prior is None else self.prior
         return self.softmax(logits, 1)
 
@@ -61,13 +60,13 @@ class DynamicSettings:
     ) -> Tensor:
         """Alternate `couple` (summed parents to couplings) and `combine` (couplings to sums)."""
         parents = self.activation(first_sum)
-        earlier = None
+        summed = None
         for _ in range(self.iterations - 1):
-            earlier = parents if earlier is None else earlier + parents
-            parents = self.activation(combine(couple(self._gained(earlier))))
+            summed = parents if summed is None else summed + parents
+            parents = self.activation(combine(couple(self._apply_gains(summed))))
         return parents
 
-    def _gained(self, parents: Tensor) -> Tensor:
+    def _apply_gains(self, parents: Tensor) -> Tensor:
         if self.gains is None:
             return parents
         by_window, sharpness = self.gains
@@ -77,10 +76,10 @@ class DynamicSettings:
         return parents * gains[:, None, None]
 
 
-def from_votes(votes: Tensor, settings: DynamicSettings, windows: Windows | None) -> Tensor:
+def route_votes(votes: Tensor, settings: DynamicSettings, windows: Windows | None) -> Tensor:
     """Route `(batch, parents, children, dim)`; with windows, `batch` is `batch · windows`."""
 
-    def normalise(logits: Tensor) -> Tensor:
+    def normalize(logits: Tensor) -> Tensor:
         if settings.prior is not None:
             logits = logits + ops.transpose(settings.prior)
         if windows is None:
@@ -88,16 +87,16 @@ def from_votes(votes: Tensor, settings: DynamicSettings, windows: Windows | None
         return windows.softmax(logits, settings.leaky)
 
     def couple(parents: Tensor) -> Tensor:
-        return normalise(ops.squeeze(ops.matmul(votes, ops.expand_dims(parents, -1)), -1))
+        return normalize(ops.squeeze(ops.matmul(votes, ops.expand_dims(parents, -1)), -1))
 
     def combine(couplings: Tensor) -> Tensor:
         return weighted_rows(couplings, votes)
 
     logits = ops.zeros(ops.shape(votes)[:-1], votes.dtype)
-    return settings.iterate(combine(normalise(logits)), couple, combine)
+    return settings.iterate(combine(normalize(logits)), couple, combine)
 
 
-def from_children(children: Tensor, kernel: Tensor, settings: DynamicSettings) -> Tensor:
+def route_children(children: Tensor, kernel: Tensor, settings: DynamicSettings) -> Tensor:
     """Route `(batch, children, in)` one input dimension at a time, to stay in cache."""
     count, parent_count, in_dim, out_dim = kernel.shape
     values = ops.unstack(ops.transpose(children, (2, 0, 1)))  # each (batch, children)
@@ -105,13 +104,13 @@ def from_children(children: Tensor, kernel: Tensor, settings: DynamicSettings) -
     pairs = list(zip(values, matrices, strict=True))
 
     def couple(parents: Tensor) -> Tensor:
-        logits = _total(ops.matmul(parents, ops.swapaxes(w, 1, 2)) * u for u, w in pairs)
+        logits = _add_all(ops.matmul(parents, ops.swapaxes(w, 1, 2)) * u for u, w in pairs)
         if settings.prior is not None:
             logits = logits + ops.transpose(settings.prior)[:, None, :]
         return settings.softmax(logits, 0)
 
     def combine(couplings: Tensor) -> Tensor:
-        return _total(ops.matmul(couplings * u, w) for u, w in pairs)
+        return _add_all(ops.matmul(couplings * u, w) for u, w in pairs)
 
     coupled = ops.transpose(
         kernel * settings.first_couplings(kernel)[:, :, None, None], (0, 2, 1, 3)
@@ -123,7 +122,7 @@ def from_children(children: Tensor, kernel: Tensor, settings: DynamicSettings) -
     return ops.transpose(settings.iterate(first, couple, combine), (1, 0, 2))
 
 
-def from_groups(groups: Tensor, kernel: Tensor, settings: DynamicSettings) -> Tensor:
+def route_groups(groups: Tensor, kernel: Tensor, settings: DynamicSettings) -> Tensor:
     """Route `(batch, groups, members, in)` through `(groups, parents, in, out)`."""
     count, parent_count, in_dim, out_dim = kernel.shape
     matrices = ops.reshape(ops.transpose(kernel, (1, 0, 2, 3)), (parent_count, -1, out_dim))
@@ -131,14 +130,14 @@ def from_groups(groups: Tensor, kernel: Tensor, settings: DynamicSettings) -> Te
     def couple(parents: Tensor) -> Tensor:
         if settings.training and (tf := tensorflow()):
             # With one sample, both gradients of `matrices` are outer products: see `weighted_rows`.
-            wanted = tf.matmul(parents, matrices, adjoint_b=True)
-            wanted = ops.reshape(wanted, (parent_count, -1, count, in_dim))
-            wanted = ops.transpose(wanted, (1, 2, 0, 3))
+            projected = tf.matmul(parents, matrices, adjoint_b=True)
+            projected = ops.reshape(projected, (parent_count, -1, count, in_dim))
+            projected = ops.transpose(projected, (1, 2, 0, 3))
         else:  # Transposing the matrices instead would make an export store them twice.
-            wanted = ops.matmul(matrices, ops.swapaxes(parents, 1, 2))
-            wanted = ops.reshape(wanted, (parent_count, count, in_dim, -1))
-            wanted = ops.transpose(wanted, (3, 1, 0, 2))
-        logits = ops.matmul(wanted, ops.swapaxes(groups, 2, 3))
+            projected = ops.matmul(matrices, ops.swapaxes(parents, 1, 2))
+            projected = ops.reshape(projected, (parent_count, count, in_dim, -1))
+            projected = ops.transpose(projected, (3, 1, 0, 2))
+        logits = ops.matmul(projected, ops.swapaxes(groups, 2, 3))
         if settings.prior is not None:
             logits = logits + settings.prior[:, :, None]
         return settings.softmax(logits, 2)  # (batch, groups, parents, members)
@@ -154,5 +153,5 @@ def from_groups(groups: Tensor, kernel: Tensor, settings: DynamicSettings) -> Te
     return ops.transpose(parents, (1, 0, 2))
 
 
-def _total(terms: Iterable[Tensor]) -> Tensor:
+def _add_all(terms: Iterable[Tensor]) -> Tensor:
     return functools.reduce(operator.add, terms)

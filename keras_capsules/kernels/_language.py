@@ -2,6 +2,8 @@
 
 A float is always a whole vector of `lanes` numbers, and an integer is a scalar. Python's own loops
 are unrolled. `Code.range` and `Code.tasks` are the loops that happen at run time.
+
+This file needs llvmlite, so it is imported only when the first kernel is compiled.
 """
 
 from __future__ import annotations
@@ -54,7 +56,7 @@ Operand: TypeAlias = Value | float  # a Python number becomes a constant
 Position: TypeAlias = tuple[Value, ...]  # indices along an array's leading axes
 
 
-class Place:
+class Pointer:
     """An address within an array."""
 
     def __init__(self, code: Code, raw: ir.Value) -> None:
@@ -64,21 +66,23 @@ class Place:
         builder = self.code.builder
         return builder.bitcast(builder.gep(self.raw, [INTEGER(offset)]), kind.as_pointer())
 
-    def shifted(self, vectors: Value) -> Place:
-        return Place(self.code, self.code.builder.gep(self.raw, [(vectors * self.code.lanes).raw]))
+    def shifted(self, vectors: Value) -> Pointer:
+        return Pointer(
+            self.code, self.code.builder.gep(self.raw, [(vectors * self.code.lanes).raw])
+        )
 
-    def within(self, bounds: Iterable[tuple[Value, Value]], otherwise: Place) -> Place:
-        """This place if each index is from 0 to below its size."""
+    def within(self, bounds: Iterable[tuple[Value, Value]], otherwise: Pointer) -> Pointer:
+        """Return this pointer if each index is at least 0 and below its size."""
         builder = self.code.builder
         tests = (builder.icmp_unsigned("<", index.raw, size.raw) for index, size in bounds)
         inside = functools.reduce(builder.and_, tests)
-        return Place(self.code, builder.select(inside, self.raw, otherwise.raw))
+        return Pointer(self.code, builder.select(inside, self.raw, otherwise.raw))
 
     def index(self) -> Value:
         return Value(self.code, self.code.builder.load(self._at(0, INTEGER)))
 
     def vector(self, number: int = 0) -> Value:
-        """One of the vectors that start here."""
+        """Load one of the vectors that start here."""
         address = self._at(number * self.code.lanes, self.code.vector)
         return Value(self.code, self.code.builder.load(address, align=4))
 
@@ -86,7 +90,7 @@ class Place:
         return [self.vector(number) for number in range(count)]
 
     def scalar(self, number: int = 0) -> Value:
-        """One of the floats that start here, in every lane."""
+        """Load one of the floats that start here into every lane."""
         return self.code.splat(self.code.builder.load(self._at(number, _FLOAT)))
 
     def store(self, value: Operand, number: int = 0) -> None:
@@ -97,7 +101,7 @@ class Place:
         self.store(self.vector(number) + value, number)
 
     def interleaved(self, count: int) -> list[Value]:
-        """Entry k of each of `lanes` consecutive groups of `count` floats, as vector k."""
+        """Load `lanes` groups of `count` floats. Vector k holds entry k of each group."""
         size = count * self.code.lanes
         raw = self.code.builder.load(self._at(0, ir.VectorType(_FLOAT, size)), align=4)
         whole = Value(self.code, raw)
@@ -136,11 +140,11 @@ class Array:
         self.shape = [next(words) for _ in range(rank)]
         self._strides = [next(words) for _ in range(rank)]
 
-    def __getitem__(self, index: Value | int | tuple[Value | int, ...]) -> Place:
-        """The place of the leading axes' indices."""
+    def __getitem__(self, index: Value | int | tuple[Value | int, ...]) -> Pointer:
+        """Return a pointer to these indices of the leading axes."""
         indices = index if isinstance(index, tuple) else (index,)
         offset = self.code.raw(sum(map(operator.mul, self._strides, indices)), floating=False)
-        return Place(self.code, self.code.builder.gep(self._start, [offset]))
+        return Pointer(self.code, self.code.builder.gep(self._start, [offset]))
 
 
 class Variables:
@@ -184,12 +188,12 @@ class Code:
     def call_each(self, as_tasks: bool) -> None:
         """Read the arguments as a count, then pairs of a kernel and where its words start."""
         builder, count = self.builder, next(self.words())
-        kind = builder.function.function_type.as_pointer()
+        signature = builder.function.function_type.as_pointer()
         for (stage,) in self.tasks(count) if as_tasks else ((n,) for n in self.range(count)):
             address, start = (
                 builder.load(builder.gep(self._words, [(2 * stage + n).raw])) for n in (3, 4)
             )
-            builder.call(builder.inttoptr(address, kind), [builder.gep(self._words, [start])])
+            builder.call(builder.inttoptr(address, signature), [builder.gep(self._words, [start])])
 
     def finish(self) -> str:
         self.builder.ret_void()
@@ -203,11 +207,11 @@ class Code:
     def variables(self, values: Sequence[Operand]) -> Variables:
         return Variables(self, values)
 
-    def buffer(self, vectors: int) -> Place:
-        """Working space on each thread's stack."""
+    def buffer(self, vectors: int) -> Pointer:
+        """Reserve working space on each thread's stack."""
         with self.builder.goto_entry_block():
             space = self.builder.alloca(self.vector, vectors)
-            return Place(self, self.builder.bitcast(space, _FLOAT.as_pointer()))
+            return Pointer(self, self.builder.bitcast(space, _FLOAT.as_pointer()))
 
     # Loops. Each body is emitted once, and must not be left early.
 
@@ -226,34 +230,33 @@ class Code:
         builder.position_at_end(after)
 
     def tasks(self, *sizes: Value) -> Iterator[tuple[Value, ...]]:
-        """Every combination of indices, each for whichever thread comes first.
+        """Loop over all combinations of indices. Whichever thread comes first takes each.
 
         A kernel is one such loop, which no thread leaves before all tasks are done.
         """
         builder, total = self.builder, functools.reduce(operator.mul, sizes)
         chunk = total // _CHUNKS + 1
-        take, wait, rest, after = (builder.append_basic_block() for _ in range(4))
+        take_chunk, wait, yield_core, after = (builder.append_basic_block() for _ in range(4))
         done = builder.gep(self._words, [INTEGER(1)])
-        builder.branch(take)
-        builder.position_at_end(take)
+        builder.branch(take_chunk)
+        builder.position_at_end(take_chunk)
         start = Value(self, builder.atomic_rmw("add", self._words, chunk.raw, "monotonic"))
         more = builder.icmp_signed("<", (start + chunk).raw, total.raw)
-        stop = self.lesser(start + chunk, total)
+        stop = self.integer_minimum(start + chunk, total)
         for task in self.range(start, stop):
             indices = []
             for size in reversed(sizes):
                 task, index = task // size, task % size
                 indices.append(index)
             yield tuple(reversed(indices))
-        some = builder.icmp_signed("<", start.raw, total.raw)
-        builder.atomic_rmw(
-            "add", done, builder.select(some, (stop - start).raw, INTEGER(0)), "release"
-        )
-        builder.cbranch(more, take, wait)
+        has_tasks = builder.icmp_signed("<", start.raw, total.raw)
+        count = builder.select(has_tasks, (stop - start).raw, INTEGER(0))
+        builder.atomic_rmw("add", done, count, "release")
+        builder.cbranch(more, take_chunk, wait)
         builder.position_at_end(wait)
-        so_far = builder.load_atomic(done, "acquire", 8)
-        builder.cbranch(builder.icmp_signed("<", so_far, total.raw), rest, after)
-        builder.position_at_end(rest)  # the thread that is awaited may need this very core
+        finished = builder.load_atomic(done, "acquire", 8)
+        builder.cbranch(builder.icmp_signed("<", finished, total.raw), yield_core, after)
+        builder.position_at_end(yield_core)  # the thread that is awaited may need this very core
         builder.call(ir.Function(self.module, ir.FunctionType(_INT32, []), _YIELD), [])
         builder.branch(wait)
         builder.position_at_end(after)
@@ -267,15 +270,14 @@ class Code:
         start: Value | None = None,
         chains: int = 1,
     ) -> Value:
-        """start + Σ a b. With several `chains` of additions, none waits for the one before."""
+        """Return start + Σ a b. With several `chains` of additions, none waits for the last."""
         totals = [start, *[None] * (chains - 1)]
         for index, (a, b) in enumerate(zip(first, second, strict=True)):
             total = totals[index % chains]
             totals[index % chains] = a * b if total is None else total + a * b
         return functools.reduce(operator.add, (total for total in totals if total is not None))
 
-    def lesser(self, a: Value, b: Value) -> Value:
-        """Of two integers."""
+    def integer_minimum(self, a: Value, b: Value) -> Value:
         less = self.builder.icmp_signed("<", a.raw, b.raw)
         return Value(self, self.builder.select(less, a.raw, b.raw))
 
@@ -284,11 +286,11 @@ class Code:
         return Value(self, self.builder.select(greater, self.raw(then), self.raw(otherwise)))
 
     def maximum(self, a: Operand, b: Operand) -> Value:
-        """NaN if `b` is."""
+        """Return the larger value, or NaN if `b` is NaN."""
         return self.where_greater(a, b, a, b)
 
     def exp(self, x: Value) -> Value:
-        """For x below 88, as 2^n e^r with a small r. It stops falling at e^-60."""
+        """Compute e^x for x below 88, as 2^n e^r with a small r. It stops falling at e^-60."""
         x = self.maximum(_LEAST_EXPONENT, x)
         shifted = x * math.log2(math.e) + _ROUNDER
         whole = shifted - _ROUNDER
@@ -302,7 +304,7 @@ class Code:
         return series * Value(self, power)
 
     def log(self, x: Value) -> Value:
-        """For normal x above 0, as n ln 2 + 2 artanh((r - 1) / (r + 1)) with r near 1."""
+        """Compute ln x for normal x > 0, as n ln 2 + 2 artanh((r - 1) / (r + 1)) with r near 1."""
         builder, bits = self.builder, ir.VectorType(_INT32, self.lanes)
         whole, shift = builder.bitcast(x.raw, bits), bits([23] * self.lanes)
         exponent = builder.ashr(builder.sub(whole, bits([_ROOT_HALF] * self.lanes)), shift)
@@ -331,13 +333,13 @@ class Code:
         return self.shuffle(Value(self, first), 0.0, [0] * self.lanes)
 
     def total(self, x: Value) -> Value:
-        """The sum of the lanes, in every lane."""
+        """Return the sum of the lanes, in every lane."""
         for bit in range(self.lanes.bit_length() - 1):
             x = x + self.shuffle(x, x, (lane ^ 2**bit for lane in range(self.lanes)))
         return x
 
     def totals(self, values: Sequence[Value]) -> Value:
-        """The sum of the lanes of `values[k]`, in lane k."""
+        """Return a vector whose lane k is the sum of the lanes of `values[k]`."""
         values, width, lanes = list(values), 1, self.lanes
         while width < lanes:
             if len(values) % 2:
@@ -359,8 +361,6 @@ class Code:
             low = [self.lanes + (lane ^ bit) if lane & bit else lane for lane in lanes]
             for k in (k for k in lanes if not k & bit):
                 a, b = rows[k], rows[k | bit]
-                rows[k], rows[k | bit] = (
-                    self.shuffle(a, b, low),
-                    self.shuffle(a, b, (p | bit for p in low)),
-                )
+                rows[k] = self.shuffle(a, b, low)
+                rows[k | bit] = self.shuffle(a, b, (pick | bit for pick in low))
         return rows

@@ -1,4 +1,4 @@
-"""The routing contract, and how a layer takes a routing on."""
+"""The base class of all routings, and the functions through which a layer uses one."""
 
 import contextlib
 import contextvars
@@ -7,24 +7,23 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_capsules import _compat, _config
 from keras_capsules._backend import Shape, Tensor
 from keras_capsules.ops import Sharing, Windows, softmax
-from keras_capsules.routing._lazy_votes import Parents, Votes
+from keras_capsules.routing._votes import Parents, Votes
 
-_switched_off: contextvars.ContextVar[list["Routing"] | None] = contextvars.ContextVar(
-    "off", default=None
-)
+_switched_off = contextvars.ContextVar[list["Routing"] | None]("switched_off", default=None)
 
 
 class Routing(keras.layers.Layer):
-    """A way from votes to parents. A subclass needs only `call`.
+    """The base class of the algorithms that turn votes into parents. A subclass needs `call`.
 
     It is a Keras layer: make weights in `build(votes_shape)`, and register the class so that it
-    can be loaded. It computes in float32 under mixed precision. Each routed layer has a routing
-    of its own; a second layer that is given the same object takes a fresh copy.
+    can be loaded. It computes in float32 under mixed precision. Layers never share a routing:
+    a second layer that is given the same object takes a fresh copy.
 
     `call(votes)` takes `(batch, children, parents, dim)` and returns `(batch, parents, dim)`. It
     may also take `training`, and `mask`: `(batch, children)`, false for padding. To route matrix
@@ -47,12 +46,12 @@ class Routing(keras.layers.Layer):
         _config.check_layer_keywords(type(self), kwargs)
         super().__init__(**{"dtype": "float32", **kwargs, "autocast": False})
         self.supports_masking = True
-        self._taken = False
+        self._has_layer = False
         self._sharing: Sharing | None = None
         self._windows: Windows | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """A class that changes the maths must not inherit the short cuts to the old maths."""
+        """Keep a subclass that changes the maths from inheriting short cuts to the old maths."""
         super().__init_subclass__(**kwargs)
         outdated = {"call": ("fast_call", "couplings"), "softmax": ("fast_call",)}
         for changed in outdated.keys() & vars(cls).keys():
@@ -66,13 +65,16 @@ class Routing(keras.layers.Layer):
         return None  # parents are never padding
 
     def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
-        """As in Keras, but the weight keeps its type within a mixed-precision layer."""
+        """Add a weight as Keras does, but keep its type within a mixed-precision layer."""
         return super().add_weight(*args, **{"autocast": False, **kwargs})
 
-    # What a subclass may add.
+    def get_build_config(self) -> dict[str, Any] | None:
+        return None if self._has_layer else super().get_build_config()  # its layer builds it
+
+    # Methods that a subclass may override.
 
     def couplings(self, votes: Tensor) -> Tensor:
-        """The share that each child sent to each parent, `(batch, children, parents)`.
+        """Return the share that each child sent to each parent, `(batch, children, parents)`.
 
         Args:
             votes: As for `call`. Like `call`, a subclass's may also take `activations` and `mask`.
@@ -83,7 +85,7 @@ class Routing(keras.layers.Layer):
         )
 
     def fast_call(self, votes: Votes, training: bool = False) -> Parents:
-        """The result of `call`, from votes that need not be multiplied out.
+        """Compute the result of `call`, from votes that need not be multiplied out.
 
         Layers use it unless their `algorithm` is `"direct"`. Where your form does not apply,
         return `super().fast_call(votes, training)`, which goes through `call`.
@@ -95,13 +97,13 @@ class Routing(keras.layers.Layer):
         return plain_call(self, votes, training)
 
     def plan(self, steps: int) -> None:
-        """A classifier calls this before a run of known length, for a routing that eases in.
+        """Set the length of a routing's warm-up. A classifier calls this if it knows the run's.
 
         Args:
-            steps: How many training steps the easing should take.
+            steps: How many training steps the warm-up should take.
         """
 
-    # What it can use.
+    # Methods that a subclass may call.
 
     def softmax(
         self, logits: Tensor, *, leaky: bool = False, across_windows: bool = True
@@ -113,15 +115,15 @@ class Routing(keras.layers.Layer):
             leaky: Add a logit fixed at 0, and drop its share.
             across_windows: If false, a child's shares sum to 1 in each window.
         """
-        if (reached := _switched_off.get()) is not None:
-            reached.append(self)
+        if (softmax_users := _switched_off.get()) is not None:
+            softmax_users.append(self)
             logits = ops.zeros_like(logits)
         if self._windows is None or not across_windows:
             return softmax(logits, leaky=leaky)
         return ops.swapaxes(self._windows.softmax(ops.swapaxes(logits, 1, 2), leaky), 1, 2)
 
     def num_matrices(self, votes_shape: Shape) -> int:
-        """How many matrices the layer has for each parent. Unlike the children, they are fixed.
+        """Return the number of matrices for each parent. Unlike that of children, it is fixed.
 
         Args:
             votes_shape: As `build` receives it.
@@ -130,7 +132,7 @@ class Routing(keras.layers.Layer):
         return votes_shape[1] if sharing is None else sharing.num_matrices // sharing.copies
 
     def per_matrix(self, values: Tensor) -> Tensor:
-        """For `fast_call`: the values for each matrix of `Votes.kernel`.
+        """Return the values for each matrix of `Votes.kernel`, for use in `fast_call`.
 
         An equivariant layer's kernel holds each of its matrices once for every orientation.
 
@@ -153,13 +155,8 @@ class Routing(keras.layers.Layer):
             return values
         return self._sharing.per_child(values, ops.shape(votes)[1])
 
-    # Saving.
 
-    def get_build_config(self) -> dict[str, Any] | None:
-        return None if self._taken else super().get_build_config()  # its layer builds it
-
-
-class StoredByName(Routing):
+class RoutingWithConfig(Routing):
     """A routing whose config is its constructor's arguments, a subclass's included."""
 
     def get_config(self) -> dict[str, Any]:
@@ -173,7 +170,7 @@ class StoredByName(Routing):
 
 
 def routing_for_layer(routing: object, dtype: str) -> Routing:
-    """The routing for one layer, from an object or its config."""
+    """Return a routing that no other layer uses, from an object or its config."""
     routing = _config.deserialize(routing)
     if not isinstance(routing, Routing):
         is_class = inspect.isclass(routing) and issubclass(routing, Routing)
@@ -181,9 +178,9 @@ def routing_for_layer(routing: object, dtype: str) -> Routing:
         raise ValueError(
             f"`routing` must be a routing object, such as {example}. Received: {routing!r}"
         )
-    if routing._taken or routing.built:
+    if routing._has_layer or routing.built:
         routing = type(routing).from_config(routing.get_config())
-    routing._taken = True
+    routing._has_layer = True
     routing.dtype_policy = dtype
     return routing
 
@@ -194,17 +191,17 @@ def connect_routing(routing: Routing, sharing: Sharing | None, windows: Windows 
 
 @contextlib.contextmanager
 def switched_off() -> Iterator[list[Routing]]:
-    """Make every `Routing.softmax` uniform in eager calls, and collect those who use one."""
-    reached: list[Routing] = []
-    token = _switched_off.set(reached)
+    """Make every `Routing.softmax` uniform in eager calls, and list the routings that use one."""
+    softmax_users: list[Routing] = []
+    token = _switched_off.set(softmax_users)
     try:
-        yield reached
+        yield softmax_users
     finally:
         _switched_off.reset(token)
 
 
 def is_switched_off() -> bool:
-    """Layers then take the plain form, as a fast one may have a softmax of its own."""
+    """Return whether layers must take the plain form, as a fast one may have its own softmax."""
     return _switched_off.get() is not None
 
 
@@ -212,12 +209,36 @@ def reports_couplings(routing: Routing) -> bool:
     return type(routing).couplings is not Routing.couplings
 
 
-def optional_arguments_of(method: Callable[..., object], **offered: object) -> dict[str, object]:
-    """Those of the optional arguments that exist and that `method` names."""
+def accepted_arguments(method: Callable[..., object], **offered: object) -> dict[str, object]:
+    """Return those of the offered arguments that are not None and that `method` takes."""
     names = _config.named_parameters(method)
     return {name: value for name, value in offered.items() if name in names and value is not None}
 
 
 def plain_call(routing: Routing, votes: Votes, training: bool) -> Parents:
+    """Multiply the votes out, and route them through the routing's `call`."""
     extras = {"activations": votes.activations, "mask": votes.mask, "training": training}
-    return routing(votes.compute(), **optional_arguments_of(routing.call, **extras))
+    return routing(votes.compute(), **accepted_arguments(routing.call, **extras))
+
+
+def is_rotation_equivariant(routing: Routing, dim: int) -> bool:
+    """Return whether rotating all votes, and shifting the children, only rotates the parents.
+
+    A copy is tried with random weights, as initial ones often treat all axes alike.
+    """
+    positions, types, parents = 3, 2, 4
+    rng = np.random.default_rng(0)
+    copy = type(routing).from_config(routing.get_config())
+    connect_routing(copy, Sharing((positions,), types, regions=1, per_type=True), None)
+    votes = rng.normal(0, 0.5, (2, positions * types, parents, dim))
+    rotation = np.linalg.qr(rng.normal(size=(dim, dim)))[0]
+
+    def route(x: np.ndarray) -> np.ndarray:
+        return ops.convert_to_numpy(copy(ops.convert_to_tensor(x, "float32")))
+
+    route(votes)
+    for weight in copy.trainable_weights:
+        weight.assign_add(rng.uniform(0, 0.5, weight.shape).astype("float32"))
+    expected, actual = route(votes) @ rotation, route(np.roll(votes, types, axis=1) @ rotation)
+    # The tolerance is loose, as a GPU rounds its products to 10 bits.
+    return bool(np.abs(actual - expected).max() <= 1e-2 * np.abs(expected).max())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import ctypes
+import dataclasses
 import functools
 import os
 import threading
@@ -17,7 +18,7 @@ from keras_capsules._backend import tensorflow
 if TYPE_CHECKING:
     from llvmlite.binding import ExecutionEngine
 
-    from keras_capsules.kernels._code import Code, Value
+    from keras_capsules.kernels._language import Code, Value
 
 _compiling = threading.Lock()  # LLVM's context is shared, and replicas run at once
 if hasattr(os, "register_at_fork"):  # a child must inherit neither a held lock nor half a compile
@@ -35,12 +36,14 @@ class Target(NamedTuple):
 
 
 class Stage(NamedTuple):
+    """A compiled kernel, and the arrays to call it with."""
+
     address: int
     arrays: list[np.ndarray]
 
 
-class Apart(NamedTuple):
-    """Chains of stages that have nothing to do with each other.
+class Parallel(NamedTuple):
+    """Chains of stages that do not depend on each other.
 
     One thread takes a whole chain, whose data then need not travel between the cores' caches.
     """
@@ -53,6 +56,11 @@ class _ArrayKind(NamedTuple):
     floating: bool
 
 
+class _GroupKind(NamedTuple):
+    container: type  # `list`, or a dataclass
+    members: tuple[object, ...]
+
+
 @functools.cache
 def target() -> Target:
     from llvmlite import binding as llvm
@@ -60,30 +68,29 @@ def target() -> Target:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features()
-    return Target(
-        llvm.get_host_cpu_name(), features.flatten(), 16 if features.get("avx512f") else 8
-    )
+    width = 16 if features.get("avx512f") else 8
+    return Target(llvm.get_host_cpu_name(), features.flatten(), width)
 
 
 def lanes() -> int:
-    """The floats in one vector."""
+    """Return the number of floats in one vector."""
     return target().lanes
 
 
 def thread_count() -> int:
-    """As many as TensorFlow gives one op."""
-    asked = tensorflow().config.threading.get_intra_op_parallelism_threads()
+    """Return the number of threads that TensorFlow gives one op."""
+    configured = tensorflow().config.threading.get_intra_op_parallelism_threads()
     from_environment = os.environ.get("TF_NUM_INTRAOP_THREADS", "").strip()
-    asked = asked or (from_environment.isdecimal() and int(from_environment))
+    configured = configured or (from_environment.isdecimal() and int(from_environment))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(asked or cores or 1, 1)
+    return max(configured or cores or 1, 1)
 
 
 def kernel(emit: Callable[..., None]) -> Callable[..., Stage]:
     """Make `emit(code, *arguments)` a function from its arguments to a stage of a `Program`.
 
-    It sees NumPy arrays (float32 or int64) as `Array`s, also within lists. Any other argument is a
-    constant, for each value of which the kernel is compiled once.
+    It sees NumPy arrays (float32 or int64) as `Array`s, also within lists and dataclasses. Any
+    other argument is a constant, for each value of which the kernel is compiled once.
     """
 
     @functools.wraps(emit)
@@ -96,14 +103,11 @@ def kernel(emit: Callable[..., None]) -> Callable[..., Stage]:
     return bind
 
 
-class _Several(tuple[object, ...]):
-    """The kinds of the members of a list."""
-
-
 def _describe(argument: object, arrays: list[np.ndarray]) -> object:
-    """What the compiled code depends on."""
-    if isinstance(argument, list):
-        return _Several(_describe(member, arrays) for member in argument)
+    """Return what the compiled code depends on, and append the argument's arrays to `arrays`."""
+    if isinstance(argument, list) or dataclasses.is_dataclass(argument):
+        members = argument if isinstance(argument, list) else vars(argument).values()
+        return _GroupKind(type(argument), tuple(_describe(member, arrays) for member in members))
     if not isinstance(argument, np.ndarray):
         return argument
     if argument.dtype not in (np.float32, np.int64):
@@ -112,37 +116,37 @@ def _describe(argument: object, arrays: list[np.ndarray]) -> object:
     return _ArrayKind(argument.ndim, argument.dtype == np.float32)
 
 
-class _Words:
+class _ArgumentTable:
     """The numbers that the kernels read, with addresses counted from the start of their array."""
 
     def __init__(self, arrays: Sequence[np.ndarray]) -> None:
         self._arrays = arrays
         self._numbers = {id(array.base): number for number, array in enumerate(arrays)}
         self.words: list[int] = []
-        self.moving: list[tuple[int, int]] = []  # the place of an address, and its array
-        self.tables: list[np.ndarray] = []  # other arrays, whose addresses are whole
+        self.relocations: list[tuple[int, int]] = []  # the position of an address, and its array
+        self.tables: list[np.ndarray] = []  # other arrays, whose addresses are absolute
 
-    def write(self, part: Stage | Apart | Iterable[Stage | Apart]) -> int:
-        """Add the words of a stage or a list of them. Returns the code that reads them."""
+    def write(self, part: Stage | Parallel | Iterable[Stage | Parallel]) -> int:
+        """Add the words of a stage or a list of them. Return the address of their code."""
         words, start = self.words, len(self.words)
         words += [0, 0]
         if isinstance(part, Stage):
             for array in part.arrays:
                 self._write_array(array)
             return part.address
-        members = list(part.chains if isinstance(part, Apart) else part)
+        members = list(part.chains if isinstance(part, Parallel) else part)
         words += [len(members)] + [0, 0] * len(members)
         for index, member in enumerate(members):
             words[start + 2 * index + 4] = len(words) - start
             words[start + 2 * index + 3] = self.write(member)
         with _compiling:
-            return _compiled(_call_each, (isinstance(part, Apart),), target())[0]
+            return _compiled(_call_each, (isinstance(part, Parallel),), target())[0]
 
     def _write_array(self, array: np.ndarray) -> None:
         start, number = 0, self._numbers.get(id(array.base))
         if number is not None:
             start = self._arrays[number].ctypes.data
-            self.moving.append((len(self.words), number))
+            self.relocations.append((len(self.words), number))
         elif any(np.may_share_memory(array, other) for other in self._arrays):
             raise RuntimeError("A kernel's argument has lost track of its tensor.")
         else:
@@ -155,25 +159,25 @@ class Program:
     """Stages that run one after the other, on `arrays` or on any others of the same shapes.
 
     Python takes no part between them, and the threads wake once for all: both are slow.
-    Each of `arrays` must be a view of an array of its own, by which the stages' views are known.
+    Each of `arrays` must be a view with a different `base`, which identifies the stages' views.
     """
 
-    def __init__(self, stages: Iterable[Stage | Apart], arrays: Sequence[np.ndarray]) -> None:
-        written = _Words(arrays)
-        self._start = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(written.write(stages))
-        self._words, self._tables = np.array(written.words, "int64"), written.tables
-        self._places, self._numbers = np.array(written.moving, "int64").reshape(-1, 2).T
+    def __init__(self, stages: Iterable[Stage | Parallel], arrays: Sequence[np.ndarray]) -> None:
+        table = _ArgumentTable(arrays)
+        self._start = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(table.write(stages))
+        self._words, self._tables = np.array(table.words, "int64"), table.tables
+        self._positions, self._numbers = np.array(table.relocations, "int64").reshape(-1, 2).T
 
     def run(self, arrays: Sequence[np.ndarray]) -> None:
-        words, helpers = self._words.copy(), thread_count() - 1
+        words, workers = self._words.copy(), thread_count() - 1
         starts = np.array([array.ctypes.data for array in arrays], "int64")
-        words[self._places] += starts[self._numbers]
+        words[self._positions] += starts[self._numbers]
 
         def work(alive: Sequence[np.ndarray] = arrays) -> None:
             self._start(words.ctypes.data)  # without Python's lock
 
-        futures = [_pool(helpers, os.getpid()).submit(work) for _ in range(helpers)]
-        work()  # when it returns every task is done, and a late helper finds none
+        futures = [_pool(workers, os.getpid()).submit(work) for _ in range(workers)]
+        work()  # when it returns every task is done, and a late worker finds none
         for future in futures:
             future.cancel()
 
@@ -184,29 +188,30 @@ def _call_each(code: Code, as_tasks: bool) -> None:
 
 @functools.cache
 def _pool(threads: int, process: int) -> concurrent.futures.Executor:
-    """One for each process, as a fork has none of its parent's threads."""
+    """Return this process's pool. A fork has none of its parent's threads."""
     return concurrent.futures.ThreadPoolExecutor(threads, "keras_capsules")
 
 
 @functools.cache
 def _compiled(
-    emit: Callable[..., None], kinds: tuple[object, ...], wanted: Target
+    emit: Callable[..., None], kinds: tuple[object, ...], host: Target
 ) -> tuple[int, ExecutionEngine]:
-    """The function's address, and the engine that holds its code."""
+    """Compile a kernel. Return its address, and the engine that holds its code."""
     from llvmlite import binding as llvm
 
-    from keras_capsules.kernels._code import Array, Code
+    from keras_capsules.kernels._language import Array, Code
 
     def argument(kind: object, words: Iterator[Value]) -> object:
-        if isinstance(kind, _Several):
-            return [argument(member, words) for member in kind]
+        if isinstance(kind, _GroupKind):
+            members = [argument(member, words) for member in kind.members]
+            return members if kind.container is list else kind.container(*members)
         return Array(code, words, *kind) if isinstance(kind, _ArrayKind) else kind
 
-    code = Code(wanted.lanes)
+    code = Code(host.lanes)
     words = code.words()
     emit(code, *(argument(kind, words) for kind in kinds))
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        wanted.processor, wanted.features, opt=2, jit=True
+        host.processor, host.features, opt=2, jit=True
     )
     module = llvm.parse_assembly(code.finish())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)

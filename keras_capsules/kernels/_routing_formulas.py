@@ -1,4 +1,4 @@
-"""The routings on the fused pass. Each gives the result of its function in `ops`."""
+"""The routings' formulas on the fused pass. Each gives the result of its function in `ops`."""
 
 import math
 
@@ -6,18 +6,17 @@ import numpy as np
 from keras import ops
 
 from keras_capsules._backend import Tensor
-from keras_capsules.kernels._route import Children, Method, route
-from keras_capsules.kernels._squashing import squashed
-from keras_capsules.kernels._tracing import Number, Ops
-from keras_capsules.kernels._updates import Parent
+from keras_capsules.kernels._autodiff import Number, Ops, Parent
+from keras_capsules.kernels._elementwise import squash_formula
+from keras_capsules.kernels._fused_routing import Children, route
 from keras_capsules.ops import (
     LEAST_MASS,
     LOG_2_PI_E,
     NORMALIZATION_EPSILON,
     RESOLUTION,
     EMSettings,
+    children_per_window,
     digamma,
-    window_child_weights,
 )
 from keras_capsules.ops.fast import Gains
 
@@ -26,43 +25,36 @@ def dynamic(
     children: Children, iterations: int, activation: str | None, leaky: bool, gains: Gains
 ) -> Tensor:
     by_window, sharpness = gains or (np.ones(1), 1.0)
-    method = Method(
-        formula=_dynamic,
-        options=(activation,),
-        constants=np.tile(by_window[:, None], (iterations, 1, 1)),
-        weights=ops.ones((children.kernel.shape[1], 1), "float32") * sharpness,
-        leaky=leaky,
-    )
-    return route(children, method)
+    constants = np.tile(by_window[:, None], (iterations, 1, 1))
+    weights = ops.ones((children.kernel.shape[1], 1), "float32") * sharpness
+    return route(children, _dynamic_step, constants, weights, options=(activation,), leaky=leaky)
 
 
-def _dynamic(ops: Ops, parent: Parent, last: bool, activation: str | None) -> list[Number]:
-    pose = squashed(ops, parent.found, activation)
+def _dynamic_step(ops: Ops, parent: Parent, last: bool, activation: str | None) -> list[Number]:
+    pose = squash_formula(ops, parent.statistics, activation)
     if last:
         return pose
     pose = [parent.constants[0] * parent.weights[0] * x for x in pose]
-    return [a + b for a, b in zip(pose, parent.given, strict=True)] if parent.given else pose
+    earlier = parent.coefficients
+    return [a + b for a, b in zip(pose, earlier, strict=True)] if earlier else pose
 
 
 def em(
     children: Children, beta_u: Tensor, beta_a: Tensor, settings: EMSettings
 ) -> tuple[Tensor, Tensor]:
     _, count, dim = children.poses.shape
-    seen = window_child_weights(count, children.windows)
-    scales = children.kernel.shape[1] / seen if settings.normalize_cost else [dim]
+    counts = children_per_window(count, children.windows)
+    scales = children.kernel.shape[1] / counts if settings.normalize_cost else [dim]
     fixed = (1 / settings.temperature, settings.variance_floor)
-    method = Method(
-        formula=_em_step,
-        constants=[[(rate, scale, *fixed) for scale in scales] for rate in settings.schedule()],
-        weights=ops.stack([beta_u, beta_a], axis=1),
-        gaussian=True,
-    )
-    poses, activations = ops.split(route(children, method), [dim], axis=2)
+    constants = [[(rate, scale, *fixed) for scale in scales] for rate in settings.schedule()]
+    weights = ops.stack([beta_u, beta_a], axis=1)
+    parents = route(children, _em_step, constants, weights, gaussian=True)
+    poses, activations = ops.split(parents, [dim], axis=2)
     return poses, ops.squeeze(activations, 2)
 
 
 def _em_step(ops: Ops, parent: Parent, last: bool) -> list[Number]:
-    (mass, *rest), (beta_u, beta_a) = parent.found, parent.weights
+    (mass, *rest), (beta_u, beta_a) = parent.statistics, parent.weights
     inverse_temperature, cost_scale, softness, floor = parent.constants
     dim, per_mass = len(rest) // 2, 1 / ops.maximum(mass, LEAST_MASS)
     kept = ops.minimum(mass / LEAST_MASS, 1.0)  # a lesser mass draws the mean towards 0
@@ -83,25 +75,25 @@ def _em_step(ops: Ops, parent: Parent, last: bool) -> list[Number]:
 
 
 def self_attention(children: Children) -> Tensor:
-    """Σ_i R_ij V_ij, before the bias and the squash."""
-    return route(children, Method(formula=_attend, constants=np.ones((2, 1, 1)), first_share=1.0))
+    """Return Σ_i R_ij V_ij, before the bias and the squash."""
+    return route(children, _self_attention_step, np.ones((2, 1, 1)), first_share=1.0)
 
 
-def _attend(ops: Ops, parent: Parent, last: bool) -> list[Number]:
-    return parent.found if last else [x / math.sqrt(len(parent.found)) for x in parent.found]
+def _self_attention_step(ops: Ops, parent: Parent, last: bool) -> list[Number]:
+    total = parent.statistics
+    return total if last else [x / math.sqrt(len(total)) for x in total]
 
 
-def inverted(children: Children, gain: Tensor, offset: Tensor, iterations: int) -> Tensor:
+def inverted_attention(children: Children, gain: Tensor, offset: Tensor, iterations: int) -> Tensor:
     weights = ops.tile(ops.concatenate([gain, offset])[None], (children.kernel.shape[1], 1))
     constants = np.ones((iterations, 1, 1))
-    method = Method(formula=_normalize, constants=constants, weights=weights, across_windows=False)
-    return route(children, method)
+    return route(children, _inverted_attention_step, constants, weights, across_windows=False)
 
 
-def _normalize(ops: Ops, parent: Parent, last: bool) -> list[Number]:
-    dim = len(parent.found)
-    mean = sum(parent.found) / dim
-    centred = [x - mean for x in parent.found]
+def _inverted_attention_step(ops: Ops, parent: Parent, last: bool) -> list[Number]:
+    dim = len(parent.statistics)
+    mean = sum(parent.statistics) / dim
+    centred = [x - mean for x in parent.statistics]
     variance: Number = sum(x * x for x in centred) / dim
     scale = 1 / ops.sqrt(variance + NORMALIZATION_EPSILON)
     terms = zip(centred, parent.weights[:dim], parent.weights[dim:], strict=True)
@@ -109,28 +101,24 @@ def _normalize(ops: Ops, parent: Parent, last: bool) -> list[Number]:
     return pose if last else [x / math.sqrt(dim) for x in pose]
 
 
-def variational(children: Children, iterations: int) -> tuple[Tensor, Tensor]:
+def variational_bayes(children: Children, iterations: int) -> tuple[Tensor, Tensor]:
     parents = children.kernel.shape[1]
-    method = Method(
-        formula=_bayes_step,
-        constants=np.full((iterations, 1, 1), parents),
-        gaussian=True,
-        first_share=1 / parents,
-    )
-    mean, cost = ops.split(route(children, method), [children.poses.shape[2]], axis=2)
+    constants = np.full((iterations, 1, 1), parents)
+    result = route(children, _bayes_step, constants, gaussian=True, first_share=1 / parents)
+    mean, cost = ops.split(result, [children.poses.shape[2]], axis=2)
     return mean, ops.squeeze(cost, 2)
 
 
 def _bayes_step(ops: Ops, parent: Parent, last: bool) -> list[Number]:
-    (mass, *rest), (parents,) = parent.found, parent.constants
+    (mass, *rest), (parents,) = parent.statistics, parent.constants
     dim, count = len(rest) // 2, mass + 1
     kept, degrees = mass / count, count + dim
     means = [centre * kept for centre in rest[:dim]]
     terms = zip(rest[:dim], means, rest[dim:], strict=True)
     scatters = [1 + errors + centre * mean for centre, mean, errors in terms]
-    log_share = digamma(ops, count) - digamma(ops, parent.window_mass + parents)
+    log_share = digamma(count, ops.log) - digamma(parent.window_mass + parents, ops.log)
     log_precision = dim * math.log(2) + sum(
-        digamma(ops, (degrees - h) / 2) - ops.log(scatter) for h, scatter in enumerate(scatters)
+        digamma((degrees - h) / 2, ops.log) - ops.log(scatter) for h, scatter in enumerate(scatters)
     )
     if last:
         return [*means, 0.5 * ops.exp(log_share) * (dim * LOG_2_PI_E - log_precision)]
