@@ -134,9 +134,9 @@ class CrossEntropyLoss(keras.losses.Loss):
         return -ops.sum(terms, axis=-1)
 
     def get_config(self) -> dict[str, Any]:
-        own = {
+        return {
+            **super().get_config(),
             "multi_label": self.multi_label,
             "from_logits": self.from_logits,
             "scale": self.scale,
         }
-        return {**super().get_config(), **own}

@@ -31,11 +31,11 @@ class CapsuleAccuracy(keras.metrics.Mean):
         y_pred = ops.convert_to_tensor(y_pred)
         targets = to_targets(y_true, y_pred.shape)
         if self.multi_label:
-            right = ops.all(ops.equal(y_pred > 0.5, targets > 0.5), axis=-1)
+            correct = ops.all(ops.equal(y_pred > 0.5, targets > 0.5), axis=-1)
         else:
             best = ops.one_hot(ops.argmax(y_pred, axis=-1), y_pred.shape[-1])
-            right = ops.sum(best * targets, axis=-1) >= ops.maximum(ops.max(targets, -1), 1e-6)
-        super().update_state(ops.cast(right, self.dtype), sample_weight)
+            correct = ops.sum(best * targets, axis=-1) >= ops.maximum(ops.max(targets, -1), 1e-6)
+        super().update_state(ops.cast(correct, self.dtype), sample_weight)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "multi_label": self.multi_label}

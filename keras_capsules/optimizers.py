@@ -1,8 +1,9 @@
 """The optimisers behind `compile(optimizer="auto")`."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import keras
 from keras import ops
@@ -26,9 +27,9 @@ _NEWTON_SCHULZ = ((3.4445, -4.775, 2.0315),) * 5  # Jordan et al., 2024
 class ScheduledAdam(_compat.Optimizer):
     """Adam with a linear warm-up and a cosine decay over a run of known length.
 
-    The peak rate stays a plain variable, `learning_rate`. The run's
-    start and length are variables too, so they are saved and can change without a new trace.
-    A `CapsuleClassifier` calls `plan` on each `fit`; with another model, call it yourself.
+    The peak rate stays a plain variable, `learning_rate`. The run's start and length are variables
+    too, so they are saved and can change without a new trace. A `CapsuleClassifier` calls `plan` on
+    each `fit`. With another model, call it yourself.
 
     Args:
         learning_rate: The peak rate.
@@ -40,23 +41,24 @@ class ScheduledAdam(_compat.Optimizer):
         learning_rate: float | keras.optimizers.schedules.LearningRateSchedule = 1e-3,
         **kwargs: Any,
     ) -> None:
+        pace = kwargs.pop("pace", None)  # from a stored config; `plan` sets it otherwise
         super().__init__(learning_rate=learning_rate, **kwargs)
         self.run = self.add_variable((2,), name="run", aggregation="only_first_replica")
-        self.pace: int | None = None
+        self.pace: int | None = pace
 
     def plan(self, done: int, total: int | None, *, pace: int | None = None) -> None:
         """Place the schedule within a run. A step is a batch, also if gradients are accumulated.
 
         Args:
-            done: The steps that lie behind.
+            done: The steps that have been taken.
             total: The steps of the whole run. With None there is no decay.
             pace: Warm up as in a run of this many steps, as `total` is only a ceiling. A training
                 step that is traced already does not see a new value.
         """
-        each = self.gradient_accumulation_steps or 1
-        start = int(ops.convert_to_numpy(self.iterations)) - done // each if total else 0
-        self.run.assign([float(start), float(max(total // each, 1) if total else 0)])
-        self.pace = max(pace // each, 1) if pace and total and pace < total else None
+        accumulated = self.gradient_accumulation_steps or 1
+        start = int(ops.convert_to_numpy(self.iterations)) - done // accumulated if total else 0
+        self.run.assign([float(start), float(max(total // accumulated, 1) if total else 0)])
+        self.pace = max(pace // accumulated, 1) if pace and total and pace < total else None
 
     def hold(self) -> None:
         """Apply `learning_rate` as it is, without warm-up or decay, until the next `plan`."""
@@ -65,21 +67,12 @@ class ScheduledAdam(_compat.Optimizer):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **({"pace": self.pace} if self.pace else {})}
 
-    @classmethod
-    def from_config(
-        cls, config: dict[str, Any], custom_objects: dict[str, object] | None = None
-    ) -> Self:
-        arguments = {name: value for name, value in config.items() if name != "pace"}
-        optimizer = super().from_config(arguments, custom_objects)
-        optimizer.pace = config.get("pace")
-        return optimizer
-
     def rate_factor(self) -> Tensor:
-        """The next step's share of the peak learning rate."""
+        """Return the next step's share of the peak learning rate."""
         start, total = ops.unstack(ops.convert_to_tensor(self.run))
         step = ops.cast(self.iterations, "float32") - start
-        paced = total if self.pace is None else ops.minimum(total, float(self.pace))
-        warm_up = ops.where(total > 0, ops.ceil(_WARM_UP_SHARE * paced), _WARM_UP_WITHOUT_END)
+        expected = total if self.pace is None else ops.minimum(total, float(self.pace))
+        warm_up = ops.where(total > 0, ops.ceil(_WARM_UP_SHARE * expected), _WARM_UP_WITHOUT_END)
         progress = ops.clip((step - warm_up) / ops.maximum(total - warm_up, 1.0), 0.0, 1.0)
         decay = _FINAL_SHARE + (1 - _FINAL_SHARE) * (1 + ops.cos(math.pi * progress)) / 2
         factor = ops.minimum((step + 1) / warm_up, 1.0) * ops.where(total > 0, decay, 1.0)
@@ -107,17 +100,18 @@ class ScheduledAdam(_compat.Optimizer):
         rate = ops.cast(learning_rate, variable.dtype)
         gradient = ops.cast(gradient, variable.dtype)
         if tf := tensorflow():  # one pass over memory where the ops below take a dozen
-            constants = (0.0, 0.0, _BETA_1, _BETA_2, _EPSILON)
-            names = ("beta1_power", "beta2_power", "beta1", "beta2", "epsilon")
+            constant = functools.partial(tf.constant, dtype=variable.dtype)
             tf.raw_ops.ResourceApplyAdam(
                 var=variable.handle,
                 m=momentum.handle,
                 v=velocity.handle,
                 lr=rate,
                 grad=tf.convert_to_tensor(gradient),
-                **{
-                    k: tf.constant(v, variable.dtype) for k, v in zip(names, constants, strict=True)
-                },
+                beta1=constant(_BETA_1),
+                beta2=constant(_BETA_2),
+                epsilon=constant(_EPSILON),
+                beta1_power=constant(0.0),  # the rate holds the bias correction already
+                beta2_power=constant(0.0),
             )
             return
         self.assign_add(momentum, (gradient - momentum) * (1 - _BETA_1))
@@ -132,18 +126,18 @@ class ScheduledMuon(ScheduledAdam):
     Keras's own Muon leaves convolution kernels to Adam.
 
     Args:
-        selected: The kernels' places among the trainable variables. Saving stores them here.
+        selected: The kernels' indices among the trainable variables. Saving stores them here.
         learning_rate: As in `ScheduledAdam`.
     """
 
     def __init__(self, *, selected: Sequence[int] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.selected = None if selected is None else tuple(selected)
-        self._chosen: frozenset[int] | None = None
+        self._selected_ids: frozenset[int] | None = None
 
     @property
     def has_selection(self) -> bool:
-        return self.selected is not None or self._chosen is not None
+        return self.selected is not None or self._selected_ids is not None
 
     def select(self, kernels: Iterable[keras.Variable]) -> None:
         """Before the first step, name the kernels that Muon trains.
@@ -151,13 +145,13 @@ class ScheduledMuon(ScheduledAdam):
         Args:
             kernels: Variables. Each is read as a matrix whose columns are its last axis.
         """
-        self._chosen = frozenset(map(id, kernels))
+        self._selected_ids = frozenset(map(id, kernels))
 
     def build(self, variables: list[keras.Variable]) -> None:
         if self.built:
             return
-        if self._chosen is not None:
-            self.selected = tuple(i for i, v in enumerate(variables) if id(v) in self._chosen)
+        if self._selected_ids is not None:
+            self.selected = tuple(i for i, v in enumerate(variables) if id(v) in self._selected_ids)
         if self.selected is None:
             raise ValueError("ScheduledMuon has no kernels. Name them with `select(kernels)`.")
         super().build(variables)
