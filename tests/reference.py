@@ -69,12 +69,12 @@ def em_routing(votes, activations, beta_u, beta_a, lambdas, floor, temperature=1
 
 
 def window_pairs(grid, types, kernel, strides, parent_types):
-    """Each `(child, parent)` of a convolutional layer, and the index of its matrix."""
+    """Yield each child and parent of a convolutional layer, and the index of their matrix."""
     sizes = [(n - k) // s + 1 for n, k, s in zip(grid, kernel, strides, strict=True)]
-    for place, kind in itertools.product(np.ndindex(*sizes), range(parent_types)):
+    for position, kind in itertools.product(np.ndindex(*sizes), range(parent_types)):
         for slot, (*offset, child_type) in enumerate(np.ndindex(*kernel, types)):
-            cell = (p * s + o for p, s, o in zip(place, strides, offset, strict=True))
-            yield (*cell, child_type), (*place, kind), (slot, kind)
+            cell = (p * s + o for p, s, o in zip(position, strides, offset, strict=True))
+            yield (*cell, child_type), (*position, kind), (slot, kind)
 
 
 def as_array(values):
@@ -91,7 +91,7 @@ def _sums(shares, votes):
 
 
 def self_attention_routing(votes, bias):
-    """With the authors' attention between every two children."""
+    """Route with the authors' attention between every two children."""
     logits = {
         (child, parent): sum(vote @ other for (_, p), other in votes.items() if p == parent)
         / np.sqrt(len(vote))

@@ -19,6 +19,9 @@ from helpers import (
 
 from keras_capsules import layers, losses
 
+# JAX compiles each case anew, which is slow, so it leaves some to the other backends.
+skip_on_jax = pytest.mark.skipif(keras.config.backend() == "jax", reason="slow to compile")
+
 ROUTING = {"routing_iterations": 2, "activation": "e_squash", "leaky": True, "learn_prior": True}
 EM = {
     "routing_iterations": 2,
@@ -35,8 +38,13 @@ CASES = {
     "per_type": ("SharedCapsule", (3, 7), {"per_type": True}, (6, 5, 2, 4)),
     "conv": ("ConvCapsule", (3, 7, 3), {**ROUTING, "strides": (2, 1)}, (6, 5, 2, 4)),
     "transposed": ("ConvCapsuleTranspose", (3, 7, 3), {**ROUTING, "strides": (2, 1)}, (3, 5, 2, 4)),
-    "turning_conv": ("EquivariantConv", (3, 3), {"strides": 2, "activation": "tanh"}, (7, 6, 2)),
-    "turning": ("EquivariantCapsule", (3, 7), {**ROUTING, "mirror": True}, (2, 3, 8, 2, 4)),
+    "equivariant_conv": (
+        "EquivariantConv",
+        (3, 3),
+        {"strides": 2, "activation": "tanh"},
+        (7, 6, 2),
+    ),
+    "equivariant": ("EquivariantCapsule", (3, 7), {**ROUTING, "mirror": True}, (2, 3, 8, 2, 4)),
     "attention": ("SAttention", (), {"reduction": 2, "kernel_initializer": "he_normal"}, (3, 5, 6)),
     "length": ("CapsuleLength", (), {}, (3, 5)),
     "normalization": ("CapsuleNormalization", (), {}, (3, 2, 5)),
@@ -79,7 +87,7 @@ def test_shape_config_and_independent_samples(case):
     ("dtype", "xla"),
     [
         ("float32", False),
-        tensorflow_only("mixed_float16", False),
+        pytest.param("mixed_float16", False, marks=skip_on_jax),
         ("mixed_bfloat16", False),
         tensorflow_only("float32", True),
     ],
@@ -87,7 +95,7 @@ def test_shape_config_and_independent_samples(case):
 def test_zero_and_huge_input_stay_finite(case, dtype, xla):
     layer, x = make(case, dtype=dtype)
     # These do not bound their values, and so cannot go past float16's range.
-    unbounded = case in ("mask", "decoder", "turning_conv")
+    unbounded = case in ("mask", "decoder", "equivariant_conv")
     huge = 1e3 if unbounded and dtype == "mixed_float16" else 1e30
     x *= np.array([0, 1e3, huge], "float32").reshape(3, *[1] * (x.ndim - 1))
     assert all(np.isfinite(a).all() for a in value_and_gradients(layer, x, xla=xla, training=True))
@@ -152,6 +160,6 @@ def test_layers_and_losses_load_in_a_new_process_and_train(tmp_path):
         (lambda: layers.ClassMatrixCapsule(3, temperature=0), "`temperature` must be above 0"),
     ],
 )
-def test_mistakes_are_named(mistake, message):
+def test_errors_name_the_mistake(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()

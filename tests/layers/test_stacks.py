@@ -14,11 +14,11 @@ X, Y = separable(32, (6, 5, 1), 3)
 
 
 def stack(depth, normalised, **options):
-    found = [layers.PrimaryCapsule(2, 4, 3)]
+    parts = [layers.PrimaryCapsule(2, 4, 3)]
     for index in range(depth):
-        found += [layers.CapsuleNormalization()] if normalised else []
-        found.append(layers.DenseCapsule(3 if index == depth - 1 else 6, 4, **options))
-    return found
+        parts += [layers.CapsuleNormalization()] if normalised else []
+        parts.append(layers.DenseCapsule(3 if index == depth - 1 else 6, 4, **options))
+    return parts
 
 
 def sequential(routed, shape=X.shape[1:]):
@@ -50,10 +50,10 @@ def test_normalisation_refuses_matrix_capsules():
 
 
 def test_only_a_layer_after_a_normalisation_starts_with_smaller_matrices():
-    x, (usual, after) = keras.Input((40, 8)), (layers.DenseCapsule(10, 16) for _ in range(2))
-    usual(x), after(layers.CapsuleNormalization()(x))
-    assert numpy(usual.kernel).std() == pytest.approx(0.4 * 10 / (40 * 16) ** 0.5, rel=0.02)
-    assert numpy(after.kernel).std() == pytest.approx(0.3 * numpy(usual.kernel).std(), rel=0.02)
+    x, (default, after) = keras.Input((40, 8)), (layers.DenseCapsule(10, 16) for _ in range(2))
+    default(x), after(layers.CapsuleNormalization()(x))
+    assert numpy(default.kernel).std() == pytest.approx(0.4 * 10 / (40 * 16) ** 0.5, rel=0.02)
+    assert numpy(after.kernel).std() == pytest.approx(0.3 * numpy(default.kernel).std(), rel=0.02)
 
 
 PARTS = {
@@ -89,19 +89,19 @@ class Subclassed(keras.Model):
         ("ndn-d", [False, False]),
     ],
 )
-def test_a_layer_normalises_children_that_have_faded(kind, letters, expected):
+def test_a_layer_normalises_children_that_earlier_layers_have_shrunk(kind, letters, expected):
     parts = [PARTS[letter]() for letter in letters]
     kind(parts)(normal(2, 5, 4, 3, 6))
     assert [part.normalize for part in parts if hasattr(part, "routing")] == expected
 
 
-def test_it_does_so_as_the_layer_does_also_under_a_mask():
+def test_the_normalize_argument_equals_the_normalisation_layer_also_under_a_mask():
     x, mask = normal(2, 5, 3, 4), np.array([[1, 1, 0, 0, 0], [1, 1, 1, 1, 0]], bool)
-    own, plain = layers.DenseCapsule(6, 7, normalize=True), layers.DenseCapsule(6, 7)
-    build(x, own, plain)
-    plain.kernel.assign(own.kernel)
+    built_in, plain = layers.DenseCapsule(6, 7, normalize=True), layers.DenseCapsule(6, 7)
+    build(x, built_in, plain)
+    plain.kernel.assign(built_in.kernel)
     expected = plain(layers.CapsuleNormalization()(x, mask=mask), mask=mask)
-    assert_close(own(x, mask=mask), numpy(expected))
+    assert_close(built_in(x, mask=mask), numpy(expected))
 
 
 @pytest.mark.eager
@@ -125,9 +125,9 @@ def test_a_vanished_stack_warns_once_and_a_normalised_one_does_not():
             model = sequential(stack(4, normalised, routing_iterations=1, normalize=False))
             model.run_eagerly = normalised and keras.config.backend() != "jax"
             model.fit(X, Y, batch_size=16, verbose=0)
-            found = [str(w.message) for w in caught if "CapsuleNormalization" in str(w.message)]
-            assert len(found) == (not normalised)
-    assert model.layers[-2].name in found[0]
+            messages = [str(w.message) for w in caught if "CapsuleNormalization" in str(w.message)]
+            assert len(messages) == (not normalised)
+    assert model.layers[-2].name in messages[0]
 
 
 @needs_tensorflow
@@ -139,7 +139,7 @@ def test_a_classifier_warns_under_xla_too():
         assert np.isfinite(model.fit(X, Y, verbose=0).history["loss"]).all()
 
 
-@needs_tensorflow
+@needs_tensorflow  # for `Split.dataset`
 @pytest.mark.slow
 def test_six_routed_layers_learn_fashion_mnist():
     sample = kc.data.load()
@@ -166,7 +166,7 @@ class Towers(keras.Model):
         return self.scale(right), self.top(left)
 
 
-def test_a_layer_minds_only_what_its_own_input_has_come_through():
+def test_only_the_layers_before_a_layer_decide_whether_it_normalises():
     (model := Towers())(normal(2, 6, 5))
     assert [x.normalize for x in (model.left, model.right, model.top)] == [False, False, True]
 

@@ -1,4 +1,4 @@
-"""The layers inside a `torch.nn.Module` of one's own."""
+"""The layers inside a user's `torch.nn.Module`."""
 
 import keras
 import pytest

@@ -103,7 +103,7 @@ def test_other_pairings_are_refused_when_the_layer_is_built(name, kind):
 
 
 def pairs_of(layer, kind):
-    """Each child, parent and matrix."""
+    """Return each child with its parent and their matrix."""
     if kind == "conv":
         return list(reference.window_pairs((5, 6), 2, (3, 3), (2, 1), 3))
     if kind == "dense":
@@ -115,7 +115,7 @@ def pairs_of(layer, kind):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in VECTOR if kind != "transposed"])
-def test_own_routings_match_the_loop(kind):
+def test_custom_routings_match_the_loop(kind):
     x = capsules(kind)
     mean, weighted = (LAYERS[kind](routing=r) for r in (Mean(), Weighted(gain=0.5)))
     build(x, mean, weighted)
@@ -129,15 +129,15 @@ def test_own_routings_match_the_loop(kind):
     )
     means, sums = {}, {}
     for parent in {parent for _, parent in votes}:
-        own = [pair for pair in votes if pair[1] == parent]
-        means[parent] = reference.squash(np.mean([votes[pair] for pair in own], axis=0))
-        sums[parent] = reference.squash(sum(shares[pair] * votes[pair] for pair in own))
+        pairs_of_parent = [pair for pair in votes if pair[1] == parent]
+        means[parent] = reference.squash(np.mean([votes[pair] for pair in pairs_of_parent], axis=0))
+        sums[parent] = reference.squash(sum(shares[pair] * votes[pair] for pair in pairs_of_parent))
     assert_close(compute(mean, x)[1], reference.as_array(means))
     assert_close(compute(weighted, x)[1], reference.as_array(sums))
     couplings = compute(weighted.couplings, x)[1]
     for child, parent, matrix in pairs:
-        place = (*parent[:-1], *matrix) if kind == "conv" else (*child, *parent)
-        assert couplings[place] == pytest.approx(shares[child, parent], abs=1e-5)
+        index = (*parent[:-1], *matrix) if kind == "conv" else (*child, *parent)
+        assert couplings[index] == pytest.approx(shares[child, parent], abs=1e-5)
 
 
 def test_the_shorthand_arguments_are_the_default_routings():
@@ -152,7 +152,7 @@ def test_the_shorthand_arguments_are_the_default_routings():
     assert [w.name for w in matrix.weights] == ["kernel", "beta_u", "beta_a"]
 
 
-def test_each_layer_gets_a_routing_of_its_own():
+def test_layers_do_not_share_a_routing():
     shared = Weighted(gain=0.5)
     first, second = (layers.DenseCapsule(n, 4, routing=shared) for n in (3, 5))
     build(normal(2, 6, 4), first, second)
@@ -174,17 +174,17 @@ def test_a_subclass_that_changes_the_maths_is_not_bypassed_by_the_fast_form():
         def call(self, votes):
             return super().call(self.factor * votes)
 
-    x, usual = capsules("dense"), layers.DenseCapsule(3, 7)
+    x, default = capsules("dense"), layers.DenseCapsule(3, 7)
     doubled = layers.DenseCapsule(3, 7, routing=Doubled(factor=2.0))
-    build(x, usual, doubled)
-    doubled.set_weights(usual.get_weights())
-    assert_close(compute(doubled, x), compute(usual, 2 * x))
+    build(x, default, doubled)
+    doubled.set_weights(default.get_weights())
+    assert_close(compute(doubled, x), compute(default, 2 * x))
     assert Doubled.from_config(doubled.routing.get_config()).factor == 2
     with pytest.raises(NotImplementedError, match="Doubled does not tell its couplings"):
         doubled.couplings(x)
 
 
-def test_a_fast_form_of_ones_own_gets_the_groups():
+def test_a_custom_fast_form_gets_the_groups():
     class Sum(routing.Routing):
         def call(self, votes):
             return keras.ops.sum(votes, axis=1)
@@ -253,6 +253,6 @@ class WrongAxis(routing.Routing):
         (lambda: routing.EM(iterations=0), "`iterations` must be"),
     ],
 )
-def test_mistakes_are_named(mistake, message):
+def test_errors_name_the_mistake(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()

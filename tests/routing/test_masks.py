@@ -40,20 +40,20 @@ def assert_ignores_padding(route, *arrays):
     together = keras.tree.flatten(route(*(tensor(padded(x)) for x in arrays), mask=tensor(MASK)))
     for row, count in enumerate(COUNTS):
         alone = keras.tree.flatten(route(*(tensor(x[row : row + 1, :count]) for x in arrays)))
-        for found, expected in zip(together, alone, strict=True):
-            found, expected = (keras.ops.convert_to_numpy(x) for x in (found, expected))
-            gaps = [(0, a - b) for a, b in zip(found.shape[1:], expected.shape[1:], strict=True)]
-            assert_close(found[row], np.pad(expected[0], gaps), 5e-5)
+        for actual, expected in zip(together, alone, strict=True):
+            actual, expected = (keras.ops.convert_to_numpy(x) for x in (actual, expected))
+            gaps = [(0, a - b) for a, b in zip(actual.shape[1:], expected.shape[1:], strict=True)]
+            assert_close(actual[row], np.pad(expected[0], gaps), 5e-5)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_the_functions(name):
+def test_the_functions_ignore_padding(name):
     assert_ignores_padding(FUNCTIONS[name], 0.3 * normal(2, 7, 3, 16), ACTIVE)
 
 
 @pytest.mark.parametrize("method", ["__call__", "couplings"])
 @pytest.mark.parametrize("name", [*VECTOR, *MATRIX])
-def test_the_routings_alone(name, method):
+def test_the_routings_ignore_padding(name, method):
     route, arrays = (
         (VECTOR | MATRIX)[name](),
         [0.3 * normal(2, 7, 3, 16), *[ACTIVE] * (name in MATRIX)],
@@ -65,7 +65,7 @@ def test_the_routings_alone(name, method):
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("algorithm", ["auto", "direct"])
 @pytest.mark.parametrize("name", [*VECTOR, "attention", "prior"])
-def test_in_a_layer(name, algorithm, training):
+def test_a_layer_ignores_padding(name, algorithm, training):
     others = {
         "attention": routing.SelfAttention,
         "prior": lambda: routing.Dynamic(learn_prior=True),
@@ -79,14 +79,14 @@ def test_in_a_layer(name, algorithm, training):
 
 
 @pytest.mark.parametrize("name", MATRIX)
-def test_the_fast_forms_for_matrix_capsules(name):
+def test_the_fast_forms_for_matrix_capsules_ignore_padding(name):
     route, kernel = MATRIX[name](), keras.ops.convert_to_tensor(0.3 * normal(7, 3, 4, 4))
     route(normal(2, 7, 3, 16), ACTIVE)
 
     def fast(children, activations, mask=None):
-        own = kernel[: children.shape[1]]
+        matrices = kernel[: children.shape[1]]
         return route.fast_call(
-            routing.Votes(children=children, kernel=own, activations=activations, mask=mask)
+            routing.Votes(children=children, kernel=matrices, activations=activations, mask=mask)
         )
 
     assert_ignores_padding(fast, normal(2, 7, 16), ACTIVE)

@@ -1,4 +1,4 @@
-"""The later routings against plain loops, in a convolutional layer with overlapping windows."""
+"""Sharpness, attention and variational Bayes against plain loops, with overlapping windows."""
 
 import keras
 import numpy as np
@@ -22,26 +22,28 @@ def matrix_votes(sample, kernel):
 
 def self_attention(x, kernel, bias):
     by_pair = {(child, parent): bias[matrix] for child, parent, matrix in PAIRS}
-    found = [reference.self_attention_routing(vector_votes(s, kernel), by_pair) for s in x]
-    return np.stack([reference.as_array(poses) for poses, _ in found]), found[-1][1]
+    results = [reference.self_attention_routing(vector_votes(s, kernel), by_pair) for s in x]
+    return np.stack([reference.as_array(poses) for poses, _ in results]), results[-1][1]
 
 
 def sharp(x, kernel):
-    found = [reference.dynamic_routing(vector_votes(s, kernel), sharpness=0.7) for s in x]
-    return np.stack([reference.as_array(poses) for poses, _ in found]), found[-1][1]
+    results = [reference.dynamic_routing(vector_votes(s, kernel), sharpness=0.7) for s in x]
+    return np.stack([reference.as_array(poses) for poses, _ in results]), results[-1][1]
 
 
 def inverted(x, kernel, gain, offset):
     votes = matrix_votes if x.shape[-1] == 17 else vector_votes
-    found = [reference.inverted_attention_routing(votes(s, kernel), gain, offset, 3) for s in x]
-    poses = np.stack([reference.as_array(poses) for poses, _ in found])
+    results = [reference.inverted_attention_routing(votes(s, kernel), gain, offset, 3) for s in x]
+    poses = np.stack([reference.as_array(poses) for poses, _ in results])
     ones = np.ones_like(poses[..., : x.shape[-1] == 17])
-    return np.concatenate([poses, ones], -1), found[-1][1]
+    return np.concatenate([poses, ones], -1), results[-1][1]
 
 
 def variational(x, kernel, beta_u, beta_a):
-    found = [reference.variational_bayes_routing(matrix_votes(s, kernel), s[..., 16], 3) for s in x]
-    means, costs = (np.stack([reference.as_array(each[k]) for each in found]) for k in (0, 1))
+    results = [
+        reference.variational_bayes_routing(matrix_votes(s, kernel), s[..., 16], 3) for s in x
+    ]
+    means, costs = (np.stack([reference.as_array(each[k]) for each in results]) for k in (0, 1))
 
     def normalized(values):  # for each type
         axes = (0, 1, 2, 4)
@@ -49,7 +51,7 @@ def variational(x, kernel, beta_u, beta_a):
         return centred / np.sqrt(values.var(axes, keepdims=True) + 1e-5)
 
     active = 1 / (1 + np.exp(-normalized((beta_a - beta_u - costs)[..., None])))
-    return np.concatenate([normalized(means), active], -1), found[-1][2]
+    return np.concatenate([normalized(means), active], -1), results[-1][2]
 
 
 CASES = {
@@ -91,8 +93,8 @@ def test_values_couplings_and_gradients_match_the_loop(name, algorithm):
         step = 1e-6 * normal(*gradient.shape, seed=index).astype("float64")
         moved = ([*point[:index], point[index] + s, *point[index + 1 :]] for s in (step, -step))
         up, down = (np.sum(loop(*each)[0] * projection) for each in moved)
-        found = np.sum(gradient * step) * 1e6
-        assert found == pytest.approx((up - down) * 5e5, rel=2e-3, abs=1e-3)
+        slope = np.sum(gradient * step) * 1e6
+        assert slope == pytest.approx((up - down) * 5e5, rel=2e-3, abs=1e-3)
 
 
 @pytest.mark.parametrize("algorithm", ["auto", "direct"])
