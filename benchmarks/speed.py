@@ -100,9 +100,9 @@ def from_archive(archive: str, make: Callable[..., Work]) -> Work:
 
 def without_kernels(make: Callable[..., Work], *arguments: Any) -> Work:
     """With the ordinary ops that run under XLA and on other backends."""
-    from keras_capsules.kernels import _permission
+    from keras_capsules.kernels import _bridge
 
-    _permission.on_cpu = lambda: False
+    _bridge.on_cpu = lambda: False
     return make(*arguments)
 
 

@@ -76,8 +76,3 @@ def pooled_cnn(shape: tuple[int, ...], classes: int, steps: int, stem_filters: i
 
 def accuracy(model: Any, images: Any, labels: Any) -> float:
     return float((model.predict(images, 128, verbose=0).argmax(axis=1) == labels).mean())
-
-
-def encoder_size(model: Any) -> int:
-    decoder = getattr(model, "decoder", None)
-    return int(model.count_params() - (decoder.count_params() if decoder else 0))

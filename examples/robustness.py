@@ -22,7 +22,7 @@ import quiet_start  # noqa: F401
 import numpy as np
 import scipy.ndimage
 import tensorflow as tf
-from experiment import Results, accuracy, encoder_size, load, pooled_cnn
+from experiment import Results, accuracy, load, pooled_cnn
 
 import keras_capsules as kc
 
@@ -99,7 +99,7 @@ def measure(name: str, data: kc.data.ImageData, count: int) -> dict[str, Any]:
         **{f"FGSM {e}": np.clip(images + 255 * e * signs, 0, 255) for e in EPSILONS},
     }
     scores = {key: accuracy(model, x, labels) for key, x in sets.items()}
-    return {"parameters": encoder_size(model), "accuracy": scores}
+    return {"parameters": int(model.count_params()), "accuracy": scores}
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ import quiet_start  # noqa: F401
 # isort: split
 
 import numpy as np
-from experiment import Results, accuracy, encoder_size, load, pooled_cnn
+from experiment import Results, accuracy, load, pooled_cnn
 
 import keras_capsules as kc
 
@@ -55,7 +55,7 @@ def train(data: kc.data.ImageData, arguments: Any, epochs: int, seed: int) -> di
         model.compile()
     model.fit(batches, epochs=epochs, shuffle=False, verbose=0)
     return {
-        "parameters": encoder_size(model),
+        "parameters": int(model.count_params()),
         "validation": accuracy(model, data.validation.images, data.validation.labels),
         "test": accuracy(model, data.test.images, data.test.labels),
     }

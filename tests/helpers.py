@@ -30,7 +30,7 @@ def tensorflow_only(*values):
 
 
 def numpy(x):
-    return keras.tree.map_structure(lambda t: np.asarray(t).astype("float32"), x)
+    return keras.tree.map_structure(lambda t: keras.ops.convert_to_numpy(t).astype("float32"), x)
 
 
 def normal(*shape, seed=0):
@@ -67,7 +67,7 @@ def value_and_gradients(layer, x, *, xla=False, **kwargs):
 
     def project(y):
         y = keras.ops.cast(y, "float32")
-        return keras.ops.sum(y * normal(*y.shape, seed=9)), y
+        return keras.ops.sum(keras.ops.multiply(y, normal(*y.shape, seed=9))), y
 
     if keras.config.backend() == "jax":
         import jax
@@ -79,6 +79,13 @@ def value_and_gradients(layer, x, *, xla=False, **kwargs):
 
         gradients, y = jax.jit(jax.grad(forward, (0, 1), has_aux=True))(x, weights)
         return numpy([y, gradients[0], *gradients[1]])
+
+    if keras.config.backend() == "torch":
+        import torch
+
+        x = torch.tensor(x, requires_grad=True)
+        total, y = project(layer(x, **kwargs))
+        return numpy([y, *torch.autograd.grad(total, [x, *weights])])
 
     import tensorflow as tf
 

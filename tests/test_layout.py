@@ -58,7 +58,7 @@ def imports_the_wrong_way(name, text):
 
 def library_needs_more_than_keras(name, text):
     """Anything else may be imported only inside the function that needs it."""
-    if RANKS.get(package(name), len(ORDER)) < len(TOOLBOX) or name == "kernels/_code.py":
+    if RANKS.get(package(name), len(ORDER)) < len(TOOLBOX) or name == "kernels/_language.py":
         return []
     statements = [n for n in ast.parse(text).body if isinstance(n, ast.Import | ast.ImportFrom)]
     packages = {path[0] for path in imported("\n".join(map(ast.unparse, statements)))}

@@ -1,5 +1,6 @@
 """The library works without the toolbox, which loads when it is first used."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -48,6 +49,8 @@ print(*{name.split(".")[1] for name in sys.modules if name.startswith("keras_cap
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", OTHER_BACKENDS)
 def test_a_capsnet_trains_with_only_keras_and_one_backend(backend, tmp_path):
+    if not importlib.util.find_spec(backend):
+        pytest.skip(f"needs {backend}")
     blocked = {*DEPENDENCIES.split(), *OTHER_BACKENDS[backend].split()}
     blocked -= {"jax", "scipy"} if backend == "jax" else set()
     result = subprocess.run(
