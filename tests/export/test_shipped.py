@@ -50,9 +50,12 @@ def test_the_three_forms_agree_on_the_right_answers(name, samples):
     images, labels = samples()
     scores = original.scores(images)
     assert scores.argmax(axis=1).tolist() == list(labels)
+    noise = np.random.default_rng(0).integers(256, size=images.shape, dtype="uint8")
     for form in exports:
         assert form.class_names == original.class_names
-        np.testing.assert_allclose(form.scores(images), scores, atol=1e-4)
+        outputs = form.outputs(np.concatenate([noise, images]))
+        np.testing.assert_allclose(outputs["scores"][len(noise) :], scores, atol=1e-4)
+        assert outputs["familiarity"][: len(noise)].max() < 0.05
     with zipfile.ZipFile(FOLDER / name / "model.keras") as archive:
         assert b"optimizer" not in archive.read("model.weights.h5")
 
