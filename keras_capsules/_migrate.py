@@ -145,41 +145,30 @@ def _model_defaults(model: str, kind: str, has_sharpness: bool) -> dict[str, Any
 def load_data(
     load: Callable[[dict[str, Any]], T], arguments: Mapping[str, Any], is_same: Callable[[T], bool]
 ) -> T:
-    """Until 0.2 samples were stretched, no groups were looked for, and copies were not minded.
+    """Load the data of a run of 0.1 or 0.2, in the first way that gives the same samples.
 
-    A user's own layout could bring groups. A `label_column` that the data does not have was
-    ignored, and stored.
+    Those releases stretched samples, looked for no groups, and ignored copies. A user's own layout
+    could bring groups. A `label_column` that the data does not have was ignored, and stored.
     """
-    then = {"resize": "stretch", "copies": "ignored", **arguments}
-    named = then.get("group_column") or then.get("group_pattern")
-    usual = then if named else {**then, "group_column": "none"}
-    others = [then] * (not named) + [{**usual, "label_column": None}] * bool(
-        then.get("label_column")
-    )
-
-    def another() -> T | None:
-        for attempt in others:
-            with contextlib.suppress(ValueError):
-                if is_same(found := load(attempt)):
-                    return found
-        return None
-
-    try:
-        data = load(usual)
-    except ValueError:
-        if (found := another()) is None:
-            raise
-        return found
-    return data if is_same(data) else another() or data
+    old = {"resize": "stretch", "copies": "ignored", **arguments}
+    names_groups = old.get("group_column") or old.get("group_pattern")
+    attempts = [old] if names_groups else [{**old, "group_column": "none"}, old]
+    if old.get("label_column"):
+        attempts.append({**attempts[0], "label_column": None})
+    for attempt in attempts:
+        with contextlib.suppress(ValueError):
+            if is_same(data := load(attempt)):
+                return data
+    return load(attempts[0])  # the caller reports its error, or that its samples differ
 
 
 def lacks_arguments(stored: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool:
-    """Whether a resumed run of 0.2 has stored data arguments that a user's own data lacks."""
+    """Return whether a resumed run of 0.2 stores data arguments that a user's own data lacks."""
     return splits_at_random(stored["data"]) and not splits_at_random(arguments)
 
 
 def explain_other_samples(stored: Mapping[str, Any]) -> str:
-    """Why unchanged data may not give the samples of this run or search. Empty if it must."""
+    """Return why unchanged data may not give the samples of a run or search, or "" if it must."""
     if "form" in stored:
         return ""
     if "sample_kind" in stored["settings"] or stored["settings"].get("defaults", 1) > 1:
@@ -193,122 +182,95 @@ def explain_other_samples(stored: Mapping[str, Any]) -> str:
     )
 
 
-# Splits. Until 0.3 samples were dealt out at random. Runs of 0.1 and 0.2 list none of them, and
-# a study of 0.3 lists no fold that it had not begun, so those are dealt out again in the same way.
-
-Units = Callable[[np.ndarray | None, np.ndarray], np.ndarray]
+# Splits. Until 0.3 samples were split at random. Runs of 0.1 and 0.2 list none of them, and a study
+# of 0.3 lists no fold that it had not begun, so those are drawn again in the same way. A `table` is
+# that of the samples, and its column `unit` numbers the groups and copies that must stay whole.
 
 
 def splits_at_random(arguments: Mapping[str, Any]) -> bool:
-    """Whether these are the data arguments of a run of 0.1 or 0.2, as `load_data` gives them."""
+    """Return whether these are the data arguments that `load_data` gives a run of 0.1 or 0.2."""
     return arguments.get("copies") == "ignored"
 
 
 def without_ignored_copies(table: Any, arguments: Mapping[str, Any]) -> Any:
-    """A table of samples, without its copies if the run did not mind them."""
+    """Return a table of samples that names no copies, if the run ignored them."""
     return table.assign(copy=table.index) if splits_at_random(arguments) else table
 
 
-def _groups_and_copies(table: Any) -> tuple[np.ndarray | None, np.ndarray]:
-    groups = np.array(table["group"].tolist()) if (table["group"] != "").any() else None
-    return groups, table["copy"].to_numpy()
-
-
 def random_splits(
-    table: Any, strata: np.ndarray, fractions: Mapping[str, float], seed: int, units_of: Units
+    table: Any,
+    strata: np.ndarray,
+    fractions: Mapping[str, float],
+    seed: int,
+    split_from_end: Callable[..., dict[str, np.ndarray]],
 ) -> dict[str, np.ndarray]:
-    """The rows of each split, and the others as `"train"` in the order that `limit` cuts."""
-    (groups, copies), rows = _groups_and_copies(table), table.index.to_numpy()
-    order = stratified_order(strata, seed)
-    _, first, which = np.unique(copies[order], True, True)
-    order, parts = order[np.argsort(first[which], kind="stable")], {}
-    if groups is not None or len(first) < 0.95 * len(rows):
-        for name, chosen in _whole_units(strata, units_of(groups, copies), fractions, seed).items():
-            order, parts[name] = order[~chosen[order]], rows[chosen]
-        return {**parts, "train": rows[order]}
-    for name, fraction in fractions.items():
-        keep = len(order) - max(round(len(rows) * fraction), 1)
-        while keep > 0 and copies[order[keep - 1]] == copies[order[keep]]:
-            keep -= 1
-        order, parts[name] = order[:keep], rows[order[keep:]]
-    return {**parts, "train": rows[order]}
+    """Return the rows of each split, and the others as `"train"` in the order that `limit` cuts."""
+    order, copies = stratified_order(strata, seed), table["copy"].to_numpy()
+    if (table["group"] == "").all() and table["copy"].nunique() >= 0.95 * len(table):
+        parts = split_from_end(order, copies, fractions)
+    else:
+        parts = _random_units(strata, table["unit"].to_numpy(), fractions, seed)
+        order = split_from_end(order, copies, {})["train"]
+        parts["train"] = order[parts["train"][order]]
+    return {name: table.index.to_numpy()[part] for name, part in parts.items()}
 
 
-def _whole_units(
-    strata: np.ndarray, group_of: np.ndarray, fractions: Mapping[str, float], seed: int
+def _random_units(
+    strata: np.ndarray, units: np.ndarray, fractions: Mapping[str, float], seed: int
 ) -> dict[str, np.ndarray]:
-    rng, classes, count = np.random.default_rng(seed), len(np.unique(strata)), group_of.max() + 1
+    """Return a mask for each split and for `"train"`, from the best of several draws.
 
-    def faults(chosen: dict[str, np.ndarray]) -> tuple[int, ...]:
-        rest = ~np.any([*chosen.values(), np.zeros(len(strata), bool)], axis=0)
-        lacking = [classes - len(np.unique(strata[rows])) for rows in (rest, *chosen.values())]
-        large = sum(rows.mean() > 3 * fractions[name] for name, rows in chosen.items())
-        return lacking[0], *lacking[1:2], large, *lacking[2:]
+    A unit counts as its rarest class, whose units fill each split as near to its share as they can.
+    """
+    rng, sizes = np.random.default_rng(seed), np.bincount(units)
+    rarity = np.argsort(np.argsort(np.bincount(strata), kind="stable"))
+    rarest = np.full(len(sizes), len(rarity))
+    np.minimum.at(rarest, units, rarity[strata])
 
-    best = _drawn(strata, group_of, fractions, rng)
-    for _ in range(min(50, 50_000 // count)):
+    def draw() -> dict[str, np.ndarray]:
+        shuffled, parts = rng.permutation(len(sizes)), np.zeros(len(sizes), int)
+        for rank in np.unique(rarest):
+            members = shuffled[rarest[shuffled] == rank]
+            spare = members[1:]  # the first stays, so that training sees the class
+            for part, fraction in enumerate(fractions.values(), 1):
+                lacking = fraction * sizes[members].sum()
+                for k, unit in enumerate(spare.tolist()):
+                    if k == 0 or sizes[unit] < 2 * lacking:
+                        parts[unit], lacking = part, lacking - sizes[unit]
+                spare = spare[parts[spare] == 0]
+        return {name: parts[units] == part for part, name in enumerate(("train", *fractions))}
+
+    def faults(masks: dict[str, np.ndarray]) -> tuple[int, ...]:
+        missing = [len(np.unique(strata)) - len(np.unique(strata[x])) for x in masks.values()]
+        too_large = sum(masks[name].mean() > 3 * share for name, share in fractions.items())
+        return *missing[:2], too_large, *missing[2:]
+
+    best = draw()
+    for _ in range(min(50, 50_000 // len(sizes))):
         if not any(faults(best)):
             break
-        best = min(best, _drawn(strata, group_of, fractions, rng), key=faults)
+        best = min(best, draw(), key=faults)
     return best
 
 
-def _drawn(
-    strata: np.ndarray,
-    group_of: np.ndarray,
-    fractions: Mapping[str, float],
-    rng: np.random.Generator,
-) -> dict[str, np.ndarray]:
-    """A group counts as its rarest class, and that class's groups fill each split as near to its
-    share as they can."""
-    sizes = np.bincount(group_of)
-    rarity = np.argsort(np.argsort(np.bincount(strata), kind="stable"))
-    kinds = np.full(len(sizes), len(rarity))
-    np.minimum.at(kinds, group_of, rarity[strata])
-    shuffled = rng.permutation(len(sizes))
-    chosen = {name: np.zeros(len(sizes), bool) for name in fractions}
-    for kind in np.unique(kinds):
-        members = shuffled[kinds[shuffled] == kind]
-        spare = members[1:]  # the first stays, so that training sees the class
-        for name, fraction in fractions.items():
-            lacking = fraction * sizes[members].sum()
-            for place, group in enumerate(spare.tolist()):
-                if place == 0 or sizes[group] < 2 * lacking:
-                    chosen[name][group], lacking = True, lacking - sizes[group]
-            spare = spare[~chosen[name][spare]]
-    return {name: taken[group_of] for name, taken in chosen.items()}
+def with_blocks_as_groups(table: Any, rows: np.ndarray, folds: int) -> Any:
+    """Release 0.3 cut the overlapping `rows` of SVHN into four groups for each fold."""
+    table = table.assign(group=0)
+    table.loc[rows, "group"] = np.arange(len(rows)) * 4 * folds // len(rows)
+    return table
 
 
-def random_folds(
-    table: Any,
-    rows: np.ndarray,
-    strata: np.ndarray,
-    decoded: Any,
-    count: int,
-    seed: int,
-    units_of: Units,
-) -> tuple[Any, np.ndarray]:
-    """The table, in which SVHN's stretches become groups, and the fold of each of the `rows`."""
-    from sklearn import model_selection
+def random_folds(table: Any, strata: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Return each sample's fold."""
+    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
-    if decoded.order is not None and (table["group"] == "").all():
-        table = table.assign(group=0)
-        table.loc[rows, "group"] = np.arange(len(rows)) * 4 * count // len(rows)
-    groups, copies = _groups_and_copies(without_ignored_copies(table, decoded.arguments).loc[rows])
-    if groups is None:  # only the first of each set of copies is dealt out
-        _, first, which = np.unique(copies, True, True)
-        dealt, follows, units, kind = (
-            np.sort(first),
-            first[which],
-            None,
-            model_selection.StratifiedKFold,
-        )
+    units, numbers = table["unit"].to_numpy(), np.zeros(len(table), int)
+    if (table["group"] == "").all():  # the first of each set of copies decides for the others
+        splitter, rows = StratifiedKFold, np.flatnonzero(~table["unit"].duplicated())
     else:
-        dealt = follows = np.arange(len(rows))
-        units, kind = units_of(groups, copies), model_selection.StratifiedGroupKFold
-    numbers = np.zeros(len(rows), int)
+        splitter, rows = StratifiedGroupKFold, np.arange(len(table))
     with warnings.catch_warnings(action="ignore"):  # that a rare class is missing from a fold
-        folds = kind(count, shuffle=True, random_state=seed).split(dealt, strata[dealt], units)
-        for number, (_, own) in enumerate(folds):
-            numbers[dealt[own]] = number
-    return table, numbers[follows]
+        folds = splitter(count, shuffle=True, random_state=seed)
+        for number, (_, test) in enumerate(folds.split(rows, strata[rows], units[rows])):
+            numbers[units[rows[test]]] = number
+    return numbers[units]

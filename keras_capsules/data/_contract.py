@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+COLUMN_PREFIX = "column: "  # in a table of samples, for the headings of a part's `columns`
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -39,7 +41,7 @@ class Part:
         groups: For each sample its patient, lesion or the like.
         order: If neighbours overlap, the indices in their original order. Other splits are then
             cut from the end in one piece.
-        columns: Other facts about each sample, by heading. `load` looks for groups there.
+        columns: Other values for each sample, by heading. `load` looks for groups there.
     """
 
     samples: Any
@@ -89,7 +91,7 @@ class Layout:
     options: ClassVar[tuple[str, ...]] = ()
 
     def claims(self, path: Path, options: Options) -> bool:
-        """Whether a file or folder, which exists, is stored this way.
+        """Return whether a file or folder, which exists, is stored this way.
 
         Args:
             path: The file or folder that the user named.

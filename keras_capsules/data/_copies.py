@@ -2,7 +2,7 @@
 
 A *hash* is that of the decoded values, so it finds exact copies. A *sketch* holds an image's
 coarsest cosine waves and its mean colour, which saving it again or resizing it hardly changes.
-Mirroring or turning an image by quarters only changes the waves' signs and their order.
+Mirroring or rotating an image by quarters only changes the waves' signs and their order.
 """
 
 import functools
@@ -22,9 +22,10 @@ from keras_capsules.data._store import in_chunks
 from keras_capsules.task import Samples
 
 _WAVES = 10  # along each side
-SKETCH = _WAVES**2 - 1 + 3
-_SMALLEST_SIDE, _ENOUGH = 16, 64
-
+SKETCH_SIZE = _WAVES**2 - 1 + 3
+_ACROSS, _DOWN = np.divmod(np.arange(1, _WAVES**2), _WAVES)  # each wave's two frequencies
+_TRANSPOSED = _DOWN * _WAVES + _ACROSS - 1  # the index of the wave that has them swapped
+_MIN_SIDE, _SKETCHED_SIDE = 16, 64
 
 # Distances between two sketches' waves, scaled to length 1. The two most similar digits of MNIST
 # are over 0.05 apart. A photo and its JPEG copy at quality 75 are about 0.005 apart.
@@ -32,7 +33,7 @@ _NEAR, _NEAR_IN_A_CROWD, _SIMILAR = 0.04, 0.01, 0.1
 _CROWD = 12  # more different but similar images look alike by nature, as handwritten ones do
 _SHADE = 0.1  # by which copies' contrasts and mean colours may differ, as a share of the contrast
 _FLAT = 1e-3  # of the mean: with less contrast, the waves are rounding errors
-_ROUNDS, _MOST_BITS, _FIRST = 4, 3, 12
+_ROUNDS, _MAX_BITS, _FIRST_WAVES = 4, 3, 12
 
 
 class Identity(NamedTuple):
@@ -40,7 +41,7 @@ class Identity(NamedTuple):
     sketch: np.ndarray  # empty for a sample that has none
 
 
-UNREAD = Identity("", np.zeros(0, "float32"))
+NO_IDENTITY = Identity("", np.zeros(0, "float32"))
 
 
 def _hashes(shape: tuple[int, ...], contents: Iterable[Any]) -> list[str]:
@@ -48,60 +49,69 @@ def _hashes(shape: tuple[int, ...], contents: Iterable[Any]) -> list[str]:
     return [xxhash.xxh3_128_hexdigest(content, seed) for content in contents]
 
 
-def hashes(block: np.ndarray) -> list[str]:
-    """Equal values give equal hashes, in whatever type they are stored."""
-    if block.dtype == np.uint8:
-        return _hashes(block.shape[1:], np.ascontiguousarray(block))
-    block = np.ascontiguousarray(block, "<f4")
+def hashes(chunk: np.ndarray) -> list[str]:
+    """Return each sample's hash. Equal values give equal hashes, whatever their type."""
+    if chunk.dtype == np.uint8:
+        return _hashes(chunk.shape[1:], np.ascontiguousarray(chunk))
+    chunk = np.ascontiguousarray(chunk, "<f4")
     with np.errstate(invalid="ignore"):
-        small = block.astype("uint8")
-    whole = (small == block).reshape(len(block), -1).all(axis=1)
-    return _hashes(block.shape[1:], ((small if fits else block)[k] for k, fits in enumerate(whole)))
+        small = chunk.astype("uint8")
+    whole = (small == chunk).reshape(len(chunk), -1).all(axis=1)
+    return _hashes(chunk.shape[1:], ((small if fits else chunk)[k] for k, fits in enumerate(whole)))
 
 
 @functools.lru_cache(maxsize=512)
 def _waves(side: int) -> np.ndarray:
-    """Each gives the same sum for one picture at any size."""
+    """Return cosine waves, each of which gives the same sum for one picture at any size."""
     waves = np.cos(np.pi * (np.arange(side)[:, None] + 0.5) / side * np.arange(_WAVES)) / side
     return np.asarray(waves * np.where(np.arange(_WAVES), np.sqrt(2), 1), "float32")
 
 
 @functools.lru_cache(maxsize=512)
 def _along_rows(width: int, channels: int) -> np.ndarray:
+    """Return the matrix that takes a row of pixels to its waves and its mean colour."""
     grey, colours = (GREY, np.eye(3)) if channels == 3 else (np.ones((1, 1)), np.ones((1, 3)))
     waves = np.kron(_waves(width), grey)
     return np.hstack([waves, np.tile(colours, (width, 1)) / width]).astype("float32")
 
 
-def sketches(block: np.ndarray) -> np.ndarray:
-    """Only grey and RGB images have one, unless they are tiny."""
-    if block.ndim != 4 or block.shape[3] not in (1, 3) or min(block.shape[1:3]) < _SMALLEST_SIDE:
-        return np.zeros((len(block), 0), "float32")
-    count, height, width, channels = block.shape
-    rows = block.reshape(count * height, -1).astype("float32") @ _along_rows(width, channels)
+def sketches(chunk: np.ndarray) -> np.ndarray:
+    """Return each sample's sketch. Only grey and RGB images have one, unless they are tiny."""
+    if chunk.ndim != 4 or chunk.shape[3] not in (1, 3) or min(chunk.shape[1:3]) < _MIN_SIDE:
+        return np.zeros((len(chunk), 0), "float32")
+    count, height, width, channels = chunk.shape
+    rows = chunk.reshape(count * height, -1).astype("float32") @ _along_rows(width, channels)
     columns = rows.reshape(count, height, -1).transpose(0, 2, 1).reshape(-1, height)
     both = (columns @ _waves(height)).reshape(count, -1)
     return np.hstack([both[:, 1 : _WAVES**2], both[:, _WAVES**2 :: _WAVES]])
 
 
-def stacked(in_chunks: Sequence[np.ndarray]) -> np.ndarray:
-    """Beside samples that have a sketch, the others get one of zeros."""
-    width = max(block.shape[1] for block in in_chunks)
-    return np.concatenate(
-        [x if x.shape[1] == width else np.zeros((len(x), width), "f") for x in in_chunks]
-    )
+def stack_sketches(chunks: Sequence[np.ndarray]) -> np.ndarray:
+    """Join chunks of sketches. Beside samples that have one, the others get zeros."""
+    width = max(chunk.shape[1] for chunk in chunks)
+    filled = [x if x.shape[1] == width else np.zeros((len(x), width), "f") for x in chunks]
+    return np.concatenate(filled)
 
 
-def of_sample(values: np.ndarray) -> Identity:
+def identify_rows(arrays: Sequence[Samples]) -> tuple[list[str], np.ndarray]:
+    """Return the hash and the sketch of each row of the arrays."""
+    keys, chunks = [], []
+    for chunk in (chunk for array in arrays for chunk in in_chunks(array)):
+        keys += hashes(chunk)
+        chunks.append(sketches(chunk))
+    return keys, stack_sketches(chunks)
+
+
+def identify_sample(values: np.ndarray) -> Identity:
     return Identity(hashes(values[None])[0], sketches(values[None])[0])
 
 
-def of_image(image: Image.Image, scaled: np.ndarray) -> Identity:
-    """A large one is sketched from `scaled`, its resized pixels, if they have kept enough."""
-    if image.mode not in ("L", "RGB") or max(image.size) <= _ENOUGH:
-        return of_sample(np.atleast_3d(np.asarray(image)))
+def identify_image(image: Image.Image, scaled: np.ndarray) -> Identity:
+    """Identify an image. A large one is sketched from `scaled`, if that has kept enough pixels."""
+    if image.mode not in ("L", "RGB") or max(image.size) <= _SKETCHED_SIDE:
+        return identify_sample(np.atleast_3d(np.asarray(image)))
     shape = (image.height, image.width, len(image.mode))
-    size = (min(image.width, _ENOUGH), min(image.height, _ENOUGH))
+    size = (min(image.width, _SKETCHED_SIDE), min(image.height, _SKETCHED_SIDE))
     if scaled.shape[2] < shape[2] or scaled.shape[0] < size[1] or scaled.shape[1] < size[0]:
         small = image.resize(size, Image.Resampling.BILINEAR, reducing_gap=1.0)
         scaled = np.atleast_3d(np.asarray(small))
@@ -120,20 +130,20 @@ def first_of(keys: np.ndarray) -> np.ndarray:
     return np.asarray(first[which])
 
 
-def first_copies(hashes: np.ndarray, sketches: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def first_copies(hashes: Iterable[str], sketches: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Return for each sample the row of the first of its copies. One without a hash has none."""
     rows: dict[str, int] = {}
-    first = np.array([rows.setdefault(h, k) if h else k for k, h in enumerate(hashes.tolist())])
+    first = np.array([rows.setdefault(h, k) if h else k for k, h in enumerate(hashes)])
     leaders = np.arange(len(first))
     distinct = np.flatnonzero(first == leaders)
-    leaders[distinct] = distinct[alike(sketches[distinct], labels[distinct])]
+    leaders[distinct] = distinct[near_copies(sketches[distinct], labels[distinct])]
     return leaders[first]
 
 
-def alike(sketches: np.ndarray, labels: np.ndarray | None = None) -> np.ndarray:
+def near_copies(sketches: np.ndarray, labels: np.ndarray | None = None) -> np.ndarray:
     """Return for each of some different images the row of the first that it is a copy of.
 
-    A mirrored, turned or brightened image is a copy only if it has the same label, as that change
+    A mirrored, rotated or brightened image is a copy only if it has the same label, as that change
     may be just what tells two classes apart.
     """
     count = len(sketches)
@@ -150,17 +160,15 @@ def alike(sketches: np.ndarray, labels: np.ndarray | None = None) -> np.ndarray:
     around, near = components(count, pairs), components(count, pairs[distances < _NEAR])
     different = np.bincount(around[np.unique(near, return_index=True)[1]])[around]
     crowded = (different > _CROWD) | (class_share(near) > 0.5)
-    copies = components(
-        count, pairs[distances < np.where(crowded[pairs[:, 0]], _NEAR_IN_A_CROWD, _NEAR)]
-    )
+    limits = np.where(crowded[pairs[:, 0]], _NEAR_IN_A_CROWD, _NEAR)
+    copies = components(count, pairs[distances < limits])
     return np.where(class_share(copies) > 0.5, np.arange(count), first_of(copies))
 
 
-def _turned(waves: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield the images' own waves, and then those of their seven turns and mirror images."""
-    across, down = np.divmod(np.arange(1, _WAVES**2), _WAVES)
-    for swapped in (waves, waves[:, down * _WAVES + across - 1]):
-        for odd in (0 * down, across, down, across + down):
+def _symmetries(waves: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the images' own waves, and then those of their seven rotations and mirror images."""
+    for swapped in (waves, waves[:, _TRANSPOSED]):
+        for odd in (0 * _DOWN, _ACROSS, _DOWN, _ACROSS + _DOWN):
             yield swapped * (1 - 2 * (odd % 2)).astype("float32")
 
 
@@ -171,47 +179,45 @@ def _similar_pairs(sketches: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray
     rows = np.flatnonzero(contrast > _FLAT * np.abs(colours[:, 1]))
     a, b = rows[_candidate_pairs(waves, contrast, rows)]
     first, second = waves[a] / contrast[a, None], waves[b] / contrast[b, None]
-    plain, *turned = (np.linalg.norm(first - x, axis=1) for x in _turned(second))
+    plain, *transformed = (np.linalg.norm(first - x, axis=1) for x in _symmetries(second))
     shade = np.maximum(np.abs(colours[a] - colours[b]).max(1), abs(contrast[a] - contrast[b]))
     # Brightening changes all colours by one factor and one offset.
     rest = colours[a] / contrast[a, None] - colours[b] / contrast[b, None]
     brightened = np.ptp(rest, axis=1) < _SHADE
     altered = (labels[a] == labels[b]) & (labels[a] >= 0) & brightened
-    distances = np.where(altered, np.min([plain, *turned], axis=0), plain)
+    distances = np.where(altered, np.min([plain, *transformed], axis=0), plain)
     similar = distances < _SIMILAR
     distances = np.where(altered | (shade < _SHADE * contrast[a]), distances, _SIMILAR)
     return np.stack([a, b], 1)[similar], distances[similar]
 
 
 def _candidate_pairs(waves: np.ndarray, contrast: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Return `(2, pairs)` places among the `rows`, which include nearly all pairs of copies.
+    """Return `(2, pairs)` of indices into the `rows`, which include nearly all pairs of copies.
 
     Near vectors lie on the same side of most planes. So in the order of their sides of 64 random
     planes they are usually neighbours, and a few such orders find nearly every pair. Mirrored and
-    turned copies are near in the waves' sizes, which neither change alters.
+    rotated copies are near in the waves' sizes, which neither change alters.
     """
     rng, pairs = np.random.default_rng(0), [np.empty((2, 0), int)]
     vectors = waves[rows]
     vectors /= contrast[rows, None]
-    across, down = np.divmod(np.arange(1, _WAVES**2), _WAVES)
+    upper = np.flatnonzero(_ACROSS <= _DOWN)
     for by_size in (False, True) if len(rows) else ():
         if by_size:
-            one, other = (
-                np.abs(vectors[:, x[across <= down] - 1])
-                for x in (across * _WAVES + down, down * _WAVES + across)
-            )
-            vectors = np.stack([np.maximum(one, other), np.minimum(one, other)], 2).reshape(
-                len(rows), -1
-            )
+            one, other = (np.abs(vectors[:, x]) for x in (upper, _TRANSPOSED[upper]))
+            vectors = np.stack([np.maximum(one, other), np.minimum(one, other)], 2)
+            vectors = vectors.reshape(len(rows), -1)
             vectors -= vectors.mean(axis=0)
         for _ in range(_ROUNDS):
             sides = vectors @ rng.standard_normal((vectors.shape[1], 64), "float32") > 0
             codes = np.packbits(sides).view(">u8").astype("uint64")
             order = np.argsort(codes, kind="stable")
             bits = np.bitwise_count(codes[order[1:]] ^ codes[order[:-1]])
-            close = np.flatnonzero(bits <= _MOST_BITS * (1 + by_size))
+            close = np.flatnonzero(bits <= _MAX_BITS * (1 + by_size))
             a, b = order[close], order[close + 1]
-            gaps = vectors[a, :_FIRST] - vectors[b, :_FIRST]  # which rule out most at little cost
+            gaps = (
+                vectors[a, :_FIRST_WAVES] - vectors[b, :_FIRST_WAVES]
+            )  # which rule out most at little cost
             pairs.append(np.stack([a, b])[:, np.einsum("ij,ij->i", gaps, gaps) < _SIMILAR**2])
     return np.concatenate(pairs, axis=1)
 
@@ -224,6 +230,8 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Overlaps(Protocol):
+    """Which samples overlap one another."""
+
     @property
     def orders(self) -> list[np.ndarray]:
         """Ways to number the samples, in each of which overlapping ones are close."""
@@ -251,7 +259,7 @@ class SharedValues:
         return np.asarray(self.orders[0] // (1 + self.links.nnz // self.links.shape[0]))
 
     @property
-    def chains(self) -> np.ndarray:
+    def recordings(self) -> np.ndarray:
         """A number for each sample, which is the same throughout a recording."""
         return np.asarray(csgraph.connected_components(self.links)[1])
 
@@ -270,21 +278,19 @@ def _run_hashes(values: np.ndarray) -> np.ndarray:
     return hashes
 
 
-def shared_values(samples: Samples, distinct: np.ndarray) -> SharedValues | None:
+def find_shared_values(samples: Samples, distinct: np.ndarray) -> SharedValues | None:
     """Look for each sample's corners within the others. `distinct` is false for a mere copy.
 
     Of two overlapping samples, one holds the start or the end of the other's first line.
     """
     count, *sides, channels = samples.shape
     size, line = math.prod(samples.shape[1:]), sides[-1] * channels
-    if (
-        line < 2 * _RUN
-        or count < 2
-        or (samples.dtype == np.uint8 and len(sides) > 1 and channels <= 4)
-    ):
-        return None  # in 8-bit pictures, such runs do recur by chance
-    places = np.r_[:_RUN, line - _RUN : line]
-    corners = np.concatenate([x.reshape(len(x), -1)[:, places] for x in in_chunks(samples)])
+    # In 8-bit pictures, such runs do recur by chance.
+    are_pictures = samples.dtype == np.uint8 and len(sides) > 1 and channels <= 4
+    if line < 2 * _RUN or count < 2 or are_pictures:
+        return None
+    indices = np.r_[:_RUN, line - _RUN : line]
+    corners = np.concatenate([x.reshape(len(x), -1)[:, indices] for x in in_chunks(samples)])
     corners = corners.reshape(-1, _RUN)
     varied = (np.diff(np.sort(corners), axis=1) != 0).sum(axis=1) >= _DIFFERENT
     owners = np.flatnonzero(varied & distinct.repeat(2))
@@ -295,9 +301,9 @@ def shared_values(samples: Samples, distinct: np.ndarray) -> SharedValues | None
 
     def pairs_in(rows: np.ndarray) -> np.ndarray:
         hashes = _run_hashes(samples[rows].reshape(len(rows), -1))
-        places = np.searchsorted(keys, hashes).clip(max=len(keys) - 1)
-        row, at = np.nonzero(keys[places] == hashes)
-        other, is_end = np.divmod(owners[places[row, at]], 2)
+        indices = np.searchsorted(keys, hashes).clip(max=len(keys) - 1)
+        row, at = np.nonzero(keys[indices] == hashes)
+        other, is_end = np.divmod(owners[indices[row, at]], 2)
         shifted = at != is_end * (line - _RUN)  # a common beginning is no overlap
         return np.stack([rows[row], other])[:, shifted & (rows[row] != other)]
 
@@ -305,8 +311,6 @@ def shared_values(samples: Samples, distinct: np.ndarray) -> SharedValues | None
     probed = np.unique(np.linspace(0, count - 1, min(step, count), dtype=int))
     if len(np.unique(pairs_in(probed)[0])) < _COMMON * len(probed):
         return None
-    pairs = np.hstack(
-        [pairs_in(rows) for rows in np.array_split(np.arange(count), -(-count // step))]
-    )
+    pairs = np.hstack(list(map(pairs_in, np.array_split(np.arange(count), -(-count // step)))))
     links = sparse.csr_array((np.ones(pairs.shape[1], "int32"), tuple(pairs)), (count, count))
     return SharedValues(links + links.T)

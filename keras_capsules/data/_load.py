@@ -4,10 +4,8 @@ import dataclasses
 import math
 import os
 import re
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,17 +13,23 @@ import pandas as pd
 
 from keras_capsules import _checks, _migrate
 from keras_capsules._files import PathLike
-from keras_capsules.data import _classes, _decode, _groups, _record, _splits, formats, layouts
-from keras_capsules.data._contract import Contents, Options, Part
+from keras_capsules.data import _classes, _copies, _decode, _groups, _record, _splits, layouts
+from keras_capsules.data._contract import COLUMN_PREFIX, Contents, Options, Part
 from keras_capsules.data._dataset import ImageData, Split
-from keras_capsules.data._decode import COLUMN, Decoded
-from keras_capsules.data._names import listing, option
+from keras_capsules.data._decode import Decoded, is_array, source_name
+from keras_capsules.data._names import listing, option, warn
 from keras_capsules.data._resizing import SampleSpec
+from keras_capsules.data.formats import group_into_series
 from keras_capsules.data.layouts import IN_MEMORY, VIEWPOINTS, InMemory
-from keras_capsules.task import AXES, format_shape, sample_kind_of
+from keras_capsules.task import AXES, DECODER_VERSION, format_shape, sample_kind_of
 
-_USUAL_FRACTION = 0.1
-_MOST_PLACES = 2**24  # 4,096 by 4,096, or 256 cubed
+_DEFAULT_FRACTION = 0.1
+_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("source", "image_size", "channels", "limit", "label_column")),
+    **dict.fromkeys(("validation_fraction", "test_fraction"), _DEFAULT_FRACTION),
+    **{"seed": 0, "skip_unreadable": False, "viewpoints": "all"},
+}
+_MAX_POSITIONS = 2**24  # 4,096 by 4,096, or 256 cubed
 
 
 def load(
@@ -33,8 +37,8 @@ def load(
     *,
     image_size: Sequence[int] | None = None,
     channels: int | None = None,
-    validation_fraction: float = _USUAL_FRACTION,
-    test_fraction: float = _USUAL_FRACTION,
+    validation_fraction: float = _DEFAULT_FRACTION,
+    test_fraction: float = _DEFAULT_FRACTION,
     limit: int | None = None,
     seed: int = 0,
     skip_unreadable: bool = False,
@@ -81,7 +85,7 @@ def load(
             of the groups that are found by default. Or `"none"` for no groups.
         group_pattern: The same as a regular expression, whose first bracket finds the group in a
             file's name, or else in its path.
-        label_separator: What parts several labels in one cell, or `"none"`.
+        label_separator: What separates several labels in one cell, or `"none"`.
         label_pattern: A regular expression, whose first bracket finds the class in a file's name,
             or else in its path.
         resize: `"pad"`, the default, keeps an image's proportions, a signal's rate and a volume's
@@ -97,183 +101,212 @@ def load(
     return reload({**locals(), "multi_label": multi_label or None})
 
 
-@_record.any_names()
+@_record.allow_any_file_names()
 def reload(
-    given: Mapping[str, Any], form: SampleSpec | None = None, record: Path | None = None
+    given: Mapping[str, Any], spec: SampleSpec | None = None, record: Path | None = None
 ) -> ImageData:
-    """Return `load` of these arguments, or of a stored run's in its `form` and with its splits."""
-    arguments = checked_load_arguments(given)
-    table, contents, layout = _find(given.get("source"), arguments, form)
-    if "train" not in contents.parts:
+    """Return `load` of these arguments, or a stored run's data with its `spec` and its splits."""
+    arguments, source = checked_load_arguments(given), given.get("source")
+    layout, contents = _find(source, arguments, spec)
+    table, labels = _sample_table(contents, source)
+    training, version = _record.rows_in(table, "train"), DECODER_VERSION
+    if not len(training):
         held = listing(list(contents.parts))
         raise ValueError(f"{arguments['source']} holds {held} data, but no training data.")
+    if _migrate.splits_at_random(arguments):
+        training, version = _random_training_rows(table, labels, contents, arguments), 1
+    elif not (spec or arguments.get("multi_label")):
+        _classes.refuse_stray_labels(table, labels)
     _classes.check_classes(contents.class_names or (), contents.parts["train"].labels)
-    table, decoded = _decode.decode(
-        table, contents, layout, arguments, form, _telling_rows(contents, arguments)
-    )
-    decoded = dataclasses.replace(decoded, given=given.get("source"))
+
+    spec_or_request = spec or _decode.Request.of(arguments, contents, training, version)
+    table, decoded = _decode.decode(table, labels, contents, arguments, spec_or_request)
+    decoded = dataclasses.replace(decoded, layout=layout, source=source)
     if record is not None:
-        return restored(table, decoded, record)
-    table, notes = _groups.relate(table, decoded)
+        return restore(table, decoded, record)
+    table, notes = _relate(table, decoded)
     _classes.warn_of_contradictions(table)
-    whole = ImageData(_splits.split(table, decoded), decoded, notes)
-    return fold_of(whole, *arguments["fold"]) if "fold" in arguments else whole
+    table = _splits.split(table, labels, arguments, decoded.order, decoded.overlaps)
+    data = ImageData(table, decoded, notes)
+    return fold_of(data, *arguments["fold"]) if "fold" in arguments else data
 
 
-@_record.any_names()
-def restored(table: pd.DataFrame, decoded: Decoded, record: Path) -> ImageData:
-    table, notes = _record.restored(table, record, decoded.arguments["source"] or "The sample")
+@_record.allow_any_file_names()
+def restore(table: pd.DataFrame, decoded: Decoded, record: Path) -> ImageData:
+    """Return the samples with the groups and splits that a run's `samples.csv` lists."""
+    table, notes = _record.apply_record(table, record, source_name(decoded.arguments))
     return ImageData(table, decoded, notes)
 
 
 def fold_of(data: ImageData, number: int, folds: int, seed: int) -> ImageData:
     """Return the data with fold `number`, from 1, as its test split."""
     decoded = data._decoded
-    if decoded.source.crop:
+    if decoded.contents.crop:
         raise ValueError("This data's splits are cropped differently, so it cannot have folds.")
     try:
         table = _splits.fold(data._table, decoded, number, folds, seed)
         _classes.check_classes(data.class_names, decoded.labels[_record.rows_in(table, "train")])
     except ValueError as error:
-        kept = " Groups are kept whole." if data.train.groups is not None else ""
-        raise ValueError(f"In fold {number} of {folds}: {error}{kept}") from None
+        remark = " Groups are kept whole." if data.train.groups is not None else ""
+        raise ValueError(f"In fold {number} of {folds}: {error}{remark}") from None
     arguments = {**decoded.arguments, "fold": [number, folds, seed]}
-    decoded = dataclasses.replace(decoded, arguments=arguments, resident=False)
-    return ImageData(table, decoded, data._about_groups)
+    decoded = dataclasses.replace(decoded, arguments=arguments, copy_to_memory=False)
+    return ImageData(table, decoded, data._group_notes)
+
+
+@_record.allow_any_file_names()
+def load_for_scoring(
+    arguments: dict[str, Any],
+    spec: SampleSpec,
+    class_names: Sequence[str],
+    wanted: str | None = None,
+    class_map: Mapping[str, str] | None = None,
+) -> tuple[Split, bool]:
+    """Return a split with a model's class numbers, and whether the source has that split.
+
+    By default it is the test split, or else all of the data.
+    """
+    source = arguments["source"]
+    arguments = checked_load_arguments({**arguments, "image_size": None})
+    hints = {"image_size": spec.shape[:-1], "sample_kind": sample_kind_of(spec.shape)}
+    is_scene = spec.reading.resize == "patch"
+    _, contents = _find(
+        source, arguments, spec, {"patch_size": spec.shape[0]} if is_scene else hints
+    )
+    if wanted not in (None, *contents.parts):
+        raise ValueError(
+            f"{source} has no {wanted} split of its own, only {listing(list(contents.parts))}. "
+            "Leave out --split, or name the run folder that divided it."
+        )
+    name = wanted or next(x for x in ("test", "train", "validation") if x in contents.parts)
+    contents.parts = {name: contents.parts[name]}
+    table, decoded = _decode.decode(*_sample_table(contents, source), contents, arguments, spec)
+    table, _ = _relate(table, decoded)
+    names = contents.class_names or ()
+    labels = _classes.renumber_labels(decoded.labels, names, class_names, class_map)
+    table = table.assign(label=_classes.labels_as_text(labels, class_names), split="test")
+    if not len(table := table[table["hash"] != ""]):
+        raise ValueError(f"No readable image is left in {source}. Add more images.")
+    return Split(table, dataclasses.replace(decoded, labels=labels)), name == (wanted or "test")
 
 
 def _find(
-    source: Any,
-    arguments: dict[str, Any],
-    form: SampleSpec | None,
-    hints: Mapping[str, Any] = {},
-    only: Callable[[Contents], Contents] = lambda x: x,
-) -> tuple[pd.DataFrame, Contents, str]:
-    """The step `find`. Return the table with what the source states, and the layout's name."""
-    layout, contents = layouts.read(
-        source, _options_in({**arguments, **hints}), stored=form is not None
-    )
-    _check_options(contents, arguments)
-    contents = only(_classes.numbered(contents, arguments["source"] or "The sample"))
-    kind = (
-        sample_kind_of(form.shape) if form else arguments.get("sample_kind") or contents.sample_kind
-    )
-    if kind == "volume":
-        contents.parts = {split: _with_series(part) for split, part in contents.parts.items()}
+    source: Any, arguments: dict[str, Any], spec: SampleSpec | None, hints: Mapping[str, Any] = {}
+) -> tuple[str, Contents]:
+    """Return the layout's name, and the source's contents with numbered classes."""
+    options = _layout_options({**arguments, **hints})
+    layout, contents = layouts.read(source, options, stored=spec is not None)
+    _check_unused_arguments(contents, arguments)
+    contents = _classes.number_classes(contents, source_name(arguments))
+    kind = sample_kind_of(spec.shape) if spec else options.sample_kind or contents.sample_kind
+    return layout, dataclasses.replace(contents, sample_kind=kind)
+
+
+def _sample_table(contents: Contents, source: Any) -> tuple[pd.DataFrame, np.ndarray]:
+    """Return the table of what the source says about each sample, and the labels as numbers."""
+    if contents.sample_kind == "volume":
+        contents.parts = {split: _join_series(part) for split, part in contents.parts.items()}
     path = Path(source) if isinstance(source, str | os.PathLike) else None
-    home = os.path.join(path if path.is_dir() else path.parent, "") if path else ""
+    folder = os.path.join(path if path.is_dir() else path.parent, "") if path else ""
     frames = []
     for split, part in contents.parts.items():
-        if _decode.is_array(part.samples):
-            names = getattr(
-                part.samples, "names", [f"{split}:{k + 1}" for k in range(len(part.labels))]
-            )
+        if is_array(part.samples):
+            numbered = [f"{split}:{k + 1}" for k in range(len(part.labels))]
+            names = getattr(part.samples, "names", numbered)
         else:
-            names = [x.removeprefix(home).replace(os.sep, "/") for x, _ in _decode.files_in([part])]
+            files = _decode.named_files([part])
+            names = [name.removeprefix(folder).replace(os.sep, "/") for name, _ in files]
         columns, groups = dict(part.columns or {}), part.groups
         if contents.group_heading and groups is not None:
             columns, groups = {contents.group_heading: groups, **columns}, None
-        labels = _classes.spelled(part.labels, contents.class_names or ())
+        labels = _classes.labels_as_text(part.labels, contents.class_names or ())
         frame = {"name": names, "label": labels, "split": split, "note": ""}
         frame["group"] = "" if groups is None else np.asarray(groups).tolist()
-        frame |= {COLUMN + title: list(map(str, values)) for title, values in columns.items()}
+        frame |= {COLUMN_PREFIX + title: list(map(str, x)) for title, x in columns.items()}
         frames.append(pd.DataFrame(frame, dtype=object))
-    table = pd.concat(frames, ignore_index=True).fillna("")
-    if not (form or arguments.get("multi_label") or _migrate.splits_at_random(arguments)):
-        _classes.refuse_stray_labels(
-            table, np.concatenate([x.labels for x in contents.parts.values()])
-        )
-    return table, contents, layout
+    labels = np.concatenate([part.labels for part in contents.parts.values()])
+    return pd.concat(frames, ignore_index=True).fillna(""), labels
 
 
-def _telling_rows(
-    contents: Contents, arguments: dict[str, Any]
-) -> Callable[[pd.DataFrame], np.ndarray]:
-    """Return a function that picks the rows whose sizes decide the samples' shape."""
-
-    def choose(table: pd.DataFrame) -> np.ndarray:
-        if _migrate.splits_at_random(arguments):  # the shape then followed from the split
-            labels = np.concatenate([part.labels for part in contents.parts.values()])
-            facts: Any = SimpleNamespace(
-                arguments=arguments, labels=labels, order=None, overlaps=None
-            )
-            groups = "" if arguments.get("group_column") == "none" else table["group"]
-            table = _splits.split(table.assign(hash="?", copy=table.index, group=groups), facts)
-        return _record.rows_in(table, "train")
-
-    return choose
-
-
-def _with_series(part: Part) -> Part:
-    """The DICOM slices of each series become one sample."""
-    if callable(part.samples) or _decode.is_array(part.samples):
+def _join_series(part: Part) -> Part:
+    """Make one sample of the DICOM slices of each series."""
+    if callable(part.samples) or is_array(part.samples):
         return part
-    found = formats.series_among([os.fspath(file) for file in part.samples])
-    for series, rows in found.items():
+    volumes = group_into_series([os.fspath(file) for file in part.samples])
+    for series, rows in volumes.items():
         if (part.labels[rows] != part.labels[rows[0]]).any():
             raise ValueError(
                 f"The slices of {series} have different labels, so they cannot be one volume. "
                 "Label them alike, or leave out --sample-kind to classify slices."
             )
-    first = [rows[0] for rows in found.values()]
-    return dataclasses.replace(
-        layouts.rows_of(part, first), samples=list(found), labels=part.labels[first]
-    )
+    first = [rows[0] for rows in volumes.values()]
+    groups = None if part.groups is None else np.asarray(part.groups)[first]
+    columns = {title: np.asarray(x)[first] for title, x in (part.columns or {}).items()}
+    return Part(list(volumes), part.labels[first], groups, columns=columns)
 
 
-_DEFAULTS: dict[str, Any] = {
-    **dict.fromkeys(("source", "image_size", "channels", "limit", "label_column")),
-    **dict.fromkeys(("validation_fraction", "test_fraction"), _USUAL_FRACTION),
-    **{"seed": 0, "skip_unreadable": False, "viewpoints": "all"},
-}
+def _relate(table: pd.DataFrame, decoded: Decoded) -> tuple[pd.DataFrame, list[str]]:
+    """Add the copies and the groups to the table, and return it with notes on the groups."""
+    classes = _classes.strata_of(decoded.labels)
+    table = table.assign(copy=_copies.first_copies(table["hash"], decoded.sketches, classes))
+    if not _migrate.splits_at_random(decoded.arguments):
+        return _groups.find_groups(table, decoded)
+    groups, origins = _groups.explicit_groups(table, decoded)  # such runs looked for no others
+    are_off = "none" in map(decoded.arguments.get, ("group_column", "group_pattern"))
+    return table.assign(group=groups if origins and not are_off else ""), []
+
+
+def _random_training_rows(
+    table: pd.DataFrame, labels: np.ndarray, contents: Contents, arguments: dict[str, Any]
+) -> np.ndarray:
+    """Return the files that decided the shape in a run that split at random before it decoded."""
+    if not is_array(contents.parts["train"].samples):
+        groups = "" if arguments.get("group_column") == "none" else table["group"]
+        table = table.assign(hash="?", copy=table.index, group=groups)
+        table = _splits.split(table, labels, arguments)
+    return _record.rows_in(table, "train")
 
 
 def checked_load_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `load`, checked, as a run stores them."""
-    found = _DEFAULTS | {name: value for name, value in given.items() if value is not None}
-    source = found["source"]
-    name = (
-        source and os.fspath(source) if isinstance(source, str | os.PathLike | None) else IN_MEMORY
-    )
-    if size := found.get("large_image_size"):
-        found["large_image_size"] = list(
-            _checks.positive_integers("large_image_size", size, length=2)
-        )
-    found |= {
-        "source": str(Path(name).resolve()) if name and Path(name).exists() else name,
-        "image_size": (size := found["image_size"])
-        and list(_checks.positive_integers("image_size", size)),
-        "channels": _checks.one_of("channels", found["channels"], (None, 1, 3)),
-        "limit": None if found["limit"] is None else _checks.integer("limit", found["limit"]),
-        "seed": _checks.integer("seed", found["seed"], minimum=0),
-        "skip_unreadable": bool(found["skip_unreadable"]),
-    }
-    _checks.positive("test_fraction", found["test_fraction"])
-    for key in ("validation_fraction", "test_fraction"):
-        found[key] = _checks.number(key, found[key], high=0.9)
-    _checks.one_of("resize", found.get("resize", "pad"), ("pad", "crop", "stretch"))
-    for size in (found["image_size"], found.get("large_image_size")):
-        if size and math.prod(size) > _MOST_PLACES:
-            raise ValueError(
-                f"Samples of {format_shape(size)} would take too much memory. The sides of "
-                f"{option('image_size')} may multiply to at most {_MOST_PLACES:,}."
-            )
-    for key in found.keys() & {"group_pattern", "label_pattern"}:
+    """Return the arguments of `load`, checked, as a run stores them."""
+    arguments = _DEFAULTS | {name: value for name, value in given.items() if value is not None}
+    if not isinstance(source := arguments["source"], str | os.PathLike | None):
+        arguments["source"] = IN_MEMORY
+    elif source:
+        arguments["source"] = os.fspath(Path(source).resolve() if Path(source).exists() else source)
+    for name, length in (("image_size", None), ("large_image_size", 2)):
+        if size := arguments.get(name):
+            size = arguments[name] = list(_checks.positive_integers(name, size, length=length))
+            if math.prod(size) > _MAX_POSITIONS:
+                raise ValueError(
+                    f"Samples of {format_shape(size)} would take too much memory. The sides of "
+                    f"{option('image_size')} may multiply to at most {_MAX_POSITIONS:,}."
+                )
+    if arguments["limit"] is not None:
+        arguments["limit"] = _checks.integer("limit", arguments["limit"])
+    arguments["channels"] = _checks.one_of("channels", arguments["channels"], (None, 1, 3))
+    arguments["seed"] = _checks.integer("seed", arguments["seed"], minimum=0)
+    arguments["skip_unreadable"] = bool(arguments["skip_unreadable"])
+    _checks.positive("test_fraction", arguments["test_fraction"])
+    for name in ("validation_fraction", "test_fraction"):
+        arguments[name] = _checks.number(name, arguments[name], high=0.9)
+    _checks.one_of("resize", arguments.get("resize", "pad"), ("pad", "crop", "stretch"))
+    for name in arguments.keys() & {"group_pattern", "label_pattern"}:
         try:
-            re.compile(found[key])
+            re.compile(arguments[name])
         except (re.error, TypeError) as error:
-            raise ValueError(f"{option(key)} is no regular expression ({error}).") from None
-    if not {found.get("group_column"), found.get("group_pattern")} & {None, "none"}:
+            raise ValueError(f"{option(name)} is no regular expression ({error}).") from None
+    if not {arguments.get("group_column"), arguments.get("group_pattern")} & {None, "none"}:
         raise ValueError(f"State either {option('group_column')} or {option('group_pattern')}.")
-    return found
+    return arguments
 
 
-def _options_in(arguments: dict[str, Any]) -> Options:
-    """Those arguments of `load` that concern a layout, checked."""
+def _layout_options(arguments: dict[str, Any]) -> Options:
+    """Return those arguments of `load` that concern a layout, checked."""
     given = {name: arguments.get(name) for name in Options.__dataclass_fields__}
-    for name in ("file_column", "label_column", "split_column", "group_column", "label_separator"):
-        several = name == "label_column" and isinstance(given[name], list | tuple)
-        if given[name] is not None and not (several or isinstance(given[name], str)):
+    for name in layouts.FileTable.options:
+        is_list = name == "label_column" and isinstance(given[name], list | tuple)
+        if not (is_list or isinstance(given[name], str | None)):
             raise ValueError(f"`{name}` must be text. Received: {given[name]!r}")
     if given["group_column"] == "none":
         given["group_column"] = None
@@ -287,7 +320,7 @@ def _options_in(arguments: dict[str, Any]) -> Options:
     return Options(**given)
 
 
-def _check_options(contents: Contents, arguments: dict[str, Any]) -> None:
+def _check_unused_arguments(contents: Contents, arguments: dict[str, Any]) -> None:
     if contents.crop and (arguments["image_size"] or arguments["channels"]):
         raise ValueError(
             "smallNORB is always prepared as 32x32x2. Leave out its size and channels."
@@ -295,52 +328,9 @@ def _check_options(contents: Contents, arguments: dict[str, Any]) -> None:
     reasons = {
         f"{split}_fraction": f"the data has its own {split} split"
         for split in ("validation", "test")
-        if split in contents.parts and arguments[f"{split}_fraction"] not in (_USUAL_FRACTION, 0)
+        if split in contents.parts and arguments[f"{split}_fraction"] not in (_DEFAULT_FRACTION, 0)
     }
-    arrays = all(_decode.is_array(part.samples) for part in contents.parts.values())
-    if arguments["skip_unreadable"] and arrays:
+    if arguments["skip_unreadable"] and all(is_array(x.samples) for x in contents.parts.values()):
         reasons["skip_unreadable"] = "the samples have no files of their own"
     for name, reason in reasons.items():
-        warnings.warn(f"{option(name)} has no effect, as {reason}. Leave it out.", stacklevel=4)
-
-
-@_record.any_names()
-def load_for_scoring(
-    arguments: dict[str, Any],
-    form: SampleSpec,
-    class_names: Sequence[str],
-    wanted: str | None = None,
-    class_map: Mapping[str, str] | None = None,
-) -> tuple[Split, bool]:
-    """A split of a source, numbered as a model's classes, and whether the source has that split.
-
-    By default it is the test split, or else all of the data.
-    """
-    name, arguments = arguments["source"], checked_load_arguments({**arguments, "image_size": None})
-
-    def only(contents: Contents) -> Contents:
-        if wanted not in (None, *contents.parts):
-            raise ValueError(
-                f"{name} has no {wanted} split of its own, only {listing(list(contents.parts))}. "
-                "Leave out --split, or name the run folder that divided it."
-            )
-        key = wanted or next(x for x in ("test", "train", "validation") if x in contents.parts)
-        return dataclasses.replace(contents, parts={key: contents.parts[key]})
-
-    hints: dict[str, Any] = {
-        "image_size": form.shape[:-1],
-        "sample_kind": sample_kind_of(form.shape),
-    }
-    if form.reading.resize == "patch":
-        hints = {"patch_size": form.shape[0]}
-    table, contents, layout = _find(name, arguments, form, hints, only)
-    table, decoded = _decode.decode(table, contents, layout, arguments, form, np.asarray)
-    table, _ = _groups.relate(table, decoded)
-    labels = _classes.renumber_labels(
-        decoded.labels, contents.class_names or (), class_names, class_map
-    )
-    table = table.assign(label=_classes.spelled(labels, class_names))[table["hash"] != ""]
-    if not len(table):
-        raise ValueError(f"No readable image is left in {name}. Add more images.")
-    scored = Split(table.assign(split="test"), dataclasses.replace(decoded, labels=labels))
-    return scored, (wanted or "test") in contents.parts
+        warn(f"{option(name)} has no effect, as {reason}. Leave it out.")

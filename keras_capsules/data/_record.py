@@ -16,20 +16,20 @@ from typing import cast
 import numpy as np
 import pandas as pd
 
-from keras_capsules._files import printable, write_rows
+from keras_capsules._files import printable
 from keras_capsules.data import _copies
 from keras_capsules.data._names import listing
 
 SPLITS = ("train", "validation", "test")
 BEYOND_THE_LIMIT = "beyond the limit"
-_NEEDED, _OPTIONAL = ("name", "hash", "label", "group", "split"), ("note", "order", "gap")
+_REQUIRED, _OPTIONAL = ("name", "hash", "label", "group", "split"), ("note", "order", "gap")
 # The heading tells the separator, which a spreadsheet may have changed. The names could mislead.
 _HEADING = re.compile(r"(?=.*hash.*split)\W*?\w+[\" ]*([,;\t|])", re.I)
-_COPY = r"^a copy of (?:the \w+ sample )?(.*?)(?:, with a different label)?$"
+_COPY_NOTE = r"^a copy of (?:the \w+ sample )?(.*?)(?:, with a different label)?$"
 
 
-def any_names() -> contextlib.ContextDecorator:
-    """A decorator for what adds text to the table. Arrow cannot hold a name that is not UTF-8."""
+def allow_any_file_names() -> contextlib.ContextDecorator:
+    """Decorate what adds text to the table, as Arrow cannot hold names that are not UTF-8."""
     return cast(contextlib.ContextDecorator, pd.option_context("mode.string_storage", "python"))
 
 
@@ -41,34 +41,26 @@ def groups_in(table: pd.DataFrame) -> np.ndarray | None:
     return np.array(table["group"].tolist()) if (table["group"] != "").any() else None
 
 
-@any_names()
-def arranged(
+def public_columns(table: pd.DataFrame) -> pd.DataFrame:
+    return table.filter([*_REQUIRED, *_OPTIONAL])
+
+
+@allow_any_file_names()
+def with_splits(
     table: pd.DataFrame, rows: Mapping[str, np.ndarray], notes: Mapping[int, str]
 ) -> pd.DataFrame:
     """Return the table with these splits first, and the other samples dropped with their notes."""
     table = table.sort_index()
     names, labels, first = (table[column].to_numpy() for column in ("name", "label", "copy"))
-    splits, texts = (
-        np.full(len(table), "dropped", object),
-        table["note"].to_numpy(object, copy=True),
-    )
-    for name, own in rows.items():
-        splits[own], texts[own] = name, ""
+    splits, texts = np.full(len(table), "dropped", object), np.array(table["note"], object)
+    for name, members in rows.items():
+        splits[members], texts[members] = name, ""
     for row in np.flatnonzero((first != table.index) & (splits != "dropped")):
         differs = labels[first[row]] != labels[row]
         texts[row] = f"a copy of {names[first[row]]}" + ", with a different label" * differs
     texts[list(notes)] = list(notes.values())
     order = [*(rows[name] for name in SPLITS if name in rows), np.flatnonzero(splits == "dropped")]
     return table.assign(split=splits, note=texts).iloc[np.concatenate(order)]
-
-
-def public(table: pd.DataFrame) -> pd.DataFrame:
-    return table[[column for column in (*_NEEDED, *_OPTIONAL) if column in table]]
-
-
-def write_sample_table(table: pd.DataFrame, file: Path) -> None:
-    table = public(table)
-    write_rows(file, [table.columns, *table.itertuples(index=False)])
 
 
 def read_sample_table(file: Path) -> pd.DataFrame:
@@ -80,27 +72,25 @@ def read_sample_table(file: Path) -> pd.DataFrame:
         table = pd.read_csv(text, sep=heading[1], dtype=str, keep_default_na=False, index_col=False)
         table = table.rename(columns=lambda title: title.strip().lower()).fillna("")
         table = table[table["split"].str.strip() != ""].astype(object).reset_index(drop=True)
-        table = table[[*_NEEDED, *(column for column in _OPTIONAL if column in table)]]
+        table = table[[*_REQUIRED, *(column for column in _OPTIONAL if column in table)]]
     except (StopIteration, KeyError, ValueError):
         raise ValueError(
-            f"{file} is no table in UTF-8 with the columns {listing(_NEEDED)}. Restore it."
+            f"{file} is no table in UTF-8 with the columns {listing(_REQUIRED)}. Restore it."
         ) from None
     table = table.map(str.strip).replace(r"^'(?=[=+\-@])", "", regex=True)
     return table.assign(split=table["split"].str.lower(), hash=table["hash"].str.lower())
 
 
-def restored(table: pd.DataFrame, file: Path, source: str) -> tuple[pd.DataFrame, list[str]]:
+def apply_record(table: pd.DataFrame, file: Path, source: str) -> tuple[pd.DataFrame, list[str]]:
     """Return the table with a stored run's groups and splits, and a note on any new samples.
 
     A sample is found by its hash, and among copies by its name.
     """
     record, table = read_sample_table(file), table.sort_index()
     free: dict[str, dict[str, int]] = collections.defaultdict(dict)
-    for row, (name, key) in enumerate(zip(table["name"], table["hash"], strict=True)):
+    for row, name, key in table[["name", "hash"]].itertuples():
         free[key][printable(name)] = row
-    rows = [
-        free[key].pop(name, -1) for name, key in zip(record["name"], record["hash"], strict=True)
-    ]
+    rows = [free[key].pop(name, -1) for _, name, key in record[["name", "hash"]].itertuples()]
     for k, key in enumerate(record["hash"]):
         if rows[k] < 0 and free[key]:  # it was renamed
             rows[k] = free[key].pop(next(iter(free[key])))
@@ -110,33 +100,24 @@ def restored(table: pd.DataFrame, file: Path, source: str) -> tuple[pd.DataFrame
             f"{source} has changed since this run, or is other data: "
             f"{len(lost):,} of the samples in {file} are missing, such as {listing(lost, 3)}."
         )
-    if lacking := [name for name in ("train", "test") if name not in set(record["split"])]:
-        raise ValueError(f"{file} lists no {lacking[0]} sample. Restore it.")
+    if missing := [name for name in ("train", "test") if name not in set(record["split"])]:
+        raise ValueError(f"{file} lists no {missing[0]} sample. Restore it.")
 
     record = record[record.index >= 0]
-    stored = record.reindex(table.index)
-    notes = stored.get("note", stored["split"]).fillna(BEYOND_THE_LIMIT)
-    columns = {
-        "group": stored["group"].fillna(table["name"]) if (record["group"] != "").any() else "",
-        "note": notes,
-        "copy": _copies_as_noted(
-            table["hash"], notes, dict(zip(record["name"], record.index, strict=True))
-        ),
-        **{
-            k: pd.to_numeric(stored[k], "coerce").fillna(0).astype(int)
-            for k in _OPTIONAL[1:]
-            if k in stored
-        },
-    }
-    table = table[["name", "hash", "label"]].assign(**columns)
+    stored, table = record.reindex(table.index), table[["name", "hash", "label"]].copy()
+    table["group"] = stored["group"].fillna(table["name"]) if (record["group"] != "").any() else ""
+    table["note"] = stored.get("note", stored["split"]).fillna(BEYOND_THE_LIMIT)
+    table["copy"] = _recorded_copies(table, dict(zip(record["name"], record.index, strict=True)))
+    for column in stored.filter(["order", "gap"]):
+        table[column] = pd.to_numeric(stored[column], "coerce").fillna(0).astype(int)
     new = len(table) - len(record)
-    remarks = [f"{new:,} sample(s) are new since the run began, and are not used."] * (new > 0)
-    return arranged(table, {name: rows_in(record, name) for name in SPLITS}, {}), remarks
+    notes = [f"{new:,} sample(s) are new since the run began, and are not used."] if new else []
+    return with_splits(table, {name: rows_in(record, name) for name in SPLITS}, {}), notes
 
 
-def _copies_as_noted(hashes: pd.Series, notes: pd.Series, rows: Mapping[str, int]) -> np.ndarray:
-    """A later release may find other copies, but the run's folds and intervals rest on these."""
-    originals = notes.astype(str).str.extract(_COPY)[0].map(rows).dropna().astype(int)
-    exact = pd.Series(_copies.first_of(pd.factorize(hashes)[0]))[hashes != ""]
+def _recorded_copies(table: pd.DataFrame, rows: Mapping[str, int]) -> np.ndarray:
+    """Return the copies that the notes name, on which the run's folds and intervals rest."""
+    originals = table["note"].astype(str).str.extract(_COPY_NOTE)[0].map(rows).dropna().astype(int)
+    exact = pd.Series(_copies.first_of(pd.factorize(table["hash"])[0]))[table["hash"] != ""]
     pairs = np.concatenate([np.stack([x.index, x], 1) for x in (originals, exact)]).astype(int)
-    return _copies.first_of(_copies.components(len(hashes), pairs))
+    return _copies.first_of(_copies.components(len(table), pairs))

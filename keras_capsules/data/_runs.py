@@ -1,6 +1,7 @@
 """What runs and searches need of loaded data, beyond its public attributes."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,50 +11,52 @@ import numpy as np
 from keras import ops
 
 from keras_capsules._backend import Tensor
-from keras_capsules.data import _record
-from keras_capsules.data._augment import USUAL, augmented
+from keras_capsules._files import write_rows
+from keras_capsules.data._augment import DEFAULT_AUGMENTATIONS, augmented
+from keras_capsules.data._classes import class_counts
 from keras_capsules.data._dataset import ImageData, Split
-from keras_capsules.data._load import reload, restored
-from keras_capsules.data._resizing import SampleSpec, resized
+from keras_capsules.data._load import reload, restore
+from keras_capsules.data._record import public_columns
+from keras_capsules.data._resizing import SampleSpec, resize_linearly
 from keras_capsules.data._store import in_chunks, store
 from keras_capsules.task import Samples, num_check_samples, rank_within_class, sample_kind_of
 
-_SMALLEST_PHOTO = 96
+_MIN_PHOTO_SIDE = 96
 _AT_ONCE = 32
 
 
 def default_augmentations(
     data: ImageData, candidates: Sequence[str] | None = None
 ) -> tuple[str, ...]:
-    """The source's own, or those of the `candidates` that leave its classes apart."""
-    if data._decoded.source.augment is not None:
-        return data._decoded.source.augment
+    """Return the layout's augmentations, or those `candidates` that keep the classes apart."""
+    if data._decoded.contents.augment is not None:
+        return data._decoded.contents.augment
     if candidates is None:
-        level = data.sample_kind == "signal" and are_standardized(data.train)
-        return (*harmless(data.train, USUAL), *["light"] * level)
-    return harmless(data.train, candidates)
+        level = data.sample_kind == "signal" and _are_standardized(data.train)
+        return (*_harmless(data.train, DEFAULT_AUGMENTATIONS), *["light"] * level)
+    return _harmless(data.train, candidates)
 
 
 def has_harmless_shifts(data: ImageData) -> bool:
-    return bool(harmless(data.train, ["shift"]))
+    return bool(_harmless(data.train, ["shift"]))
 
 
 def needs_standardizing(data: ImageData) -> bool:
-    return data._decoded.source.standardize
+    return data._decoded.contents.standardize
 
 
 def looks_like_photos(data: ImageData) -> bool:
-    """Large colour images, from a source that has no augmentation of its own."""
+    """Return whether the data is large colour images, for which the layout has no defaults."""
     *sides, channels = data.image_shape
-    plain = data._decoded.source.augment is None and not data._decoded.source.digits
+    plain = data._decoded.contents.augment is None and not data._decoded.contents.digits
     pixels = data.sample_kind == "image" and data.train.images.dtype == "uint8"
-    return plain and pixels and channels == 3 and max(sides) >= _SMALLEST_PHOTO
+    return plain and pixels and channels == 3 and max(sides) >= _MIN_PHOTO_SIDE
 
 
 def map_samples(
     data: ImageData, function: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...]
 ) -> ImageData:
-    """With `function` of the training and validation samples, as float32, in their place."""
+    """Replace the training and validation samples by `function` of them, as float32."""
     result = copy.copy(data)
     for name in ("train", "validation"):
         split = copy.copy(getattr(data, name))
@@ -65,30 +68,30 @@ def map_samples(
 
 
 def typical_samples(data: ImageData) -> np.ndarray:
-    """A few dozen, of each class in turn. Validation samples come first, as they are unseen."""
-    wanted, found = num_check_samples(data.image_shape), []
+    """Return a few dozen samples of all classes. Validation samples come first, as they are new."""
+    wanted, chosen = num_check_samples(data.image_shape), []
     for name in ("validation", "train"):
         if wanted and len(split := Split(getattr(data, name)._table, data._decoded)):
-            kinds = np.unique(split.labels, axis=0, return_inverse=True)[1].ravel()
-            found.append(
-                split.images[np.sort(np.lexsort((kinds, rank_within_class(kinds)))[:wanted])]
-            )
-            wanted -= len(found[-1])
-    return np.concatenate(found)
+            classes = np.unique(split.labels, axis=0, return_inverse=True)[1].ravel()
+            rows = np.lexsort((classes, rank_within_class(classes)))[:wanted]
+            chosen.append(split.images[np.sort(rows)])
+            wanted -= len(chosen[-1])
+    return np.concatenate(chosen)
 
 
 def samples_named(data: ImageData, names: np.ndarray) -> Samples:
-    """From whichever split they are in."""
+    """Return the samples with these names, from whichever split they are in."""
     rows = dict(zip(data._table["name"], data._table.index, strict=True))
     return Split(data._table.loc[[rows[name] for name in names]], data._decoded).images
 
 
 def write_sample_table(samples: ImageData | Split, file: Path) -> None:
-    _record.write_sample_table(samples._table, file)
+    table = public_columns(samples._table)
+    write_rows(file, [table.columns, *table.itertuples(index=False)])
 
 
 def load_arguments(data: ImageData) -> dict[str, Any]:
-    """The arguments with which `reload` gives this data again."""
+    """Return the arguments with which `reload` gives this data again."""
     return data._decoded.arguments
 
 
@@ -97,21 +100,52 @@ def fingerprint(data: ImageData) -> str:
 
 
 def sample_spec_of(data: ImageData) -> SampleSpec:
-    return data._decoded.form
+    return data._decoded.spec
 
 
-def with_recorded_splits(data: ImageData, form: SampleSpec, record: Path) -> ImageData:
-    """Return the same samples in a stored run's form, with its groups and its splits."""
+def with_recorded_splits(data: ImageData, spec: SampleSpec, record: Path) -> ImageData:
+    """Return the same samples with a stored run's spec, its groups and its splits."""
     decoded = data._decoded
-    if form == decoded.form:
-        return restored(data._table, decoded, record)
-    return reload({**decoded.arguments, "source": decoded.given}, form, record)
+    if spec == decoded.spec:
+        return restore(data._table, decoded, record)
+    return reload({**decoded.arguments, "source": decoded.source}, spec, record)
 
 
 def batches_by_step(
     data: ImageData, size: int, augment: Sequence[str], seed: int, balance: bool
 ) -> Callable[[int], tuple[Tensor, ...]]:
-    return data.train._by_step(size, augment, seed, balance)
+    """Return a function that gives a step's training batch from the seed, so that a run can resume.
+
+    An epoch's last batch is filled up from its first samples. `balance` adds sample weights that
+    give each class the same total weight.
+    """
+    split = data.train
+    split._check_batching(size, augment)
+    steps = -(-len(split) // size)
+    weights = _balancing_weights(split.labels) if balance else None
+
+    @functools.lru_cache(maxsize=1)
+    def order(epoch: int) -> np.ndarray:
+        return np.resize(
+            np.random.default_rng([seed, epoch]).permutation(len(split)), (steps, size)
+        )
+
+    def at_step(step: int) -> tuple[Tensor, ...]:
+        epoch, index = divmod(step, steps)
+        rows, rng = order(epoch)[index], np.random.default_rng([seed, epoch, index + 1])
+        batch = split._batch(rows, augment, rng)
+        return batch if weights is None else (*batch, weights[rows])
+
+    return at_step
+
+
+def _balancing_weights(labels: np.ndarray) -> np.ndarray:
+    rarity = 1 / np.maximum(class_counts(labels), 1)
+    if labels.ndim == 1:
+        weights = rarity[labels]
+    else:  # a sample counts as much as its rarest class
+        weights = np.maximum((labels * rarity).max(axis=1), 1 / len(labels))
+    return np.asarray(weights / weights.mean(), "float32")
 
 
 # Whether an augmentation erases what tells the classes apart.
@@ -122,23 +156,23 @@ def batches_by_step(
 # One that erases the class adds neighbours that look the same and have another label.
 
 _SAMPLES, _DRAWS = 400, 24
-_LARGEST_SIDE = {"signal": 512, "image": 32, "volume": 16}
+_MAX_SIDE = {"signal": 512, "image": 32, "volume": 16}
 _ROUNDING = 0.01  # of a standard deviation
-_DEVIATIONS = 3  # by which the samples that turn wrong must outnumber those that turn right
+_DEVIATIONS = 3  # by which the samples that become wrong must outnumber those that become right
 
 
-def harmless(split: Split, names: Sequence[str]) -> tuple[str, ...]:
+def _harmless(split: Split, names: Sequence[str]) -> tuple[str, ...]:
     rng, (*sides, channels) = np.random.default_rng(0), split.images.shape[1:]
     rows = np.sort(rng.permutation(len(split))[:_SAMPLES])
-    shape = (
-        *(min(n, _LARGEST_SIDE[sample_kind_of(split.images.shape[1:])]) for n in sides),
-        channels,
+    limit = _MAX_SIDE[sample_kind_of(split.images.shape[1:])]
+    shape = (*(min(side, limit) for side in sides), channels)
+    samples = np.stack(
+        [resize_linearly(split.images[row].astype("float32"), shape) for row in rows]
     )
-    samples = np.stack([resized(split.images[row].astype("float32"), shape) for row in rows])
     axes = tuple(range(samples.ndim - 1))
     samples = (samples - samples.mean(axes)) / np.maximum(samples.std(axes), 1e-12)
     labels = split.labels[rows].reshape(len(rows), -1)
-    alike = (labels[:, None] == labels).all(axis=2)
+    same_label = (labels[:, None] == labels).all(axis=2)
     plain = _distances(samples, samples)
 
     def erases(name: str) -> bool:
@@ -146,34 +180,31 @@ def harmless(split: Split, names: Sequence[str]) -> tuple[str, ...]:
         for _ in range(_DRAWS):
             changed = ops.convert_to_numpy(augmented(samples, [name], rng))
             nearest = np.minimum(nearest, _distances(samples, changed))
-        before, after = (_have_right_neighbour(x, alike) for x in (plain, nearest))
+        before, after = (_have_right_neighbour(x, same_label) for x in (plain, nearest))
         lost, gained = np.maximum([before - after, after - before], 0).sum(axis=1)
         return bool(lost - gained > _DEVIATIONS * math.sqrt(lost + gained))
 
     return tuple(name for name in names if not erases(name))
 
 
-def are_standardized(split: Split) -> bool:
-    """Whether all signals have one level and one amplitude, so that neither can be the class."""
-    means, deviations = (
-        np.concatenate(
-            [measure(block, axis=1, dtype="float64") for block in in_chunks(split.images)]
-        )
-        for measure in (np.mean, np.std)
-    )
+def _are_standardized(split: Split) -> bool:
+    """Return whether all signals have one level and one amplitude, so that neither is the class."""
+    chunks = in_chunks(split.images)
+    moments = [(x.mean(axis=1, dtype="float64"), x.std(axis=1, dtype="float64")) for x in chunks]
+    means, deviations = np.concatenate(moments, axis=1)
     spread = np.maximum(np.ptp(means, axis=0), np.ptp(deviations, axis=0))
     return bool((spread <= _ROUNDING * deviations.mean(axis=0)).all())
 
 
 def _distances(samples: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Squared, from each sample to each of the others but its own."""
+    """Return the squared distance from each sample to each of `others` but its own."""
     a, b = (x.reshape(len(x), -1) for x in (samples, others))
-    found = np.square(a).sum(axis=1)[:, None] + np.square(b).sum(axis=1) - 2 * a @ b.T
-    np.fill_diagonal(found, np.inf)
-    return np.asarray(found)
+    distances = np.square(a).sum(axis=1)[:, None] + np.square(b).sum(axis=1) - 2 * a @ b.T
+    np.fill_diagonal(distances, np.inf)
+    return np.asarray(distances)
 
 
-def _have_right_neighbour(distances: np.ndarray, alike: np.ndarray) -> np.ndarray:
-    """For each sample, the share of its nearest neighbours, if several tie, that has its label."""
+def _have_right_neighbour(distances: np.ndarray, same_label: np.ndarray) -> np.ndarray:
+    """Return for each sample the share of its nearest neighbours, with ties, that has its label."""
     nearest = distances <= distances.min(axis=1, keepdims=True) + 1e-3
-    return np.asarray((nearest & alike).sum(axis=1) / nearest.sum(axis=1))
+    return np.asarray((nearest & same_label).sum(axis=1) / nearest.sum(axis=1))

@@ -258,10 +258,10 @@ def test_stored_runs_find_their_splits_again(tmp_path):
 
 
 def test_batches_resume_at_any_step_and_balance_the_classes(tmp_path):
-    split = data.load(npz(tmp_path, x=X, y=Y > 0)).train
+    loaded = data.load(npz(tmp_path, x=X, y=Y > 0))
 
     def batches(first, count):
-        at_step = split._by_step(8, ["shift"], 3, True)
+        at_step = data.batches_by_step(loaded, 8, ["shift"], 3, True)
         return [tuple(map(np.asarray, at_step(first + step))) for step in range(count)]
 
     np.testing.assert_equal(batches(0, 9)[6:], batches(6, 3))

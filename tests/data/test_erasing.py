@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from keras_capsules import data
-from keras_capsules.data import _runs
 
 LABELS = np.arange(160) % 2
 PHOTO = ("flip", "warp", "shift")
@@ -29,10 +28,10 @@ def blobs(sides, centres):
 def test_shifts_are_left_out_where_the_place_is_the_class(sides, tmp_path):
     centres = np.tile(np.array(sides) // 2, (160, 1))
     centres[:, 0] += LABELS
-    assert _runs.default_augmentations(loaded(tmp_path, blobs(sides, centres))) == ()
+    assert data.default_augmentations(loaded(tmp_path, blobs(sides, centres))) == ()
     anywhere = np.random.default_rng(1).uniform(3, np.array(sides) - 3, (160, len(sides)))
     heights = (1 + LABELS).reshape(-1, *[1] * (len(sides) + 1))
-    assert _runs.default_augmentations(loaded(tmp_path, blobs(sides, anywhere) * heights)) == (
+    assert data.default_augmentations(loaded(tmp_path, blobs(sides, anywhere) * heights)) == (
         "shift",
     )
 
@@ -41,22 +40,22 @@ def test_flips_are_left_out_where_the_side_is_the_class(tmp_path):
     centres = np.random.default_rng(0).uniform((8, 5), (22, 8), (160, 2))
     centres[:, 1] = np.where(LABELS, 27 - centres[:, 1], centres[:, 1])
     assert (
-        _runs.default_augmentations(loaded(tmp_path, blobs((30, 28), centres)), PHOTO) == PHOTO[1:]
+        data.default_augmentations(loaded(tmp_path, blobs((30, 28), centres)), PHOTO) == PHOTO[1:]
     )
 
 
 def test_only_standardised_signals_change_their_amplitude_and_level(tmp_path):
     x = np.random.default_rng(0).normal(size=(160, 50, 2))
     x, classes = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True), LABELS[:, None, None]
-    assert _runs.default_augmentations(loaded(tmp_path, x)) == ("shift", "light")
+    assert data.default_augmentations(loaded(tmp_path, x)) == ("shift", "light")
     for telling in (x * (1 + 0.05 * classes), x + [0, 0.05] * classes):
-        assert _runs.default_augmentations(loaded(tmp_path, telling)) == ("shift",)
+        assert data.default_augmentations(loaded(tmp_path, telling)) == ("shift",)
 
 
 def test_ordinary_images_keep_theirs(tmp_path):
     sample = data.load(limit=500).train
     np.savez(tmp_path / "garments.npz", x=sample.images, y=sample.labels)
-    assert _runs.default_augmentations(data.load(tmp_path / "garments.npz"), PHOTO) == PHOTO
+    assert data.default_augmentations(data.load(tmp_path / "garments.npz"), PHOTO) == PHOTO
 
 
 def test_flip_swaps_a_nifti_volumes_left_and_right(tmp_path):
@@ -66,5 +65,5 @@ def test_flip_swaps_a_nifti_volumes_left_and_right(tmp_path):
         (folder := tmp_path / "scans" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
         nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), folder / f"{number}.nii.gz")
     scans = data.load(tmp_path / "scans")
-    batch = np.asarray(_runs.batches_by_step(scans, 16, ["flip"], 0, False)(0)[0])
+    batch = np.asarray(data.batches_by_step(scans, 16, ["flip"], 0, False)(0)[0])
     assert set(map(tuple, np.argwhere(batch)[:, 1:4].tolist())) == {(5, 4, 0), (5, 4, 3)}

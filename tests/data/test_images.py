@@ -7,14 +7,14 @@ import pytest
 from PIL import Image
 
 from keras_capsules import data
-from keras_capsules.data.formats import header
+from keras_capsules.data.formats import read_header
 
 GREY = np.random.default_rng(0).integers(256, size=(6, 9), dtype="uint8")
 RGB = np.random.default_rng(1).integers(256, size=(6, 9, 3), dtype="uint8")
 
 
 def image_shape(file):
-    return header(file).shape
+    return read_header(file).shape
 
 
 def encoded(image, format, **options):

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from keras_capsules import data
-from keras_capsules.data import _runs, _store
+from keras_capsules.data import _store
 from keras_capsules.data._augment import augmented
-from keras_capsules.data._resizing import resized
-from keras_capsules.data.layouts import _opening
+from keras_capsules.data._resizing import resize_linearly
+from keras_capsules.data.layouts import _arrays
 
 RNG = np.random.default_rng(0)
 Y = np.arange(20) % 2
@@ -80,20 +80,20 @@ def test_a_large_npy_file_stays_on_the_disk(tmp_path, monkeypatch):
     np.save(tmp_path / "x.npy", x)
     np.save(tmp_path / "y.npy", np.arange(1000) % 3)
     whole = data.load(tmp_path)
-    monkeypatch.setattr(_store, "MAPPING_FROM", x.size)
-    monkeypatch.setattr(_store, "_BLOCK", 20_000)
+    monkeypatch.setattr(_store, "MIN_MAPPED_VALUES", x.size)
+    monkeypatch.setattr(_store, "_CHUNK", 20_000)
     tracemalloc.start()
     mapped = data.load(tmp_path / "x.npy")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < x.nbytes / 4
-    assert _runs.fingerprint(mapped) == _runs.fingerprint(whole)
+    assert data.fingerprint(mapped) == data.fingerprint(whole)
     for index in (np.array([7, -1, 3]), (slice(2, 9), 0), 5):
         np.testing.assert_array_equal(mapped.train.images[index], whole.train.images[index])
 
 
 def test_an_array_past_the_limit_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(_opening, "MAX_BYTES", 1000)
+    monkeypatch.setattr(_arrays, "MAX_BYTES", 1000)
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
         archive.writestr("x.npy", bytes(1001))  # no array: it is never opened
     with pytest.raises(ValueError, match=r"in one array.*\.npy"):
@@ -106,7 +106,7 @@ def test_resizing_is_linear_on_each_axis():
         return np.stack(places, axis=-1).astype("float32")
 
     inner = (slice(1, -1),) * 3
-    found = resized(ramp(12, 5, 7), (6, 10, 7, 3))
+    found = resize_linearly(ramp(12, 5, 7), (6, 10, 7, 3))
     np.testing.assert_allclose(found[inner], ramp(6, 10, 7)[inner], atol=1e-6)
 
 

@@ -8,7 +8,6 @@ from formats import write_idx, write_smallnorb
 from layouts import NAMES, X, Y, pictures, table
 
 from keras_capsules import data
-from keras_capsules.data import _runs
 from keras_capsules.data import layouts as registry
 
 
@@ -31,8 +30,8 @@ def test_each_sample_arrives_once_with_its_label_and_split(name, tmp_path):
     if case.test:
         assert contents(loaded, "test") == rows_of(case.samples[case.test], case.labels[case.test])
     assert loaded.notes
-    stated = data.load(**_runs.load_arguments(loaded), layout=case.layout)
-    assert _runs.fingerprint(stated) == _runs.fingerprint(loaded)
+    stated = data.load(**data.load_arguments(loaded), layout=case.layout)
+    assert data.fingerprint(stated) == data.fingerprint(loaded)
 
 
 def test_every_built_in_layout_claims_its_own_kind(tmp_path):
@@ -137,4 +136,4 @@ def test_folders_and_a_table_that_agree_give_the_same_splits(tmp_path):
     with pytest.warns(UserWarning, match="come from the folders"):
         beside = data.load(tmp_path)
     stated = data.load(tmp_path, label_column="label")
-    assert len({_runs.fingerprint(loaded) for loaded in (alone, beside, stated)}) == 1
+    assert len({data.fingerprint(loaded) for loaded in (alone, beside, stated)}) == 1

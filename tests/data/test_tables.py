@@ -6,7 +6,7 @@ import pytest
 from layouts import COUNT, NAMES, SIGNALS, X, Y, name, pictures, table
 
 from keras_capsules import data
-from keras_capsules.data.tables import _text
+from keras_capsules.data import tables
 
 
 def labels_by_row(loaded, samples=X):
@@ -137,7 +137,7 @@ def signal_table(folder, change=str):
 
 @pytest.mark.parametrize("form", SIGNAL_FORMS)
 def test_forms_of_a_table_of_signals(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(_text, "_CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(tables, "_CELLS_AT_ONCE", 1)
     loaded = data.load(signal_table(tmp_path, SIGNAL_FORMS[form]))
     assert labels_by_row(loaded, SIGNALS) == list(NAMES[Y])
 
@@ -201,7 +201,7 @@ def test_ucr_gaps_are_filled_with_a_warning(tmp_path):
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path):
-    (tmp_path / "t.csv").write_text("1," * _text.MAX_LINE)
+    (tmp_path / "t.csv").write_text("1," * tables.MAX_LINE)
     with pytest.raises(ValueError, match="a line of over 16,777,216"):
         data.load(tmp_path / "t.csv")
 

@@ -15,7 +15,7 @@ from keras_capsules._files import PathLike
 MAX_BYTES = 3 * 2**30  # to decode one file
 _WORKING_BYTES = 12  # for each value: three copies in float32, as it is converted and resized
 
-Encoded: TypeAlias = PathLike | bytes
+SampleFile: TypeAlias = PathLike | bytes
 
 
 class Scan(NamedTuple):
@@ -32,11 +32,11 @@ class Scan(NamedTuple):
     is_sound: bool = False
 
     @property
-    def most_values(self) -> int:
+    def max_values(self) -> int:
         return MAX_BYTES // (self.value_bytes + _WORKING_BYTES)
 
 
-def reoriented(scan: Scan, directions: np.ndarray) -> Scan:
+def reorient(scan: Scan, directions: np.ndarray) -> Scan:
     """Return a scan with the axes of an axial DICOM series: up, to the back, and to the left.
 
     `directions` has a row for each side, in DICOM's coordinates. In an image, the head is on top.
@@ -56,7 +56,7 @@ def reoriented(scan: Scan, directions: np.ndarray) -> Scan:
 class UnreadableImageError(ValueError):
     """A sample's file that cannot be decoded. `reason` leaves out its name."""
 
-    def __init__(self, file: Encoded, reason: str) -> None:
+    def __init__(self, file: SampleFile, reason: str) -> None:
         super().__init__(f"{'an image' if isinstance(file, bytes) else file}: {reason}")
         self.reason = reason
 
@@ -66,8 +66,8 @@ class UnclearKindError(ValueError):
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Without the libraries' remarks on odd metadata."""
+def silence_libraries() -> Iterator[None]:
+    """Hide the libraries' remarks on odd metadata."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -78,14 +78,15 @@ def quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def asking() -> Iterator[None]:
+def unclear_kind() -> Iterator[None]:
+    """Turn an error about the kind of sample into one that no option can skip."""
     try:
         yield
     except ValueError as error:
         raise UnclearKindError(str(error)) from None
 
 
-def medical(module: str) -> ModuleType:
+def import_medical(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -95,6 +96,6 @@ def medical(module: str) -> ModuleType:
         ) from None
 
 
-def stated_spacing(*sizes: float) -> tuple[float, ...]:
-    """Files hold 0 or NaN where the spacing is unknown."""
+def valid_spacing(*sizes: float) -> tuple[float, ...]:
+    """Return the sizes, or none if the file holds 0 or NaN for an unknown spacing."""
     return tuple(map(float, sizes)) if all(0 < size < np.inf for size in sizes) else ()

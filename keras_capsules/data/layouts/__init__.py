@@ -2,25 +2,38 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any, TypeAlias
+
+import pandas as pd
 
 from keras_capsules import _checks
+from keras_capsules.data import _paths
 from keras_capsules.data._contract import Contents, Layout, Options
-from keras_capsules.data._names import PICTURES, option, split_in_name
-from keras_capsules.data._sample_files import samples_among
-from keras_capsules.data.layouts import _in_memory, _opening, _public_sets
-from keras_capsules.data.layouts._arrays import Idx, Matlab, Npy, Npz
-from keras_capsules.data.layouts._file_table import FileTable
+from keras_capsules.data._names import IMAGE_SUFFIXES, option, split_in_name
+from keras_capsules.data.layouts._arrays import (
+    Matlab,
+    NoDataSetError,
+    Npy,
+    Npz,
+    read_arrays_in_memory,
+)
 from keras_capsules.data.layouts._folders import FileNames, Folders
-from keras_capsules.data.layouts._in_memory import IN_MEMORY, InMemory
-from keras_capsules.data.layouts._opening import rows_of
-from keras_capsules.data.layouts._public_sets import VIEWPOINTS, SmallNorb, TensorflowDatasets
+from keras_capsules.data.layouts._public_sets import (
+    VIEWPOINTS,
+    Idx,
+    SmallNorb,
+    TensorflowDatasets,
+    apply_defaults,
+)
 from keras_capsules.data.layouts._scene import Patches, Scene, read_scene
-from keras_capsules.data.layouts._value_table import Ucr, ValueTable
-from keras_capsules.data.tables import _named_files, _text
-from keras_capsules.data.tables._named_files import AmbiguousFileError
+from keras_capsules.data.layouts._tables import FileTable, Ucr, ValueTable, read_data_frame
+from keras_capsules.data.tables import cached_table
+from keras_capsules.data.tables._file_list import AmbiguousFileError, cached_file_list
 
+InMemory: TypeAlias = pd.DataFrame | Mapping[str, Any] | tuple[Any, Any]
+IN_MEMORY = "<data from Python>"  # what a run stores as the source of such data
 SAMPLE = Path(__file__).parent.parent / "sample" / "fashion_mnist.npz"
 
 # The first that claims a path reads it.
@@ -28,12 +41,13 @@ BUILT_IN = (
     *(TensorflowDatasets(), FileNames(), SmallNorb(), Scene(), Matlab(), Idx(), Npz(), Ucr()),
     *(FileTable(), ValueTable(), Npy(), Folders()),
 )
-_PARTICULAR = (
-    *("file_column", "label_column", "split_column", "group_column", "label_separator"),
-    *("label_pattern", "viewpoints", "patch_size"),
-)
-
-_OF_WHOLE_SETS, _MOST_SETS = ("matlab", "npy", "value-table"), 6
+# Besides the options for columns, only some layouts obey these.
+_APPLIES_TO = {
+    "label_pattern": "a folder of files",
+    "viewpoints": "smallNORB only",
+    "patch_size": "a scene",
+}
+_MAX_DATA_FILES = 6  # more arrays or tables than this are samples, and not splits
 
 _registered: dict[str, Layout] = {}
 
@@ -61,26 +75,25 @@ def read(source: object, options: Options, *, stored: bool = False) -> tuple[str
     `stored` says that a run has read this source before, and knows its samples by their hashes.
     """
     if not isinstance(source, str | os.PathLike | None):
-        for stated in ("layout", "label_pattern", "viewpoints", "patch_size"):
-            if getattr(options, stated) is not None:
-                raise ValueError(
-                    f"`{stated}` applies to files, not to data in memory. Leave it out."
-                )
-        name, contents = _in_memory.read(source, options)
-        return name, _public_sets.apply_defaults(contents, _public_sets.name_of(contents))
+        for name in ("layout", *_APPLIES_TO):
+            if getattr(options, name) is not None:
+                raise ValueError(f"`{name}` applies to files, not to data in memory. Leave it out.")
+        if isinstance(source, pd.DataFrame):
+            return "data-frame", read_data_frame(source, options)
+        return "arrays", apply_defaults(read_arrays_in_memory(source, options))
     path = SAMPLE if source is None else Path(source)
     try:
         return _read_path(path, options)
     except ValueError as error:
         if stored and isinstance(error, AmbiguousFileError) and options.layout is None:
             return read(path, dataclasses.replace(options, layout=FileTable.name))
-        raise (ValueError(f"{error}{offer_of_a_table(path)}") if path.is_dir() else error) from None
+        raise (ValueError(f"{error}{_offer_a_table(path)}") if path.is_dir() else error) from None
     finally:
-        _text.table_at.cache_clear()
-        _named_files.named_files.cache_clear()
+        cached_table.cache_clear()
+        cached_file_list.cache_clear()
 
 
-def offer_of_a_table(folder: Path) -> str:
+def _offer_a_table(folder: Path) -> str:
     return (
         "\nA table of paths and labels is always accepted. Adapt these lines to make one:\n"
         f"    paths = sorted(pathlib.Path({str(folder.resolve())!r}).rglob('*.*'))\n"
@@ -90,25 +103,19 @@ def offer_of_a_table(folder: Path) -> str:
 
 
 def _read_path(path: Path, options: Options) -> tuple[str, Contents]:
-    """A stray array in a folder gives way to the next layout, unless that fails too."""
+    """Try the layouts that claim a path. A stray array in a folder gives way to the next one."""
     errors: list[ValueError] = []
-    for layout in _claiming(path, options):
+    for layout in _claiming_layouts(path, options):
         if errors and isinstance(layout, Folders):
             break
         try:
-            for stated in _PARTICULAR:
-                if getattr(options, stated) is not None and stated not in layout.options:
-                    _refuse(stated, layout, path)
-            contents = layout.read(path, options)
+            _check_options(layout, path, options)
+            return layout.name, apply_defaults(layout.read(path, options))
         except ValueError as error:
-            loose = _loose_samples(path) if layout.name in _OF_WHOLE_SETS else []
-            errors.append(_opening.without_class_folders(path, loose) if loose else error)
-            if not (path.is_dir() and isinstance(error, _opening.NoDataSetError)):
+            loose = _loose_samples(path) if isinstance(layout, Matlab | Npy | ValueTable) else []
+            errors.append(_paths.no_class_folders_error(path, loose) if loose else error)
+            if not (path.is_dir() and isinstance(error, NoDataSetError)):
                 break
-        else:
-            return layout.name, _public_sets.apply_defaults(
-                contents, _public_sets.name_of(contents)
-            )
     if errors:
         raise errors[0]
     raise ValueError(
@@ -118,15 +125,14 @@ def _read_path(path: Path, options: Options) -> tuple[str, Contents]:
 
 
 def _loose_samples(path: Path) -> list[str]:
-    """Files that are too many to be the arrays or tables of splits."""
-    if not path.is_dir():
-        return []
-    files = samples_among([str(file) for file in _opening.data_files(path, "")])
+    """Return a folder's arrays or tables if they are too many to be its splits."""
+    files = _paths.samples_among([str(file) for file in _paths.data_files(path, "")])
     loose = [file for file in files if not split_in_name(Path(file).stem)]
-    return loose if len(loose) > _MOST_SETS and not files[0].lower().endswith(PICTURES) else []
+    are_many = len(loose) > _MAX_DATA_FILES
+    return loose if are_many and not files[0].lower().endswith(IMAGE_SUFFIXES) else []
 
 
-def _claiming(path: Path, options: Options) -> Iterator[Layout]:
+def _claiming_layouts(path: Path, options: Options) -> Iterator[Layout]:
     known = {**_registered, **{layout.name: layout for layout in BUILT_IN}}
     if options.layout is None:
         layouts = known.values() if path.exists() else BUILT_IN
@@ -137,14 +143,13 @@ def _claiming(path: Path, options: Options) -> Iterator[Layout]:
     return iter([layout])
 
 
-def _refuse(stated: str, layout: Layout, path: Path) -> None:
-    if stated == "viewpoints":
-        raise ValueError(f"`viewpoints` applies to smallNORB only, not to {path}.")
-    if stated == "patch_size":
-        raise ValueError(f"{option(stated)} applies to a scene, not to {path}.")
-    if stated == "label_pattern":
-        raise ValueError(f"{option(stated)} applies to a folder of files, not to {path}.")
-    raise ValueError(
-        f"{option(stated)} does not apply to {path}, whose layout is {layout.name!r}. Leave it "
-        "out, or give the table that has the column."
-    )
+def _check_options(layout: Layout, path: Path, options: Options) -> None:
+    for name in (*FileTable.options, *_APPLIES_TO):
+        if getattr(options, name) is None or name in layout.options:
+            continue
+        if name in _APPLIES_TO:
+            raise ValueError(f"{option(name)} applies to {_APPLIES_TO[name]}, not to {path}.")
+        raise ValueError(
+            f"{option(name)} does not apply to {path}, whose layout is {layout.name!r}. Leave it "
+            "out, or give the table that has the column."
+        )

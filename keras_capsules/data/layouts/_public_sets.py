@@ -1,12 +1,13 @@
-"""Public data sets: those that are known by their labels, smallNORB, and tensorflow-datasets."""
+"""Public data sets: MNIST and its relatives, smallNORB, and those of tensorflow-datasets."""
 
 from __future__ import annotations
 
+import gzip
+import io
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from keras_capsules import _compat
 from keras_capsules._backend import import_tensorflow
 from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import SPLIT_NAMES, option
+from keras_capsules.data._paths import data_files
 from keras_capsules.data.formats import read_image
 from keras_capsules.data.layouts import _arrays
-from keras_capsules.data.layouts._opening import data_files, holds, reading, unzipped
+from keras_capsules.data.layouts._arrays import ArrayFiles, naming_damage
 
 if TYPE_CHECKING:
     import tensorflow_datasets as tfds
@@ -29,62 +31,94 @@ FASHION_CLASSES = (
 _FIRST_LABELS = {"900302725509": "fashion_mnist", "504192131435": "mnist"}
 
 
-def name_of(contents: Contents) -> str:
-    """Return the name that the first training labels give away, or else an empty one."""
-    labels = contents.parts["train"].labels if "train" in contents.parts else None
-    first = labels[:12].ravel().tolist() if isinstance(labels, np.ndarray) else []
-    return _FIRST_LABELS.get("".join(map(str, first)), "")
-
-
-def apply_defaults(contents: Contents, name: str) -> Contents:
-    """`name` is that of tensorflow-datasets."""
+def apply_defaults(contents: Contents, name: str | None = None) -> Contents:
+    """Set what suits a well-known data set. Without its `name`, its first labels give it away."""
+    train = contents.parts.get("train")
+    if name is None and train and isinstance(train.labels, np.ndarray):
+        name = _FIRST_LABELS.get("".join(map(str, train.labels[:12].ravel().tolist())))
     if name == "fashion_mnist":
         contents.augment = ("flip",)  # its images are centred, and shifts only slow a short run
     contents.digits = contents.digits or name in ("mnist", "svhn_cropped")
     return contents
 
 
+def _open_maybe_gzipped(path: Path) -> io.BufferedIOBase:
+    with path.open("rb") as file:
+        is_gzipped = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if is_gzipped else path.open("rb")
+
+
+class Idx(ArrayFiles):
+    """MNIST's format, plain or gzipped. One file stands for its data set."""
+
+    name = "idx"
+    pattern = r"idx\d-ubyte(\.gz)?$"
+    options = ()
+
+    def read(self, path: Path, options: Options) -> Contents:
+        files = {file.name.removesuffix(".gz"): file for file in self.files_beside(path)}
+        if path.is_file():
+            files, path = _arrays.files_of_set(files, path.name.removesuffix(".gz")), path.parent
+        contents = _arrays.read_named_arrays(
+            list(files), lambda n: _read_idx(files[n]), path, options
+        )
+        if "fashion" in path.resolve().name.lower():
+            contents.class_names = FASHION_CLASSES
+        if any(name.lower().startswith("emnist") for name in files):
+            _transpose_emnist(contents)
+        return contents
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    with naming_damage(path, "an IDX file"), _open_maybe_gzipped(path) as file:
+        if file.read(3) != b"\0\0\x08":
+            raise ValueError("it does not start as IDX bytes do")
+        rank = int.from_bytes(file.read(1))
+        shape = struct.unpack(f">{rank}I", file.read(4 * rank))
+        _arrays.check_size(path, math.prod(shape))
+        return np.frombuffer(file.read(math.prod(shape)), "uint8").reshape(shape)
+
+
+def _transpose_emnist(contents: Contents) -> None:
+    for part in contents.parts.values():
+        part.samples = part.samples.swapaxes(1, 2)
+    contents.notes.append("EMNIST is stored transposed, and was turned upright.")
+
+
 # smallNORB (LeCun, Huang and Bottou, 2004), prepared as in the matrix-capsule paper.
 
 VIEWPOINTS = ("all", "novel-azimuth", "novel-elevation")
 
-Images = Mapping[str, np.ndarray]
-"""One split's `pairs`, `category`, `instance`, `elevation` and `azimuth`."""
+NorbSplit = Mapping[str, np.ndarray]  # pairs, category, instance, elevation and azimuth
 
-_FILES = r"(training|testing)-(dat|cat|info)\.mat(\.gz)?$"
-_CLASSES = ["animal", "human", "airplane", "truck", "car"]
-_DTYPES = {0x1E3D4C55: "uint8", 0x1E3D4C54: "<i4"}
+_NORB_CLASSES = ["animal", "human", "airplane", "truck", "car"]
+_NORB_DTYPES = {0x1E3D4C55: "uint8", 0x1E3D4C54: "<i4"}
 _FAMILIAR_AZIMUTHS = (300, 320, 340, 0, 20, 40)
 _FAMILIAR_ELEVATIONS = 3
 
 
-class SmallNorb(Layout):
+class SmallNorb(ArrayFiles):
     name = "smallnorb"
+    pattern = r"(training|testing)-(dat|cat|info)\.mat(\.gz)?$"
     options = ("viewpoints",)
-
-    def claims(self, path: Path, options: Options) -> bool:
-        return holds(path, _FILES)
 
     def read(self, path: Path, options: Options) -> Contents:
         folder = path if path.is_dir() else path.parent
-        splits = {split: read_split(folder, split) for split in ("train", "test")}
-        return prepare(splits, options.viewpoints)
+        return _prepare_norb(read_norb(folder, "train"), read_norb(folder, "test"), options)
 
 
-def read_split(folder: Path, split: str) -> dict[str, np.ndarray]:
-    files = data_files(folder, _FILES)
-
+def read_norb(folder: Path, split: str) -> NorbSplit:
     def matrix(kind: str) -> np.ndarray:
-        ending = f"{split}ing-{kind}.mat"
-        path = next((f for f in files if f.name.removesuffix(".gz").endswith(ending)), None)
-        if path is None:
-            raise ValueError(f"{folder} lacks smallNORB's file *-{ending}[.gz].")
-        with reading(path, "a smallNORB file", KeyError), unzipped(path) as file:
+        if not (files := data_files(folder, rf"{split}ing-{kind}\.mat(\.gz)?$")):
+            raise ValueError(f"{folder} lacks smallNORB's file *-{split}ing-{kind}.mat[.gz].")
+        path = files[0]
+        with naming_damage(path, "a smallNORB file", KeyError), _open_maybe_gzipped(path) as file:
             content = file.read()
             magic, rank = struct.unpack_from("<2i", content)
-            shape = struct.unpack_from(f"<{rank}i", content, 8)
-            start = 8 + 4 * max(rank, 3)
-            return np.frombuffer(content, _DTYPES[magic], math.prod(shape), start).reshape(shape)
+            shape, start = struct.unpack_from(f"<{rank}i", content, 8), 8 + 4 * max(rank, 3)
+            return np.frombuffer(content, _NORB_DTYPES[magic], math.prod(shape), start).reshape(
+                shape
+            )
 
     info = matrix("info")
     return {
@@ -96,7 +130,8 @@ def read_split(folder: Path, split: str) -> dict[str, np.ndarray]:
     }
 
 
-def are_familiar(images: Images, viewpoints: str) -> np.ndarray:
+def are_familiar(images: NorbSplit, viewpoints: str) -> np.ndarray:
+    """Return a mask of the images whose viewpoints the experiment trains on."""
     angles = images[viewpoints.removeprefix("novel-")]
     if (angles < 0).any():
         raise ValueError(
@@ -108,35 +143,35 @@ def are_familiar(images: Images, viewpoints: str) -> np.ndarray:
     return angles < _FAMILIAR_ELEVATIONS
 
 
-def part(images: Images, rows: np.ndarray) -> Part:
-    """The stereo pairs are halved."""
+def norb_part(images: NorbSplit, rows: np.ndarray) -> Part:
+    """Return these stereo pairs at half their size."""
     pairs = images["pairs"][rows]
-    corners = sum(pairs[:, i::2, j::2].astype("uint16") for i in (0, 1) for j in (0, 1))
-    return Part(np.asarray((corners + 2) // 4, "uint8"), images["category"][rows].astype("int32"))
+    sums = sum(pairs[:, i::2, j::2].astype("uint16") for i in (0, 1) for j in (0, 1))
+    return Part(np.asarray((sums + 2) // 4, "uint8"), images["category"][rows].astype("int32"))
 
 
-def contents_of(parts: dict[str, Part]) -> Contents:
+def norb_contents(parts: dict[str, Part]) -> Contents:
     return Contents(
-        parts, _CLASSES, sample_kind="image", augment=("light",), standardize=True, crop=32
+        parts, _NORB_CLASSES, sample_kind="image", augment=("light",), standardize=True, crop=32
     )
 
 
-def prepare(splits: Mapping[str, Images], viewpoints: str | None) -> Contents:
+def _prepare_norb(train: NorbSplit, test: NorbSplit, options: Options) -> Contents:
     """Choose the viewpoints, and hold out one instance of each class."""
-    train, test = splits["train"], splits["test"]
-    seen = are_familiar(train, viewpoints) if viewpoints else np.True_
-    unseen = ~are_familiar(test, viewpoints) if viewpoints else np.ones(len(test["pairs"]), bool)
+    viewpoints, parts = options.viewpoints, {}
+    familiar = are_familiar(train, viewpoints) if viewpoints else np.True_
+    novel = ~are_familiar(test, viewpoints) if viewpoints else np.ones(len(test["pairs"]), bool)
     held_out = train["instance"] == train["instance"].max()
-    chosen = {
-        "train": (train, seen & ~held_out),
-        "validation": (train, seen & held_out),
-        "test": (test, unseen),
-    }
-    parts = {name: part(*choice) for name, choice in chosen.items()}
-    for name, (images, rows) in chosen.items():  # an interval counts toys, and not their views
-        toys = zip(parts[name].labels, images["instance"][rows], strict=True)
-        parts[name].groups = [f"{_CLASSES[category]} {instance}" for category, instance in toys]
-    return contents_of(parts)
+    for name, images, rows in (
+        ("train", train, familiar & ~held_out),
+        ("validation", train, familiar & held_out),
+        ("test", test, novel),
+    ):
+        part = parts[name] = norb_part(images, rows)
+        toys = zip(part.labels, images["instance"][rows], strict=True)
+        # An interval counts toys, and not their views.
+        part.groups = [f"{_NORB_CLASSES[category]} {instance}" for category, instance in toys]
+    return norb_contents(parts)
 
 
 # Image-classification sets from tensorflow-datasets.
@@ -146,7 +181,7 @@ _EMNIST_SHAPE = (28, 28, 1)
 
 
 class TensorflowDatasets(Layout):
-    """It takes the names that are no paths."""
+    """This layout takes the names that are no paths."""
 
     name = "tensorflow-datasets"
     options = ("viewpoints",)
@@ -155,43 +190,31 @@ class TensorflowDatasets(Layout):
         return not path.exists()
 
     def read(self, path: Path, options: Options) -> Contents:
-        contents = _as_prepared(path.as_posix(), options)
-        _drop_empty_classes(contents)
-        if path.parts[0].split(":")[0] == "emnist":
-            for part in contents.parts.values():
+        builder = _prepared_builder(path.as_posix(), options)
+        if builder.name == "smallnorb":
+            train, test = _norb_split(builder, "train"), _norb_split(builder, "test")
+            return _drop_empty_classes(_prepare_norb(train, test, options))
+        image_key, label_key = _feature_keys(builder)
+        is_svhn, parts = builder.name == "svhn_cropped", {}
+        for split in filter(SPLIT_NAMES.__contains__, builder.info.splits):
+            labels = np.array(list(_feature(builder, split, label_key)), "int32")
+            if (labels < 0).all():  # a competition's test set
+                continue
+            part = parts[SPLIT_NAMES[split]] = Part(_image_files(builder, split, image_key), labels)
+            if is_svhn:  # its ids undo the library's shuffle
+                part.order = np.argsort(list(_feature(builder, split, "id")))
+        names = list(builder.info.features[label_key].names)
+        contents = _drop_empty_classes(Contents(parts, names, standardize=is_svhn))
+        if builder.name == "emnist":
+            for part in parts.values():
                 files = part.samples(np.arange(len(part.labels)))
                 part.samples = np.stack([read_image(file, _EMNIST_SHAPE) for _, file in files])
-            _arrays.turn_emnist(contents)
-        return contents
+            _transpose_emnist(contents)
+        return apply_defaults(contents, builder.name)
 
 
-def _as_prepared(name: str, options: Options) -> Contents:
-    import_tensorflow(
-        f"{name!r} is neither a file nor a folder, and tensorflow-datasets",
-        "Give the path of local files.",
-    )
-    import tensorflow_datasets as tfds
-
-    builder = _prepared_builder(tfds, name, options)
-    if builder.name == "smallnorb":
-        splits = {split: _smallnorb_split(builder, split) for split in ("train", "test")}
-        return prepare(splits, options.viewpoints)
-
-    image_key, label_key = _keys(tfds, builder)
-    svhn, parts = builder.name == "svhn_cropped", {}
-    for split in filter(SPLIT_NAMES.__contains__, builder.info.splits):
-        labels = np.array(list(_column(builder, split, label_key)), "int32")
-        if (labels < 0).all():  # a competition's test set
-            continue
-        part = parts[SPLIT_NAMES[split]] = Part(_fetch(builder, split, image_key), labels)
-        if svhn:  # its ids undo the library's shuffle
-            part.order = np.argsort(list(_column(builder, split, "id")))
-    names = list(builder.info.features[label_key].names)
-    return apply_defaults(Contents(parts, names, standardize=svhn), builder.name)
-
-
-def _drop_empty_classes(contents: Contents) -> None:
-    """`emnist/letters` declares 37 classes, and uses those from 1 to 26."""
+def _drop_empty_classes(contents: Contents) -> Contents:
+    """Renumber the classes. `emnist/letters` declares 37, and uses those from 1 to 26."""
     names = contents.class_names or ()
     used = np.unique(np.concatenate([part.labels for part in contents.parts.values()]))
     if len(used) < len(names):
@@ -199,9 +222,14 @@ def _drop_empty_classes(contents: Contents) -> None:
         contents.class_names = [names[number] for number in used]
         for part in contents.parts.values():
             part.labels = np.searchsorted(used, part.labels)
+    return contents
 
 
-def _prepared_builder(tfds: ModuleType, name: str, options: Options) -> tfds.core.DatasetBuilder:
+def _prepared_builder(name: str, options: Options) -> tfds.core.DatasetBuilder:
+    subject = f"{name!r} is neither a file nor a folder, and tensorflow-datasets"
+    import_tensorflow(subject, "Give the path of local files.")
+    import tensorflow_datasets as tfds
+
     if name.split("/")[0].split(":")[0] not in tfds.list_builders(with_community_datasets=False):
         raise FileNotFoundError(
             f"{name!r} is neither a file, nor a folder, nor a name in tensorflow-datasets "
@@ -216,12 +244,11 @@ def _prepared_builder(tfds: ModuleType, name: str, options: Options) -> tfds.cor
         ) from None
     if options.viewpoints and builder.name != "smallnorb":
         raise ValueError(f"`viewpoints` applies to smallNORB only, not to {name}.")
-    _keys(tfds, builder)
+    _feature_keys(builder)  # which refuses other kinds of data before they are downloaded
     _compat.limit_download_waits(builder, _TIMEOUT_SECONDS)
+    config = tfds.download.DownloadConfig(try_download_gcs=False)
     try:
-        builder.download_and_prepare(
-            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-        )
+        builder.download_and_prepare(download_config=config)
     except Exception as error:  # builders raise whatever their download or parser raises
         raise OSError(
             f"tensorflow-datasets could not download or prepare {name!r}: {str(error)[:300]}\n"
@@ -231,24 +258,23 @@ def _prepared_builder(tfds: ModuleType, name: str, options: Options) -> tfds.cor
     return builder
 
 
-def _keys(tfds: ModuleType, builder: tfds.core.DatasetBuilder) -> tuple[str, str]:
-    features = builder.info.features
+def _feature_keys(builder: tfds.core.DatasetBuilder) -> tuple[str, str]:
+    """Return the names of the image and of its label."""
+    import tensorflow_datasets as tfds
+
+    features, wanted = builder.info.features, (tfds.features.Image, tfds.features.ClassLabel)
     candidates: list[Any] = [builder.info.supervised_keys or (), ("image", "label")]
     for keys in candidates:
-        kinds = [features[key] for key in keys[:2] if isinstance(key, str) and key in features]
-        if (
-            len(kinds) == 2
-            and isinstance(kinds[0], tfds.features.Image)
-            and isinstance(kinds[1], tfds.features.ClassLabel)
-        ):
+        present = [features[key] for key in keys[:2] if isinstance(key, str) and key in features]
+        if len(present) == 2 and all(map(isinstance, present, wanted)):
             return keys[:2]
     raise ValueError(
         f"{builder.name!r} is not an image-classification set: it has no image with a class label."
     )
 
 
-def _column(builder: tfds.core.DatasetBuilder, split: str, key: str) -> Iterator[Any]:
-    """One feature, undecoded. Others, such as masks and boxes, differ in shape and do not batch."""
+def _feature(builder: tfds.core.DatasetBuilder, split: str, key: str) -> Iterator[Any]:
+    """Yield one feature, undecoded. Others, such as masks, differ in shape and do not batch."""
     import tensorflow_datasets as tfds
 
     only = tfds.decode.PartialDecoding({key: True}, decoders={key: tfds.decode.SkipDecoding()})
@@ -256,19 +282,17 @@ def _column(builder: tfds.core.DatasetBuilder, split: str, key: str) -> Iterator
     return (value for batch in batches for value in batch[key])
 
 
-def _fetch(
+def _image_files(
     builder: tfds.core.DatasetBuilder, split: str, key: str
 ) -> Callable[[np.ndarray], Iterator[tuple[str, bytes]]]:
     def fetch(indices: np.ndarray) -> Iterator[tuple[str, bytes]]:
-        wanted = set(indices.tolist())
-        for index, file in zip(range(max(wanted) + 1), _column(builder, split, key), strict=False):
-            if index in wanted:
-                yield f"{split} image {index}", file
+        wanted, files = set(indices.tolist()), enumerate(_feature(builder, split, key))
+        return ((f"{split} image {index}", file) for index, file in files if index in wanted)
 
     return fetch
 
 
-def _smallnorb_split(builder: tfds.core.DatasetBuilder, split: str) -> dict[str, np.ndarray]:
+def _norb_split(builder: tfds.core.DatasetBuilder, split: str) -> NorbSplit:
     columns = next(builder.as_dataset(split).batch(100_000).as_numpy_iterator())
     return {
         "pairs": np.concatenate([columns["image"], columns["image2"]], axis=3),

@@ -8,34 +8,33 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_capsules import _checks
+from keras_capsules.data import _paths
 from keras_capsules.data._contract import Contents, Layout, Options, Part
 from keras_capsules.data._names import listing, option
 from keras_capsules.data._store import LazyArray
-from keras_capsules.data._values import span_of
-from keras_capsules.data.layouts import _opening
+from keras_capsules.data._values import value_range
+from keras_capsules.data.layouts._arrays import check_size, naming_damage
 
 _FILES = r"\.(mat|npy|tiff?)$"
-_USUAL_PATCH, _MOST_FILES = 9, 8
+_DEFAULT_PATCH_SIZE, _MAX_FILES = 9, 8
 
 
 class Patches(LazyArray):
-    """The patches around some pixels, cut when they are read. The scene's edges are mirrors."""
+    """The patches around some pixels, cut when they are read. The scene's edges are mirrors.
+
+    `pixels` is `(2, count)`, their rows and their columns. The class also provides `Overlaps`.
+    """
 
     def __init__(self, cube: np.ndarray, pixels: np.ndarray, side: int) -> None:
-        """`pixels` is `(2, count)`, their rows and their columns."""
-        if side > min(cube.shape[:2]):
-            raise ValueError(
-                f"The scene has {cube.shape[:2]} pixels, too few for patches of {side}."
-            )
+        if side > min(sides := cube.shape[:2]):
+            raise ValueError(f"The scene has {sides} pixels, too few for patches of {side}.")
         self._cube, self._pixels = cube, pixels
-        self._places = [np.pad(np.arange(size), side // 2, "reflect") for size in cube.shape[:2]]
+        self._padded = [np.pad(np.arange(size), side // 2, "reflect") for size in sides]
         self.shape, self.dtype = (pixels.shape[1], side, side, cube.shape[2]), np.dtype("float32")
 
     def _read(self, rows: np.ndarray) -> np.ndarray:
-        steps = np.arange(self.shape[1])
-        down, across = (
-            x[at[rows, None] + steps] for x, at in zip(self._places, self._pixels, strict=True)
-        )
+        windows = self._pixels[:, rows, None] + np.arange(self.shape[1])
+        down, across = self._padded[0][windows[0]], self._padded[1][windows[1]]
         return self._cube[down[:, :, None], across[:, None]].astype("float32", copy=False)
 
     @property
@@ -44,10 +43,10 @@ class Patches(LazyArray):
 
     @property
     def orders(self) -> list[np.ndarray]:
-        """Down, across, and along the two diagonals."""
+        """The pixels' ranks down, across, and along the two diagonals."""
         row, column = self._pixels
-        ways = ((column, row), (row, column), (row, row + column), (row, row - column))
-        return [np.argsort(np.lexsort(keys)) for keys in ways]
+        directions = ((column, row), (row, column), (row, row + column), (row, row - column))
+        return [np.argsort(np.lexsort(keys)) for keys in directions]
 
     @property
     def tiles(self) -> np.ndarray:
@@ -59,53 +58,47 @@ class Patches(LazyArray):
 
         marked = np.zeros(self._cube.shape[:2], bool)
         marked[*self._pixels[:, chosen]] = True
-        return np.asarray(
-            ndimage.maximum_filter(marked, 2 * self.shape[1] - 1, mode="constant")[*self._pixels]
-        )
+        reached = ndimage.maximum_filter(marked, 2 * self.shape[1] - 1, mode="constant")
+        return np.asarray(reached[*self._pixels])
 
 
-class _Array(NamedTuple):
+class _StoredArray(NamedTuple):
     file: Path
     name: str
     shape: tuple[int, ...]
 
     def load(self) -> np.ndarray:
-        import scipy.io
         import tifffile
+        from scipy.io import loadmat
 
-        _opening.require_room(self.file, 4 * math.prod(self.shape))
-        with _opening.reading(self.file, "an array", Exception):
+        check_size(self.file, 4 * math.prod(self.shape))
+        with naming_damage(self.file, "an array", Exception):
             if (suffix := self.file.suffix.lower()) == ".mat":
-                return np.asarray(
-                    scipy.io.loadmat(self.file, variable_names=[self.name])[self.name]
-                )
-            return np.asarray(
-                np.load(self.file) if suffix == ".npy" else tifffile.imread(self.file)
-            )
+                return np.asarray(loadmat(self.file, variable_names=[self.name])[self.name])
+            return np.asarray((np.load if suffix == ".npy" else tifffile.imread)(self.file))
+
+    def load_cube(self, bands_last: bool) -> np.ndarray:
+        value_range(values := self.load(), self.name)  # which refuses NaN
+        return np.ascontiguousarray(values if bands_last else np.moveaxis(values, 0, -1))
 
 
-def _arrays_in(file: Path) -> list[_Array]:
-    """Only the file's header is read."""
-    import scipy.io
+def _arrays_in(file: Path) -> list[_StoredArray]:
+    """List a file's arrays from its header alone."""
     import tifffile
+    from scipy.io import whosmat
 
-    with _opening.reading(file, "an array", Exception):
+    with naming_damage(file, "an array", Exception):
         if file.suffix.lower() == ".npy":
-            return [_Array(file, file.stem, np.load(file, "r").shape)]
+            return [_StoredArray(file, file.stem, np.load(file, "r").shape)]
         if file.suffix.lower() == ".mat":
-            return [_Array(file, name, shape) for name, shape, _ in scipy.io.whosmat(file)]
+            return [_StoredArray(file, name, shape) for name, shape, _ in whosmat(file)]
         with tifffile.TiffFile(file) as tiff:
-            return [_Array(file, file.stem, tiff.series[0].shape)]
-
-
-def _bands_last(cube: _Array, is_last: bool) -> np.ndarray:
-    span_of(values := cube.load(), cube.name)  # which refuses NaN
-    return np.ascontiguousarray(values if is_last else np.moveaxis(values, 0, -1))
+            return [_StoredArray(file, file.stem, tiff.series[0].shape)]
 
 
 def read_scene(file: Path, bands: int) -> np.ndarray:
     """Return the one cube of so many bands that a file holds."""
-    arrays = _arrays_in(file) if _opening.named(file, _FILES) == [file] else []
+    arrays = _arrays_in(file) if _paths.matching_files(file, _FILES) == [file] else []
     cubes = [x for x in arrays if len(x.shape) == 3 and bands in x.shape[::2]]
     if len(cubes) != 1:
         raise ValueError(
@@ -113,18 +106,15 @@ def read_scene(file: Path, bands: int) -> np.ndarray:
             f"{listing([x.shape for x in arrays]) or 'no array'}. Name a .mat, .npy or TIFF "
             "file with one such cube."
         )
-    return _bands_last(cubes[0], cubes[0].shape[2] == bands)
+    return cubes[0].load_cube(bands_last=cubes[0].shape[2] == bands)
 
 
-def _pairs(path: Path, options: Options) -> list[tuple[_Array, _Array]]:
+def _cubes_with_maps(path: Path, options: Options) -> list[tuple[_StoredArray, _StoredArray]]:
     """Return each cube with each map of its size."""
-    files = _opening.data_files(path, _FILES)
-    arrays = [x for file in files[:_MOST_FILES] for x in _arrays_in(file)]
+    arrays = [x for file in _paths.data_files(path, _FILES)[:_MAX_FILES] for x in _arrays_in(file)]
     maps = [x for x in arrays if len(x.shape) == 2 and options.label_column in (None, x.name)]
     cubes = [x for x in arrays if len(x.shape) == 3]
-    return [
-        (cube, x) for cube in cubes for x in maps if x.shape in (cube.shape[:2], cube.shape[1:])
-    ]
+    return [(x, y) for x in cubes for y in maps if y.shape in (x.shape[:2], x.shape[1:])]
 
 
 class Scene(Layout):
@@ -134,43 +124,40 @@ class Scene(Layout):
     def claims(self, path: Path, options: Options) -> bool:
         if options.patch_size is not None:
             return path.exists()
-        with contextlib.suppress(ValueError):
-            if (
-                _opening.holds(path, _FILES)
-                and len(_opening.data_files(path, _FILES)) <= _MOST_FILES
-            ):
+        if len(_paths.data_files(path, _FILES)) <= _MAX_FILES and _paths.holds_data_files(
+            path, _FILES
+        ):
+            with contextlib.suppress(ValueError):
                 # Rows of 0 and 1 are the labels of ordinary samples.
-                return any(labels.load().max() > 1 for _, labels in _pairs(path, options))
+                return any(labels.load().max() > 1 for _, labels in _cubes_with_maps(path, options))
         return False
 
     def read(self, path: Path, options: Options) -> Contents:
-        side = _checks.integer(
-            "patch_size", _USUAL_PATCH if options.patch_size is None else options.patch_size
-        )
-        if side % 2 == 0 or options.image_size:
+        side = _DEFAULT_PATCH_SIZE if options.patch_size is None else options.patch_size
+        if _checks.integer("patch_size", side) % 2 == 0 or options.image_size:
             raise ValueError(
                 f"A scene's patches get their size from {option('patch_size')} alone. It must be "
                 f"odd, so that a pixel lies in the middle. Received: {side}"
             )
-        if len(pairs := _pairs(path, options)) != 1:
+        if len(pairs := _cubes_with_maps(path, options)) != 1:
             held = listing([f"{cube.name} with {labels.name}" for cube, labels in pairs]) or "none"
             raise ValueError(
                 f"A scene is one cube of bands and one map of labels of the same height and width, "
                 f"as .mat, .npy or TIFF, but {path} holds {held}. Give a folder with just those "
                 f"two, or name the map with {option('label_column')}."
             )
-        ((cube, named),) = pairs
-        labels = named.load()
+        ((cube, label_map),) = pairs
+        labels = label_map.load()
         if not ((labels >= 0) & (labels == np.rint(labels))).all() or not labels.any():
             raise ValueError(
-                f"{named.name} must hold whole numbers from 1, and 0 for unlabelled pixels."
+                f"{label_map.name} must hold whole numbers from 1, and 0 for unlabelled pixels."
             )
         pixels = np.array(np.nonzero(labels))
-        patches = Patches(_bands_last(cube, cube.shape[:2] == labels.shape), pixels, side)
+        patches = Patches(cube.load_cube(cube.shape[:2] == labels.shape), pixels, int(side))
         note = (
-            f"The scene {cube.name} has the labels {named.name}. Each split is made of areas of "
-            "it, and no pixel lies in patches of two splits."
+            f"The scene {cube.name} has the labels {label_map.name}. Each split is made of areas "
+            "of it, and no pixel lies in patches of two splits."
         )
-        # A shift would move another pixel into the middle.
         part = Part(patches, labels[*pixels].astype("int64"))
+        # A shift would move another pixel into the middle.
         return Contents({"train": part}, notes=[note], sample_kind="image", augment=("mirror",))
