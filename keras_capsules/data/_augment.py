@@ -37,9 +37,8 @@ def _coordinates(samples: Tensor) -> list[Tensor]:
 
 def _values_at(samples: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
     """Read the values at whole-number coordinates. Beyond the border, its values repeat."""
-    index = ops.reshape(
-        ops.arange(ops.shape(samples)[0], dtype="int32"), (-1, *[1] * len(coordinates))
-    )
+    index = ops.arange(ops.shape(samples)[0], dtype="int32")
+    index = ops.reshape(index, (-1, *[1] * len(coordinates)))
     for coordinate, side in zip(coordinates, samples.shape[1:-1], strict=True):
         index = index * side + ops.cast(ops.clip(coordinate, 0, side - 1), "int32")
     return ops.take(ops.reshape(samples, (-1, samples.shape[-1])), index, axis=0)
@@ -50,9 +49,8 @@ def _interpolate(samples: Tensor, whole: list[Tensor], fractional: list[Tensor])
     if not fractional:
         return ops.cast(_values_at(samples, whole), "float32")
     below = ops.floor(fractional[0])
-    first, second = (
-        _interpolate(samples, [*whole, at], fractional[1:]) for at in (below, below + 1)
-    )
+    first = _interpolate(samples, [*whole, below], fractional[1:])
+    second = _interpolate(samples, [*whole, below + 1], fractional[1:])
     return first + (second - first) * (fractional[0] - below)[..., None]
 
 
@@ -70,9 +68,8 @@ def _draw_shift(rng: Rng, count: int, size: Sequence[int]) -> list[np.ndarray]:
 
 
 def _shift(samples: Tensor, *steps: Tensor) -> Tensor:
-    return _values_at(
-        samples, [at + by for at, by in zip(_coordinates(samples), steps, strict=True)]
-    )
+    shifted = [at + step for at, step in zip(_coordinates(samples), steps, strict=True)]
+    return _values_at(samples, shifted)
 
 
 def _draw_flip(rng: Rng, count: int, size: Sequence[int]) -> list[np.ndarray]:
@@ -116,10 +113,8 @@ def _reflected(coordinate: Tensor, centre: float) -> Tensor:
 
 def _warp(samples: Tensor, *matrix: Tensor, reflect: bool = False) -> Tensor:
     """Read each value from where a matrix takes it about the centre, within each slice."""
-    coordinates, centres = (
-        _coordinates(samples),
-        [(side - 1) / 2 for side in samples.shape[1:-1]][-2:],
-    )
+    coordinates = _coordinates(samples)
+    centres = [(side - 1) / 2 for side in samples.shape[1:-1]][-2:]
     offsets = [at - centre for at, centre in zip(coordinates[-2:], centres, strict=True)]
     if len(offsets) == 1:
         sources = [matrix[0] * offsets[0] + centres[0]]

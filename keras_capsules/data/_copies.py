@@ -215,9 +215,8 @@ def _candidate_pairs(waves: np.ndarray, contrast: np.ndarray, rows: np.ndarray) 
             bits = np.bitwise_count(codes[order[1:]] ^ codes[order[:-1]])
             close = np.flatnonzero(bits <= _MAX_BITS * (1 + by_size))
             a, b = order[close], order[close + 1]
-            gaps = (
-                vectors[a, :_FIRST_WAVES] - vectors[b, :_FIRST_WAVES]
-            )  # which rule out most at little cost
+            # The first waves rule out most pairs at little cost.
+            gaps = vectors[a, :_FIRST_WAVES] - vectors[b, :_FIRST_WAVES]
             pairs.append(np.stack([a, b])[:, np.einsum("ij,ij->i", gaps, gaps) < _SIMILAR**2])
     return np.concatenate(pairs, axis=1)
 

@@ -162,9 +162,8 @@ def _notes_on_splits(
             f"{leaks['name'].iloc[0]} is {leaks['note'].iloc[0]}. A run lists them in samples.csv."
         )
     for split, column in zip(SPLITS[1:], counts.T[1:], strict=True):
-        if column.any() and (
-            missing := [class_names[k] for k in np.flatnonzero(column == 0).tolist()]
-        ):
+        missing = [class_names[k] for k in np.flatnonzero(column == 0).tolist()]
+        if column.any() and missing:
             yield (
                 f"The {split} split has no sample of {listing(missing)}. Its balanced accuracy and "
                 "its other means over the classes leave that out."
@@ -202,11 +201,8 @@ class ImageData:
         self.sample_kind = sample_kind_of(self.image_shape)
         self.pixel_range = UINT8_RANGE
         if self.train.images.dtype != np.uint8:
-            values = _values.value_range(self.train.images, "The training data").without_outliers(2)
-            self.pixel_range = (
-                values.low,
-                values.high if values.high > values.low else values.low + 1,
-            )
+            span = _values.value_range(self.train.images, "The training data").without_outliers(2)
+            self.pixel_range = (span.low, span.high if span.high > span.low else span.low + 1)
         self.layout = decoded.layout
         notes = _notes_on_splits(table, self._counts(), self.class_names)
         self.notes = [*decoded.contents.notes, *group_notes, *notes]
@@ -235,10 +231,8 @@ class ImageData:
         return digest.hexdigest()
 
     def __str__(self) -> str:
-        counts = [
-            ("class", *SPLITS),
-            *zip(self.class_names, *self._counts().T.tolist(), strict=True),
-        ]
+        counts: list[tuple[object, ...]] = [("class", *SPLITS)]
+        counts += zip(self.class_names, *self._counts().T.tolist(), strict=True)
         counts.append((f"{self.sample_kind}s", *map(len, self._splits)))
         rows = [(f"  {name}", f"{a:>7} {b:>10} {c:>8}") for name, a, b, c in counts]
         shape, several = (

@@ -101,9 +101,8 @@ def decode(
             overlaps = arrays[0]
         spec = _spec_of_arrays(contents, ranges, wanted)
         any_length = arguments["image_size"] is not None
-        stored = [
-            as_samples(*x, spec, origin, any_length) for x in zip(arrays, ranges, strict=True)
-        ]
+        pairs = zip(arrays, ranges, strict=True)
+        stored = [as_samples(array, values, spec, origin, any_length) for array, values in pairs]
         resized = [resize_rows(rows, spec, origin) for rows in stored]
         images, notes = _store.Joined(resized) if resized[1:] else resized[0], []
         hashes, sketches = _copies.identify_rows(stored)

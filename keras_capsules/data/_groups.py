@@ -39,13 +39,9 @@ _SIMILAR, _SURELY_SIMILAR, _DEVIATIONS = 0.62, 0.7, 4.5
 
 def find_groups(table: pd.DataFrame, decoded: Decoded) -> tuple[pd.DataFrame, list[str]]:
     """Add the columns `group`, `order` and `gap`, and return the table with a note on them."""
-    arguments, evidence, names = (
-        decoded.arguments,
-        _Evidence(table, decoded),
-        table["name"].to_numpy(),
-    )
+    names, evidence = table["name"].to_numpy(), _Evidence(table, decoded)
     words = _NameWords(names, evidence.strata) if decoded.has_files else None
-    options = {arguments.get("group_column"), arguments.get("group_pattern")} - {None}
+    options = set(map(decoded.arguments.get, ("group_column", "group_pattern"))) - {None}
     groups, origins = explicit_groups(table, decoded)
     if not origins:
         groups, origins = _groups_by_heading(table)
@@ -155,6 +151,8 @@ _COMMON = 0.2  # of a class's files: a word that more have is a class, a site or
 
 
 class _NameWords:
+    """The words in the files' paths. A word is rare if few files of its class have it."""
+
     def __init__(self, names: np.ndarray, classes: np.ndarray) -> None:
         self._classes = classes
         self.directories = np.array([os.path.dirname(name) for name in names], object)
@@ -163,9 +161,7 @@ class _NameWords:
         self._endings = stems.str[-_ENDING:].to_numpy(object)
         self._runs = self._find_words(stems, _RUNS)
         mixed = stems.str.contains(r"\d[^\W\d_]|[^\W\d_]\d").any()
-        self._word_tables = (
-            [self._find_words(stems, _PIECES), self._runs] if mixed else [self._runs]
-        )
+        self._tables = [self._find_words(stems, _PIECES), self._runs] if mixed else [self._runs]
 
     def _find_words(self, texts: pd.Series, pattern: str) -> pd.DataFrame:
         """Return a row for each word, indexed by its sample, with its `share` of the class."""
@@ -173,10 +169,8 @@ class _NameWords:
         words = lists.explode().dropna().rename("word").to_frame()
         rows = words.index.to_numpy()
         words["class"], words["length"] = self._classes[rows], lists.str.len().to_numpy()[rows]
-        words["at"], words["code"] = (
-            words.groupby(level=0).cumcount(),
-            pd.factorize(words["word"])[0],
-        )
+        words["at"] = words.groupby(level=0).cumcount()
+        words["code"] = pd.factorize(words["word"])[0]
 
         def count(*keys: str) -> pd.Series:
             return words.groupby(["class", *keys], sort=False)["code"].transform("size")
@@ -211,7 +205,7 @@ class _NameWords:
             joined = itertools.accumulate(columns, lambda a, b: a + np.where(b == "", "", "_" + b))
             return itertools.islice(joined, 1, None)
 
-        for words in self._word_tables:
+        for words in self._tables:
             every, rare = self._columns(words), self._columns(words, _COMMON)
             last = self._columns(words, _COMMON, from_end=True)
             yield from ((x, False) for x in (*every, *rare, *last, *prefixes(rare)))
@@ -291,9 +285,8 @@ class _Evidence:
             new = np.array(sorted(set(rows.tolist()) - self._outlines.keys()), int)
             for some in np.array_split(new, len(new) // _AT_ONCE or 1) if len(new) else ():
                 self._outlines.update(zip(some, _outlines(self._decoded.images[some]), strict=True))
-            shape, power, levels = np.split(
-                np.array([self._outlines[k] for k in rows]), [64, 80], 1
-            )
+            outlines = np.array([self._outlines[k] for k in rows])
+            shape, power, levels = np.split(outlines, [64, 80], axis=1)
         shape = shape / np.maximum(np.linalg.norm(shape, axis=1, keepdims=True), 1e-30)
         return shape, levels, np.log(power + 1e-30)
 
@@ -410,9 +403,8 @@ def _strength(
         return 0.0
     crossing = np.isin(numbers, numbers[evidence.splits != evidence.splits[first_of(numbers)]])
     # A column of small groups with one label each is no accident of naming, and may drop a few.
-    may_drop = (
-        guess.kind in (_Kind.COLUMN, _Kind.NAMED) and share < _SMALL and crossing.mean() < 0.5
-    )
+    is_column = guess.kind in (_Kind.COLUMN, _Kind.NAMED)
+    may_drop = is_column and share < _SMALL and crossing.mean() < 0.5
     costly = share > _LARGE or (crossing.any() and not may_drop)
     similarity = evidence.similarity(pairs)[0]
     if similarity >= (_SURELY_SIMILAR if costly or not first else _SIMILAR):

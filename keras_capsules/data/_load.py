@@ -168,11 +168,11 @@ def load_for_scoring(
     """
     source = arguments["source"]
     arguments = checked_load_arguments({**arguments, "image_size": None})
-    hints = {"image_size": spec.shape[:-1], "sample_kind": sample_kind_of(spec.shape)}
-    is_scene = spec.reading.resize == "patch"
-    _, contents = _find(
-        source, arguments, spec, {"patch_size": spec.shape[0]} if is_scene else hints
-    )
+    kind = sample_kind_of(spec.shape)
+    hints: dict[str, Any] = {"image_size": spec.shape[:-1], "sample_kind": kind}
+    if spec.reading.resize == "patch":
+        hints = {"patch_size": spec.shape[0]}
+    _, contents = _find(source, arguments, spec, hints)
     if wanted not in (None, *contents.parts):
         raise ValueError(
             f"{source} has no {wanted} split of its own, only {listing(list(contents.parts))}. "

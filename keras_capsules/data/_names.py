@@ -112,10 +112,10 @@ def sorted_names(names: Iterable[str]) -> list[str]:
 
 def extract_from_paths(paths: Sequence[str], pattern: str, argument: str, what: str) -> list[str]:
     """Return what the pattern's first bracket matches in each file's name, or else in its path."""
-    rule, names = re.compile(pattern), [path.rpartition("/")[2] for path in paths]
-    matches = (rule.search(a) or rule.search(b) for a, b in zip(names, paths, strict=True))
+    rule = re.compile(pattern)
+    matches = (rule.search(path.rpartition("/")[2]) or rule.search(path) for path in paths)
     texts = [match[min(rule.groups, 1)] if match else "" for match in matches]
-    if missed := [name for name, text in zip(names, texts, strict=True) if not text]:
+    if missed := [path for path, text in zip(paths, texts, strict=True) if not text]:
         raise ValueError(
             f"{option(argument)} finds no {what} in {listing(missed, 3)}. Correct the pattern, or "
             "rename or remove those files."
@@ -137,7 +137,6 @@ def warn(message: str) -> None:
     """Issue a warning that points to the line of the user's program that called this package."""
     frames = traceback.walk_stack(inspect.currentframe())
     modules = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
-    levels = (
-        k for k, name in enumerate(modules, 1) if name not in ("keras_capsules", "contextlib")
-    )
+    ours = ("keras_capsules", "contextlib")
+    levels = (level for level, module in enumerate(modules, 1) if module not in ours)
     warnings.warn(message, stacklevel=next(levels, 1))

@@ -25,9 +25,8 @@ class SampleSpec:
     @classmethod
     def of(cls, shape: Sequence[int], raw: bool, reading: Preprocessing | None) -> Self:
         """Make a spec. Signals keep their values, and a model without a reading stretches."""
-        return cls(
-            tuple(shape), raw or sample_kind_of(shape) == "signal", reading or Preprocessing()
-        )
+        raw = raw or sample_kind_of(shape) == "signal"
+        return cls(tuple(shape), raw, reading or Preprocessing())
 
 
 def fit_to_spec(sample: np.ndarray, spec: SampleSpec, spacing: Sequence[float] = ()) -> np.ndarray:
@@ -122,9 +121,8 @@ def _stretch(sample: np.ndarray, shape: Sequence[int]) -> np.ndarray:
             planes = map(Image.fromarray, np.moveaxis(sample, 2, 0))
             return np.concatenate([_resize_image(plane, (*shape[:2], 1)) for plane in planes], 2)
         if channels in (1, 3, 4) and shape[2] in (1, 3):
-            return _resize_image(
-                Image.fromarray(sample[..., 0] if channels == 1 else sample), shape
-            )
+            image = Image.fromarray(sample[..., 0] if channels == 1 else sample)
+            return _resize_image(image, shape)
     return resize_linearly(sample, shape)
 
 

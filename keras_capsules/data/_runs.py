@@ -126,9 +126,8 @@ def batches_by_step(
 
     @functools.lru_cache(maxsize=1)
     def order(epoch: int) -> np.ndarray:
-        return np.resize(
-            np.random.default_rng([seed, epoch]).permutation(len(split)), (steps, size)
-        )
+        shuffled = np.random.default_rng([seed, epoch]).permutation(len(split))
+        return np.resize(shuffled, (steps, size))
 
     def at_step(step: int) -> tuple[Tensor, ...]:
         epoch, index = divmod(step, steps)
@@ -166,9 +165,7 @@ def _harmless(split: Split, names: Sequence[str]) -> tuple[str, ...]:
     rows = np.sort(rng.permutation(len(split))[:_SAMPLES])
     limit = _MAX_SIDE[sample_kind_of(split.images.shape[1:])]
     shape = (*(min(side, limit) for side in sides), channels)
-    samples = np.stack(
-        [resize_linearly(split.images[row].astype("float32"), shape) for row in rows]
-    )
+    samples = np.stack([resize_linearly(split.images[k].astype("float32"), shape) for k in rows])
     axes = tuple(range(samples.ndim - 1))
     samples = (samples - samples.mean(axes)) / np.maximum(samples.std(axes), 1e-12)
     labels = split.labels[rows].reshape(len(rows), -1)

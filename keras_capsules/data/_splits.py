@@ -196,9 +196,8 @@ def _split_into_stretches(
         could_have = np.array([len(x) for x in classes])[:, None] > np.roll(range(len(wanted)), -1)
         missing = ((sizes == 0) & could_have).sum(axis=0)
         errors = np.abs(sizes - sizes.sum(axis=1, keepdims=True) * wanted).sum(axis=0)
-        return *np.roll(missing, 1), max(
-            (errors / (wanted * len(table))).max() - _SIZE_TOLERANCE, 0
-        )
+        worst = (errors / (wanted * len(table))).max()
+        return *np.roll(missing, 1), max(worst - _SIZE_TOLERANCE, 0)
 
     best = attempt(shuffle=False)
     attempts = min(_MAX_ATTEMPTS, _WORK_IN_ALL_ATTEMPTS // (count + 100 * len(classes)))
@@ -247,9 +246,7 @@ def _assign_class(
             spare = len(units) - at - (part < last and not has[last])
             low = at + (not has[part] and spare > 0)
             high = max(min(stop, at + spare - int((has[part + 1 : last] == 0).sum())), low)
-            end = (
-                max(stop, low) if part == last else _best_cut(ends, gaps, target, slack, low, high)
-            )
+            end = _best_cut(ends, gaps, target, slack, low, high) if part < last else max(stop, low)
             parts[units[at:end]], has[part] = part, has[part] + ends[end] - ends[at]
             at, stop = end, max(stop, end)
 
@@ -302,9 +299,8 @@ def _split_into_areas(
 
     def cut(members: np.ndarray, names: list[str], reach: Rows) -> Rows:
         parts, reach = {}, dict(reach)
-        for name, ordered in zip(
-            (*names, "train"), (members, members[::-1], members), strict=False
-        ):
+        for k, name in enumerate((*names, "train")):
+            ordered = members[::-1] if k == 1 else members
             barred = np.any([mask for other, mask in reach.items() if other != name], axis=0)
             parts[name] = ordered[~barred[ordered]]
             if name != "train":

@@ -35,9 +35,8 @@ def find_sample_files(path: Path, spec: SampleSpec) -> list[SampleFile]:
     if not path.is_dir():
         return [path]
     files = _paths.require_samples(path, list(_paths.all_files(path)))
-    return list(
-        formats.group_into_series(files) if sample_kind_of(spec.shape) == "volume" else files
-    )
+    are_volumes = sample_kind_of(spec.shape) == "volume"
+    return list(formats.group_into_series(files) if are_volumes else files)
 
 
 def read_unlabelled(
@@ -48,9 +47,8 @@ def read_unlabelled(
     deep_spec = dataclasses.replace(spec, raw=spec.raw or pixel_range[1] > 255)
     if arrays := _arrays_in(Path(str(file)), spec.shape):
         for name, array in arrays.items():
-            yield from _rows_of(
-                name, array, spec if array.dtype == np.uint8 else deep_spec, identify
-            )
+            is_deep = array.dtype != np.uint8
+            yield from _rows_of(name, array, deep_spec if is_deep else spec, identify)
         return
     header = formats.read_header(file, sample_kind_of(spec.shape), spec.reading.version)
     sample = formats.read_sample(file, deep_spec if header.deep else spec, identify=identify)
@@ -89,10 +87,8 @@ def _arrays_in(file: Path, shape: tuple[int, ...]) -> dict[str, Samples]:
     if file.suffix.lower() == ".npy":
         array = _arrays.npy_array(file)
         lacks_channels = len(array.shape) == len(shape) and shape[-1] == 1 and array.shape[-1] > 4
-        has_rows = len(array.shape) > len(shape) or array.shape[1:] in (
-            shape[:-1],
-            (math.prod(shape),),
-        )
+        row_shapes = (shape[:-1], (math.prod(shape),))
+        has_rows = len(array.shape) > len(shape) or array.shape[1:] in row_shapes
         return {str(file): array} if has_rows or lacks_channels else {}
     if file.suffix.lower() == ".npz":
         names = _arrays.npz_names(file)
@@ -102,11 +98,8 @@ def _arrays_in(file: Path, shape: tuple[int, ...]) -> dict[str, Samples]:
         if not chosen:
             raise ValueError(f"{file} holds {listing(names)}. Name the samples x or images.")
         return {f"{file}:{name}": _arrays.npz_array(file, name) for name in chosen}
-    if (
-        not file.is_file()
-        or not _tables.tables_at(file)
-        or _is_recording(table := Table(file), shape)
-    ):
+    is_table = file.is_file() and _tables.tables_at(file)
+    if not is_table or _is_recording(table := Table(file), shape):
         return {}
     rows = read_value_rows(table, Options())
     values = rows.values.reshape(len(rows.values), -1)

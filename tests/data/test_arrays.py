@@ -285,7 +285,7 @@ def test_augmentations(tmp_path, name):
         }[name]
 
 
-def test_warp_turns_and_stretches_about_the_centre():
+def test_warp_rotates_and_stretches_about_the_centre():
     images = np.zeros((60, 41, 61, 2), "uint8")
     images[:, 19:22, 29:32, 0] = images[:, 19:22, 49:52, 1] = 255  # the centre, and 20 to its right
     warped = np.asarray(augmented(images, ["warp"], np.random.default_rng(0)))
@@ -297,7 +297,7 @@ def test_warp_turns_and_stretches_about_the_centre():
 
 
 @pytest.mark.parametrize(("name", "most"), [("turn", 180), ("jitter", 22.5)])
-def test_turns_keep_the_centre_and_the_size(name, most):
+def test_rotations_keep_the_centre_and_the_size(name, most):
     images = np.zeros((200, 41, 61, 2), "uint8")
     images[:, 19:22, 29:32, 0] = images[:, 19:22, 39:42, 1] = 255  # the centre, and 10 to its right
     turned = np.asarray(augmented(images, [name], np.random.default_rng(0)))[:, 5:-5, 15:-15]
@@ -309,7 +309,7 @@ def test_turns_keep_the_centre_and_the_size(name, most):
     assert (degrees.min(), degrees.max()) == pytest.approx((-most, most), rel=0.04)
 
 
-def test_a_turn_fills_the_corners_with_reflections(tmp_path):
+def test_a_rotation_fills_the_corners_with_reflections(tmp_path):
     image = np.random.default_rng(0).normal(size=(1, 9, 12, 1)).astype("float32")
     degrees = np.random.default_rng(3).uniform(-180, 180)
     turned = augmented(image, ["turn"], np.random.default_rng(3))

@@ -101,7 +101,7 @@ def test_what_only_looks_alike_is_no_copy():
     assert copies_among([np.full((32, 32, 3), level) for level in (7, 8, 9)]) == 0
 
 
-def test_mirrored_turned_and_brightened_images_are_copies_unless_that_is_their_class():
+def test_mirrored_rotated_and_brightened_images_are_copies_unless_that_is_their_class():
     (photo,) = np.array(photos(1, (32, 32))) // 2
     turned = [np.rot90(x, k) for x in (photo, photo[:, ::-1]) for k in range(4)]
     changed = [*turned, photo + 40, photo * 1.7, turned[5] * 0.6]

@@ -23,14 +23,14 @@ def count(loaded):
         ("scans/{}", "ground_truth/{}"),
     ],
 )
-def test_masks_are_passed_over(tmp_path, image, mask):
+def test_masks_are_skipped(tmp_path, image, mask):
     pictures(tmp_path, lambda i: f"{name(i)}/{mask.format(i)}.png", X // 128)
     loaded = data.load(pictures(tmp_path, lambda i: f"{name(i)}/{image.format(i)}.png"))
     assert (count(loaded), loaded.train.images.max(axis=(1, 2, 3)).min() > 1) == (COUNT, True)
     assert "48 mask(s)" in str(loaded)
 
 
-def test_masks_are_passed_over_in_the_working_folder(tmp_path, monkeypatch):
+def test_masks_are_skipped_in_the_working_folder(tmp_path, monkeypatch):
     pictures(tmp_path, lambda i: f"mask_{name(i)}_{i}.png", X // 128)
     monkeypatch.chdir(pictures(tmp_path, lambda i: f"{name(i)}_{i}.png"))
     loaded = data.load(".", label_pattern="^([a-z]+)_")

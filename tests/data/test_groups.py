@@ -136,7 +136,7 @@ def test_a_few_patients_with_several_files_among_many_with_one(tmp_path):
 
 
 @pytest.mark.parametrize(("shared", "count"), [(True, 12), (False, 24)])
-def test_looks_tell_whether_the_classes_share_their_numbers(tmp_path, shared, count):
+def test_similarity_tells_whether_the_classes_share_their_numbers(tmp_path, shared, count):
     places = list(itertools.product(range(2), range(12), range(5)))
     names = [f"{'ab'[c]}/{p}_{k}.png" for c, p, k in places]
     sources = [p + 12 * c * (not shared) for c, p, _ in places]
@@ -144,7 +144,7 @@ def test_looks_tell_whether_the_classes_share_their_numbers(tmp_path, shared, co
 
 
 @pytest.mark.parametrize("restarts", [True, False])
-def test_looks_tell_whether_given_splits_share_their_numbers(tmp_path, restarts):
+def test_similarity_tells_whether_given_splits_share_their_numbers(tmp_path, restarts):
     places = [
         (s, c, p, k) for s in (0, 1) for c in (0, 1) for p in range(20 - 12 * s) for k in range(4)
     ]
@@ -156,7 +156,7 @@ def test_looks_tell_whether_given_splits_share_their_numbers(tmp_path, restarts)
     assert samples[samples["split"] != "dropped"].groupby(source)["split"].nunique().max() == 1
 
 
-def test_words_that_only_name_a_kind_of_their_class_cost_no_samples(tmp_path):
+def test_words_that_only_name_a_subclass_cost_no_samples(tmp_path):
     places = itertools.product(("train", "test"), range(2), range(12), range(5))
     names = [f"{s}/{'ab'[c]}/breed{'abcdefghijkl'[b]}{'xy'[c]}_{s}{k}.png" for s, c, b, k in places]
     assert groups_in(tmp_path, names) is None

@@ -69,7 +69,7 @@ class Prefixed(data.Layout):
         return data.Contents({"train": data.Part(files, labels, groups)})
 
 
-def test_a_layout_of_ones_own_gets_checks_and_splits(tmp_path, monkeypatch):
+def test_a_custom_layout_gets_checks_and_splits(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
     pictures(tmp_path, lambda i: f"{NAMES[Y[i]]}_p{i // 3}_{i}.png")
     (tmp_path / "PREFIXED").touch()
@@ -115,7 +115,7 @@ def test_an_option_that_cannot_apply_is_an_error(name, options, message, tmp_pat
         ("split_folders", {"test_fraction": 0.3}),
     ],
 )
-def test_an_idle_option_that_leaves_the_data_right_is_a_warning(name, options, tmp_path):
+def test_an_unused_option_that_leaves_the_data_right_is_a_warning(name, options, tmp_path):
     case = layouts.WRITERS[name](tmp_path)
     with pytest.warns(UserWarning, match=f"`{next(iter(options))}`"):
         assert contents(data.load(case.source, **options)) == rows_of(X, NAMES[Y])
@@ -137,3 +137,9 @@ def test_folders_and_a_table_that_agree_give_the_same_splits(tmp_path):
         beside = data.load(tmp_path)
     stated = data.load(tmp_path, label_column="label")
     assert len({data.fingerprint(loaded) for loaded in (alone, beside, stated)}) == 1
+
+
+def test_a_warning_points_to_the_line_that_called_load(tmp_path):
+    with pytest.warns(UserWarning, match="has no effect") as warnings:
+        data.load(layouts.npz_of_images(tmp_path).source, skip_unreadable=True)
+    assert warnings[0].filename == __file__

@@ -109,7 +109,7 @@ def test_a_bad_cell_is_named_and_costs_no_step_or_channel(tmp_path, line, cells)
         data.read_image(tmp_path / "r.csv", (23, 2))
 
 
-def test_a_doubt_about_the_kind_of_a_files_sample_is_heard(tmp_path):
+def test_a_file_whose_kind_of_sample_is_unclear_gets_a_warning(tmp_path):
     for i, x in enumerate(np.random.default_rng(0).normal(size=(12, 7, 7))):
         (tmp_path / "ab"[i % 2]).mkdir(exist_ok=True)
         np.save(tmp_path / "ab"[i % 2] / f"{i}.npy", x)

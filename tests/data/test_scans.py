@@ -98,7 +98,7 @@ def test_dicom(tmp_path, x, tags, meant):
 
 
 @pytest.mark.parametrize("suffix", [".nii", ".nii.gz"])
-def test_nifti_volumes_are_turned_alike(tmp_path, suffix):
+def test_nifti_volumes_get_one_orientation(tmp_path, suffix):
     def write(path, volume):
         image = nibabel.Nifti1Image(volume, np.eye(4))
         turned = image.as_reoriented(np.array([[2, -1], [0, 1], [1, -1]]))
@@ -258,7 +258,7 @@ def test_a_dicom_series_is_slices_of_one_group_or_a_volume(tmp_path):
 
 
 @pytest.mark.parametrize("tag", ["PatientID", "SeriesInstanceUID"])
-def test_dicoms_own_groups(tmp_path, tag):
+def test_dicom_tags_give_groups(tmp_path, tag):
     for i, x in enumerate(samples((3, 5, 7), "uint16").reshape(-1, 5, 7)):
         (folder := tmp_path / "ab"[i % 2]).mkdir(exist_ok=True)
         write_dicom(folder / f"{i}.dcm", x, **{"PatientID": "Anonymous", tag: f"1.{i % 12}"})

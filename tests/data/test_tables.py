@@ -68,7 +68,7 @@ def test_label_separators(folder, cells, separator, expected):
     assert labels_by_row(data.load(file, label_separator=separator)) == [expected[k] for k in Y]
 
 
-def test_commas_that_may_or_may_not_part_labels(folder):
+def test_commas_that_may_or_may_not_separate_labels(folder):
     cells = ['"tumour, big"', '"tumour, small"', "none"]
     file = table(folder / "t.csv", ("id", "tags"), lambda i: (f"s{i}", cells[Y[i]]))
     with pytest.raises(ValueError, match=r"one class or several.*--label-separator"):
@@ -85,7 +85,7 @@ def test_flag_columns(folder):
         assert labels_by_row(data.load(file, label_column=stated)) == list(NAMES[Y])
 
 
-def test_stated_columns_win(folder):
+def test_columns_that_the_user_names_win(folder):
     pictures(folder, lambda i: f"images/t{i}.png", X[::-1])
     file = table(
         folder / "t.csv",
@@ -105,7 +105,7 @@ def test_stated_columns_win(folder):
     )
 
 
-def test_a_name_in_several_folders_is_settled_by_the_row_or_refused(tmp_path):
+def test_a_name_in_several_folders_is_decided_by_the_row_or_refused(tmp_path):
     pictures(tmp_path, lambda i: f"scans/site{i % 2}/{i // 2}.png")
     file = table(tmp_path / "t.csv", ("id", "label"), lambda i: (f"{i // 2}.png", name(i)))
     with pytest.raises(ValueError, match=r"may be .*site0.*site1.*Put the folder before"):

@@ -131,10 +131,8 @@ def _open_unoriented(stream: BinaryIO | str, tags: Any, version: int) -> Scan:
 
     def as_pixels(x: np.ndarray) -> np.ndarray:
         inverted = meaning == "MONOCHROME1"
-        if (
-            version > 1
-            and (shown := _apply_voi_curve(tags, top - x if inverted else x)) is not None
-        ):
+        shown = _apply_voi_curve(tags, top - x if inverted else x) if version > 1 else None
+        if shown is not None:
             return np.rint(255 * (1 - shown if inverted else shown)).astype("B")
         low, high = _shown_range(tags, x, mapped)
         if inverted:
@@ -217,9 +215,7 @@ def group_into_series(files: Sequence[str]) -> dict[str | Series, list[int]]:
     series_rows = collections.defaultdict(list)
     for row, file in enumerate(files):
         series_rows[_series_key(file)].append(row)
-    in_folder = collections.Counter(
-        os.path.dirname(files[rows[0]]) for rows in series_rows.values()
-    )
+    in_folder = collections.Counter(os.path.dirname(files[x[0]]) for x in series_rows.values())
     samples: dict[str | Series, list[int]] = {}
     for rows in series_rows.values():
         first, folder = files[rows[0]], os.path.dirname(files[rows[0]])
@@ -261,9 +257,8 @@ def open_nifti(name: str, version: int) -> Scan:
     shape, data = (*(stored[axis] for axis in axes), stored[3]), image.dataobj
 
     def values() -> np.ndarray:
-        return nibabel.apply_orientation(np.asarray(data).reshape(stored), orientation).reshape(
-            shape
-        )
+        oriented = nibabel.apply_orientation(np.asarray(data).reshape(stored), orientation)
+        return oriented.reshape(shape)
 
     unit = _MILLIMETRES.get(image.header.get_xyzt_units()[0], 1.0)
     spacing = valid_spacing(*unit * nibabel.affines.voxel_sizes(image.affine)[axes])

@@ -35,10 +35,9 @@ def _kind_of(array: np.ndarray, name: str) -> str:
 
 def open_npy(name: str, kind: str | None) -> Scan:
     array = np.lib.format.open_memmap(name, "r")
-    unread = Scan(array.shape, True, array.copy, array.itemsize)
-    return (
-        unread if array.size > unread.max_values else _as_scan(array, kind or _kind_of(array, name))
-    )
+    if array.size > (unread := Scan(array.shape, True, array.copy, array.itemsize)).max_values:
+        return unread  # which the caller refuses
+    return _as_scan(array, kind or _kind_of(array, name))
 
 
 def open_wav(name: str) -> Scan:
@@ -83,12 +82,9 @@ def open_mat(name: str, kind: str | None) -> Scan:
     largest = {key: numbers[key] for key in sorted(numbers) if numbers[key].size == longest}
     if longest < 2:
         raise ValueError("it holds no array of numbers outside structs and cells")
-    if others := [
-        k for k, v in content.items() if v.dtype.kind in "OV" and _holds_more(v, longest)
-    ]:
-        raise ValueError(
-            f"its largest array is within the struct or cell {others[0]}; save it apart"
-        )
+    for key, value in content.items():
+        if value.dtype.kind in "OV" and _holds_more(value, longest):
+            raise ValueError(f"its largest array is within the struct or cell {key}; save it apart")
     if all(array.ndim == 1 for array in largest.values()):
         return _as_scan(np.stack(list(largest.values()), 1), "signal", valid_spacing(step))
     if len(largest) > 1:

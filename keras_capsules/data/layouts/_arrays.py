@@ -248,9 +248,8 @@ class Npy(ArrayFiles):
     def read(self, path: Path, options: Options) -> Contents:
         files = {file.stem: file for file in self.files_beside(path)}
         if path.is_file():  # the folder may hold several data sets
-            named = [
-                n for some in _named_by(list(files), options.group_column).values() for n in some
-            ]
+            groups = _named_by(list(files), options.group_column)
+            named = [name for names in groups.values() for name in names]
             shared = [_CLASS_NAMES, *(named or (n for n in files if group_rank(n) is not None))]
             files = files_of_set(files, path.stem) | {n: files[n] for n in shared if n in files}
         return read_named_arrays(list(files), lambda name: npy_array(files[name]), path, options)

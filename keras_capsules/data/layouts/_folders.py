@@ -42,9 +42,8 @@ class Folders(Layout):
         listed_files = {file for _, _, part, _ in listed for file in part.samples}
         samples, notes = _samples_by_folder(classes, listed_files)
         if options.layout is None:
-            _refuse_false_classes(
-                root, {f: samples[f] for f in classes.get("train", ()) if samples[f]}
-            )
+            train = {folder: samples[folder] for folder in classes.get("train", ())}
+            _refuse_false_classes(root, {folder: files for folder, files in train.items() if files})
         contents = Contents({}, notes=notes)
         for split, folders in classes.items():
             if files := [file for folder in folders for file in samples[folder]]:

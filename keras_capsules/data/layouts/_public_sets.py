@@ -19,7 +19,7 @@ from keras_capsules.data._names import SPLIT_NAMES, option
 from keras_capsules.data._paths import data_files
 from keras_capsules.data.formats import read_image
 from keras_capsules.data.layouts import _arrays
-from keras_capsules.data.layouts._arrays import ArrayFiles, naming_damage
+from keras_capsules.data.layouts._arrays import ArrayFiles, naming_damage, read_named_arrays
 
 if TYPE_CHECKING:
     import tensorflow_datasets as tfds
@@ -59,9 +59,7 @@ class Idx(ArrayFiles):
         files = {file.name.removesuffix(".gz"): file for file in self.files_beside(path)}
         if path.is_file():
             files, path = _arrays.files_of_set(files, path.name.removesuffix(".gz")), path.parent
-        contents = _arrays.read_named_arrays(
-            list(files), lambda n: _read_idx(files[n]), path, options
-        )
+        contents = read_named_arrays(list(files), lambda n: _read_idx(files[n]), path, options)
         if "fashion" in path.resolve().name.lower():
             contents.class_names = FASHION_CLASSES
         if any(name.lower().startswith("emnist") for name in files):
@@ -116,9 +114,8 @@ def read_norb(folder: Path, split: str) -> NorbSplit:
             content = file.read()
             magic, rank = struct.unpack_from("<2i", content)
             shape, start = struct.unpack_from(f"<{rank}i", content, 8), 8 + 4 * max(rank, 3)
-            return np.frombuffer(content, _NORB_DTYPES[magic], math.prod(shape), start).reshape(
-                shape
-            )
+            values = np.frombuffer(content, _NORB_DTYPES[magic], math.prod(shape), start)
+            return values.reshape(shape)
 
     info = matrix("info")
     return {

@@ -124,9 +124,8 @@ class Scene(Layout):
     def claims(self, path: Path, options: Options) -> bool:
         if options.patch_size is not None:
             return path.exists()
-        if len(_paths.data_files(path, _FILES)) <= _MAX_FILES and _paths.holds_data_files(
-            path, _FILES
-        ):
+        are_few = len(_paths.data_files(path, _FILES)) <= _MAX_FILES
+        if are_few and _paths.holds_data_files(path, _FILES):
             with contextlib.suppress(ValueError):
                 # Rows of 0 and 1 are the labels of ordinary samples.
                 return any(labels.load().max() > 1 for _, labels in _cubes_with_maps(path, options))

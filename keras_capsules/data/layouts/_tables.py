@@ -127,9 +127,8 @@ def _file_parts(frames: Sequence[pd.DataFrame], source: Path | str) -> dict[str,
                     "it in one."
                 )
         rows = rows[~rows["sample"].duplicated()]
-        if os.path.isdir(source) and all(
-            labels[f] == {Path(f).parent.name} for f in rows["sample"]
-        ):
+        match_folders = (labels[file] == {Path(file).parent.name} for file in rows["sample"])
+        if os.path.isdir(source) and all(match_folders):
             # This order gives the same splits as the class folders alone.
             rows = rows.sort_values("sample", key=lambda files: files.map(lambda f: Path(f).parts))
         parts[split] = _as_part(rows.assign(label=[sorted(labels[f]) for f in rows["sample"]]))
@@ -285,9 +284,8 @@ def _refuse_if_folders_disagree(files: FileList, root: Path) -> None:
         return
     try:
         with warnings.catch_warnings(action="ignore"):
-            rows = _file_rows(
-                files, files.columns(Options(label_column=likely[:1] or None)), "train"
-            )
+            options = Options(label_column=likely[:1] or None)
+            rows = _file_rows(files, files.columns(options), "train")
     except ValueError:
         return
     pairs = set()
@@ -359,9 +357,8 @@ class ValueTable(Layout):
 
     def read(self, path: Path, options: Options) -> Contents:
         def is_usable(table: Path) -> bool:
-            return [table] == _training_tables(path) or bool(
-                sample_rows(cached_table(table), options)
-            )
+            is_only_one = [table] == _training_tables(path)
+            return is_only_one or bool(sample_rows(cached_table(table), options))
 
         frames, notes, train = [], [], None
         for split, table in _tables_by_split(path, is_usable, "values").items():
@@ -452,20 +449,17 @@ class Ucr(Layout):
         first = next(iter(sample_rows(table, options)), None)
         if first is None or any(len(r.cells) >= len(first.cells) for r in table.head if r < first):
             return False  # it has no samples, or a heading
-        return not all(
-            re.fullmatch(r"1?\d?\d|2[0-5]\d", cell) for cell in first.cells[1:]
-        )  # pixels
+        are_pixels = all(re.fullmatch(r"1?\d?\d|2[0-5]\d", cell) for cell in first.cells[1:])
+        return not are_pixels
 
     def read(self, path: Path, options: Options) -> Contents:
         files = _paths.data_files(path, _UCR_FILES)
         if len({file.stem.rpartition("_")[0] for file in files}) != 1:
             raise ValueError(f"{path} holds no UCR data set, or several. Give each its own folder.")
         by_split = {split_in_name(file.stem): file for file in reversed(files)}  # .tsv before .txt
-        contents = Contents({}, sample_kind="signal")
+        contents, label_first = Contents({}, sample_kind="signal"), Options(label_column="first")
         for split, file in ({"train": path} if path.is_file() else by_split).items():
-            rows = read_value_rows(
-                cached_table(file), Options(label_column="first"), allow_nan=True
-            )
+            rows = read_value_rows(cached_table(file), label_first, allow_nan=True)
             labels = Columns(file, None, rows.text, Options()).take_labels(rows.label_columns)
             contents.parts[str(split)] = Part(_fill_gaps(rows.values, file), labels)
             contents.notes.append(f"Rows for {split}: {file.name}, with the labels first.")

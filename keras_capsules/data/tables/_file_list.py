@@ -268,9 +268,8 @@ def cached_file_list(
     if not (rows := [row for row in table.head if len(row.cells) > 1]):
         return None
     pieces = [piece for cell in rows[-1].cells for piece in cell.split()]
-    has_values = (
-        sum(is_number(p) and class_name(p) not in ("0", "1") for p in pieces) > _MAX_NUMBERS
-    )
+    numbers = [p for p in pieces if is_number(p) and class_name(p) not in ("0", "1")]
+    has_values = len(numbers) > _MAX_NUMBERS
     cells = _possible_names(path, rows, file_column, has_values)
     finder, names = _best_finder(path, cells, len(rows), has_values, strict)
     if not has_values:  # beside values, the name of a missing file is only a remark

@@ -53,9 +53,8 @@ class ValueRows:
             )
         if first == last:
             problem = f"Both end columns of {self.path} look like classes."
-            if (count := values.shape[1] - 1) not in (
-                c * math.isqrt(count // c) ** 2 for c in (1, 3)
-            ):
+            count = values.shape[1] - 1
+            if count not in (c * math.isqrt(count // c) ** 2 for c in (1, 3)):
                 raise ValueError(f"{problem} To choose, {remedy}")
             warn(f"{problem} The first is used, as is usual for images. Else {remedy}")
         return 0 if first >= last else -1
@@ -86,9 +85,8 @@ def _numbers_in_cell(cell: str) -> list[str]:
 
 
 def _holds_sample(row: Row) -> bool:
-    return sum(map(is_value, row.cells)) >= _MIN_VALUES or any(
-        map(_numbers_in_cell, row.cells[:20])
-    )
+    count = sum(map(is_value, row.cells))
+    return count >= _MIN_VALUES or any(map(_numbers_in_cell, row.cells[:20]))
 
 
 def _could_be_value(cell: str) -> bool:
@@ -114,10 +112,9 @@ def _is_heading(row: Row, below: Sequence[Row], options: Options) -> bool:
         return len(numbers) >= _MIN_VALUES - 2 and bool((np.diff(numbers) > 0).all())
 
     def is_title(column: int, cell: str) -> bool:
-        is_label = (
-            is_label_heading(cell) and not cell[-1].isdigit()
-        ) or cell == options.label_column
-        return is_label and all(other.cell(column) != cell for other in below)
+        is_label = is_label_heading(cell) and not cell[-1].isdigit()
+        is_unique = all(other.cell(column) != cell for other in below)
+        return is_unique and (is_label or cell == options.label_column)
 
     has_title = any(is_title(c, cell) for c, cell in enumerate(row.cells) if not is_number(cell))
     return has_title or (rises(row.cells) and not any(rises(other.cells) for other in below))
@@ -143,9 +140,8 @@ def _channel_columns(
         columns = [c for c in columns if not _is_metadata(heading[c]) and heading[c].lower() != "y"]
     numeric = [c for c in columns if 2 * sum(_could_be_value(r.cell(c)) for r in top) > len(top)]
     if heading is None:
-        numeric = [
-            c for c in numeric if c or not _columns.are_row_numbers([r.cell(0) for r in rows])
-        ]
+        if 0 in numeric and _columns.are_row_numbers([row.cell(0) for row in rows]):
+            numeric.remove(0)
         if len(numeric) < _MIN_VALUES:
             return [numeric]
         # A column amid the values is one of them, whatever its first cells hold.

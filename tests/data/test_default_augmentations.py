@@ -25,7 +25,7 @@ def blobs(sides, centres):
 
 
 @pytest.mark.parametrize("sides", [(60,), (30, 28), (12, 11, 10)])
-def test_shifts_are_left_out_where_the_place_is_the_class(sides, tmp_path):
+def test_shifts_are_left_out_where_the_position_is_the_class(sides, tmp_path):
     centres = np.tile(np.array(sides) // 2, (160, 1))
     centres[:, 0] += LABELS
     assert data.default_augmentations(loaded(tmp_path, blobs(sides, centres))) == ()
@@ -52,7 +52,7 @@ def test_only_standardised_signals_change_their_amplitude_and_level(tmp_path):
         assert data.default_augmentations(loaded(tmp_path, telling)) == ("shift",)
 
 
-def test_ordinary_images_keep_theirs(tmp_path):
+def test_ordinary_images_keep_their_augmentations(tmp_path):
     sample = data.load(limit=500).train
     np.savez(tmp_path / "garments.npz", x=sample.images, y=sample.labels)
     assert data.default_augmentations(data.load(tmp_path / "garments.npz"), PHOTO) == PHOTO
