@@ -85,7 +85,11 @@ def _encode_arrays(
         raise ValueError(f"The splits of {origin} hold labels of different forms. Use one form.")
     first = next(iter(labels.values()))
     if first.ndim == 1 and (names is None or first.dtype.kind in "SUO"):
-        return _encode_lists({split: y[:, None].tolist() for split, y in labels.items()})
+        if any(y.dtype == object for y in labels.values()):  # which may not sort
+            return _encode_lists({split: y[:, None].tolist() for split, y in labels.items()})
+        unique = {split: np.unique(y, return_inverse=True) for split, y in labels.items()}
+        numbers, names = _encode_lists({s: x[:, None].tolist() for s, (x, _) in unique.items()})
+        return {split: numbers[split][inverse] for split, (_, inverse) in unique.items()}, names
     names = [str(n) for n in range(first.shape[1])] if names is None else list(names)
     for y in labels.values():
         if (y.shape[1] != len(names)) if y.ndim == 2 else not 0 <= y.min() <= y.max() < len(names):
