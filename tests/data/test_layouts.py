@@ -8,7 +8,6 @@ from formats import write_idx, write_smallnorb
 from layouts import NAMES, X, Y, pictures, table
 
 from keras_capsules import data
-from keras_capsules.data import _runs
 from keras_capsules.data import layouts as registry
 
 
@@ -31,8 +30,8 @@ def test_each_sample_arrives_once_with_its_label_and_split(name, tmp_path):
     if case.test:
         assert contents(loaded, "test") == rows_of(case.samples[case.test], case.labels[case.test])
     assert loaded.notes
-    stated = data.load(**_runs.load_arguments(loaded), layout=case.layout)
-    assert _runs.fingerprint(stated) == _runs.fingerprint(loaded)
+    stated = data.load(**data.load_arguments(loaded), layout=case.layout)
+    assert data.fingerprint(stated) == data.fingerprint(loaded)
 
 
 def test_every_built_in_layout_claims_its_own_kind(tmp_path):
@@ -70,7 +69,7 @@ class Prefixed(data.Layout):
         return data.Contents({"train": data.Part(files, labels, groups)})
 
 
-def test_a_layout_of_ones_own_gets_checks_and_splits(tmp_path, monkeypatch):
+def test_a_custom_layout_gets_checks_and_splits(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
     pictures(tmp_path, lambda i: f"{NAMES[Y[i]]}_p{i // 3}_{i}.png")
     (tmp_path / "PREFIXED").touch()
@@ -116,7 +115,7 @@ def test_an_option_that_cannot_apply_is_an_error(name, options, message, tmp_pat
         ("split_folders", {"test_fraction": 0.3}),
     ],
 )
-def test_an_idle_option_that_leaves_the_data_right_is_a_warning(name, options, tmp_path):
+def test_an_unused_option_that_leaves_the_data_right_is_a_warning(name, options, tmp_path):
     case = layouts.WRITERS[name](tmp_path)
     with pytest.warns(UserWarning, match=f"`{next(iter(options))}`"):
         assert contents(data.load(case.source, **options)) == rows_of(X, NAMES[Y])
@@ -137,4 +136,10 @@ def test_folders_and_a_table_that_agree_give_the_same_splits(tmp_path):
     with pytest.warns(UserWarning, match="come from the folders"):
         beside = data.load(tmp_path)
     stated = data.load(tmp_path, label_column="label")
-    assert len({_runs.fingerprint(loaded) for loaded in (alone, beside, stated)}) == 1
+    assert len({data.fingerprint(loaded) for loaded in (alone, beside, stated)}) == 1
+
+
+def test_a_warning_points_to_the_line_that_called_load(tmp_path):
+    with pytest.warns(UserWarning, match="has no effect") as warnings:
+        data.load(layouts.npz_of_images(tmp_path).source, skip_unreadable=True)
+    assert warnings[0].filename == __file__

@@ -6,7 +6,7 @@ import pytest
 from layouts import COUNT, NAMES, SIGNALS, X, Y, name, pictures, table
 
 from keras_capsules import data
-from keras_capsules.data.tables import _text
+from keras_capsules.data import tables
 
 
 def labels_by_row(loaded, samples=X):
@@ -68,7 +68,7 @@ def test_label_separators(folder, cells, separator, expected):
     assert labels_by_row(data.load(file, label_separator=separator)) == [expected[k] for k in Y]
 
 
-def test_commas_that_may_or_may_not_part_labels(folder):
+def test_commas_that_may_or_may_not_separate_labels(folder):
     cells = ['"tumour, big"', '"tumour, small"', "none"]
     file = table(folder / "t.csv", ("id", "tags"), lambda i: (f"s{i}", cells[Y[i]]))
     with pytest.raises(ValueError, match=r"one class or several.*--label-separator"):
@@ -85,7 +85,7 @@ def test_flag_columns(folder):
         assert labels_by_row(data.load(file, label_column=stated)) == list(NAMES[Y])
 
 
-def test_stated_columns_win(folder):
+def test_columns_that_the_user_names_win(folder):
     pictures(folder, lambda i: f"images/t{i}.png", X[::-1])
     file = table(
         folder / "t.csv",
@@ -105,7 +105,7 @@ def test_stated_columns_win(folder):
     )
 
 
-def test_a_name_in_several_folders_is_settled_by_the_row_or_refused(tmp_path):
+def test_a_name_in_several_folders_is_decided_by_the_row_or_refused(tmp_path):
     pictures(tmp_path, lambda i: f"scans/site{i % 2}/{i // 2}.png")
     file = table(tmp_path / "t.csv", ("id", "label"), lambda i: (f"{i // 2}.png", name(i)))
     with pytest.raises(ValueError, match=r"may be .*site0.*site1.*Put the folder before"):
@@ -137,7 +137,7 @@ def signal_table(folder, change=str):
 
 @pytest.mark.parametrize("form", SIGNAL_FORMS)
 def test_forms_of_a_table_of_signals(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(_text, "_CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(tables, "_CELLS_AT_ONCE", 1)
     loaded = data.load(signal_table(tmp_path, SIGNAL_FORMS[form]))
     assert labels_by_row(loaded, SIGNALS) == list(NAMES[Y])
 
@@ -201,7 +201,7 @@ def test_ucr_gaps_are_filled_with_a_warning(tmp_path):
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path):
-    (tmp_path / "t.csv").write_text("1," * _text.MAX_LINE)
+    (tmp_path / "t.csv").write_text("1," * tables.MAX_LINE)
     with pytest.raises(ValueError, match="a line of over 16,777,216"):
         data.load(tmp_path / "t.csv")
 
