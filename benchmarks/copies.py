@@ -35,5 +35,5 @@ rows = np.sort(np.random.default_rng(0).permutation(len(copies))[:1000])
 for name, change in CHANGES.items():
     changed = [np.atleast_3d(change(Image.fromarray(x.squeeze()))) for x in decoded.images[rows]]
     sketches = np.vstack([known, _copies.sketches(np.stack(changed))])
-    found = _copies.alike(sketches, np.r_[labels, labels[rows]])
+    found = _copies.near_copies(sketches, np.r_[labels, labels[rows]])
     print(f"{name}: {(found[len(known) :] == found[rows]).mean():.1%} recognised")

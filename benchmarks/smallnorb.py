@@ -52,8 +52,8 @@ class Chosen(data.Layout):
         self.images, self.rows = images, rows
 
     def read(self, path: Path, options: data.Options) -> data.Contents:
-        return _public_sets.contents_of(
-            {k: _public_sets.part(self.images, v) for k, v in self.rows.items()}
+        return _public_sets.norb_contents(
+            {k: _public_sets.norb_part(self.images, v) for k, v in self.rows.items()}
         )
 
     def claims(self, path: Path, options: data.Options) -> bool:
@@ -82,7 +82,7 @@ def trained(pairs: data.ImageData, recipe: training.Recipe, **options: Any) -> d
 
 def settings(args: argparse.Namespace) -> None:
     """The last epoch's accuracy on toys that training left out. The test split is not read."""
-    images = _public_sets.read_split(args.data, "train")
+    images = _public_sets.read_norb(args.data, "train")
 
     def score(toys: tuple[int, ...], recipe: training.Recipe) -> float:
         out = np.isin(images["instance"], toys)
@@ -129,7 +129,7 @@ def matched(curves: list[list[list[float]]]) -> list[list[float]]:
 
 
 def viewpoints(args: argparse.Namespace) -> None:
-    images = _public_sets.read_split(args.data, "test")
+    images = _public_sets.read_norb(args.data, "test")
     scored, epochs = np.isin(images["instance"], SCORED_TOYS), args.epochs or 10
     for kind in ("novel-azimuth", "novel-elevation"):
         known = _public_sets.are_familiar(images, kind)

@@ -11,14 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from keras_capsules._files import atomic_path
-from keras_capsules.data.layouts import SAMPLE, _arrays
+from keras_capsules.data import Options
+from keras_capsules.data.layouts import SAMPLE, Idx
 from keras_capsules.data.layouts._public_sets import FASHION_CLASSES
 
 PER_CLASS = {"train": 600, "test": 100}
 
 
 def main() -> None:
-    source = _arrays.as_stored(Path(sys.argv[1]))
+    source = Idx().read(Path(sys.argv[1]), Options())
     arrays = {"class_names": np.array(FASHION_CLASSES)}
     for split, count in PER_CLASS.items():
         part = source.parts[split]
