@@ -1,4 +1,4 @@
-"""Write files so that a crash or a full disk leaves the old version whole."""
+"""Write files so that a crash or a full disk leaves the old version whole, and lock folders."""
 
 import contextlib
 import csv
@@ -130,3 +130,37 @@ def unused_paths(path: Path) -> Iterator[Path]:
     """Yield those of `path`, `path-2`, `path-3` and so on that are free."""
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
     return (p for p in itertools.chain([path], numbered) if not is_occupied(p))
+
+
+class FolderInUseError(FileExistsError):
+    pass
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The operating system holds the lock, so it ends with the process, however that ends.
+
+    A folder that is made for the lock is removed again if nothing was written to it.
+    """
+    import filelock
+
+    if folder.is_file():
+        raise FileExistsError(f"{folder} is a file. Choose a new or empty folder.")
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    lock = filelock.FileLock(folder / LOCK_NAME, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise FolderInUseError(
+            f"{folder} is in use by another run or search. Wait for it to end, stop it, or "
+            "choose another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # on Windows, releasing it removes it
+            (folder / LOCK_NAME).unlink()
+        lock.release()
+        with contextlib.suppress(OSError):
+            for path in made:
+                path.rmdir()

@@ -10,8 +10,7 @@ from typing import Any
 
 import keras_capsules as kc
 from keras_capsules import data, training
-from keras_capsules._files import read_json, unused_paths
-from keras_capsules._locking import FolderInUseError, locked
+from keras_capsules._files import FolderInUseError, locked, read_json, unused_paths
 from keras_capsules.cli._options import import_file, options_for
 from keras_capsules.models import ModelBuilder, find_backbone
 from keras_capsules.training import Recipe, RunFolder

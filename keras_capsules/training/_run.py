@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import keras
 
 from keras_capsules._backend import import_tensorflow
-from keras_capsules._files import printable
-from keras_capsules._locking import locked
+from keras_capsules._files import locked, printable
 from keras_capsules.data import ImageData, batches_by_step, load_arguments
 from keras_capsules.models import NamedModel
 from keras_capsules.training._batches import label_matrix

@@ -18,6 +18,7 @@ from keras_capsules._files import (
     PathLike,
     atomic_path,
     is_occupied,
+    locked,
     printable,
     read_json,
     unused_paths,
@@ -25,7 +26,6 @@ from keras_capsules._files import (
     write_csv,
     write_json,
 )
-from keras_capsules._locking import locked
 from keras_capsules.data import ImageData, load_arguments, without_seen, write_sample_table
 from keras_capsules.evaluation import aligned_table, metric_label
 from keras_capsules.models import NamedModel, SearchRanges, checked_copy, weight_shapes
