@@ -66,7 +66,7 @@ def test_the_other_pages(page, tmp_path, monkeypatch):
         shipped = ROOT / "exported_models/fashion_mnist_stm/saved_model"
         shutil.copytree(shipped, "runs/sample-stm/saved_model")
     monkeypatch.setattr(_registry, "_models", dict(_registry._models))
-    images, labels = separable(20, (32, 32, 3), 2)
+    images, labels = separable(40 if page.stem == "evaluation" else 20, (32, 32, 3), 2)
     for index, (image, label) in enumerate(zip(images, labels, strict=True)):
         (tmp_path / f"my_photos/{label}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(f"my_photos/{label}/{index}.png")

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -34,6 +35,11 @@ def number_classes(contents: Contents, origin: str) -> Contents:
                     f"{origin} ({split}) holds {count} images but {what} for {len(values)}. "
                     "Give one for each."
                 )
+        if missing := _count_missing(part.labels):
+            raise ValueError(
+                f"{origin} ({split}) holds {missing} label(s) that are None or NaN. Label those "
+                "samples, or leave them out."
+            )
     given, notes = {split: part.labels for split, part in contents.parts.items()}, contents.notes
     if any(not isinstance(y, np.ndarray) and isinstance(y[0], list) for y in given.values()):
         labels, names = _encode_lists(given)
@@ -48,6 +54,14 @@ def number_classes(contents: Contents, origin: str) -> Contents:
         names = kept
     parts = {s: dataclasses.replace(part, labels=labels[s]) for s, part in contents.parts.items()}
     return dataclasses.replace(contents, parts=parts, class_names=names, notes=notes)
+
+
+def _count_missing(labels: Any) -> int:
+    """Count the labels that are None or NaN, which would otherwise become classes of that name."""
+    if isinstance(labels, np.ndarray) and labels.dtype != object:
+        return 0  # `_checked_array` refuses a NaN among numbers
+    rows = (row if isinstance(row, list) else [row] for row in labels)
+    return int(pd.isna(pd.Series([label for row in rows for label in row], dtype=object)).sum())
 
 
 def _checked_array(labels: ArrayLike, where: str) -> np.ndarray:

@@ -111,7 +111,8 @@ class SerializationMixin(Mixin):
         raise ValueError(
             "`keras.models.clone_model` would give a plain model, without this classifier's "
             "decoder, L2 term and schedules. For a copy, use "
-            "`type(model).from_config(model.get_config())`."
+            "`type(model).from_config(model.get_config())`. To the scikit-learn wrappers, which "
+            "clone a model and take only flat samples, pass a function that builds and compiles it."
         )
 
 

@@ -128,5 +128,5 @@ def test_predictions_are_utf_8_on_any_console(tmp_path, monkeypatch, no_export):
     monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252"))
     assert main(["predict", str(tmp_path / "run"), str(tmp_path / "é.png"), "--scores"]) == 0
     heading, row = console.buffer.getvalue().decode("utf-8").splitlines()
-    assert heading == "file,class_name,score,猫,犬,鳥"
+    assert heading == "file,class_name,score,probability,猫,犬,鳥"
     assert "é.png" in row

@@ -27,9 +27,9 @@ def test_a_run_needs_the_download_only_to_start(cli, tmp_path, monkeypatch, no_e
     expected = (1 - np.array([0.485, 0.456, 0.406])) / [0.229, 0.224, 0.225]  # ImageNet's
     np.testing.assert_allclose(white, expected, rtol=1e-6)
     with pytest.warns(UserWarning, match="probably expects normalised"):
-        _sources._raw.warn_if_unprepared(stored.network)
+        _sources.warn_if_preprocessing_is_missing(stored.network)
 
-    monkeypatch.delattr(_sources, "_downloaded")
+    monkeypatch.delattr(_sources, "_cached_preset")
     assert "scores within" in cli("export", run, run / "m.onnx")
     assert cli("evaluate", run / "m.onnx").startswith("Accuracy: 100.00% on 4 test images")
 

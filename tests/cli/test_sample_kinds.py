@@ -23,7 +23,7 @@ QUICK = ["--epochs", 1, "--passes", 1]
 
 def scores_in(output):
     rows = list(csv.reader(output.splitlines()))[1:]
-    return [row[0] for row in rows], np.array([row[3:] for row in rows], float)
+    return [row[0] for row in rows], np.array([row[4:] for row in rows], float)
 
 
 def test_inspect(cli, tmp_path, monkeypatch):
@@ -95,7 +95,7 @@ def test_deep_images_carry_their_scale_into_the_exports(cli, tmp_path, kind):
     unit = numpy(stored.layers[1](np.float32(case.samples)))
     assert_close(unit, (case.samples - 3) / 4080)
     exported = load_predictor(run / "saved_model")
-    assert (exported.pixel_range, exported.raw_values) == ([3, 4083], True)
+    assert (exported.pixel_range, exported.raw_values) == ((3, 4083), True)
     file = case.source / layouts.name(5) / "5.tif"
     for form in (run, run / "saved_model"):
         scores = scores_in(cli("predict", form, file, "--scores"))[1]

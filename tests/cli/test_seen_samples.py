@@ -99,7 +99,7 @@ def test_a_lone_model_knows_its_preprocessing_and_not_its_samples(run, tmp_path,
     shown = cli(
         "predict", tmp_path / name, *(tmp_path / "scans" / x for x in stored["samples"]), "--scores"
     )
-    scores = [row[3:] for row in csv.reader(io.StringIO(shown))][1:]
+    scores = [row[4:] for row in csv.reader(io.StringIO(shown))][1:]
     np.testing.assert_allclose(np.float32(scores), stored["scores"], atol=2e-4)
 
 

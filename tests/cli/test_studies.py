@@ -119,7 +119,7 @@ def test_every_export_uses_the_threshold(home, cli, tmp_path):
         assert np.array_equal(
             exported.outputs(images)["predicted"], np.eye(2)[expected.astype(int)]
         )
-        assert exported.thresholds == list(model.thresholds)
+        assert exported.thresholds == tuple(model.thresholds)
     assert np.array_equal(load_predictor(tmp_path / "m").run(images)["class_id"], expected)
     cli("evaluate", tmp_path / "m.onnx", home / "outside", "--output-dir", tmp_path / "e")
     assert results_in(tmp_path / "e")["operating_point"]["threshold"] == model.thresholds[1]

@@ -2,6 +2,7 @@
 
 import layouts
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.io
 from formats import write_idx, write_smallnorb
@@ -143,3 +144,17 @@ def test_a_warning_points_to_the_line_that_called_load(tmp_path):
     with pytest.warns(UserWarning, match="has no effect") as warnings:
         data.load(layouts.npz_of_images(tmp_path).source, skip_unreadable=True)
     assert warnings[0].filename == __file__
+
+
+@pytest.mark.parametrize("missing", [None, float("nan"), pd.NA, [None]], ids=repr)
+def test_a_missing_label_of_a_custom_layout_is_no_class(missing, tmp_path, monkeypatch):
+    class Gaps(Prefixed):
+        def read(self, path, options):
+            labels = [[name] if isinstance(missing, list) else name for name in NAMES[Y].tolist()]
+            return data.Contents({"train": data.Part(X, [*labels[:-4], *[missing] * 4])})
+
+    monkeypatch.setattr(registry, "_registered", {})
+    (tmp_path / "PREFIXED").touch()
+    data.register_layout(Gaps())
+    with pytest.raises(ValueError, match=r"4 label\(s\) that are None or NaN"):
+        data.load(tmp_path)

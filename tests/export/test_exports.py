@@ -208,7 +208,7 @@ def test_a_failed_export_leaves_the_old_files_whole(tmp_path, monkeypatch):
         kc.export_tflite(model, path, quantization="int8", overwrite=True)
 
     # Converters that go wrong: they write another model.
-    monkeypatch.setattr(_tflite, "converted", lambda *arguments: before[path])
+    monkeypatch.setattr(_tflite, "convert_to_tflite", lambda *arguments: before[path])
     save = _saved_model.save_signature
     monkeypatch.setattr(
         _saved_model,

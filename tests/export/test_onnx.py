@@ -24,7 +24,7 @@ def test_every_export_gives_the_models_probabilities(tmp_path):
     for name, export in exports.items():
         export(model, tmp_path / name)
         stored = _predictor.load_predictor(tmp_path / name)
-        assert (stored.class_names, stored.calibration) == (names, list(model.calibration))
+        assert (stored.class_names, stored.calibration) == (names, tuple(model.calibration))
         found = stored.run(X.astype("float32"))
         np.testing.assert_allclose(found["probabilities"], model.probabilities(X), atol=1e-4)
         np.testing.assert_allclose(found["poses"], model.poses(X), atol=1e-5)

@@ -33,7 +33,7 @@ def assert_equivariant(model, images):
 
 
 @pytest.mark.parametrize(("side", "options"), [(13, {}), (12, {"orientations": 4, "mirror": True})])
-def test_it_turns_with_the_image_before_and_after_training_and_saving(side, options, tmp_path):
+def test_it_rotates_with_the_image_before_and_after_training_and_saving(side, options, tmp_path):
     x, y = separable(48, (side, side, 3), 4)
     model = kc.EquivariantCapsNet(x.shape[1:], 4, **TINY, **options)
     assert_equivariant(model, x[:4])
@@ -71,7 +71,7 @@ def test_only_equivariant_capsules_have_angles():
         tiny_model("stm", (9, 9, 1), 2).angles(x)
 
 
-def test_the_cnn_with_that_stem_does_not_change_under_a_turn():
+def test_the_cnn_with_that_stem_does_not_change_under_rotation():
     x = separable(3, (14, 14, 3), 3)[0]
     model = kc.models.plain_cnn(x.shape[1:], 3, stem="equivariant", stem_filters=2)
     scores = compute(model, x)
@@ -87,7 +87,7 @@ def test_the_cnn_with_that_stem_does_not_change_under_a_turn():
 @needs_tensorflow
 @pytest.mark.eager
 @pytest.mark.parametrize(("side", "dtype"), [(11, None), (44, "mixed_float16")])
-def test_every_export_turns_with_the_image(side, dtype, tmp_path):
+def test_every_export_rotates_with_the_image(side, dtype, tmp_path):
     x, y = separable(6, (side, side, 3), 3)
     model = kc.EquivariantCapsNet(x.shape[1:], 3, dtype=dtype, **TINY)
     model.compile()
@@ -124,13 +124,13 @@ def test_its_run_resumes_predicts_angles_and_draws_them(cli, tmp_path, no_export
         Image.fromarray(np.rot90(image, turns)).save(tmp_path / f"{turns}.png")
     printed = cli("predict", run, tmp_path / "0.png", tmp_path / "1.png", "--scores")
     rows = list(csv.DictReader(printed.splitlines()))
-    assert list(rows[0])[:6] == ["file", "class_name", "score", "angle", "angle_certainty", "ant"]
+    assert list(rows[0])[2:7] == ["score", "probability", "angle", "angle_certainty", "ant"]
     assert_moved(*(float(row["angle"]) for row in rows), 90)
     cli("report", run)
     assert "<h2>Angles</h2>" in (run / "report.html").read_text("utf-8")
 
 
-def test_the_picture_turns_all_samples_to_one_orientation():
+def test_the_picture_rotates_all_samples_to_one_orientation():
     image = separable(1, (13, 13, 1), 2)[0][0]
     images = np.stack([np.rot90(image, turns) for turns in range(4)])
     model = kc.EquivariantCapsNet(image.shape, 2, **TINY)
@@ -152,7 +152,7 @@ def test_the_picture_turns_all_samples_to_one_orientation():
         ("cnn", {}, []),
     ],
 )
-def test_the_recipe_brings_the_turns_in_between(model, arguments, turns, tmp_path):
+def test_the_recipe_adds_rotations_between_orientations(model, arguments, turns, tmp_path):
     data = kc.data.load(save_npz(tmp_path / "x.npz"))
 
     def augment(**recipe):

@@ -169,7 +169,7 @@ def backbone():
         (lambda: own(decoder_units=[8], reconstruction_weight=0), "`decoder_units`.*no effect"),
     ],
 )
-def test_doubtful_arguments_warn_but_a_stored_model_does_not(make, message):
+def test_suspicious_arguments_warn_but_a_stored_model_does_not(make, message):
     with pytest.warns(UserWarning, match=message):
         model = make()
     assert type(model).from_config(model.get_config()).count_params() == model.count_params()

@@ -17,7 +17,7 @@ X = separable(3, (12, 12, 3), 3)[0].astype("float32")
     ("kind", "options"),
     [("vit", {}), ("dino", {}), ("dino", {"num_register_tokens": 2, "use_swiglu_ffn": True})],
 )
-def test_each_place_has_its_patchs_token_and_the_class_token(tmp_path, kind, options):
+def test_each_position_has_its_patchs_token_and_the_class_token(tmp_path, kind, options):
     network = save_transformer(tmp_path, kind, **options)
     prepared = ((X / 255 - [0.4, 0.5, 0.6]) / [0.2, 0.3, 0.4]).astype("float32")
     tokens = numpy(network(prepared if kind == "vit" else {"images": prepared}))
