@@ -22,7 +22,7 @@ import numpy as np
 MODELS = (
     "capsnet",
     "stm",
-    "pooled",
+    "whitened",
     "matrix",
     "efficient",
     "inverted",

@@ -50,7 +50,7 @@ def build(name: str, form: str, small: bool) -> Any:
         model.compile("adam", loss, metrics=["accuracy"])
         return model
     if name.endswith("cnn"):
-        stem, width = ("pooled", 8) if name == "cnn" else ("equivariant", 4)
+        stem, width = ("whitened", 8) if name == "cnn" else ("equivariant", 4)
         model = kc.models.plain_cnn(
             SHAPE, CLASSES, stem=stem, stem_filters=width if small else None
         )
@@ -78,9 +78,9 @@ def build(name: str, form: str, small: bool) -> Any:
         model = kc.EfficientCapsNet(SHAPE, CLASSES, stem_filters=8 if small else None)
     else:
         sizes: dict[str, Any] = {"stem_filters": filters, "primary_types": types}
-        if name == "pooled":
+        if name == "whitened":
             sizes = {
-                "stem": "pooled",
+                "stem": "whitened",
                 "sharpness": 1,
                 **({**sizes, "stem_filters": 8} if small else {}),
             }
@@ -88,7 +88,7 @@ def build(name: str, form: str, small: bool) -> Any:
     for layer in model.layers:
         if form == "plain" and hasattr(layer, "algorithm"):
             layer.algorithm = "direct"
-    model.compile(schedule_steps=MOST_STEPS, muon=name == "pooled")
+    model.compile(schedule_steps=MOST_STEPS, muon=name == "whitened")
     return model
 
 

@@ -21,7 +21,7 @@ import _keras_capsules_cli
 _keras_capsules_cli._set_environment("train")
 import keras_capsules as kc
 train = kc.data.load().train
-model = kc.STMCapsNet(train.images.shape[1:], 10, stem="pooled", sharpness=1.0)
+model = kc.STMCapsNet(train.images.shape[1:], 10, stem="whitened", sharpness=1.0)
 model.compile(muon=True)
 model.fit(train.images[:], train.labels, batch_size=64, epochs=6, verbose=2)
 """

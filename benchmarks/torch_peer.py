@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 TYPES, CHILD_DIM, CLASSES, CLASS_DIM = 16, 8, 10, 16
-VOTE_SCALE = 24 * CLASSES / (64 * TYPES)
+VOTE_SCALE = 6 * CLASSES / (64 * TYPES)
 
 
 def e_squash(s: Tensor) -> Tensor:

@@ -98,7 +98,7 @@ def head(name: str, x: Any, classes: int, several: bool) -> Any:
     }[name]
     types = round(HEAD_WEIGHTS / (8 * channels + 5 * classes * 8 * 16))
     x = layers.PrimaryCapsule(types, 8, 1, activation="e_squash")(x)
-    scale = min(24 * classes / (types * math.prod(grid)), 1)  # as in STMCapsNet
+    scale = min(24 * classes / (types * math.prod(grid)), 1)  # as with the paper's stem
     poses = layers.SharedCapsule(classes, 16, per_type=True, vote_scale=scale, routing=how)(x)
     if name == "inverted attention":
         return scored(keras.layers.Dense(1)(poses), several), poses

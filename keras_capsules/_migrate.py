@@ -32,6 +32,7 @@ def _without_words(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 # Models and their weights.
+_LINEAR_VOTES = {"vote_scale": "linear"}
 
 
 def without_samples(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,6 +42,8 @@ def without_samples(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def classifier_config(cls: type, stored: Mapping[str, Any]) -> dict[str, Any]:
     owner = cls.__init__.__qualname__.partition(".")[0]  # type: ignore[misc]
+    if owner in ("CapsNet", "STMCapsNet", "EquivariantCapsNet"):
+        stored = {**_LINEAR_VOTES, **stored}
     return without_samples(_without_words(stored) if owner in _MODELS_OF_0_1 else stored)
 
 
@@ -70,6 +73,11 @@ def routed_layer_weights(store: WeightStore, routing: keras.layers.Layer) -> Wei
     return {str(index): value for index, value in enumerate([kernel, *others])}
 
 
+def linear_vote_scale(gain: float, classes: int, children: int) -> float:
+    """Until 0.3, a network's vote scale grew in proportion to its classes."""
+    return min(gain * classes / children, 1.0)
+
+
 def plain_model(model: keras.Model, task: Mapping[str, Any]) -> None:
     """Release 0.2 stored what `jit_compile="auto"` came to on its own backend."""
     if "value_scale" not in task and model.compiled and model.jit_compile:
@@ -92,8 +100,10 @@ _BEFORE_IT_EXISTED: dict[str, object] = {
 }
 # And so does an argument for which a model gets a default.
 _BEFORE_THE_DEFAULT: dict[str, dict[str, object]] = {
-    "stm": {"loss": None},
-    "cnn": {"average_over_places": False, "stem": "compact"},
+    "stm": {"loss": None, "l2_weight": 1e-4, **_LINEAR_VOTES},
+    "capsnet": {**_LINEAR_VOTES},
+    "equivariant": {**_LINEAR_VOTES},
+    "cnn": {"average_over_places": False, "stem": "compact", "l2_weight": 1e-4},
 }
 
 

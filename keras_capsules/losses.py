@@ -101,6 +101,8 @@ class CrossEntropyLoss(keras.losses.Loss):
         from_logits: The probabilities are the scores' softmax, or with `multi_label` their sigmoid.
         scale: With `from_logits`, a factor on the scores. Capsule lengths lie too close together
             to be logits as they are, and train well with 10.
+        mean_weight: The weight of the added term max(0, mean score - 0.5)². A softmax ignores the
+            mean, so capsule lengths may otherwise all drift to 1 and stop learning. They need 10.
         name: As in Keras.
     """
 
@@ -110,6 +112,7 @@ class CrossEntropyLoss(keras.losses.Loss):
         multi_label: bool = False,
         from_logits: bool = False,
         scale: float = 1.0,
+        mean_weight: float = 0.0,
         name: str = "cross_entropy_loss",
         **kwargs: Any,
     ) -> None:
@@ -117,11 +120,17 @@ class CrossEntropyLoss(keras.losses.Loss):
         self.multi_label = _checks.boolean("multi_label", multi_label)
         self.from_logits = _checks.boolean("from_logits", from_logits)
         self.scale = _checks.positive("scale", scale)
+        self.mean_weight = _checks.number("mean_weight", mean_weight)
         if self.scale != 1 and not self.from_logits:
             raise ValueError("`scale` applies to logits. Set from_logits=True, or leave it out.")
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        targets = to_targets(y_true, y_pred.shape, self.dtype)
+        loss = self._cross_entropy(to_targets(y_true, y_pred.shape, self.dtype), y_pred)
+        if not self.mean_weight:
+            return loss
+        return loss + self.mean_weight * ops.square(ops.relu(ops.mean(y_pred, axis=-1) - 0.5))
+
+    def _cross_entropy(self, targets: Tensor, y_pred: Tensor) -> Tensor:
         y_pred = y_pred if self.scale == 1 else y_pred * self.scale
         # Keras's own functions would look behind scores that come from a sigmoid.
         if self.from_logits and self.multi_label:
@@ -139,4 +148,5 @@ class CrossEntropyLoss(keras.losses.Loss):
             "multi_label": self.multi_label,
             "from_logits": self.from_logits,
             "scale": self.scale,
+            "mean_weight": self.mean_weight,
         }

@@ -90,8 +90,15 @@ def test_models_and_weights_files_give_the_same_answers(name):
     )
     rebuilt.optimizer.build(rebuilt.trainable_variables)
     rebuilt.load_weights(release / f"models/{name}.weights.h5")
+    heads = [
+        m.get_layer("class_capsules") if hasattr(m, "vote_scale") else None
+        for m in (loaded, rebuilt)
+    ]
     for a, b in zip(*(m.weights + m.optimizer.variables for m in (loaded, rebuilt)), strict=True):
-        np.testing.assert_array_equal(numpy(a), numpy(b))
+        if a is not getattr(heads[0], "kernel", None):
+            np.testing.assert_array_equal(numpy(a), numpy(b))
+    if heads[0]:  # a new model may have another vote scale, for which its kernel makes up
+        assert_close(*(numpy(head.kernel) * head.vote_scale for head in heads), 1e-6)
     assert_close(compute(rebuilt, x), expected[name], 1e-4)
     if f"{name}_poses" in expected:
         assert_close(loaded.poses(x[:2]), expected[f"{name}_poses"], 1e-4)
@@ -167,11 +174,16 @@ def test_a_stored_run_keeps_the_defaults_that_it_had(tmp_path, no_export):
     """Release 0.1 had the published routing, without a sharpness."""
     images, stored_best = data.load(FOLDER / "data.npz"), FOLDER / "words-search/best.json"
     repeated = training.load_recipe(stored_best)
-    assert repeated.arguments["sharpness"] is None
-    assert (repeated.arguments["stem"], repeated.muon) == ("compact", False)
+    assert repeated.model_defaults["sharpness"] is None
+    assert ({**repeated.model_defaults, **repeated.arguments}["stem"], repeated.muon) == (
+        "compact",
+        False,
+    )
     stated = json.loads(stored_best.read_text())["settings"]["arguments"].keys()
     arguments = {name: repeated.arguments[name] for name in stated}
-    as_a_program_has_it = dataclasses.replace(repeated, arguments=arguments, epochs=2)
+    as_a_program_has_it = dataclasses.replace(
+        repeated, arguments=arguments, model_defaults={}, epochs=2
+    )
     new = training.complete_settings(*training.resolve_model(as_a_program_has_it), images)
     assert new.model_arguments["sharpness"] == 1
 
@@ -186,7 +198,11 @@ def test_a_stored_run_keeps_the_defaults_that_it_had(tmp_path, no_export):
 def test_the_second_releases_defaults_are_recovered(kind, backbone):
     """`defaults.json` holds what that release gave each of its models."""
     plan = json.loads((SECOND / "stopped-run/run.json").read_text())
-    added_since = {"stm": {"loss": None}, "cnn": {"average_over_places": False, "stem": "compact"}}
+    added_since = {
+        "stm": {"loss": None, "l2_weight": 1e-4, "vote_scale": "linear"},
+        "capsnet": {"vote_scale": "linear"},
+        "cnn": {"average_over_places": False, "stem": "compact", "l2_weight": 1e-4},
+    }
     for model, cases in json.loads((SECOND / "defaults.json").read_text()).items():
         settings = {**plan["settings"], "model": model, "backbone": backbone, "defaults": 2}
         found = training.Settings.stored_in({"settings": settings}, kind).model_defaults

@@ -10,6 +10,12 @@ os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
 if platform.machine() in ("x86_64", "AMD64"):
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
+sys.path.append(os.path.join(os.path.dirname(__file__), "..", "examples"))
+
+import quiet_start  # noqa: F401
+
+# isort: split
+
 from keras_capsules import data, training, tuning
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -160,7 +160,11 @@ def _describe_epochs(run: RunFolder, settings: Settings) -> Iterator[str]:
     if results["validation_accuracy"] is None:
         yield "The last epoch was kept, and its probabilities were not calibrated."
         return
-    yield f"The epoch was chosen by the {metric_label(settings.monitor)} on the validation data."
+    metric = f"{metric_label(settings.monitor)} on the validation data"
+    if run.progress(run.model).prefers_last:
+        yield f"The last epoch within two standard errors of the best {metric} was kept."
+    else:
+        yield f"The epoch was chosen by the {metric}."
     if results.get("calibration"):
         yield "The probabilities were calibrated on that data."
     if settings.sensitivity:

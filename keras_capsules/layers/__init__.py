@@ -23,6 +23,7 @@ from keras_capsules.layers._vector import (
     ConvCapsuleTranspose,
     DenseCapsule,
     SharedCapsule,
+    vote_scale_for,
 )
 
 __all__ = [
@@ -41,4 +42,5 @@ __all__ = [
     "PrimaryMatrixCapsule",
     "SAttention",
     "SharedCapsule",
+    "vote_scale_for",
 ]

@@ -37,12 +37,38 @@ _NORMALIZATIONS = (
 )
 
 
+def vote_scale_for(children: int, parents: int, *, gain: float = 6.0) -> float:
+    """Return a `vote_scale` at which a step of Adam moves a parent alike in a layer of any size.
+
+    Adam moves all matrices by the same amount, so a parent moves in proportion to the children that
+    it attracts. If it moves too far, its squash saturates and it stops learning.
+
+    Args:
+        children, parents: How many capsules the layer takes and gives.
+        gain: 6 suits learning rates of about 0.01, and 24 suits 0.001.
+
+    >>> vote_scale_for(1024, 10)
+    0.05859375
+    """
+    return min(gain * _dilution(parents) / children, 1.0)
+
+
+def _dilution(competitors: float) -> float:
+    """Return the ratio of all children to those that one parent attracts.
+
+    Uniform couplings would make it the number of competitors. But agreement sends most children to
+    a few parents, so past ten competitors it grows more slowly.
+    """
+    return min(competitors, math.sqrt(10 * competitors))
+
+
 class VectorRoutedLayer(RoutedLayer):
     """The base of the layers that route vector capsules."""
 
     _default_routing = Dynamic
     _has_activations = False
     _has_long_outputs: ClassVar[bool] = False  # long enough for one more routed layer
+    unstated_vote_scale: float | None = None  # for weights files without one, if not `vote_scale`
 
     def __init__(
         self,
@@ -79,9 +105,21 @@ class VectorRoutedLayer(RoutedLayer):
             _compat.attach(outputs, _ROUTED_BY, (*earlier, self))
         return outputs
 
+    def save_own_variables(self, store: dict[str, Tensor]) -> None:
+        super().save_own_variables(store)
+        if self.built:
+            store["vote_scale"] = np.float64(self.vote_scale)
+
     def load_own_variables(self, store: WeightStore) -> None:
-        """Load the weights. They decide whether it normalises, as they were trained that way."""
-        weights = dict(_migrate.routed_layer_weights(store, self.routing))
+        """Load the weights, so that the layer computes what the stored one did.
+
+        They decide whether it normalises, and the kernel makes up for another `vote_scale`.
+        """
+        weights = {name: store[name] for name in store.keys()}  # noqa: SIM118
+        scale = np.asarray(weights.pop("vote_scale", self.unstated_vote_scale or self.vote_scale))
+        weights = dict(_migrate.routed_layer_weights(weights, self.routing))
+        if weights:
+            weights["0"] = np.asarray(weights["0"]) * float(scale / self.vote_scale)
         if self.built and "1" in weights and not self.normalize:
             self.normalize = True
             _compat.add_late_weight(self, self._add_normalization_switch)
@@ -106,10 +144,9 @@ class VectorRoutedLayer(RoutedLayer):
         """Add `kernel`, at a scale that suits the number of votes.
 
         A parent starts as a sum of `terms` independent votes, each divided among `competitors`
-        parents. The scale gives that sum about `length` for unit children. Past ten competitors it
-        grows more slowly: votes large enough to make up for them would make routing diverge.
+        parents. The scale gives that sum about `length` for unit children.
         """
-        gain = length * min(competitors, math.sqrt(10 * competitors)) / self.vote_scale
+        gain = length * _dilution(competitors) / self.vote_scale
         self.normalize = bool(self.normalize)
         if self.normalize or self._after_normalization:
             gain *= _AFTER_NORMALIZATION

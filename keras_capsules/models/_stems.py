@@ -1,11 +1,13 @@
 """The convolutions that come before the capsules, for signals, images and volumes."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_capsules import _checks, kernels, layers
@@ -16,7 +18,7 @@ from keras_capsules.task import AXES, format_shape, sample_kind_of
 Stem: TypeAlias = str | keras.layers.Layer
 """The name of a built-in stem, or a backbone."""
 
-SMALL_STEMS = ("compact", "pooled", "residual")
+SMALL_STEMS = ("compact", "pooled", "residual", "whitened")
 VECTOR_STEMS = ("paper", *SMALL_STEMS)
 MATRIX_STEMS = ("auto", "paper", "compact")
 
@@ -29,6 +31,11 @@ _VECTOR_GRID = {"signal": 32, "image": 8, "volume": 4}
 _RESIDUAL_GRID = {"signal": 16, "image": 4, "volume": 4}
 _RESIDUAL_WIDTHS = (2, 4, 6)
 _KERNEL_SIZE = {"signal": 9, "image": 3, "volume": 3}
+
+# The whitened stem.
+_BANDS = {1: 8, 2: 16, 3: 16, 4: 16}  # by an image's channels. They fill whole SIMD vectors
+_CHANNEL_FREQUENCY = 1.5  # a difference between channels ranks as a spatial frequency this high
+_BAND_GAIN = 3.0  # it lifts the faint bands above the epsilon of batch normalisation
 
 # The equivariant stem.
 _LARGEST_GRID = 5
@@ -73,6 +80,27 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         return ops.reshape(y, ops.shape(inputs)) if flat else y
 
 
+@register
+class CosineFilters(keras.initializers.Initializer):
+    """The lowest frequencies of the cosine transform over rows, columns and channels.
+
+    The second half of the filters negates the first, so that a ReLU after them loses nothing.
+    """
+
+    def __call__(self, shape: Sequence[int], dtype: str | None = None) -> Tensor:
+        *patch, filters = shape
+        rows, columns, channels = np.indices(patch).reshape(3, -1)
+        frequencies = rows + columns + _CHANNEL_FREQUENCY * np.minimum(channels, 1)
+        lowest = np.argsort(frequencies, kind="stable")[: filters // 2]
+        bands = _BAND_GAIN * functools.reduce(np.kron, map(_cosine_basis, patch))[:, lowest]
+        return ops.convert_to_tensor(np.hstack([bands, -bands]).reshape(shape), dtype or "float32")
+
+
+def _cosine_basis(size: int) -> np.ndarray:
+    basis = np.cos(np.pi * np.outer(np.arange(size) + 0.5, np.arange(size)) / size)
+    return basis / np.linalg.norm(basis, axis=0)
+
+
 def pixel_scale(stem: Stem, names: tuple[str, ...], standardize: bool, **unused: object) -> float:
     """Check a stem, and return the top of the range that it takes pixels in.
 
@@ -95,6 +123,11 @@ def pixel_scale(stem: Stem, names: tuple[str, ...], standardize: bool, **unused:
             f"Received: {stem!r}"
         )
     return 1.0
+
+
+def primary_types(stem: Stem) -> int:
+    """Return the default number of vector capsules at each position of the stem's features."""
+    return 32 if stem == "paper" else 8 if stem == "whitened" else 16
 
 
 def pretrained(stem: Stem) -> list[keras.layers.Layer]:
@@ -141,6 +174,8 @@ def vector_stem(
         return relu_convolution(x, filters or 256, 9, regularizer=regularizer)
     if stem == "residual":
         return residual_stem(x, filters or 24, regularizer)
+    if stem == "whitened":
+        return whitened_stem(x, filters or 32, regularizer)
     if stem in SMALL_STEMS:
         grid = _VECTOR_GRID[sample_kind_of(x.shape[1:])]
         return compact_stem(x, grid, filters or 24, stem == "pooled", regularizer)
@@ -208,6 +243,44 @@ def compact_stem(
         factors = tuple(2 if index in may_halve[:count] else 1 for count in halvings)
         x = _conv_block(x, index, filters, regularizer, factors, pooled=pooled and index >= extra)
     return x
+
+
+def whitened_stem(x: Tensor, width: int, regularizer: keras.Regularizer | None = None) -> Tensor:
+    """Whiten an image's patches, pool twice as in `compact_stem`, and add a residual convolution.
+
+    The cosine transform decorrelates the pixels of a natural image, and batch normalisation then
+    gives each band the same variance. So whitening needs no pass over the data. Other samples,
+    such as spectra, get a learned first layer instead.
+    """
+    kind, indices = sample_kind_of(x.shape[1:]), itertools.count(1)
+    halvings = _halvings(x, _VECTOR_GRID[kind])
+
+    def factors(halving: int | None) -> tuple[int, ...]:
+        return tuple(2 if halving in range(count) else 1 for count in halvings)
+
+    def unit(x: Tensor, filters: int, halving: int | None = None, pooled: bool = True) -> Tensor:
+        return _conv_block(x, next(indices), filters, regularizer, factors(halving), pooled)
+
+    if kind == "image" and x.shape[-1] in _BANDS:
+        x = convolution(
+            x,
+            2 * _BANDS[x.shape[-1]],
+            _KERNEL_SIZE[kind],
+            strides=factors(2),
+            padding="same",
+            use_bias=False,
+            kernel_initializer=CosineFilters(),
+            trainable=False,
+            name="stem_conv_0",
+        )
+        x = keras.layers.ReLU(name="stem_relu_0")(normalization(x, "stem_norm_0"))
+    else:
+        x = _conv_block(x, 0, width, regularizer, factors(2), pooled=False)
+    for halving in range(3, max(halvings)):
+        x = unit(x, width, halving, pooled=False)
+    x = unit(unit(x, width, 1), 2 * width, 0)
+    x = keras.layers.Add(name="stem_sum")([x, unit(x, 2 * width)])
+    return unit(x, 3 * width)
 
 
 def residual_stem(x: Tensor, width: int, regularizer: keras.Regularizer | None = None) -> Tensor:

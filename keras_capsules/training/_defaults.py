@@ -128,9 +128,12 @@ def decide_for_model(recipe: Recipe, builder: NamedModel, kind: str, timed: bool
     """Return the recipe's fields, with the model's registered defaults. This needs no data."""
     check_recipe(recipe, builder)
     fields = {**vars(recipe), "model": str(recipe.model), "sample_kind": kind, "timed": timed}
-    for name, value in registered_defaults(builder, fields).items():
-        if fields.get(name) is None:
-            fields[name] = value
+    defaults = registered_defaults(builder, fields)
+    fields |= {name: value for name, value in defaults.items() if fields.get(name) is None}
+    fields["model_defaults"] = {
+        name: recipe.model_defaults.get(name, value)
+        for name, value in defaults["model_defaults"].items()
+    }
     fields["muon"] = bool(recipe.muon or fields["muon_rate"])
     if recipe.backbone and Path(recipe.backbone).exists():
         fields["backbone"] = str(Path(recipe.backbone).resolve())

@@ -327,7 +327,7 @@ def _choose_loss(
                 "Cross-entropy on capsule lengths picks one class, but the data has several labels "
                 "for a sample. Set loss=margin."
             )
-        loss = CrossEntropyLoss(from_logits=True, scale=_LENGTH_SCALE)
+        loss = CrossEntropyLoss(from_logits=True, scale=_LENGTH_SCALE, mean_weight=_LENGTH_SCALE)
     return _with_margins(loss, margins) if margins else loss
 
 

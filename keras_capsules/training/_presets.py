@@ -11,6 +11,9 @@ from keras_capsules.training._settings import Settings
 # These tell a run's settings from a file that a person wrote, which may hold only a few.
 _IN_EVERY_RUN = {"model", "arguments", "epochs", "batch_size", "augment", "patience", "seed"}
 
+# The named recipes keep the defaults with which their results were measured.
+_MODEL_DEFAULTS = {"vote_scale": "linear", "l2_weight": 1e-4}
+
 _WIDE = {"stem": "residual", "stem_filters": 32, "l2_weight": 2e-5}
 _WIDE_STM = {"stem": "residual", "primary_types": 8, **_WIDE}
 _COMPACT_MATRIX = {
@@ -111,7 +114,7 @@ def load_recipe(name: PathLike) -> Recipe:
 def read_recipe_fields(name: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the fields that a recipe sets, and any arguments of `data.load` stored with it."""
     if isinstance(name, str) and name in PRESETS:
-        return dict(PRESETS[name]), {}
+        return {"model_defaults": _MODEL_DEFAULTS, **PRESETS[name]}, {}
     if not Path(name).is_file():
         raise FileNotFoundError(
             f"{name} is neither a JSON file nor a named recipe ({', '.join(PRESETS)})."

@@ -42,11 +42,13 @@ class Recipe:
 
     Attributes:
         model: One of `models.model_names()`. `"stm"`, `"capsnet"` and `"cnn"` default to the
-            pooled stem on images, and otherwise to the compact one. For a model that was passed to
-            a run, the run records `"custom"` or `"file.py:build"`.
+            whitened stem on images, and otherwise to the compact one. For a model that was passed
+            to a run, the run records `"custom"` or `"file.py:build"`.
         arguments: For the model's builder and for its `MarginLoss`, as JSON values. Where the
             scores are capsule lengths, `loss` may be `"margin"`, `"cross_entropy"` or `"auto"`,
             which is cross-entropy for more than 20 classes.
+        model_defaults: Earlier values of the model's default arguments, with which a stored or
+            named recipe repeats its run. Another model takes those for which it has a default.
         epochs: By default enough for 1,000 steps (signals: 1,500), but from 10 to 100. Where Muon
             is the default, it is 600 steps and at least 6 epochs, or for up to 10,000 images of up
             to 32 px, 333 steps and at least 4 epochs.
@@ -56,7 +58,7 @@ class Recipe:
             signals. Matrix capsules take 32 images, or 16 of the others.
         learning_rate: The peak learning rate.
         muon: As in `compile`. By default true for `"stm"`, `"capsnet"` and `"cnn"` on images, with
-            the compact, pooled or residual stem. Their rate is then 0.0125.
+            any named stem but the paper's. Their rate is then 0.0125.
         augment: As in `Split.dataset`. By default `("shift",)`, unless that makes the classes
             look alike. Standardised signals also get `"light"`, and smallNORB gets only that.
         timed: Whether it matters when something happens in a signal. If not, the default models
@@ -91,6 +93,7 @@ class Recipe:
 
     model: str = DEFAULT_MODEL
     arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    model_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     epochs: int | None = None
     passes: int | None = None
     batch_size: int | None = None
@@ -139,13 +142,14 @@ class Recipe:
             raise ValueError("`positive_class` applies to a `sensitivity`. State one, such as 0.9.")
         self._check_backbone()
         try:
-            json.dumps(dict(self.arguments))
+            json.dumps([dict(self.arguments), dict(self.model_defaults)])
         except TypeError as error:
             raise ValueError(
                 f"A recipe holds JSON values only ({error}). Name a backbone with `backbone=`, or "
                 "build the model yourself and pass it as `model=`."
             ) from None
-        object.__setattr__(self, "arguments", copy.deepcopy(dict(self.arguments)))
+        for name in ("arguments", "model_defaults"):
+            object.__setattr__(self, name, copy.deepcopy(dict(getattr(self, name))))
         if not isinstance(self.model, _Default) and (builder := named_model(self.model)):
             check_argument_names(builder, self.arguments)
 

@@ -49,10 +49,12 @@ class Progress:
 
     Attributes:
         grace: The frozen epochs before fine-tuning. Patience does not run out during them.
-        validated: The number of validation samples, by which fine-tuning is judged.
+        validated: How many independent samples the validation score rests on.
         may_stop: Whether the schedules were set for a run that may stop early.
         eases_in: Whether the run has the aids that a very short run needs: refreshed statistics of
             batch normalization, and a limit on how fast the schedules rise.
+        prefers_last: Whether an earlier epoch must lead by more than luck to be kept. The learning
+            rate falls to the end of a run, so its last epoch is the likeliest to be the best.
     """
 
     step: int = 0
@@ -63,17 +65,29 @@ class Progress:
     validated: int = 0
     may_stop: bool = False
     eases_in: bool = False
+    prefers_last: bool = False
 
     def _score(self, row: dict[str, float]) -> float:
         return row.get(f"val_{self.monitor}", 0.0)
 
     def best(self) -> dict[str, float]:
-        """Return the latest epoch with the best validation score, or without scores the last."""
+        """Return the epoch to keep. Without validation scores, that is the last."""
         rows = self.history
         if self.validated and (frozen := rows[: self.grace]):
-            kept = max(reversed(frozen), key=self._score)
+            kept = self._latest_of_the_best(frozen)
             rows = [kept, *(row for row in rows[self.grace :] if self._improves(row, kept))]
-        return max(reversed(rows), key=self._score)
+        return self._latest_of_the_best(rows)
+
+    def _latest_of_the_best(self, rows: list[dict[str, float]]) -> dict[str, float]:
+        top = max(map(self._score, rows))
+        least = top - self._luck(top) if self.prefers_last else top
+        return next(row for row in reversed(rows) if self._score(row) >= least)
+
+    def _luck(self, score: float) -> float:
+        """Return two standard errors. Agresti and Coull's form is not 0 for a perfect score."""
+        count = self.validated + 4
+        share = (score * self.validated + 2) / count
+        return 2 * math.sqrt(share * (1 - share) / count)
 
     def _improves(self, tuned: dict[str, float], frozen: dict[str, float]) -> bool:
         """Return whether fine-tuning helped. If the gain may be luck, the loss must fall too."""

@@ -165,6 +165,14 @@ def _compute_metric(name: str, answers: Answers) -> float:
     return float(evaluation.weighted_metrics(answers, np.ones((len(answers.truth), 1)))[0][name][0])
 
 
+def validation_size(name: str, data: ImageData) -> int:
+    """Return how many independent samples the metric rests on. A rare class makes them fewer."""
+    if not len(truth := label_matrix(data.validation, data)):
+        return 0
+    perfect = Answers(truth, truth, np.full(truth.shape, 0.5), data.multi_label)
+    return max(round(float(evaluation.effective_sample_sizes(perfect, None)[0][name])), 1)
+
+
 def warn_if_at_chance(progress: Progress, data: ImageData) -> None:
     """Warn if the monitored metric ends near that of a model that ignores the samples."""
     name, truth = progress.monitor, label_matrix(data.validation, data)
@@ -176,8 +184,7 @@ def warn_if_at_chance(progress: Progress, data: ImageData) -> None:
     chance = _compute_metric(name, Answers(truth, constant, flat, data.multi_label))
     if name in ("macro_precision", "macro_f1"):  # guessing by the classes' shares does better
         chance = max(chance, float(truth.mean()))
-    perfect = Answers(truth, truth, flat, data.multi_label)
-    sample_size = float(evaluation.effective_sample_sizes(perfect, None)[0][name])
+    sample_size = validation_size(name, data)
     luck = min(2 * math.sqrt(chance * (1 - chance) / sample_size), (1 - chance) / 4)
     best, last = (row[f"val_{name}"] for row in (progress.best(), progress.history[-1]))
     if last > chance + luck:

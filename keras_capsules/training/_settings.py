@@ -105,6 +105,7 @@ class Settings(ModelSettings):
         del fields["sample_kind"]
         changed = {name: value for name, value in then.items() if (name, value) not in now.items()}
         rate = changed.pop("learning_rate", None)
+        fields["model_defaults"] = {name: changed.pop(name) for name in now if name in changed}
         arguments = {**changed, **fields["arguments"]}
         return {**fields, "arguments": arguments, "learning_rate": self.learning_rate or rate}
 

@@ -24,6 +24,7 @@ from keras_capsules.training._callbacks import Monitor, NormalizationRefresh, Te
 from keras_capsules.training._devices import OneDevice, Strategy, count_replicas
 from keras_capsules.training._model import build_model, compile_for_fine_tuning
 from keras_capsules.training._run_folder import Progress
+from keras_capsules.training._scoring import validation_size
 from keras_capsules.training._settings import Settings
 
 Callbacks = Sequence[keras.callbacks.Callback]
@@ -76,7 +77,8 @@ class Trainer:
         progress.grace = frozen if frozen < settings.epochs else 0
         if not progress.step:
             progress.eases_in = True
-            progress.validated = len(self._data.validation)
+            progress.validated = validation_size(settings.monitor, self._data)
+            progress.prefers_last = settings.patience is None
             progress.may_stop = settings.patience is not None or not only_logging
         if progress.step < frozen * self._steps_per_epoch:
             self._head = self._build_head(model) if only_logging else None

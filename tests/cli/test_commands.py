@@ -94,7 +94,7 @@ def test_the_report_is_one_page_in_which_names_stay_text(project, cli, tmp_path,
     sources = re.findall(r'(?:src|href)="(.*?)"', page)
     assert len(sources) == 11
     assert re.search(r"<td>bee, &lt;b&gt;big</td>\s*<td>3</td>", page)
-    assert "stem=pooled" in page
+    assert "stem=whitened" in page
     assert "learning_rate=0.0125" in page
     pictures = [base64.b64decode(s.removeprefix("data:image/svg+xml;base64,")) for s in sources]
     assert set(NAMES) <= set(ElementTree.fromstring(pictures[3]).itertext())

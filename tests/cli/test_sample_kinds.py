@@ -22,8 +22,9 @@ QUICK = ["--epochs", 1, "--passes", 1]
 
 
 def scores_in(output):
-    rows = list(csv.reader(output.splitlines()))[1:]
-    return [row[0] for row in rows], np.array([row[4:] for row in rows], float)
+    heading, *rows = csv.reader(output.splitlines())
+    first = 3 + len({"probability", "familiarity", "unfamiliar"} & set(heading))
+    return [row[0] for row in rows], np.array([row[first:] for row in rows], float)
 
 
 def test_inspect(cli, tmp_path, monkeypatch):

@@ -67,7 +67,7 @@ def make(case, **extra):
 
 
 def test_every_layer_has_a_case():
-    assert {case[0] for case in CASES.values()} == set(layers.__all__)
+    assert {case[0] for case in CASES.values()} == set(layers.__all__) - {"vote_scale_for"}
 
 
 @pytest.mark.parametrize("case", CASES)

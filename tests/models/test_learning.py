@@ -3,9 +3,11 @@
 import keras
 import numpy as np
 import pytest
-from helpers import compute, needs_tensorflow, separable, tensorflow_only
+from helpers import ROOT, compute, needs_tensorflow, separable, tensorflow_only
 
 import keras_capsules as kc
+from keras_capsules import training
+from keras_capsules.task import Task
 
 pytestmark = [pytest.mark.slow, pytest.mark.as_installed]
 
@@ -33,6 +35,32 @@ def test_any_number_of_classes(classes, steps, seed):
 def test_two_classes_with_many_children_do_not_saturate():
     x, y = separable(100, (16, 16, 1), 2)
     assert accuracy_after_fit(kc.STMCapsNet((16, 16, 1), 2, stem="compact"), x, y, 30) > 0.9
+
+
+@needs_tensorflow
+@pytest.mark.parametrize(
+    ("stem", "classes", "loss"),
+    [
+        *(("paper", 2, "cross_entropy"), ("paper", 1000, "margin")),
+        *(("compact", 100, "cross_entropy"), ("compact", 2, "margin")),
+        *(("pooled", 1000, "cross_entropy"), ("pooled", 10, "margin")),
+        *(("residual", 10, "cross_entropy"), ("residual", 100, "margin")),
+        *(("whitened", 2, "cross_entropy"), ("whitened", 1000, "margin")),
+    ],
+)
+def test_class_capsules_neither_saturate_nor_vanish_in_the_first_steps(stem, classes, loss):
+    """With the commands' rate and loss, and without the L2 term that would hold them down."""
+    x = np.load(ROOT / "keras_capsules/data/sample/fashion_mnist.npz")["x_train"][:192]
+    x, y = x.reshape(-1, 28, 28, 1), np.random.default_rng(0).integers(classes, size=len(x))
+    arguments = {"stem": stem, "stem_filters": 8, "loss": loss, "l2_weight": 0}
+    arguments |= {"reconstruction_weight": 0, "primary_types": 4 if classes == 1000 else None}
+    recipe, builder = training.resolve_model(training.Recipe(arguments=arguments))
+    settings = training.complete_model_settings(recipe, builder, "image", False)
+    names = list(map(str, range(classes)))
+    model = training.build_model(settings, builder, Task(x.shape[1:], names, (0, 255), False))
+    model.fit(x, y, batch_size=16, verbose=0)
+    lengths = np.asarray(model(x[:16], training=True))
+    assert 0.01 < lengths.mean() < 0.85
 
 
 @needs_tensorflow

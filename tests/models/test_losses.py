@@ -63,3 +63,11 @@ def test_accuracy_scores_the_best_class_or_the_whole_set():
 def test_a_label_out_of_range_raises():
     with pytest.raises(Exception, match="whole numbers from 0 to 4"):
         losses.MarginLoss()(np.array([0, 5, 1]), SCORES)
+
+
+def test_the_mean_weight_of_cross_entropy_holds_down_only_scores_that_are_high_on_average():
+    scores, labels = np.array([[0.9, 0.8, 1.0], [0.9, 0.1, 0.2]], "float32"), np.array([0, 2])
+    options = {"from_logits": True, "scale": 10, "reduction": None}
+    plain, held = (losses.CrossEntropyLoss(**options, mean_weight=k) for k in (0, 7))
+    held = type(held).from_config(held.get_config())
+    assert_close(held(labels, scores) - plain(labels, scores), np.array([7 * 0.4**2, 0]), 1e-5)

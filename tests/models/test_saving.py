@@ -66,3 +66,13 @@ def test_files_from_release_0_1_still_load_and_train(kind):
         assert logs["loss"][0] == pytest.approx(stored[f"{kind}_loss"], rel=1e-3)
     assert numpy(model.optimizer.iterations) == 4
     assert model.get_compile_config()["jit_compile"] == "auto"
+
+
+@pytest.mark.parametrize("scale", [None, "linear", 0.3])
+def test_weights_keep_their_answers_in_a_model_with_another_vote_scale(scale, tmp_path):
+    x = np.random.default_rng(0).uniform(0, 255, (2, 20, 19, 3))
+    source, target = (tiny_model("stm", primary_types=8, vote_scale=s) for s in (scale, 0.01))
+    source.save_weights(tmp_path / "model.weights.h5")
+    target.load_weights(tmp_path / "model.weights.h5")
+    assert np.ptp(compute(source, x)) > 0.001
+    assert_close(compute(target, x), compute(source, x), 1e-5)

@@ -172,6 +172,21 @@ def test_a_fine_tuned_epoch_is_kept_only_if_it_is_clearly_better(accuracy, loss,
     assert training.Progress(history=history, grace=2, validated=validated).best()["epoch"] == kept
 
 
+@pytest.mark.parametrize(
+    ("scores", "validated", "kept"),
+    [
+        ((0.8, 1.0, 0.95, 0.9), 20, 4),  # two lucky samples
+        ((0.8, 1.0, 0.95, 0.9), 2000, 2),
+        ((1.0, 0.9, 0.8, 0.7), 20, 2),  # each step is small, but the decline is not
+        ((0.9, 0.9, 0.3), 20, 2),
+    ],
+)
+def test_an_earlier_epoch_is_kept_only_if_it_leads_by_more_than_luck(scores, validated, kept):
+    history = [{"epoch": k + 1, "val_accuracy": score} for k, score in enumerate(scores)]
+    progress = training.Progress(history=history, validated=validated, prefers_last=True)
+    assert progress.best()["epoch"] == kept
+
+
 def test_fine_tuning_is_left_out_where_it_is_slow_or_unchecked(data, tmp_path, monkeypatch):
     save_transformer(tmp_path / "vit", "vit")
 

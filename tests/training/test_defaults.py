@@ -1,5 +1,6 @@
 """The optimiser, length, loss and CNN head that the commands choose, and a stored run keeps."""
 
+import dataclasses
 import json
 
 import keras
@@ -37,7 +38,7 @@ def test_many_classes_get_cross_entropy(model, arguments, classes, multi_label, 
     recipe = training.Recipe(model=model, arguments={**TINY, **arguments})
     expected = losses.MarginLoss(**{k: v for k, v in arguments.items() if k != "loss"})
     if not is_margin:
-        expected = losses.CrossEntropyLoss(from_logits=True, scale=10)
+        expected = losses.CrossEntropyLoss(from_logits=True, scale=10, mean_weight=10)
     assert built(recipe, classes, multi_label).loss.get_config() == expected.get_config()
 
 
@@ -76,7 +77,9 @@ def stored_recipe(tmp_path, model, defaults):
 def test_a_run_from_before_these_defaults_is_repeated_as_it_was(tmp_path):
     stm = stored_recipe(tmp_path, "stm", {"stem": "compact", "sharpness": 1.0})
     assert isinstance(built(stm, 21).loss, losses.MarginLoss)
-    assert built(training.Recipe(model="cnn", arguments=stm.arguments), 21).name == "plain_cnn"
+    assert (built(stm, 3).stem, built(stm, 3).vote_scale) == ("compact", "linear")
+    assert built(dataclasses.replace(stm, model="cnn"), 21).name == "plain_cnn"
+    assert built(dataclasses.replace(stm, model="capsnet"), 3).vote_scale == "linear"
     cnn = built(stored_recipe(tmp_path, "cnn", {"learning_rate": 1e-2}), 3)
     assert any(isinstance(layer, keras.layers.Flatten) for layer in cnn.layers)
 
@@ -102,14 +105,14 @@ def completed(tmp_path, count=1400, shape=(4, 5, 1), **fields):
 @pytest.mark.parametrize(
     ("chosen", "expected"),
     [
-        *(({"model": name}, ("pooled", True, 0.0125, 17)) for name in ("stm", "capsnet", "cnn")),
-        ({"count": 11_000}, ("pooled", True, 0.0125, 4)),
-        ({"shape": (4, 32, 1)}, ("pooled", True, 0.0125, 17)),
-        ({"shape": (4, 33, 1)}, ("pooled", True, 0.0125, 30)),
-        ({"count": 11_200}, ("pooled", True, 0.0125, 6)),
+        *(({"model": name}, ("whitened", True, 0.0125, 17)) for name in ("stm", "capsnet", "cnn")),
+        ({"count": 11_000}, ("whitened", True, 0.0125, 4)),
+        ({"shape": (4, 32, 1)}, ("whitened", True, 0.0125, 17)),
+        ({"shape": (4, 33, 1)}, ("whitened", True, 0.0125, 30)),
+        ({"count": 11_200}, ("whitened", True, 0.0125, 6)),
         ({"arguments": {"stem": "residual"}, "learning_rate": 0.1}, ("residual", True, 0.1, 17)),
-        ({"muon": False}, ("pooled", False, None, 50)),
-        ({"muon": False, "model": "cnn"}, ("pooled", False, 0.01, 50)),
+        ({"muon": False}, ("whitened", False, None, 50)),
+        ({"muon": False, "model": "cnn"}, ("whitened", False, 0.01, 50)),
         ({"arguments": {"stem": "paper"}}, ("paper", False, None, 50)),
         ({"arguments": {"stem": "paper"}, "muon": True}, ("paper", True, None, 50)),
         ({"model": "cnn", "arguments": {"stem": "equivariant"}}, ("equivariant", False, 0.01, 50)),

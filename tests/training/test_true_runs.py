@@ -86,7 +86,7 @@ def test_the_methods_claim_only_what_the_run_shows(images, tmp_path):
     training.train(images, run := tmp_path / "run", recipe=ONE_EPOCH, callbacks=[constant])
     text = methods(run)
     assert "variant of STM-CapsNet" in text
-    assert "replaced by the library's own 'pooled' stem" in text
+    assert "replaced by the library's own 'whitened' stem" in text
     assert "found no identical samples" in text
     assert "altered copies may have been in different splits" in text
     assert ("callback set" in text, "cosine" in text) == (True, False)

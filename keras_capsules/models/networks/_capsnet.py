@@ -8,15 +8,33 @@ from typing import Any
 
 import keras
 
-from keras_capsules import _checks, layers
+from keras_capsules import _checks, _migrate, layers
 from keras_capsules._backend import Tensor, register
 from keras_capsules.models import _stems
 from keras_capsules.models._classifier import CapsuleClassifier, Policy
 from keras_capsules.models._serialization import keras_keywords
 
-# Adam moves all matrices in step, so one update changes a class capsule in proportion to the
-# children for each class. With many, it saturates the squash for good; past this, votes shrink.
-_CHILDREN_PER_CLASS = 24
+# For `layers.vote_scale_for`. The small stems train at five or more times the others' rate.
+_VOTE_GAIN, _VOTE_GAIN_WITH_SMALL_STEMS = 24, 6
+
+
+def route_to_classes(
+    x: Tensor,
+    make_head: Callable[..., keras.layers.Layer],
+    classes: int,
+    vote_scale: float | str | None,
+    gain: float,
+    linear_gain: float,
+) -> Tensor:
+    """Apply a network's last capsule layer, with the scale that its `vote_scale` stands for."""
+    children = math.prod(x.shape[1:-1])
+    linear = _migrate.linear_vote_scale(linear_gain, classes, children)
+    if vote_scale is None:
+        vote_scale = layers.vote_scale_for(children, classes, gain=gain)
+    scale = linear if vote_scale == "linear" else vote_scale
+    head = make_head(classes, vote_scale=scale, name="class_capsules")
+    head.unstated_vote_scale = linear
+    return head(x)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +52,7 @@ class VectorEncoder:
     learn_prior: bool
     sharpness: float | None
     anneal: bool
+    vote_scale: float | str | None
     algorithm: str
     attention: bool = False
     num_shared_matrices: int | None = None
@@ -42,12 +61,14 @@ class VectorEncoder:
 
     def __call__(self, pixels: Tensor) -> Tensor:
         paper, types = self.stem == "paper", self.primary_types
+        if types is None:
+            types = _stems.primary_types(self.stem)
         algorithm = "direct" if self.algorithm == "direct" else "auto"
         x = _stems.vector_stem(pixels, self.stem, self.stem_filters)
         if self.attention:
             x = layers.SAttention(algorithm=algorithm, name="attention")(x)
         x = layers.PrimaryCapsule(
-            (32 if paper else 16) if types is None else _checks.integer("primary_types", types),
+            _checks.integer("primary_types", types),
             _checks.integer("primary_dim", self.primary_dim),
             9 if paper else 1,
             strides=2 if paper else 1,
@@ -62,19 +83,19 @@ class VectorEncoder:
                 num_shared_matrices=self.num_shared_matrices,
                 per_type=self.per_type,
             )
-        return make_head(
-            self.num_classes,
-            _checks.integer("class_dim", self.class_dim),
+        make_head = functools.partial(
+            make_head,
+            capsule_dim=_checks.integer("class_dim", self.class_dim),
             routing_iterations=self.routing_iterations,
             activation=self.activation,
             leaky=self.leaky,
             learn_prior=self.learn_prior,
             sharpness=self.sharpness,
             anneal=self.anneal,
-            vote_scale=min(_CHILDREN_PER_CLASS * self.num_classes / math.prod(x.shape[1:-1]), 1.0),
             algorithm=algorithm,
-            name="class_capsules",
-        )(x)
+        )
+        gain = _VOTE_GAIN_WITH_SMALL_STEMS if self.stem in _stems.SMALL_STEMS else _VOTE_GAIN
+        return route_to_classes(x, make_head, self.num_classes, self.vote_scale, gain, _VOTE_GAIN)
 
     def classifier_arguments(
         self, reconstruction_weight: float, standardize: bool
@@ -104,8 +125,9 @@ class CapsNet(CapsuleClassifier):
         input_shape: Of one image, signal or volume, as in `CapsuleClassifier`.
         num_classes: At least 2.
         stem: `"paper"` (the 9 by 9 layers), `"compact"` (small batch-normalised convolutions, for
-            any image size), `"pooled"` (the same with max pooling), `"residual"` (deeper, down to
-            4 by 4), or a Keras model from pixels in 0..255 to a feature map.
+            any image size), `"pooled"` (the same with max pooling), `"whitened"` (a fixed first
+            layer, and the quickest), `"residual"` (deeper, down to 4 by 4), or a Keras model from
+            pixels in 0..255 to a feature map.
         routing_iterations: Iterations of dynamic routing.
         reconstruction_weight: The weight of the summed squared pixel error. 0 builds no decoder.
         multi_label: Whether an image may belong to several classes.
@@ -113,14 +135,17 @@ class CapsNet(CapsuleClassifier):
         pixel_range: The lowest and highest pixel value of the input.
         standardize: Give each image zero mean and unit variance, inside the model.
         flip_average: Also score the mirror image, as in `CapsuleClassifier`.
-        stem_filters: The first convolution's width: 256 for the paper stem, 24 for the
-            others, whose later layers grow with it.
-        primary_types: Primary capsules at each position: 32 for the paper stem, otherwise 16.
+        stem_filters: The first learned convolution's width: 256 for the paper stem, 32 for the
+            whitened one, and 24 for the others. The later layers grow with it.
+        primary_types: Primary capsules at each position: 32 for the paper stem, 8 for the
+            whitened one, and otherwise 16.
         primary_dim, class_dim: Numbers in a primary and in a class capsule.
         leaky, learn_prior: As in `layers.DenseCapsule`.
         sharpness: As in `routing.Dynamic`. None is the published routing, which does next to
             nothing with the compact stems. The commands use 1 on images.
         anneal: Raise the sharpness from 0 in training.
+        vote_scale: As in `layers.DenseCapsule`. By default that of `layers.vote_scale_for`.
+            Models of 0.3 and earlier load with `"linear"`, which grows with the classes.
         algorithm: As in `layers.PrimaryCapsule`. `"direct"` also routes through plain votes.
         dtype: A Keras dtype policy. By default the global one.
 
@@ -131,6 +156,7 @@ class CapsNet(CapsuleClassifier):
     stored_arguments = (
         *("stem", "stem_filters", "primary_types", "primary_dim", "class_dim"),
         *("routing_iterations", "leaky", "learn_prior", "sharpness", "anneal", "algorithm"),
+        "vote_scale",
         *("reconstruction_weight", "pixel_range", "standardize", "flip_average"),
     )
 
@@ -150,6 +176,7 @@ class CapsNet(CapsuleClassifier):
         learn_prior: bool = False,
         sharpness: float | None = None,
         anneal: bool = True,
+        vote_scale: float | str | None = None,
         algorithm: str = "auto",
         multi_label: bool = False,
         class_names: Sequence[str] | None = None,
@@ -171,6 +198,7 @@ class CapsNet(CapsuleClassifier):
             learn_prior=learn_prior,
             sharpness=sharpness,
             anneal=anneal,
+            vote_scale=vote_scale,
             algorithm=algorithm,
         )
         super().__init__(
@@ -194,4 +222,5 @@ class CapsNet(CapsuleClassifier):
         self.learn_prior = learn_prior
         self.sharpness = sharpness
         self.anneal = anneal
+        self.vote_scale = vote_scale
         self.algorithm = algorithm

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import keras
 
@@ -60,9 +59,10 @@ _MATRIX_SPACE = {
     "margin_start": (0.05, 0.5),
     "margin_end": (0.5, 1.0),
 }
-_COMPACT = {"stem": "compact", "sharpness": None}
-_ON_IMAGES: dict[str, Any] = {"arguments": {"stem": "pooled"}, "muon_rate": 0.0125}
-_SHARP_ON_IMAGES = {**_ON_IMAGES, "arguments": {**_ON_IMAGES["arguments"], "sharpness": 1.0}}
+_COMPACT = {"stem": "compact", "sharpness": None, "vote_scale": None}
+_WHITENED, _SHARP = {"stem": "whitened"}, {"sharpness": 1.0}
+_L2, _L2_ON_IMAGES = {"l2_weight": 1e-4}, {"l2_weight": 3e-5}
+_MUON = {"muon_rate": 0.0125}
 # An event counts wherever it comes.
 _ONE_REGION = {"arguments": {"num_shared_matrices": 1}}
 _NO_REGIONS = {"arguments": {"num_shared_matrices": None}}
@@ -72,15 +72,15 @@ _FEW_TYPES = {"arguments": {"capsule_types": (8, 8, 8)}, "batch_size": 16, "lear
 register_model(
     "capsnet",
     CapsNet,
-    recipe={"arguments": _COMPACT, "image": _SHARP_ON_IMAGES},
+    recipe={"arguments": _COMPACT, "image": {**_MUON, "arguments": _WHITENED | _SHARP}},
     space=_VECTOR_SPACE,
 )
 register_model(
     "stm",
     STMCapsNet,
     recipe={
-        "arguments": {**_COMPACT, "loss": "auto"},
-        "image": _SHARP_ON_IMAGES,
+        "arguments": {**_COMPACT, **_L2, "loss": "auto"},
+        "image": {**_MUON, "arguments": _WHITENED | _SHARP | _L2_ON_IMAGES},
         "signal": _ONE_REGION,
         "timed": _NO_REGIONS,
     },
@@ -97,10 +97,10 @@ register_model(
     plain_cnn,
     recipe={
         # It averages over the positions, as STM-CapsNet shares its matrices.
-        "arguments": {"stem": "compact", "average_over_places": True},
+        "arguments": {"stem": "compact", "average_over_places": True, **_L2},
         "learning_rate": 1e-2,
         "augment": _augment_for_stem,
-        "image": _ON_IMAGES,
+        "image": {**_MUON, "arguments": _WHITENED | _L2_ON_IMAGES},
         **{case: {"arguments": _PER_POSITION} for case in ("signal", "volume")},
         "timed": {"arguments": {**_PER_POSITION, "average_over_time": False}},
     },
@@ -132,7 +132,7 @@ register_model(
     "equivariant",
     EquivariantCapsNet,
     recipe={
-        "arguments": {"orientations": 8, "sharpness": 1.0, "loss": "auto"},
+        "arguments": {"orientations": 8, "sharpness": 1.0, "vote_scale": None, "loss": "auto"},
         "augment": _with_jitter,
     },
     space={"routing_iterations": [1, 2, 3], "l2_weight": (1e-6, 3e-3)},

@@ -1,6 +1,6 @@
 """Capsules that rotate with the image."""
 
-import math
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +11,10 @@ from keras_capsules._backend import Tensor, register
 from keras_capsules.models._classifier import CapsuleClassifier, Policy
 from keras_capsules.models._serialization import keras_keywords
 from keras_capsules.models._stems import equivariant_stem
+from keras_capsules.models.networks._capsnet import route_to_classes
 
-# As in `_capsnet`, but fewer, as all positions and orientations share their matrices.
-_CHILDREN_PER_CLASS = 2
+# See `layers.vote_scale_for`. It is low, as all positions and orientations share their matrices.
+_VOTE_GAIN = 2
 
 
 @register
@@ -37,6 +38,7 @@ class EquivariantCapsNet(CapsuleClassifier):
         primary_types, primary_dim: Primary capsules per position and orientation, and their size.
         class_dim: Numbers in a class capsule.
         routing_iterations, sharpness: As in `routing.Dynamic`.
+        vote_scale: As in `CapsNet`.
 
     >>> EquivariantCapsNet((64, 48, 3), 10).angles(keras.ops.ones((2, 64, 48, 3)) * 9).shape
     (2, 10)
@@ -45,7 +47,7 @@ class EquivariantCapsNet(CapsuleClassifier):
     stored_arguments = (
         *("orientations", "mirror", "stem_filters", "primary_types", "primary_dim", "class_dim"),
         *("routing_iterations", "sharpness", "reconstruction_weight", "l2_weight"),
-        *("pixel_range", "standardize"),
+        *("vote_scale", "pixel_range", "standardize"),
     )
 
     def __init__(
@@ -61,6 +63,7 @@ class EquivariantCapsNet(CapsuleClassifier):
         class_dim: int = 16,
         routing_iterations: int = 3,
         sharpness: float | None = None,
+        vote_scale: float | str | None = None,
         reconstruction_weight: float = 0.0,
         l2_weight: float = 1e-4,
         multi_label: bool = False,
@@ -80,15 +83,15 @@ class EquivariantCapsNet(CapsuleClassifier):
             grid = x.shape[1:-1]
             x = keras.layers.Reshape((-1, dim))(x)  # TFLite broadcasts over few axes
             x = keras.layers.Activation(ops.squash, name="primary_capsules")(x)
-            return layers.EquivariantCapsule(
-                num_classes,
-                class_dim,
+            make_head = functools.partial(
+                layers.EquivariantCapsule,
+                capsule_dim=class_dim,
                 mirror=mirror,
                 routing_iterations=routing_iterations,
                 sharpness=sharpness,
-                vote_scale=min(_CHILDREN_PER_CLASS * num_classes / (math.prod(grid) * types), 1.0),
-                name="class_capsules",
-            )(keras.layers.Reshape((*grid, types, dim))(x))
+            )
+            x = keras.layers.Reshape((*grid, types, dim))(x)
+            return route_to_classes(x, make_head, num_classes, vote_scale, _VOTE_GAIN, _VOTE_GAIN)
 
         super().__init__(
             input_shape,
@@ -111,3 +114,4 @@ class EquivariantCapsNet(CapsuleClassifier):
         self.class_dim = class_dim
         self.routing_iterations = routing_iterations
         self.sharpness = sharpness
+        self.vote_scale = vote_scale

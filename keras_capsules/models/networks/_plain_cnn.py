@@ -12,10 +12,7 @@ from keras_capsules.models._scaling import scaling_for
 from keras_capsules.models._stems import equivariant_stem
 from keras_capsules.task import checked_task
 
-# The default STM-CapsNet's head: 16 types of 8, and for each type and region a matrix to 16.
-_PRIMARY_FILTERS = 16 * 8
-_WEIGHTS_PER_CLASS = _PRIMARY_FILTERS * 16
-_PAPER_FILTERS = 32 * 8
+_PRIMARY_DIM, _CLASS_DIM = 8, 16  # of the default STM-CapsNet
 _EQUIVARIANT_FILTERS = 64
 _AVERAGES = (
     keras.layers.GlobalAveragePooling1D,
@@ -85,7 +82,9 @@ def plain_cnn(
             raise ValueError('`orientations` and `mirror` need stem="equivariant". Set that too.')
         x = _stems.vector_stem(x, stem, stem_filters, l2)
         paper = stem == "paper"
-        filters = _PAPER_FILTERS if paper else _matching_filters(x, task.num_classes, over_places)
+        filters = _stems.primary_types(stem) * _PRIMARY_DIM
+        if not paper:
+            filters = _matching_filters(x, filters, task.num_classes, over_places)
         x = _strided_head(x, head_filters or filters, paper, l2)
         x = (_AVERAGES[len(x.shape) - 3] if averaged else keras.layers.Flatten)("channels_last")(x)
     x = keras.layers.Dropout(_checks.number("dropout", dropout, high=0.95))(x)
@@ -122,12 +121,13 @@ def _invariant_head(x: Tensor, filters: int, l2: keras.Regularizer | None) -> Te
     return keras.layers.GlobalAveragePooling2D("channels_last")(keras.ops.max(x, axis=3))
 
 
-def _matching_filters(features: Tensor, classes: int, averaged: bool) -> int:
+def _matching_filters(features: Tensor, primary: int, classes: int, averaged: bool) -> int:
+    """Return a width that gives as many weights as a capsule head with `primary` filters has."""
     *grid, channels = features.shape[1:]
     attention = channels * channels // 4
     regions, positions = (
         (1, 1) if len(grid) == 1 else (5, math.prod(-(-side // 2) for side in grid))
     )
-    wanted = attention + channels * _PRIMARY_FILTERS + classes * regions * _WEIGHTS_PER_CLASS
+    wanted = attention + primary * (channels + classes * regions * _CLASS_DIM)
     for_each_filter = 3 ** len(grid) * channels + classes * (1 if averaged else positions)
     return 8 * max(round(wanted / for_each_filter / 8), 1)

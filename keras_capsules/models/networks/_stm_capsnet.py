@@ -23,7 +23,7 @@ class STMCapsNet(CapsuleClassifier):
     Args:
         input_shape: Of one sample, with its channels: an image, a signal or a volume.
         num_classes: At least 2.
-        stem: `"paper"`, `"compact"`, `"pooled"`, `"residual"` or a backbone, as in `CapsNet`.
+        stem: The name of a stem, or a backbone, as in `CapsNet`.
         routing_iterations: Iterations of dynamic routing. 1 is no routing.
         reconstruction_weight: The weight of the summed squared pixel error. 0 builds no decoder.
         num_shared_matrices: Regions of the grid that each share a matrix. None shares nothing.
@@ -33,8 +33,8 @@ class STMCapsNet(CapsuleClassifier):
         per_type: Give each primary type its own matrix in each region. By default this is off
             for the paper stem and on for the others.
         stem_filters, primary_types, primary_dim, class_dim, leaky, learn_prior, sharpness, anneal,
-            algorithm, multi_label, class_names, pixel_range, standardize, flip_average, dtype:
-            As in `CapsNet`.
+            vote_scale, algorithm, multi_label, class_names, pixel_range, standardize,
+            flip_average, dtype: As in `CapsNet`.
 
     >>> STMCapsNet((32, 32, 3), 10, stem="compact").output_shape
     (None, 10)
@@ -66,6 +66,7 @@ class STMCapsNet(CapsuleClassifier):
         learn_prior: bool = False,
         sharpness: float | None = None,
         anneal: bool = True,
+        vote_scale: float | str | None = None,
         algorithm: str = "auto",
         multi_label: bool = False,
         class_names: Sequence[str] | None = None,
@@ -96,6 +97,7 @@ class STMCapsNet(CapsuleClassifier):
             learn_prior=learn_prior,
             sharpness=sharpness,
             anneal=anneal,
+            vote_scale=vote_scale,
             algorithm=algorithm,
         )
         super().__init__(
@@ -124,4 +126,5 @@ class STMCapsNet(CapsuleClassifier):
         self.learn_prior = learn_prior
         self.sharpness = sharpness
         self.anneal = anneal
+        self.vote_scale = vote_scale
         self.algorithm = algorithm
