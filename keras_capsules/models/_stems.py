@@ -18,7 +18,7 @@ from keras_capsules.task import AXES, format_shape, sample_kind_of
 Stem: TypeAlias = str | keras.layers.Layer
 """The name of a built-in stem, or a backbone."""
 
-SMALL_STEMS = ("compact", "pooled", "residual", "whitened")
+SMALL_STEMS = ("compact", "pooled", "residual", "whitened", "wide")
 VECTOR_STEMS = ("paper", *SMALL_STEMS)
 MATRIX_STEMS = ("auto", "paper", "compact")
 
@@ -29,10 +29,10 @@ _PAPER_SIDES = range(17, 49)
 _MATRIX_GRID = {"signal": 16, "image": 14, "volume": 8}
 _VECTOR_GRID = {"signal": 32, "image": 8, "volume": 4}
 _RESIDUAL_GRID = {"signal": 16, "image": 4, "volume": 4}
-_RESIDUAL_WIDTHS = (2, 4, 6)
+_RESIDUAL_WIDTHS, _WIDE_WIDTHS = (2, 4, 6), (2, 6, 8)  # as multiples of the first layer's
 _KERNEL_SIZE = {"signal": 9, "image": 3, "volume": 3}
 
-# The whitened stem.
+# The fixed first layer of the whitened and the wide stem.
 _BANDS = {1: 8, 2: 16, 3: 16, 4: 16}  # by an image's channels. They fill whole SIMD vectors
 _CHANNEL_FREQUENCY = 1.5  # a difference between channels ranks as a spatial frequency this high
 _BAND_GAIN = 3.0  # it lifts the faint bands above the epsilon of batch normalisation
@@ -127,7 +127,7 @@ def pixel_scale(stem: Stem, names: tuple[str, ...], standardize: bool, **unused:
 
 def primary_types(stem: Stem) -> int:
     """Return the default number of vector capsules at each position of the stem's features."""
-    return 32 if stem == "paper" else 8 if stem == "whitened" else 16
+    return 32 if stem == "paper" else 8 if stem in ("whitened", "wide") else 16
 
 
 def pretrained(stem: Stem) -> list[keras.layers.Layer]:
@@ -174,6 +174,8 @@ def vector_stem(
         return relu_convolution(x, filters or 256, 9, regularizer=regularizer)
     if stem == "residual":
         return residual_stem(x, filters or 24, regularizer)
+    if stem == "wide":
+        return residual_stem(x, filters or 32, regularizer, wide=True)
     if stem == "whitened":
         return whitened_stem(x, filters or 32, regularizer)
     if stem in SMALL_STEMS:
@@ -246,36 +248,15 @@ def compact_stem(
 
 
 def whitened_stem(x: Tensor, width: int, regularizer: keras.Regularizer | None = None) -> Tensor:
-    """Whiten an image's patches, pool twice as in `compact_stem`, and add a residual convolution.
-
-    The cosine transform decorrelates the pixels of a natural image, and batch normalisation then
-    gives each band the same variance. So whitening needs no pass over the data. Other samples,
-    such as spectra, get a learned first layer instead.
-    """
-    kind, indices = sample_kind_of(x.shape[1:]), itertools.count(1)
-    halvings = _halvings(x, _VECTOR_GRID[kind])
-
-    def factors(halving: int | None) -> tuple[int, ...]:
-        return tuple(2 if halving in range(count) else 1 for count in halvings)
+    """Whiten an image's patches, pool twice, and add a residual convolution."""
+    halvings = _halvings(x, _VECTOR_GRID[sample_kind_of(x.shape[1:])])
+    indices = itertools.count(1)
 
     def unit(x: Tensor, filters: int, halving: int | None = None, pooled: bool = True) -> Tensor:
-        return _conv_block(x, next(indices), filters, regularizer, factors(halving), pooled)
+        factors = _factors(halvings, halving)
+        return _conv_block(x, next(indices), filters, regularizer, factors, pooled)
 
-    if kind == "image" and x.shape[-1] in _BANDS:
-        x = convolution(
-            x,
-            2 * _BANDS[x.shape[-1]],
-            _KERNEL_SIZE[kind],
-            strides=factors(2),
-            padding="same",
-            use_bias=False,
-            kernel_initializer=CosineFilters(),
-            trainable=False,
-            name="stem_conv_0",
-        )
-        x = keras.layers.ReLU(name="stem_relu_0")(normalization(x, "stem_norm_0"))
-    else:
-        x = _conv_block(x, 0, width, regularizer, factors(2), pooled=False)
+    x = _whitening_block(x, width, regularizer, _factors(halvings, 2))
     for halving in range(3, max(halvings)):
         x = unit(x, width, halving, pooled=False)
     x = unit(unit(x, width, 1), 2 * width, 0)
@@ -283,24 +264,62 @@ def whitened_stem(x: Tensor, width: int, regularizer: keras.Regularizer | None =
     return unit(x, 3 * width)
 
 
-def residual_stem(x: Tensor, width: int, regularizer: keras.Regularizer | None = None) -> Tensor:
+def residual_stem(
+    x: Tensor, width: int, regularizer: keras.Regularizer | None = None, wide: bool = False
+) -> Tensor:
     """Apply a convolution, then three stages that widen, pool, and add a residual convolution.
 
-    Strides first take larger samples down to where three halvings suffice.
+    Strides first take larger samples down to where three halvings suffice. The `wide` stem whitens
+    with its first convolution, and has more filters in its last two stages.
     """
     halvings = _halvings(x, _RESIDUAL_GRID[sample_kind_of(x.shape[1:])])
-    extra, indices = max(max(halvings) - len(_RESIDUAL_WIDTHS), 0), itertools.count()
+    extra, indices = max(max(halvings) - len(_RESIDUAL_WIDTHS), 0), itertools.count(1)
 
     def unit(x: Tensor, filters: int, halving: int | None = None, pooled: bool = False) -> Tensor:
-        factors = tuple(2 if halving in range(count) else 1 for count in halvings)
+        factors = _factors(halvings, halving)
         return _conv_block(x, next(indices), filters, regularizer, factors, pooled)
 
-    for halving in range(extra) or [None]:
+    strides = _factors(halvings, 0 if extra else None)
+    if wide:
+        x = _whitening_block(x, width, regularizer, strides)
+    else:
+        x = _conv_block(x, 0, width, regularizer, strides, pooled=False)
+    for halving in range(1, extra):
         x = unit(x, width, halving)
-    for stage, factor in enumerate(_RESIDUAL_WIDTHS):
+    for stage, factor in enumerate(_WIDE_WIDTHS if wide else _RESIDUAL_WIDTHS):
         x = unit(x, width * factor, extra + stage, pooled=True)
         x = keras.layers.Add(name=f"stem_sum_{stage}")([x, unit(x, width * factor)])
     return x
+
+
+def _whitening_block(
+    x: Tensor, width: int, regularizer: keras.Regularizer | None, strides: tuple[int, ...]
+) -> Tensor:
+    """Apply a stem's first layer, which is fixed for an ordinary image.
+
+    The cosine transform decorrelates the pixels of a natural image, and batch normalisation then
+    gives each band the same variance. So whitening needs no pass over the data. Other samples,
+    such as spectra, get `width` learned filters instead.
+    """
+    if sample_kind_of(x.shape[1:]) != "image" or x.shape[-1] not in _BANDS:
+        return _conv_block(x, 0, width, regularizer, strides, pooled=False)
+    x = convolution(
+        x,
+        2 * _BANDS[x.shape[-1]],
+        _KERNEL_SIZE["image"],
+        strides=strides,
+        padding="same",
+        use_bias=False,
+        kernel_initializer=CosineFilters(),
+        trainable=False,
+        name="stem_conv_0",
+    )
+    return keras.layers.ReLU(name="stem_relu_0")(normalization(x, "stem_norm_0"))
+
+
+def _factors(halvings: Sequence[int], halving: int | None) -> tuple[int, ...]:
+    """Return 2 for each side that takes part in this halving, and 1 for the others."""
+    return tuple(2 if halving in range(count) else 1 for count in halvings)
 
 
 def _halvings(x: Tensor, largest_grid: int) -> list[int]:

@@ -11,7 +11,7 @@ from keras_capsules.training._settings import Settings
 # These tell a run's settings from a file that a person wrote, which may hold only a few.
 _IN_EVERY_RUN = {"model", "arguments", "epochs", "batch_size", "augment", "patience", "seed"}
 
-# The named recipes keep the defaults with which their results were measured.
+# A named recipe keeps the defaults with which its result was measured. Most have these.
 _MODEL_DEFAULTS = {"vote_scale": "linear", "l2_weight": 1e-4}
 
 _WIDE = {"stem": "residual", "stem_filters": 32, "l2_weight": 2e-5}
@@ -24,6 +24,8 @@ _COMPACT_MATRIX = {
 }
 _MUON = {"muon": True, "learning_rate": 5e-3}
 _FASHION = {**_MUON, "epochs": 56, "batch_size": 256, "augment": ("shift", "flip", "cutout")}
+_CIFAR = {"model_defaults": {}, "muon": True}
+_CIFAR_STM = {"flip_average": True, "reconstruction_weight": 0}
 _SMALLNORB = {**_MUON, "epochs": 16, "batch_size": 64, "augment": ("light", "cutout")}
 _PAPER_2017 = {
     "arguments": {"stem": "paper", "sharpness": None},
@@ -50,14 +52,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fashion-mnist": {**_FASHION, "arguments": {**_WIDE_STM, "flip_average": True}},
     "fashion-mnist-cnn": {**_FASHION, "model": "cnn", "arguments": _WIDE},
     "cifar10": {
-        **_MUON,
-        "arguments": {
-            **_WIDE_STM,
-            "flip_average": True,
-            "l2_weight": 1e-5,
-            "reconstruction_weight": 0,
-        },
-        "epochs": 40,
+        **_CIFAR,
+        "arguments": {**_CIFAR_STM, "stem": "wide", "l2_weight": 1e-5},
+        "epochs": 6,
+        "passes": 4,
         "batch_size": 256,
         "augment": ("shift", "flip", "cutout"),
     },

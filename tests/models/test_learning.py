@@ -46,6 +46,7 @@ def test_two_classes_with_many_children_do_not_saturate():
         *(("pooled", 1000, "cross_entropy"), ("pooled", 10, "margin")),
         *(("residual", 10, "cross_entropy"), ("residual", 100, "margin")),
         *(("whitened", 2, "cross_entropy"), ("whitened", 1000, "margin")),
+        *(("wide", 1000, "cross_entropy"), ("wide", 2, "margin")),
     ],
 )
 def test_class_capsules_neither_saturate_nor_vanish_in_the_first_steps(stem, classes, loss):

@@ -1,4 +1,4 @@
-"""The whitened stem, whose first layer is fixed."""
+"""The whitened and the wide stem, whose first layer is fixed."""
 
 import itertools
 
@@ -59,6 +59,18 @@ def test_any_sample_gets_a_small_grid_and_only_plain_images_a_fixed_layer(shape,
     model = tiny_model("stm", shape, stem="whitened")
     assert model.get_layer("attention").output.shape[1:-1] == grid
     assert model.get_layer("stem_conv_0").trainable != is_fixed
+
+
+@pytest.mark.parametrize("shape", [(28, 12, 3), (200, 60, 1), (300, 2)])
+def test_the_wide_stem_begins_as_the_whitened_one_and_ends_on_the_residual_ones_grid(shape):
+    wide, whitened, residual = (
+        kc.models.plain_cnn(shape, 3, stem=stem, stem_filters=2)
+        for stem in ("wide", "whitened", "residual")
+    )
+    assert first_kernel(wide).shape == first_kernel(whitened).shape
+    assert wide.get_layer("stem_conv_0").trainable == (len(shape) == 2)
+    grid = residual.get_layer("stem_sum_2").output.shape[:-1]
+    assert wide.get_layer("stem_sum_2").output.shape == (*grid, 16)
 
 
 @pytest.mark.eager

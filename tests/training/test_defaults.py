@@ -131,7 +131,7 @@ def test_muon_is_the_default_only_where_it_was_measured(chosen, expected, tmp_pa
     [
         ("svhn", ("compact", False, None)),
         ("svhn-residual", ("residual", True, 5e-3)),
-        ("cifar10", ("residual", True, 5e-3)),
+        ("cifar10", ("wide", True, 0.0125)),
         ("smallnorb", ("compact", True, 5e-3)),
         ("smallnorb-cnn", ("compact", True, 1e-2)),
         ("paper-stm", ("paper", False, None)),

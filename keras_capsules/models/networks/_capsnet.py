@@ -126,8 +126,8 @@ class CapsNet(CapsuleClassifier):
         num_classes: At least 2.
         stem: `"paper"` (the 9 by 9 layers), `"compact"` (small batch-normalised convolutions, for
             any image size), `"pooled"` (the same with max pooling), `"whitened"` (a fixed first
-            layer, and the quickest), `"residual"` (deeper, down to 4 by 4), or a Keras model from
-            pixels in 0..255 to a feature map.
+            layer, and the quickest), `"residual"` (deeper, down to 4 by 4), `"wide"` (both, with
+            more filters), or a Keras model from pixels in 0..255 to a feature map.
         routing_iterations: Iterations of dynamic routing.
         reconstruction_weight: The weight of the summed squared pixel error. 0 builds no decoder.
         multi_label: Whether an image may belong to several classes.
@@ -136,9 +136,9 @@ class CapsNet(CapsuleClassifier):
         standardize: Give each image zero mean and unit variance, inside the model.
         flip_average: Also score the mirror image, as in `CapsuleClassifier`.
         stem_filters: The first learned convolution's width: 256 for the paper stem, 32 for the
-            whitened one, and 24 for the others. The later layers grow with it.
+            whitened and the wide one, and 24 for the others. The later layers grow with it.
         primary_types: Primary capsules at each position: 32 for the paper stem, 8 for the
-            whitened one, and otherwise 16.
+            whitened and the wide one, and otherwise 16.
         primary_dim, class_dim: Numbers in a primary and in a class capsule.
         leaky, learn_prior: As in `layers.DenseCapsule`.
         sharpness: As in `routing.Dynamic`. None is the published routing, which does next to
