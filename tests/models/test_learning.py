@@ -38,6 +38,7 @@ def test_two_classes_with_many_children_do_not_saturate():
 
 
 @needs_tensorflow
+@pytest.mark.eager
 @pytest.mark.parametrize(
     ("stem", "classes", "loss"),
     [
