@@ -54,7 +54,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cifar10": {
         **_CIFAR,
         "arguments": {**_CIFAR_STM, "stem": "wide", "l2_weight": 1e-5},
-        "epochs": 6,
+        "epochs": 7,
         "passes": 4,
         "batch_size": 256,
         "augment": ("shift", "flip", "cutout"),
