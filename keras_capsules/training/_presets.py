@@ -24,8 +24,15 @@ _COMPACT_MATRIX = {
 }
 _MUON = {"muon": True, "learning_rate": 5e-3}
 _FASHION = {**_MUON, "epochs": 56, "batch_size": 256, "augment": ("shift", "flip", "cutout")}
-_CIFAR = {"model_defaults": {}, "muon": True}
-_CIFAR_STM = {"flip_average": True, "reconstruction_weight": 0}
+_CIFAR = {
+    "model_defaults": {},
+    "muon": True,
+    "passes": 4,
+    "batch_size": 256,
+    "augment": ("shift", "flip", "cutout"),
+}
+_CIFAR_STEM = {"stem": "wide", "l2_weight": 1e-5}
+_CIFAR_STM = {**_CIFAR_STEM, "reconstruction_weight": 0}
 _SMALLNORB = {**_MUON, "epochs": 16, "batch_size": 64, "augment": ("light", "cutout")}
 _PAPER_2017 = {
     "arguments": {"stem": "paper", "sharpness": None},
@@ -51,14 +58,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "fashion-mnist": {**_FASHION, "arguments": {**_WIDE_STM, "flip_average": True}},
     "fashion-mnist-cnn": {**_FASHION, "model": "cnn", "arguments": _WIDE},
-    "cifar10": {
-        **_CIFAR,
-        "arguments": {**_CIFAR_STM, "stem": "wide", "l2_weight": 1e-5},
-        "epochs": 7,
-        "passes": 4,
-        "batch_size": 256,
-        "augment": ("shift", "flip", "cutout"),
-    },
+    "cifar10": {**_CIFAR, "epochs": 7, "arguments": {**_CIFAR_STM, "flip_average": True}},
+    "cifar100": {**_CIFAR, "epochs": 3, "arguments": _CIFAR_STM},
+    "cifar100-cnn": {**_CIFAR, "epochs": 3, "model": "cnn", "arguments": _CIFAR_STEM},
     "mnist": {
         **_MUON,
         "arguments": {**_WIDE_STM, "stem": "pooled", "sharpness": None},
