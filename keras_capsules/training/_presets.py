@@ -27,7 +27,6 @@ _FASHION = {**_MUON, "epochs": 56, "batch_size": 256, "augment": ("shift", "flip
 _CIFAR = {
     "model_defaults": {},
     "muon": True,
-    "passes": 4,
     "batch_size": 256,
     "augment": ("shift", "flip", "cutout"),
 }
@@ -58,9 +57,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "fashion-mnist": {**_FASHION, "arguments": {**_WIDE_STM, "flip_average": True}},
     "fashion-mnist-cnn": {**_FASHION, "model": "cnn", "arguments": _WIDE},
-    "cifar10": {**_CIFAR, "epochs": 7, "arguments": {**_CIFAR_STM, "flip_average": True}},
-    "cifar100": {**_CIFAR, "epochs": 3, "arguments": _CIFAR_STM},
-    "cifar100-cnn": {**_CIFAR, "epochs": 3, "model": "cnn", "arguments": _CIFAR_STEM},
+    "cifar10": {
+        **_CIFAR,
+        "epochs": 7,
+        "passes": 4,
+        "arguments": {**_CIFAR_STM, "flip_average": True},
+    },
+    "cifar100": {**_CIFAR, "epochs": 10, "arguments": _CIFAR_STM},
+    "cifar100-cnn": {**_CIFAR, "epochs": 10, "model": "cnn", "arguments": _CIFAR_STEM},
     "mnist": {
         **_MUON,
         "arguments": {**_WIDE_STM, "stem": "pooled", "sharpness": None},
