@@ -41,6 +41,7 @@ nav:
       - tutorials/turning.md
       - tutorials/scene.md
       - tutorials/routing.md
+      - tutorials/gpu.md
   - How to:
       - data.md
       - splits.md

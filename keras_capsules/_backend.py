@@ -137,8 +137,11 @@ def on_cpu() -> bool:
 
 
 def runtime_assert(condition: Tensor, message: str) -> None:
-    """Raise `message` at run time unless `condition` holds. Only TensorFlow without XLA can."""
-    if tf := tensorflow():
+    """Raise `message` at run time unless `condition` holds. Only TensorFlow without XLA can.
+
+    With an accelerator it checks nothing, because the host would wait for the condition.
+    """
+    if (tf := tensorflow()) and on_cpu():
         tf.debugging.Assert(condition, [message])
 
 

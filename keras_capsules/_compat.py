@@ -12,7 +12,7 @@ from typing import Any
 import keras
 from keras.src.backend.common import global_state, tensor_attributes
 
-from keras_capsules._backend import Tensor
+from keras_capsules._backend import Tensor, on_cpu, tensorflow
 
 
 def all_layers(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
@@ -149,8 +149,11 @@ def log_rate_as(board: keras.callbacks.TensorBoard, rate: Callable[[], float]) -
 
 
 def auto_jit(model: keras.Model) -> bool:
-    """Return what `jit_compile="auto"` comes to on this backend and device."""
-    return bool(model._resolve_auto_jit_compile())
+    """Return what `jit_compile="auto"` comes to on this backend and device.
+
+    Keras counts a hidden GPU too, and XLA on the CPU would lose the fast kernels.
+    """
+    return not (tensorflow() and on_cpu()) and keras.Model._resolve_auto_jit_compile(model)
 
 
 def store_jit_as_auto(model: keras.Model) -> None:
@@ -235,6 +238,9 @@ class Model(keras.Model):
 
     def _about_to_be_cloned(self) -> None:
         raise NotImplementedError
+
+    def _resolve_auto_jit_compile(self) -> bool:
+        return auto_jit(self)
 
     def _run_through_graph(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.keys() == {"operation_fn", "call_fn"}:

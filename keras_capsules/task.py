@@ -94,7 +94,7 @@ def stratified_order(labels: np.ndarray, seed: int) -> np.ndarray:
 
 
 def to_targets(labels: Tensor, scores_shape: Shape, dtype: str = "float32") -> Tensor:
-    """Return labels in the scores' shape. One out of range raises, or under XLA gives NaN."""
+    """Return labels in the scores' shape. One out of range raises, or else gives NaN."""
     labels, classes = ops.cast(labels, dtype), scores_shape[-1]
     sparse = classes > 1 and is_sparse(labels, scores_shape)
     if len(labels.shape) == len(scores_shape) - 1:

@@ -14,7 +14,7 @@ from keras_capsules._backend import Tensor, tensorflow
 from keras_capsules.kernels._autodiff import Number, Ops, Tape
 from keras_capsules.kernels._bridge import OutputsAndBackward, call_kernels, differentiable, may_run
 from keras_capsules.kernels._runtime import Stage, kernel, lanes
-from keras_capsules.ops import ACTIVATIONS, SATURATED, SHORTEST
+from keras_capsules.ops import SATURATED, SHORTEST, Activation, activation_function
 
 if TYPE_CHECKING:
     from keras_capsules.kernels._language import Array, Code, Pointer, Value
@@ -116,7 +116,7 @@ def _gate_gradients(
 
 
 def squash_formula(ops: Ops, vector: list[Number], activation: str | None) -> list[Number]:
-    """Compute `ACTIVATIONS[activation]` of one capsule, as a formula for a kernel."""
+    """Compute `activation_function(activation)` of one capsule, as a formula for a kernel."""
     if activation is None:
         return vector
     sizes = [ops.stop_gradient(x) * sign for x in vector for sign in (1.0, -1.0)]
@@ -132,10 +132,10 @@ def squash_formula(ops: Ops, vector: list[Number], activation: str | None) -> li
     return [x * factor for x in vector]
 
 
-def squash(x: Tensor, activation: str | None, training: bool) -> Tensor:
-    """Apply `ACTIVATIONS[activation]`, through a kernel where that is faster."""
-    plain, sample = ACTIVATIONS[activation], tuple(x.shape)[1:]
-    if not (activation and training and may_run(training, x)) or None in sample:
+def squash(x: Tensor, activation: str | Activation | None, training: bool) -> Tensor:
+    """Apply `activation_function(activation)`, through a kernel where that is faster."""
+    plain, sample = activation_function(activation), tuple(x.shape)[1:]
+    if not isinstance(activation, str) or not (training and may_run(training, x)) or None in sample:
         return plain(x)
     size, dim = math.prod(sample), sample[-1]
     if size < _SMALLEST_SAMPLE or size % (dim * lanes()) or dim > _LARGEST_CAPSULE:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
 from keras_capsules import _checks, _config
 from keras_capsules._backend import Shape, Tensor
@@ -85,23 +86,37 @@ class KernelLayer(Layer):
 class SlidingWindowLayer(Layer):
     """A layer with the `kernel_size`, `strides` and `padding` of a convolution."""
 
-    def _set_window(self, kernel_size: object, strides: object, padding: str) -> None:
+    def _set_window(
+        self, kernel_size: object, strides: object, padding: str, dilation_rate: object = 1
+    ) -> None:
         self.kernel_size = _checks.integer_or_tuple("kernel_size", kernel_size)
         self.strides = _checks.integer_or_tuple("strides", strides)
         self.padding = _checks.one_of("padding", padding, ("valid", "same"))
+        self.dilation_rate = _checks.integer_or_tuple("dilation_rate", dilation_rate)
+        if np.max(self.strides) > 1 < np.max(self.dilation_rate):
+            raise ValueError(
+                f"`strides` and `dilation_rate` cannot both be above 1, as in Keras. Set one of "
+                f"them to 1. Received: {self.strides} and {self.dilation_rate}"
+            )
 
     def _window(self, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Return the kernel's size and the stride along each of `rank` axes."""
         kernel = _checks.per_axis("kernel_size", self.kernel_size, rank)
         return kernel, _checks.per_axis("strides", self.strides, rank)
 
+    def _dilation(self, rank: int) -> tuple[int, ...]:
+        return _checks.per_axis("dilation_rate", self.dilation_rate, rank)
+
     def _output_grid(self, grid: Shape) -> Shape:
-        kernel, steps = self._window(len(grid))
+        """Return the new grid for one whose sides are numbers, tensors or None."""
+        taps, steps = self._window(len(grid))
+        rates = self._dilation(len(grid))
+        kernel = tuple((size - 1) * rate + 1 for size, rate in zip(taps, rates, strict=True))
         result = tuple(
             None if size is None else output_size(size, taps, step, self.padding)
             for size, taps, step in zip(grid, kernel, steps, strict=True)
         )
-        if any(size is not None and size < 1 for size in result):
+        if any(isinstance(size, int) and size < 1 for size in result):
             raise self._shape_error(
                 f"needs a grid of at least its kernel size {kernel}: use a larger input, "
                 'a smaller kernel or padding="same"',
@@ -109,17 +124,18 @@ class SlidingWindowLayer(Layer):
             )
         return result
 
-    def _check_fixed_grid(self, shape: Shape) -> None:
-        if not 4 <= len(shape) <= 6 or None in shape[1:]:
+    def _check_grid(self, shape: Shape) -> None:
+        if not 4 <= len(shape) <= 6 or None in shape[-2:]:
             raise self._shape_error(
-                "takes capsules (batch, *grid, types, dim) on a fixed grid of 1 to 3 axes: "
-                "put a primary capsule layer before it, and give the model a full input shape",
+                "takes capsules (batch, *grid, types, dim) on a grid of 1 to 3 axes: "
+                "put a primary capsule layer before it",
                 shape,
             )
 
     def _make_windows(self, shape: Shape) -> Windows:
         """Return the windows over capsules `(batch, *grid, types, dim)`."""
-        self._check_fixed_grid(shape)
+        self._check_grid(shape)
         grid = shape[1:-2]
         self._output_grid(grid)
-        return Windows(grid, shape[-2], *self._window(len(grid)), self.padding)
+        rank = len(grid)
+        return Windows(grid, shape[-2], *self._window(rank), self.padding, self._dilation(rank))

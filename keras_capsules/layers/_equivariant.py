@@ -171,12 +171,13 @@ class EquivariantCapsule(FullyRoutedLayer):
         self.mirror = _checks.boolean("mirror", mirror)
         self.supports_masking = False
         self._check_routing_fits()
-        if not (self._has_default_routing or is_rotation_equivariant(self.routing, capsule_dim)):
+        is_built_in = self._has_default_routing and not callable(self.routing.activation)
+        if not (is_built_in or is_rotation_equivariant(self.routing, capsule_dim)):
             raise ValueError(
                 f"{type(self.routing).__name__} cannot route in EquivariantCapsule `{self.name}`: "
                 "its result depends on the axes of a pose or on the order of the children, so it "
-                "would not rotate with the image. Use a routing that looks only at lengths and "
-                "dot products, such as routing.Dynamic() or routing.SelfAttention()."
+                "would not rotate with the image. Use a routing and a squash that look only at "
+                "lengths and dot products, such as routing.Dynamic() or routing.SelfAttention()."
             )
 
     def __call__(self, inputs: Tensor, *args: object, **kwargs: Any) -> Tensor:

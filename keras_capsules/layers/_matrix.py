@@ -96,8 +96,8 @@ class MatrixRoutedLayer(RoutedLayer):
         }
         super().__init__(shorthand, **kwargs)
 
-    def _check_capsules(self, shape: Shape) -> None:
-        if len(shape) < 4 or shape[-1] != POSE + 1 or None in shape[1:]:
+    def _check_capsules(self, shape: Shape, first_fixed: int = 1) -> None:
+        if len(shape) < 4 or shape[-1] != POSE + 1 or None in shape[first_fixed:]:
             raise self._shape_error(
                 "takes matrix capsules (batch, *grid, types, 17) of fixed size: "
                 "put a PrimaryMatrixCapsule before it",
@@ -114,20 +114,15 @@ class MatrixRoutedLayer(RoutedLayer):
             )
         self._add_matrices((matrices, parents, 4, 4), 1.0)
 
-    def _flatten_children(
-        self, poses: Tensor, activations: Tensor, count: int
-    ) -> dict[str, Tensor]:
-        return {
-            "children": ops.reshape(poses, (-1, count, POSE)),
-            "activations": ops.clip(ops.reshape(activations, (-1, count)), 0.0, 1.0),
-            "kernel": ops.convert_to_tensor(self.kernel),
-        }
-
-    def _split(self, inputs: Tensor, training: bool) -> tuple[Tensor, Tensor]:
-        """Return the poses and the activations, with a row for each capsule."""
+    def _parts(self, inputs: Tensor, axes: Shape, training: bool) -> dict[str, Tensor]:
+        """Return the parts of the votes, with a sample's children along these `axes`."""
         capsules = ops.reshape(ops.cast(upcast(inputs), self.variable_dtype), (-1, POSE + 1))
         poses, activations = ops.split(capsules, [POSE], axis=1)
-        return _clip(poses, self.variable_dtype, training), activations
+        return {
+            "children": ops.reshape(_clip(poses, self.variable_dtype, training), (-1, *axes, POSE)),
+            "activations": ops.clip(ops.reshape(activations, (-1, *axes)), 0.0, 1.0),
+            "kernel": ops.convert_to_tensor(self.kernel),
+        }
 
     def _parents(self, inputs: Tensor, training: bool) -> tuple[Tensor, Tensor]:
         poses, activations = self._route(inputs, None, training)
@@ -141,12 +136,12 @@ class ConvMatrixCapsule(SlidingWindowLayer, MatrixRoutedLayer):
 
     Under `routing.EM`, a child's assignments sum to 1 over every window and type that sees it.
 
-    Input: `(batch, *grid, types, 17)`, with 1 to 3 grid axes of fixed size.
+    Input: `(batch, *grid, types, 17)`, with 1 to 3 grid axes, whose size may be None.
     Output: `(batch, *new_grid, num_types, 17)`.
 
     Args:
         num_types: Parents at each position.
-        kernel_size, strides, padding: As in a Keras convolution.
+        kernel_size, strides, padding, dilation_rate: As in a Keras convolution.
         routing: A `routing.Routing` object that reads activations. By default `routing.EM`.
         routing_iterations, inverse_temperature, temperature, variance_floor, normalize_cost:
             Shorthand for `routing.EM`'s.
@@ -167,18 +162,19 @@ class ConvMatrixCapsule(SlidingWindowLayer, MatrixRoutedLayer):
         *,
         strides: int | tuple[int, ...] = 1,
         padding: str = "valid",
+        dilation_rate: int | tuple[int, ...] = 1,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.num_types = _checks.integer("num_types", num_types)
-        self._set_window(kernel_size, strides, padding)
+        self._set_window(kernel_size, strides, padding, dilation_rate)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         grid = self._output_grid(input_shape[1:-2])
         return (input_shape[0], *grid, self.num_types, POSE + 1)
 
     def build(self, input_shape: Shape) -> None:
-        self._check_capsules(input_shape)
+        self._check_capsules(input_shape, -2)
         windows = self._make_windows(input_shape)
         self.input_spec = fixed_shape_spec(input_shape)
         self._add_pose_matrices(windows.size, self.num_types, windows.count)
@@ -187,15 +183,11 @@ class ConvMatrixCapsule(SlidingWindowLayer, MatrixRoutedLayer):
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         poses, activations = self._parents(inputs, training)
         capsules = ops.concatenate([poses, ops.expand_dims(activations, -1)], axis=-1)
-        shape = (-1, *self._windows.grid, self.num_types, POSE + 1)
+        shape = (-1, *self._output_grid(ops.shape(inputs)[1:-2]), self.num_types, POSE + 1)
         return ops.cast(ops.reshape(capsules, shape), self.compute_dtype)
 
     def _vote_parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
-        poses, activations = (
-            self._windows.padded(ops.reshape(part, (-1, *inputs.shape[1:-1], part.shape[-1])))
-            for part in self._split(inputs, training)
-        )
-        return self._flatten_children(poses, activations, poses.shape[1])
+        return self._parts(inputs, ops.shape(inputs)[1:-1], training)
 
 
 @register
@@ -264,7 +256,7 @@ class ClassMatrixCapsule(MatrixRoutedLayer):
 
     def _vote_parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
         *grid, types, _ = inputs.shape[1:]
-        parts = self._flatten_children(*self._split(inputs, training), math.prod(grid) * types)
+        parts = self._parts(inputs, (math.prod(grid) * types,), training)
         if self.coordinate_addition:
             positions = np.zeros((math.prod(grid), POSE), "float32")
             positions[:, : len(grid)] = (np.indices(grid).reshape(len(grid), -1).T + 0.5) / grid

@@ -8,7 +8,13 @@ from keras import ops
 from keras_capsules import _checks, kernels
 from keras_capsules._backend import Shape, Tensor, is_exporting, on_cpu, register
 from keras_capsules.layers._base import KernelLayer, SlidingWindowLayer
-from keras_capsules.ops import ACTIVATIONS, Activation, activation_name, subsample, upcast
+from keras_capsules.ops import (
+    Activation,
+    activation_function,
+    checked_activation,
+    subsample,
+    upcast,
+)
 from keras_capsules.ops.fast import break_even_batch
 
 
@@ -24,11 +30,11 @@ class PrimaryCapsule(SlidingWindowLayer, KernelLayer):
     Args:
         num_types: Capsules at each position.
         capsule_dim: Numbers in each capsule.
-        kernel_size, strides, padding: As in a Keras convolution.
-        activation: `"squash"`, `"e_squash"` or None.
+        kernel_size, strides, padding, dilation_rate: As in a Keras convolution.
+        activation: `"squash"`, `"e_squash"`, None, or your own function along the last axis.
         algorithm: `"direct"` is the backend's convolution. `"transform"` computes the same
-            function of the same weights with far fewer multiplications, on a fixed 2-D grid.
-            `"auto"` chooses from shape, batch size and device.
+            function of the same weights with far fewer multiplications, on a fixed 2-D grid
+            without dilation. `"auto"` chooses from shape, batch size and device.
         kernel_initializer, kernel_regularizer: As in Keras.
 
     >>> PrimaryCapsule(4, 8, 3, strides=2)(keras.ops.ones((1, 9, 7, 5))).shape
@@ -43,6 +49,7 @@ class PrimaryCapsule(SlidingWindowLayer, KernelLayer):
         *,
         strides: int | tuple[int, ...] = 1,
         padding: str = "valid",
+        dilation_rate: int | tuple[int, ...] = 1,
         activation: str | Activation | None = "squash",
         algorithm: str = "auto",
         **kwargs: Any,
@@ -50,8 +57,8 @@ class PrimaryCapsule(SlidingWindowLayer, KernelLayer):
         super().__init__(**{**kwargs, "autocast": False})
         self.num_types = _checks.integer("num_types", num_types)
         self.capsule_dim = _checks.integer("capsule_dim", capsule_dim)
-        self._set_window(kernel_size, strides, padding)
-        self.activation = activation_name(activation)
+        self._set_window(kernel_size, strides, padding, dilation_rate)
+        self.activation = checked_activation(activation)
         self.algorithm = _checks.one_of("algorithm", algorithm, ("auto", "direct", "transform"))
         self.supports_masking = self.kernel_size == self.strides == 1
 
@@ -66,9 +73,12 @@ class PrimaryCapsule(SlidingWindowLayer, KernelLayer):
     def build(self, input_shape: Shape) -> None:
         self.compute_output_shape(input_shape)
         rank = len(input_shape) - 2
-        if self.algorithm == "transform" and (rank != 2 or None in input_shape[1:]):
+        self._rates = self._dilation(rank)
+        is_plain_2d = self._rates == (1, 1) and None not in input_shape[1:]
+        if self.algorithm == "transform" and not is_plain_2d:
             raise self._shape_error(
-                'needs a fixed 2-D grid for algorithm="transform": use "auto"', input_shape
+                'needs a fixed 2-D grid and no dilation for algorithm="transform": use "auto"',
+                input_shape,
             )
         taps, self._steps = self._window(rank)
         window, filters = (*taps, input_shape[-1]), self.num_types * self.capsule_dim
@@ -82,7 +92,7 @@ class PrimaryCapsule(SlidingWindowLayer, KernelLayer):
         shape = (-1, *ops.shape(features)[1:-1], self.num_types, self.capsule_dim)
         capsules = ops.reshape(features, shape)
         if self.algorithm == "direct":
-            capsules = ACTIVATIONS[self.activation](capsules)
+            capsules = activation_function(self.activation)(capsules)
         else:
             capsules = kernels.squash(capsules, self.activation, training)
         return ops.cast(capsules, self.compute_dtype)
@@ -96,7 +106,7 @@ class PrimaryCapsule(SlidingWindowLayer, KernelLayer):
             steps = self._steps
             if max(self.kernel.shape[:-2]) == 1 < max(steps):
                 features, steps = subsample(features, steps), (1,) * len(steps)
-            settings = (kernel, steps, self.padding, "channels_last")
+            settings = (kernel, steps, self.padding, "channels_last", tuple(self._rates))
             return upcast(
                 kernels.convolve_padding_batch(lambda x: ops.conv(x, *settings), features, training)
             )
@@ -106,7 +116,7 @@ class PrimaryCapsule(SlidingWindowLayer, KernelLayer):
             kernel = ops.convert_to_tensor(self.kernel)
             return kernels.convolve(features, kernel, self._steps, self.padding, training)
 
-        if self.algorithm == "direct" or is_exporting():
+        if self.algorithm == "direct" or is_exporting() or max(self._rates) > 1:
             return direct()
         if self.algorithm == "transform":
             return transform()

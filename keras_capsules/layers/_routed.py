@@ -16,6 +16,7 @@ from keras_capsules.routing import (
     Routing,
     Votes,
     accepted_arguments,
+    across,
     connect_routing,
     is_switched_off,
     layer_votes,
@@ -147,21 +148,23 @@ class RoutedLayer(KernelLayer):
     # Routing.
 
     def _vote_parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
-        """Return the tensors among the fields of `Votes`, before any windows gather them."""
+        """Return the tensors among the fields of `Votes`. For windows, they keep their grid."""
         raise NotImplementedError
 
     def _votes(self, inputs: Tensor, mask: Tensor, training: bool = False) -> Votes:
+        parts = self._vote_parts(inputs, mask, training)
         return layer_votes(
-            **self._vote_parts(inputs, mask, training),
+            **parts,
             algorithm="export" if is_exporting() else self.algorithm,
             sharing=self._sharing,
-            windows=self._windows,
+            windows=self._windows and self._windows.over(parts["children"]),
         )
 
     def _route(self, inputs: Tensor, mask: Tensor, training: bool) -> Parents:
         self._record(inputs, mask)
         votes = self._votes(inputs, mask, training)
-        if self.algorithm == "direct" or is_switched_off():
+        is_open = votes.windows is not None and votes.windows.is_open
+        if self.algorithm == "direct" or is_open or is_switched_off():
             return plain_call(self.routing, votes, bool(training))
         return self.routing.fast_call(votes, bool(training))
 
@@ -188,8 +191,8 @@ class RoutedLayer(KernelLayer):
         votes = self._votes(inputs, mask)
         method = self.routing.couplings
         extras = accepted_arguments(method, activations=votes.activations, mask=votes.mask)
-        shares = apply_mask(method(votes.compute(), **extras), votes.mask)
-        windows = self._windows
+        with across(windows := votes.windows):
+            shares = apply_mask(method(votes.compute(), **extras), votes.mask)
         axes = ops.shape(inputs)[1:-1] if windows is None else (*windows.grid, windows.size)
         return ops.reshape(shares, (-1, *axes, votes.kernel.shape[1]))
 

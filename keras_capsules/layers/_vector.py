@@ -1,6 +1,7 @@
 """The layers that route vector capsules: from all children, or within sliding windows."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -292,6 +293,8 @@ class SharedCapsule(FullyRoutedLayer):
         capsule_dim: Numbers in each parent.
         num_shared_matrices: The number of regions.
         per_type: Give each child type its own matrix in each region.
+        share_parents: Use the same matrix for all parents. The routing must then tell them apart,
+            for example by its initial logits.
         algorithm: `"auto"` takes the routing's fast form, and `"direct"` its plain `call`.
         routing, routing_iterations, activation, leaky, learn_prior, sharpness, anneal, vote_scale,
             normalize, kernel_initializer, kernel_regularizer: As in `DenseCapsule`.
@@ -309,11 +312,18 @@ class SharedCapsule(FullyRoutedLayer):
         *,
         num_shared_matrices: int = 5,
         per_type: bool = False,
+        share_parents: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(num_capsules, capsule_dim, **kwargs)
         self.num_shared_matrices = _checks.integer("num_shared_matrices", num_shared_matrices)
         self.per_type = _checks.boolean("per_type", per_type)
+        self.share_parents = _checks.boolean("share_parents", share_parents)
+        if self.share_parents and type(self.routing) is Dynamic and not self.routing.learn_prior:
+            raise ValueError(
+                "With `share_parents`, dynamic routing would give equal parents. Pass a `routing` "
+                "whose initial logits differ between parents, or learn_prior=True."
+            )
 
     def build(self, input_shape: Shape) -> None:
         self.compute_output_shape(input_shape)
@@ -333,10 +343,15 @@ class SharedCapsule(FullyRoutedLayer):
         positions = math.prod(size or _TYPICAL_LENGTH for size in grid)
         # Neighbours are alike and share a matrix, so their votes add up almost in step.
         terms = positions * types * (positions / regions) ** 0.75
-        shape = (sharing.num_matrices, self.num_capsules, input_shape[-1], self.capsule_dim)
+        parents = 1 if self.share_parents else self.num_capsules
+        shape = (sharing.num_matrices, parents, input_shape[-1], self.capsule_dim)
         self._add_scaled_matrices(shape, terms, self.num_capsules)
         children = None if None in grid else positions * types
         self._build_routing((children, self.num_capsules, self.capsule_dim), sharing=sharing)
+
+    def _matrices(self) -> Tensor:
+        matrices = super()._matrices()
+        return ops.tile(matrices, (1, self.num_capsules, 1, 1)) if self.share_parents else matrices
 
     @property
     def regions(self) -> np.ndarray:
@@ -352,20 +367,10 @@ class _ConvRoutedLayer(SlidingWindowLayer, VectorRoutedLayer):
     _has_long_outputs = True
     _windows: Windows
 
-    def __init__(
-        self,
-        num_types: int,
-        capsule_dim: int,
-        kernel_size: int | tuple[int, ...],
-        *,
-        strides: int | tuple[int, ...] = 1,
-        padding: str = "valid",
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, num_types: int, capsule_dim: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.num_types = _checks.integer("num_types", num_types)
         self.capsule_dim = _checks.integer("capsule_dim", capsule_dim)
-        self._set_window(kernel_size, strides, padding)
 
 
 @register
@@ -375,13 +380,13 @@ class ConvCapsule(_ConvRoutedLayer):
     Under `routing.Dynamic`, a child's couplings sum to 1 over every window and type that sees it.
     Implementations that normalise inside each window count a child once for each window.
 
-    Input: `(batch, *grid, types, dim)`, with 1 to 3 grid axes of fixed size.
+    Input: `(batch, *grid, types, dim)`, with 1 to 3 grid axes, whose size may be None.
     Output: `(batch, *new_grid, num_types, capsule_dim)`.
 
     Args:
         num_types: Parents at each position.
         capsule_dim: Numbers in each parent.
-        kernel_size, strides, padding: As in a Keras convolution.
+        kernel_size, strides, padding, dilation_rate: As in a Keras convolution.
         algorithm: `"auto"` takes the routing's fast form, and `"direct"` its plain `call`.
         routing, routing_iterations, activation, leaky, learn_prior, sharpness, anneal, vote_scale,
             normalize, kernel_initializer, kernel_regularizer: As in `DenseCapsule`.
@@ -389,6 +394,20 @@ class ConvCapsule(_ConvRoutedLayer):
     >>> ConvCapsule(6, 12, 3, strides=2)(keras.ops.ones((1, 7, 9, 4, 8))).shape
     TensorShape([1, 3, 4, 6, 12])
     """
+
+    def __init__(
+        self,
+        num_types: int,
+        capsule_dim: int,
+        kernel_size: int | tuple[int, ...],
+        *,
+        strides: int | tuple[int, ...] = 1,
+        padding: str = "valid",
+        dilation_rate: int | tuple[int, ...] = 1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(num_types, capsule_dim, **kwargs)
+        self._set_window(kernel_size, strides, padding, dilation_rate)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         grid = self._output_grid(input_shape[1:-2])
@@ -404,12 +423,11 @@ class ConvCapsule(_ConvRoutedLayer):
         self._build_routing((windows.size, self.num_types, self.capsule_dim), windows=windows)
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
-        shape = (-1, *self._windows.grid, self.num_types, self.capsule_dim)
+        shape = (-1, *self._output_grid(ops.shape(inputs)[1:-2]), self.num_types, self.capsule_dim)
         return ops.cast(ops.reshape(self._route(inputs, None, training), shape), self.compute_dtype)
 
     def _vote_parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
-        children = self._windows.padded(self._children(inputs, None))
-        return {"children": children, "kernel": self._matrices()}
+        return {"children": self._children(inputs, None), "kernel": self._matrices()}
 
 
 @register
@@ -422,7 +440,7 @@ class ConvCapsuleTranspose(_ConvRoutedLayer):
     includes those that `padding="same"` then cuts off. The parents within one stride have the same
     children, so a routing gets them as the types of one window.
 
-    Input: `(batch, *grid, types, dim)`, with 1 to 3 grid axes of fixed size.
+    Input: `(batch, *grid, types, dim)`, with 1 to 3 grid axes, whose size may be None.
     Output: `(batch, *new_grid, num_types, capsule_dim)`.
 
     Args:
@@ -439,9 +457,22 @@ class ConvCapsuleTranspose(_ConvRoutedLayer):
     TensorShape([1, 8, 12, 4, 8])
     """
 
+    def __init__(
+        self,
+        num_types: int,
+        capsule_dim: int,
+        kernel_size: int | tuple[int, ...],
+        *,
+        strides: int | tuple[int, ...] = 1,
+        padding: str = "valid",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(num_types, capsule_dim, **kwargs)
+        self._set_window(kernel_size, strides, padding)
+
     def _sizes(self, input_shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         """Return the kernel's size and the stride along each axis, as arrays."""
-        self._check_fixed_grid(input_shape)
+        self._check_grid(input_shape)
         taps, steps = np.array(self._window(len(input_shape) - 3))
         if (taps < steps).any():
             raise ValueError(
@@ -452,8 +483,10 @@ class ConvCapsuleTranspose(_ConvRoutedLayer):
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         taps, steps = self._sizes(input_shape)
-        grid = steps * input_shape[1:-2] + (taps - steps) * (self.padding == "valid")
-        return (input_shape[0], *grid.tolist(), self.num_types, self.capsule_dim)
+        overhangs = (taps - steps) * (self.padding == "valid")
+        axes = zip(input_shape[1:-2], steps.tolist(), overhangs.tolist(), strict=True)
+        grid = (side and side * step + overhang for side, step, overhang in axes)
+        return (input_shape[0], *grid, self.num_types, self.capsule_dim)
 
     def build(self, input_shape: Shape) -> None:
         (taps, steps), (types, dim) = self._sizes(input_shape), input_shape[-2:]
@@ -461,11 +494,11 @@ class ConvCapsuleTranspose(_ConvRoutedLayer):
         cells = -(-taps // steps)  # along each side of a window
         self._steps, self._margins = tuple(steps.tolist()), tuple((cells - 1).tolist())
         starts = (taps - steps) // 2 * (self.padding == "same")
-        ends = starts + self.compute_output_shape(input_shape)[1:-2]
-        self._crop = tuple(map(slice, starts.tolist(), ends.tolist()))
+        spare = (cells - 1) * steps - starts - (taps - steps) * (self.padding == "valid")
+        self._crop = tuple(map(slice, starts.tolist(), (-n or None for n in spare.tolist())))
         self._taps = _taps_of_windows(taps, steps, cells)
 
-        padded = (2 * (cells - 1) + input_shape[1:-2]).tolist()
+        padded = [n and n + 2 * m for n, m in zip(input_shape[1:-2], self._margins, strict=True)]
         windows = Windows(padded, types, cells.tolist(), [1] * len(padded), "valid")
         shape = (int(taps.prod()) * types, self.num_types, dim, self.capsule_dim)
         competitors = self._taps.size * self.num_types
@@ -474,25 +507,26 @@ class ConvCapsuleTranspose(_ConvRoutedLayer):
         self._build_routing((windows.size, parents, self.capsule_dim), windows=windows)
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
-        x, grid, steps = self._route(inputs, None, training), self._windows.grid, self._steps
+        x, steps = self._route(inputs, None, training), self._steps
+        grid = [n + m for n, m in zip(ops.shape(inputs)[1:-2], self._margins, strict=True)]
         depth = self.num_types * self.capsule_dim
         for axis in range(len(grid) - 1):  # one at a time, as TFLite transposes few axes
             later = math.prod(grid[axis + 1 :]), steps[axis], math.prod(steps[axis + 1 :]) * depth
             x = ops.swapaxes(ops.reshape(x, (-1, *later)), 1, 2)
-        x = ops.reshape(x, (-1, *np.multiply(grid, steps).tolist(), depth))[:, *self._crop]
-        shape = (-1, *x.shape[1:-1], self.num_types, self.capsule_dim)
+        x = ops.reshape(x, (-1, *map(operator.mul, grid, steps), depth))[:, *self._crop]
+        shape = (-1, *ops.shape(x)[1:-1], self.num_types, self.capsule_dim)
         return ops.cast(ops.reshape(x, shape), self.compute_dtype)
 
     def _vote_parts(self, inputs: Tensor, mask: Tensor, training: bool) -> dict[str, Tensor]:
         children = self._children(inputs, None)
-        *grid, types, dim = children.shape[1:]
+        *grid, types, dim = ops.shape(children)[1:]
         margins = [(0, 0), *((margin, margin) for margin in self._margins), (0, 0)]
         padded = ops.pad(ops.reshape(children, (-1, *grid, types * dim)), margins)
         by_tap = ops.reshape(self._matrices(), (-1, types, math.prod(self.kernel.shape[1:])))
         matrices = ops.take(ops.pad(by_tap, [(0, 1), (0, 0), (0, 0)]), self._taps, axis=0)
         shape = (self._windows.size, -1, dim, self.capsule_dim)
         return {
-            "children": ops.reshape(padded, (-1, math.prod(padded.shape[1:-1]) * types, dim)),
+            "children": ops.reshape(padded, (-1, *ops.shape(padded)[1:-1], types, dim)),
             "kernel": ops.reshape(ops.swapaxes(matrices, 1, 2), shape),
         }
 

@@ -14,7 +14,7 @@ import numpy as np
 from keras import ops
 
 from keras_capsules import _checks, _compat, kernels
-from keras_capsules._backend import Tensor, dtype_policy, register, tensorflow
+from keras_capsules._backend import Tensor, dtype_policy, on_cpu, register, tensorflow
 from keras_capsules.layers import CapsuleDecoder, follows_a_stack, mask_capsules
 from keras_capsules.losses import MarginLoss, SpreadLoss
 from keras_capsules.metrics import CapsuleAccuracy
@@ -30,6 +30,7 @@ from keras_capsules.models._metric_labels import Metrics, for_any_labels
 from keras_capsules.models._poses import (
     ClassActivations,
     ClassScores,
+    checked_decoder,
     poses_of,
     split_encoder_output,
     with_poses,
@@ -65,7 +66,7 @@ class CapsuleClassifier(
     Input: images `(batch, *input_shape)`. Output: scores `(batch, num_classes)`.
 
     A subclass passes its encoder to this constructor, and is saved as the arguments that it was
-    itself arguments. If it lists their names in `stored_arguments`, it is saved as its present
+    itself given. If it lists their names in `stored_arguments`, it is saved as its present
     attributes of those names instead.
 
     Args:
@@ -76,7 +77,10 @@ class CapsuleClassifier(
             the class capsules. It returns poses `(batch, classes, dim)`, whose lengths are the
             scores, or `(activations, poses)`, with activations `(batch, classes)`.
         reconstruction_weight: The weight of the summed squared pixel error. 0 builds no decoder.
-        decoder_units: The sizes of the decoder's hidden layers.
+        decoder: A Keras model or layer in place of the dense decoder. It maps the class capsules
+            `(batch, classes, dim)`, of which all but the sample's own are zero, to pixels in 0..1
+            of the `input_shape`.
+        decoder_units: The sizes of the dense decoder's hidden layers.
         reconstruction_size: Longer sides are reconstructed at this size or less, and signals and
             volumes at about as many values. None keeps them.
         l2_weight: The weight of the summed squares of the encoder's kernels. A kernel with a
@@ -130,6 +134,7 @@ class CapsuleClassifier(
         *,
         encoder: Encoder,
         reconstruction_weight: float = 0.0005,
+        decoder: keras.layers.Layer | None = None,
         decoder_units: Sequence[int] = DECODER_UNITS,
         reconstruction_size: int | None = RECONSTRUCTION_SIZE,
         l2_weight: float = 0.0,
@@ -186,7 +191,7 @@ class CapsuleClassifier(
         if l2_weight:
             _optimization.penalize_kernels(_optimization.trained_layers(self), self._penalty)
         self._add_margins(margin_start, margin_end, rising=activations is not None)
-        self._add_decoder(reconstruction_weight, decoder_units, reconstruction_size)
+        self._add_decoder(decoder, reconstruction_weight, decoder_units, reconstruction_size)
         self._add_loss_terms()
 
     def _add_margins(self, start: float, end: float, rising: bool) -> None:
@@ -201,16 +206,22 @@ class CapsuleClassifier(
                 "activations. Set margins on the loss: compile(loss=MarginLoss(...))."
             )
 
-    def _add_decoder(self, weight: float, units: Sequence[int], size: int | None) -> None:
+    def _add_decoder(
+        self, own: keras.layers.Layer | None, weight: float, units: Sequence[int], size: int | None
+    ) -> None:
         self.reconstruction_weight = weight
         self.decoder_units = _checks.positive_integers("decoder_units", units)
         self.reconstruction_size = size and _checks.integer("reconstruction_size", size)
         *sides, channels = self.image_shape
+        self._has_own_decoder = own is not None
+        size = None if self._has_own_decoder else size
         if size and len(sides) != 2:  # about as many values as an image has
             size = round(size ** (2 / len(sides)))
         self._pooling = tuple(math.ceil(side / (size or side)) for side in sides)
-        self.decoder = None
-        if weight:
+        self.decoder = (
+            None if own is None else checked_decoder(own, weight, self._poses, self.image_shape)
+        )
+        if weight and own is None:
             reduced = (
                 -(-side // factor) for side, factor in zip(sides, self._pooling, strict=True)
             )
@@ -224,7 +235,7 @@ class CapsuleClassifier(
         elif (self.decoder_units, self.reconstruction_size) != (DECODER_UNITS, RECONSTRUCTION_SIZE):
             _checks.warn(
                 "`decoder_units` and `reconstruction_size` have no effect with "
-                "reconstruction_weight=0, which builds no decoder."
+                "reconstruction_weight=0 or a `decoder` of your own, which build no dense decoder."
             )
 
     def _add_loss_terms(self) -> None:
@@ -371,8 +382,8 @@ class CapsuleClassifier(
         if self.margin_schedule is not None:
             self.margin_schedule.plan(plan.pace and plan.pace - plan.done)
             self._warn_of_unused_margins()
-        if self._stack_head is not None and self.jit_compile and tensorflow():
-            # XLA silences the layer's own check for vanished capsules.
+        if self._stack_head is not None and tensorflow() and (self.jit_compile or not on_cpu()):
+            # There, the step holds no check for vanished capsules.
             self._stack_head(self.poses(_inspection.random_images(self, 4)), training=True)
 
     def _warn_of_unused_margins(self) -> None:
@@ -436,7 +447,7 @@ class CapsuleClassifier(
         compiled = super().compute_loss(x, y, scores, sample_weight, training)  # L2 is in it
         decoding = 0.0
         if self.decoder is not None:
-            decoding = self._reconstruction_loss(x, y, poses_of(y_pred), sample_weight)
+            decoding = self._reconstruction_loss(x, y, poses_of(y_pred), sample_weight, training)
         if self._terms:
             self._log_terms(compiled, decoding, count)
         loss = compiled + decoding
@@ -463,7 +474,7 @@ class CapsuleClassifier(
         return None if self.margin_schedule is None else next(losses, None)
 
     def _reconstruction_loss(
-        self, x: Tensor, y: Tensor, poses: Tensor, sample_weight: Tensor
+        self, x: Tensor, y: Tensor, poses: Tensor, sample_weight: Tensor, training: bool
     ) -> Tensor:
         x = ops.reshape(ops.cast(x, "float32"), (-1, *self.image_shape))
         if poses is None:  # called by hand, with scores from elsewhere
@@ -472,15 +483,18 @@ class CapsuleClassifier(
         if max(self._pooling) > 1:
             target = ops.average_pool(target, self._pooling, None, "same", "channels_last")
         axes = tuple(range(1, len(target.shape)))
-        errors = ops.sum(ops.square(self._decode(poses, y) - target), axis=axes)
+        errors = ops.sum(ops.square(self._decode(poses, y, training) - target), axis=axes)
         return self.reconstruction_weight * _replicas.sample_mean(errors, sample_weight)
 
-    def _decode(self, poses: Tensor, labels: Tensor) -> Tensor:
+    def _decode(self, poses: Tensor, labels: Tensor, training: bool = False) -> Tensor:
         if self.decoder is None:
             raise ValueError(
                 "This model has no decoder. Build it with a `reconstruction_weight` above 0."
             )
-        return ops.cast(self.decoder(mask_capsules(poses, labels)), "float32")
+        masked = mask_capsules(poses, labels)
+        if self._has_own_decoder:
+            masked = ops.reshape(masked, (-1, *self._poses.shape[1:]))
+        return ops.cast(self.decoder(masked, training=training), "float32")
 
     def _log_terms(self, compiled: Tensor, decoding: Tensor, count: Tensor) -> None:
         share = _replicas.sample_mean(ops.ones((1,)))  # one over the number of replicas

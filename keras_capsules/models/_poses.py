@@ -67,3 +67,20 @@ def split_encoder_output(result: Tensor, classes: int) -> tuple[Tensor, Tensor]:
         f"The encoder must return poses (batch, {classes}, dim), or activations (batch, {classes}) "
         f"and poses, but returns {received}. {remedy}"
     )
+
+
+def checked_decoder(
+    decoder: object, weight: float, poses: Tensor, image_shape: tuple[int, ...]
+) -> keras.layers.Layer:
+    """Build a user's decoder for these symbolic class capsules, if it gives images from them."""
+    if not isinstance(decoder, keras.layers.Layer):
+        raise ValueError(f"`decoder` must be a Keras model or layer. Received: {decoder!r}")
+    if not weight:
+        raise ValueError("A `decoder` needs a `reconstruction_weight` above 0. Raise that weight.")
+    shape = getattr(decoder(keras.KerasTensor(poses.shape)), "shape", None)
+    if shape != (None, *image_shape):
+        raise ValueError(
+            f"The `decoder` must map capsules {poses.shape} to {(None, *image_shape)}, but gives "
+            f"{shape}. End it with a layer that reshapes, crops or resizes."
+        )
+    return decoder

@@ -144,6 +144,8 @@ def config_of(model: keras.Model, call: ConstructorCall) -> dict[str, Any]:
     if (names := vars(owner).get("stored_arguments")) is not None:
         arguments = {"input_shape": model.image_shape, "num_classes": model.num_classes}
         arguments |= {name: getattr(model, name) for name in names}
+        if call.arguments.get("decoder") is not None:  # otherwise it is rebuilt from its sizes
+            arguments["decoder"] = model.decoder
     for name in _LABEL_ARGUMENTS + _SCALE_ARGUMENTS * getattr(model, "raw_values", False):
         arguments[name] = getattr(model, name)
     config = {name: _config.serialize(value) for name, value in arguments.items()}

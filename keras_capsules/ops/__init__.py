@@ -21,11 +21,11 @@ from keras_capsules.ops._rotations import (
 )
 from keras_capsules.ops._sharing import Sharing, split_grid
 from keras_capsules.ops._squash import (
-    ACTIVATIONS,
     SATURATED,
     SHORTEST,
     Activation,
-    activation_name,
+    activation_function,
+    checked_activation,
     clip_sample_norms,
     e_squash,
     length,

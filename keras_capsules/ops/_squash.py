@@ -1,5 +1,6 @@
 """Capsule lengths and the non-linearities that bound them."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -7,7 +8,7 @@ from typing import Any, TypeAlias
 import keras
 from keras import ops
 
-from keras_capsules import _checks
+from keras_capsules import _config
 from keras_capsules._backend import (
     Tensor,
     is_quantizing_to_int8,
@@ -141,17 +142,29 @@ def e_squash(x: Tensor, *, axis: int = -1) -> Tensor:
     return _cast_like(s * (2 * half / ((1 + half) * size)), x)
 
 
-ACTIVATIONS: dict[str | None, Activation] = {
+_ACTIVATIONS: dict[str | None, Activation] = {
     "squash": squash,
     "e_squash": e_squash,
     None: lambda x: x,
 }
 
 
-def activation_name(activation: Any) -> str | None:
-    """Return the key in `ACTIVATIONS` for a name, None, or one of the two functions."""
-    name = activation.__name__ if activation in (squash, e_squash) else activation
-    return _checks.one_of("activation", name, ACTIVATIONS)
+def checked_activation(activation: Any) -> str | Activation | None:
+    """Return the name of a built-in activation, or a user's function, from either or a config."""
+    activation = _config.deserialize(activation)
+    if activation in (squash, e_squash):
+        return str(activation.__name__)
+    if inspect.isfunction(activation) or activation in list(_ACTIVATIONS):
+        return activation
+    raise ValueError(
+        "`activation` must be one of 'squash', 'e_squash', None, or a function of capsules. "
+        f"Received: {activation!r}"
+    )
+
+
+def activation_function(activation: Any) -> Activation:
+    checked = checked_activation(activation)
+    return checked if callable(checked) else _ACTIVATIONS[checked]
 
 
 # TFLite's int8 ops can neither divide nor store a square. So the int8 forms build on the unit

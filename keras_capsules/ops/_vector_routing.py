@@ -7,7 +7,11 @@ from keras import ops
 
 from keras_capsules import _checks
 from keras_capsules._backend import Tensor
-from keras_capsules.ops._squash import ACTIVATIONS, Activation, activation_name, clip_votes
+from keras_capsules.ops._squash import (
+    Activation,
+    activation_function,
+    clip_votes,
+)
 from keras_capsules.ops._votes import agreement, apply_mask, check_votes, softmax, weighted_sum
 
 NORMALIZATION_EPSILON = 1e-5
@@ -21,6 +25,7 @@ def dynamic_routing(
     leaky: bool = False,
     prior: Tensor = None,
     sharpness: float | Tensor | None = None,
+    stop_gradient: bool = False,
     mask: Tensor = None,
     softmax: Callable[..., Tensor] = softmax,
     return_couplings: bool = False,
@@ -34,16 +39,17 @@ def dynamic_routing(
     the sum of a parent's couplings under uniform routing, which is children / parents. A vote then
     counts as if all children had cast it, however many there are.
 
-    Gradients flow through every iteration. Some implementations take the softmax over
-    children, which is another algorithm.
+    Some implementations take the softmax over children, which is another algorithm.
 
     Args:
         votes: `(batch, children, parents, dim)`.
         iterations: How many times the parents are computed.
-        activation: `"squash"`, `"e_squash"` or None.
+        activation: `"squash"`, `"e_squash"`, None, or your own function along the last axis.
         leaky: Add a logit fixed at 0 to each softmax, and drop its share.
         prior: The initial logits, `(children, parents)`. Zero by default.
         sharpness: A number or a scalar tensor. None is the published form.
+        stop_gradient: Treat the agreements as constants, so that gradients flow only through the
+            last iteration. By default they flow through all.
         mask: `(batch, children)`, false for padding, which then has no effect.
         softmax: Normalises logits `(batch, children, parents)` over each child's parents. It is
             also given `leaky`.
@@ -53,8 +59,9 @@ def dynamic_routing(
         The parents, `(batch, parents, dim)`, in at least float32.
     """
     votes = check_votes(clip_votes(apply_mask(votes, mask)))
-    squash = ACTIVATIONS[activation_name(activation)]
+    squash = activation_function(activation)
     leaky = _checks.boolean("leaky", leaky)
+    stop_gradient = _checks.boolean("stop_gradient", stop_gradient)
     by_parent = ops.swapaxes(votes, 1, 2)
 
     logits = ops.zeros_like(votes[:, :, :, 0])
@@ -70,7 +77,8 @@ def dynamic_routing(
         couplings = softmax(logits, leaky=leaky)
         parents = squash(weighted_sum(couplings, by_parent))
         if remaining:
-            logits = logits + agreement(by_parent, parents if sharpness is None else gain * parents)
+            agreed = agreement(by_parent, parents if sharpness is None else gain * parents)
+            logits = logits + (ops.stop_gradient(agreed) if stop_gradient else agreed)
     return (parents, apply_mask(couplings, mask)) if return_couplings else parents
 
 
@@ -93,7 +101,7 @@ def self_attention_routing(
     Args:
         votes: `(batch, children, parents, dim)`.
         bias: b, `(children, parents)`, which is added after the softmax. Zero by default.
-        activation: `"e_squash"`, `"squash"` or None.
+        activation: `"e_squash"`, `"squash"`, None, or your own function along the last axis.
         mask, softmax: As in `ops.dynamic_routing`.
         return_couplings: Also return R, `(batch, children, parents)`.
 
@@ -104,7 +112,7 @@ def self_attention_routing(
     by_parent = ops.swapaxes(votes, 1, 2)
     couplings = softmax(agreement(by_parent, ops.sum(votes, axis=1) / math.sqrt(votes.shape[3])))
     weights = couplings if bias is None else couplings + ops.cast(bias, votes.dtype)
-    parents = ACTIVATIONS[activation_name(activation)](weighted_sum(weights, by_parent))
+    parents = activation_function(activation)(weighted_sum(weights, by_parent))
     return (parents, apply_mask(couplings, mask)) if return_couplings else parents
 
 

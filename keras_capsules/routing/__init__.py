@@ -4,6 +4,7 @@ from keras_capsules.routing._attention import InvertedAttention, SelfAttention
 from keras_capsules.routing._base import (
     Routing,
     accepted_arguments,
+    across,
     connect_routing,
     is_rotation_equivariant,
     is_switched_off,

@@ -8,9 +8,9 @@ from keras import ops
 from keras_capsules import _checks, kernels
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.ops import (
-    ACTIVATIONS,
     Activation,
-    activation_name,
+    activation_function,
+    checked_activation,
     inverted_attention_routing,
     self_attention_routing,
 )
@@ -28,7 +28,7 @@ class SelfAttention(RoutingWithConfig):
     Input: votes `(batch, children, parents, dim)`. Output: `(batch, parents, dim)`.
 
     Args:
-        activation: `"e_squash"`, `"squash"` or None.
+        activation: `"e_squash"`, `"squash"`, None, or your own function along the last axis.
 
     >>> SelfAttention()(keras.ops.ones((1, 7, 3, 5))).shape
     TensorShape([1, 3, 5])
@@ -36,7 +36,7 @@ class SelfAttention(RoutingWithConfig):
 
     def __init__(self, *, activation: str | Activation | None = "e_squash", **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.activation = activation_name(activation)
+        self.activation = checked_activation(activation)
 
     def compute_output_shape(self, votes_shape: Shape) -> Shape:
         return (votes_shape[0], *votes_shape[2:])
@@ -69,7 +69,9 @@ class SelfAttention(RoutingWithConfig):
             bias = self.per_matrix(self.bias)
             biased = ops.swapaxes(votes.kernel * bias[:, :, None, None], 1, 2)
             extra = ops.matmul(pooled, ops.reshape(biased, (matrices * inner, parents * dim)))
-            return ACTIVATIONS[self.activation](attended + ops.reshape(extra, (-1, parents, dim)))
+            return activation_function(self.activation)(
+                attended + ops.reshape(extra, (-1, parents, dim))
+            )
 
         return route_by_kernel_or(fused, lambda: plain_call(self, votes, training), votes, training)
 

@@ -16,6 +16,7 @@ from keras_capsules.ops import Sharing, Windows, softmax
 from keras_capsules.routing._votes import Parents, Votes
 
 _switched_off = contextvars.ContextVar[list["Routing"] | None]("switched_off", default=None)
+_call_windows = contextvars.ContextVar[Windows | None]("call_windows", default=None)
 
 
 class Routing(keras.layers.Layer):
@@ -120,7 +121,8 @@ class Routing(keras.layers.Layer):
             logits = ops.zeros_like(logits)
         if self._windows is None or not across_windows:
             return softmax(logits, leaky=leaky)
-        return ops.swapaxes(self._windows.softmax(ops.swapaxes(logits, 1, 2), leaky), 1, 2)
+        windows = _call_windows.get() or self._windows
+        return ops.swapaxes(windows.softmax(ops.swapaxes(logits, 1, 2), leaky), 1, 2)
 
     def num_matrices(self, votes_shape: Shape) -> int:
         """Return the number of matrices for each parent. Unlike that of children, it is fixed.
@@ -190,6 +192,16 @@ def connect_routing(routing: Routing, sharing: Sharing | None, windows: Windows 
 
 
 @contextlib.contextmanager
+def across(windows: Windows | None) -> Iterator[None]:
+    """Have `Routing.softmax` span the windows of this call, as an open grid has others in each."""
+    token = _call_windows.set(windows)
+    try:
+        yield
+    finally:
+        _call_windows.reset(token)
+
+
+@contextlib.contextmanager
 def switched_off() -> Iterator[list[Routing]]:
     """Make every `Routing.softmax` uniform in eager calls, and list the routings that use one."""
     softmax_users: list[Routing] = []
@@ -218,7 +230,8 @@ def accepted_arguments(method: Callable[..., object], **offered: object) -> dict
 def plain_call(routing: Routing, votes: Votes, training: bool) -> Parents:
     """Multiply the votes out, and route them through the routing's `call`."""
     extras = {"activations": votes.activations, "mask": votes.mask, "training": training}
-    return routing(votes.compute(), **accepted_arguments(routing.call, **extras))
+    with across(votes.windows):
+        return routing(votes.compute(), **accepted_arguments(routing.call, **extras))
 
 
 def is_rotation_equivariant(routing: Routing, dim: int) -> bool:

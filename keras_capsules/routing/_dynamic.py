@@ -8,9 +8,9 @@ from keras import ops
 from keras_capsules import _checks, kernels
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.ops import (
-    ACTIVATIONS,
     Activation,
-    activation_name,
+    activation_function,
+    checked_activation,
     children_per_window,
     dynamic_routing,
     fast,
@@ -32,7 +32,7 @@ class Dynamic(RoutingWithConfig):
     Input: votes `(batch, children, parents, dim)`. Output: `(batch, parents, dim)`.
 
     Args:
-        iterations, activation, leaky, sharpness: As in `ops.dynamic_routing`.
+        iterations, activation, leaky, sharpness, stop_gradient: As in `ops.dynamic_routing`.
         learn_prior: Learn the initial logits, one for each of the layer's matrices.
         anneal: Raise a `sharpness` from 0 in training, as sharp routing of untrained votes does
             harm. A `CapsuleClassifier` spreads the rise over the first half of its first `fit`,
@@ -52,15 +52,17 @@ class Dynamic(RoutingWithConfig):
         learn_prior: bool = False,
         sharpness: float | None = None,
         anneal: bool = True,
+        stop_gradient: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.iterations = _checks.integer("iterations", iterations)
-        self.activation = activation_name(activation)
+        self.activation = checked_activation(activation)
         self.leaky = _checks.boolean("leaky", leaky)
         self.learn_prior = _checks.boolean("learn_prior", learn_prior)
         self.sharpness = None if sharpness is None else _checks.positive("sharpness", sharpness)
         self.anneal = _checks.boolean("anneal", anneal)
+        self.stop_gradient = _checks.boolean("stop_gradient", stop_gradient)
         self.prior: keras.Variable | None = None
         self.steps: keras.Variable | None = None
 
@@ -114,12 +116,15 @@ class Dynamic(RoutingWithConfig):
             leaky=self.leaky,
             prior=None if self.prior is None else self.per_child(self.prior, votes),
             sharpness=self._current_sharpness(training),
+            stop_gradient=self.stop_gradient,
             mask=mask,
             softmax=self.softmax,
             return_couplings=True,
         )
 
     def fast_call(self, votes: Votes, training: bool = False) -> Tensor:
+        if self.stop_gradient:
+            return plain_call(self, votes, training)
         gains = None
         if self.sharpness is not None:
             if votes.mask is not None or votes.children.shape[1] is None:
@@ -127,7 +132,7 @@ class Dynamic(RoutingWithConfig):
             counts = children_per_window(votes.children.shape[1], votes.windows)
             sharpness = ops.cast(self._current_sharpness(training), self.variable_dtype)
             gains = (counts / votes.kernel.shape[1], sharpness)
-        if self.prior is not None:
+        if self.prior is not None or callable(self.activation):
             return self._in_ordinary_ops(votes, gains, training)
         settings = (self.iterations, self.activation, self.leaky, gains)
         return route_by_kernel_or(
@@ -139,7 +144,7 @@ class Dynamic(RoutingWithConfig):
 
     def _in_ordinary_ops(self, votes: Votes, gains: fast.Gains, training: bool) -> Tensor:
         prior = None if self.prior is None else self.per_matrix(self.prior)
-        squash = ACTIVATIONS[self.activation]
+        squash = activation_function(self.activation)
         settings = fast.DynamicSettings(self.iterations, squash, self.leaky, prior, gains, training)
         if votes.sharing is not None:
             return fast.route_groups(votes.groups(), votes.kernel, settings)

@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from keras_capsules import _checks, kernels
-from keras_capsules._backend import Shape, Tensor, register
+from keras_capsules._backend import Shape, Tensor, on_cpu, register
 from keras_capsules.ops import (
     INVERSE_TEMPERATURE,
     TEMPERATURE,
@@ -190,12 +190,12 @@ def _route_in_blocks(
 ) -> tuple[Tensor, ...]:
     """Return `route(votes, *weights)`, which must read no other weights.
 
-    If the votes are too many to keep in training, it takes a part of the batch at a time, and
-    computes that part again for the gradient.
+    If the votes are too many to keep in training on a CPU, it takes a part of the batch at a time,
+    and computes that part again for the gradient.
     """
     windows = 1 if votes.windows is None else votes.windows.count
     values = windows * math.prod(votes.children.shape[1:]) * votes.kernel.shape[1]
-    if not training or values < _BLOCKS_FROM_VALUES:
+    if not training or values < _BLOCKS_FROM_VALUES or not on_cpu():
         return route(votes, *weights)
     rows = ops.shape(votes.children)[0]
     missing = -rows % (_BLOCKS * windows)

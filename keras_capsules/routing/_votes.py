@@ -109,13 +109,16 @@ class Votes:
 
 
 def layer_votes(children: Tensor, activations: Tensor = None, **fields: Any) -> Votes:
-    """Return a layer's `Votes`. In a convolutional layer, gather the children into windows."""
+    """Return a layer's `Votes`. With windows, it takes capsules on their grid, and gathers them."""
     windows = fields["windows"]
     if windows is None:
         return Votes(children=children, activations=activations, **fields)
-    gathered = activations
+    children, gathered = windows.padded(children), None
     if activations is not None:
-        gathered = ops.squeeze(windows.gather(ops.expand_dims(activations, -1)), -1)
+        activations = windows.padded(ops.expand_dims(activations, -1))
+        gathered, activations = (
+            ops.squeeze(x, -1) for x in (windows.gather(activations), activations)
+        )
     votes = Votes(children=windows.gather(children), activations=gathered, **fields)
     object.__setattr__(votes, "_sources", (children, activations))
     return votes

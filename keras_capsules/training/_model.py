@@ -268,6 +268,8 @@ def _compile(
         if model.dtype_policy.name == "mixed_float16" and type(options["optimizer"]) is not scaler:
             options["optimizer"] = scaler(options["optimizer"])
     model.compile(**options)
+    if options.get("jit_compile", "auto") == "auto":
+        model.jit_compile = _compat.auto_jit(model)
     models.prepare_replicas(model)
 
 

@@ -154,7 +154,7 @@ def test_layers_and_losses_load_in_a_new_process_and_train(tmp_path):
         (lambda: layers.DenseCapsule(3, 4)(keras.Input((None, 8))), "num_shared_matrices=1"),
         (lambda: layers.SharedCapsule(3, 4)(keras.Input((2, 2, 3, 8))), "at least 5 positions"),
         (lambda: layers.PrimaryCapsule(3, 4, 9)(keras.Input((8, 12, 3))), "kernel size"),
-        (lambda: layers.ConvCapsule(3, 4, 3)(keras.Input((8, 3))), "fixed grid"),
+        (lambda: layers.ConvCapsule(3, 4, 3)(keras.Input((8, 3))), "1 to 3 axes"),
         (lambda: layers.ConvCapsuleTranspose(3, 4, 1, strides=2)(keras.Input((8, 3, 2))), "least"),
         (lambda: layers.ConvMatrixCapsule(3, 3)(keras.Input((8, 8, 3, 8))), "PrimaryMatrixCapsule"),
         (lambda: layers.ClassMatrixCapsule(3, temperature=0), "`temperature` must be above 0"),

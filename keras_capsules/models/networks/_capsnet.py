@@ -57,7 +57,7 @@ class VectorEncoder:
     attention: bool = False
     num_shared_matrices: int | None = None
     per_type: bool = False
-    activation: str | None = "squash"
+    activation: Any = "squash"
 
     def __call__(self, pixels: Tensor) -> Tensor:
         paper, types = self.stem == "paper", self.primary_types

@@ -9,7 +9,7 @@ from keras_capsules.models import _stems
 from keras_capsules.models._classifier import CapsuleClassifier, Policy
 from keras_capsules.models._serialization import keras_keywords
 from keras_capsules.models.networks._capsnet import CapsNet, VectorEncoder
-from keras_capsules.ops import activation_name
+from keras_capsules.ops import Activation, checked_activation
 
 
 @register
@@ -28,7 +28,7 @@ class STMCapsNet(CapsuleClassifier):
         reconstruction_weight: The weight of the summed squared pixel error. 0 builds no decoder.
         num_shared_matrices: Regions of the grid that each share a matrix. None shares nothing.
         attention: Put `layers.SAttention` before the primary capsules.
-        activation: `"e_squash"`, or `"squash"` as in 2017.
+        activation: `"e_squash"`, `"squash"` as in 2017, or your own function.
         l2_weight: The weight of the summed squares of the encoder's kernels. 0 turns it off.
         per_type: Give each primary type its own matrix in each region. By default this is off
             for the paper stem and on for the others.
@@ -55,7 +55,7 @@ class STMCapsNet(CapsuleClassifier):
         reconstruction_weight: float = 0.0005,
         num_shared_matrices: int | None = 5,
         attention: bool = True,
-        activation: str | None = "e_squash",
+        activation: str | Activation | None = "e_squash",
         l2_weight: float = 1e-4,
         per_type: bool | None = None,
         stem_filters: int | None = None,
@@ -76,7 +76,10 @@ class STMCapsNet(CapsuleClassifier):
         dtype: Policy = None,
         **kwargs: Any,
     ) -> None:
-        attention, activation = _checks.boolean("attention", attention), activation_name(activation)
+        attention, activation = (
+            _checks.boolean("attention", attention),
+            checked_activation(activation),
+        )
         if per_type is None:
             per_type = stem != "paper"
         elif _checks.boolean("per_type", per_type) and num_shared_matrices is None:
