@@ -8,8 +8,9 @@ import re
 import shutil
 
 import keras
+import numpy as np
 import pytest
-from helpers import ROOT, compute, separable, tiny_model
+from helpers import ROOT, assert_close, compute, separable, tiny_model
 from PIL import Image
 
 import keras_capsules as kc
@@ -53,6 +54,11 @@ def test_the_layers_page():
     model.fit(sample.train.images[:480], sample.train.labels[:480], batch_size=16, verbose=0)
     right = compute(model, sample.test.images[:200]).argmax(axis=1) == sample.test.labels[:200]
     assert right.mean() > 0.3  # chance is 0.1
+
+    items = np.array([[7, 3, 12, 0, 0, 0], [5, 9, 2, 6, 5, 1]])
+    padded, bare = (compute(found["interests"], x)[0] for x in (items, items[:1, :3]))
+    assert_close(padded, bare)
+    assert np.ptp(bare, axis=0).max() > 0.1 * bare.max()  # the interests differ
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import backbones
 import jupytext
 import numpy as np
 import pytest
+from formats import write_svhn
 from helpers import ROOT, needs_tensorflow, separable
 from PIL import Image
 
@@ -113,9 +114,27 @@ def test_fine_tuning_a_shipped_model(follow, tmp_path):
     ]
 
 
-def test_the_notebook_is_its_page():
-    """To remake it: jupytext --to ipynb --update docs/tutorials/routing.md"""
-    page, notebook = (jupytext.read(DOCS / f"tutorials/routing.{end}") for end in ("md", "ipynb"))
+@pytest.mark.slow
+@needs_tensorflow
+def test_gpu(follow, tmp_path):
+    """CI has installed the package already."""
+    (tmp_path / "keras-capsules").symlink_to(ROOT)
+    (tmp_path / "svhn").mkdir()
+    write_svhn(tmp_path / "svhn")
+    smaller = {
+        '"install", "--quiet", f"{repository}[cuda]"': '"show", "keras-capsules"',
+        'device_check.py"': 'device_check.py", "--quick", "--models", "cnn"',
+        'train_svhn.py"': 'train_svhn.py", "--data", "svhn", "--recipe", "svhn", "--epochs", 1',
+    }
+    report = follow("tutorials/gpu.md", **smaller)["report"]
+    assert "All passed" in report
+    assert re.search(r"\| SVHN \| 1 \| \d+ \| [\d.]+% \|$", report)
+
+
+@pytest.mark.parametrize("name", ["routing", "gpu"])
+def test_a_notebook_is_its_page(name):
+    """To remake one: jupytext --to ipynb --update docs/tutorials/NAME.md"""
+    page, notebook = (jupytext.read(DOCS / f"tutorials/{name}.{end}") for end in ("md", "ipynb"))
     cells = [[(cell.cell_type, cell.source) for cell in form.cells] for form in (page, notebook)]
     assert cells[0] == cells[1]
     assert sum(kind == "code" for kind, _ in cells[1]) == 5

@@ -171,6 +171,13 @@ class RoutingWithConfig(Routing):
         return cls(**{name: _config.deserialize(value) for name, value in config.items()})
 
 
+def _fresh_copy(routing: Routing) -> Routing:
+    """Copy a routing through its config, which may name a function that nobody has registered."""
+    functions = {x.__name__: x for x in vars(routing).values() if inspect.isfunction(x)}
+    with keras.saving.custom_object_scope(functions):
+        return type(routing).from_config(routing.get_config())
+
+
 def routing_for_layer(routing: object, dtype: str) -> Routing:
     """Return a routing that no other layer uses, from an object or its config."""
     routing = _config.deserialize(routing)
@@ -181,7 +188,7 @@ def routing_for_layer(routing: object, dtype: str) -> Routing:
             f"`routing` must be a routing object, such as {example}. Received: {routing!r}"
         )
     if routing._has_layer or routing.built:
-        routing = type(routing).from_config(routing.get_config())
+        routing = _fresh_copy(routing)
     routing._has_layer = True
     routing.dtype_policy = dtype
     return routing
@@ -241,7 +248,7 @@ def is_rotation_equivariant(routing: Routing, dim: int) -> bool:
     """
     positions, types, parents = 3, 2, 4
     rng = np.random.default_rng(0)
-    copy = type(routing).from_config(routing.get_config())
+    copy = _fresh_copy(routing)
     connect_routing(copy, Sharing((positions,), types, regions=1, per_type=True), None)
     votes = rng.normal(0, 0.5, (2, positions * types, parents, dim))
     rotation = np.linalg.qr(rng.normal(size=(dim, dim)))[0]
