@@ -146,7 +146,10 @@ def runtime_assert(condition: Tensor, message: str) -> None:
 
 
 def call_if(condition: Tensor, function: Callable[[], None]) -> None:
-    """Call a Python function at run time if `condition` holds. Not in TensorFlow's XLA."""
+    """Call a Python function at run time if `condition` holds. Not in TensorFlow's XLA.
+
+    A graph for an accelerator leaves the call out, because the host would wait for the condition.
+    """
     if keras.config.backend() == "jax":
         import jax
 
@@ -154,9 +157,11 @@ def call_if(condition: Tensor, function: Callable[[], None]) -> None:
             if holds:
                 function()
 
-        jax.lax.cond(condition, lambda: jax.debug.callback(checked, condition), lambda: None)
+        if on_cpu() or not isinstance(condition, jax.core.Tracer):
+            jax.lax.cond(condition, lambda: jax.debug.callback(checked, condition), lambda: None)
     elif (tf := tensorflow()) and not tf.executing_eagerly():
-        tf.cond(condition, lambda: tf.group(tf.numpy_function(function, [], [])), tf.no_op)
+        if on_cpu():
+            tf.cond(condition, lambda: tf.group(tf.numpy_function(function, [], [])), tf.no_op)
     elif condition:
         function()
 

@@ -69,10 +69,12 @@ def test_the_search_finds_a_missing_op_and_a_missing_type():
     import tensorflow as tf
 
     def odd(x):
-        return tf.raw_ops.ResizeBicubicGrad(grads=x, original_image=x), tf.cast(x, "int8") ** 2
+        return tf.raw_ops.ResizeBicubicGrad(grads=x, original_image=x), tf.math.cumsum(
+            tf.cast(x, "int8")
+        )
 
     nodes = nodes_of(tf.function(odd).get_concrete_function(tf.TensorSpec((1, 4, 4, 1))))
-    assert {x.split()[0] for x in without_a_kernel(nodes, "GPU")} >= {"ResizeBicubicGrad", "Pow"}
+    assert {x.split()[0] for x in without_a_kernel(nodes, "GPU")} >= {"ResizeBicubicGrad", "Cumsum"}
     assert not without_a_kernel(nodes, "CPU")
 
 

@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from keras_capsules import _checks, _compat
-from keras_capsules._backend import Shape, Tensor, call_if, on_cpu, register, tensorflow
+from keras_capsules._backend import Shape, Tensor, call_if, register, tensorflow
 from keras_capsules.layers._base import Layer
 from keras_capsules.layers._primary import PrimaryCapsule
 from keras_capsules.layers._vector import VectorRoutedLayer
@@ -25,10 +25,7 @@ class _VanishingCheck:
         self.warned = False
 
     def __call__(self, lengths: Tensor) -> None:
-        # XLA cannot call back, and an accelerator's step should not wait for the host.
-        tf = tensorflow()
-        silent = tf and not tf.executing_eagerly() and (_compat.in_xla() or not on_cpu())
-        if self.stack != [] and not silent:
+        if self.stack != [] and not (tensorflow() and _compat.in_xla()):
             vanished = ops.stop_gradient(lengths) < 1.01 * SHORTEST
             call_if(ops.logical_and(ops.any(vanished), ops.all(vanished)), self._warn)
 

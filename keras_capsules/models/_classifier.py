@@ -382,7 +382,7 @@ class CapsuleClassifier(
         if self.margin_schedule is not None:
             self.margin_schedule.plan(plan.pace and plan.pace - plan.done)
             self._warn_of_unused_margins()
-        if self._stack_head is not None and tensorflow() and (self.jit_compile or not on_cpu()):
+        if self._stack_head is not None and (not on_cpu() or (tensorflow() and self.jit_compile)):
             # There, the step holds no check for vanished capsules.
             self._stack_head(self.poses(_inspection.random_images(self, 4)), training=True)
 

@@ -156,18 +156,18 @@ class _TracedWindows(Windows):
             position = numbers // math.prod(self.grid[axis + 1 :]) % count
             offsets = taps[axis] * dilation[axis]
             before = ops.maximum((count - 1) * step + spans[axis] - side, 0) // 2
-            cell = ops.add(position * step - before, offsets)
+            cell = position * step - before + ops.convert_to_tensor(offsets)
             shift, rest = np.divmod(offsets[:, None] - offsets, step)
-            other = ops.add(position[:, :, None], shift)
+            other = position[:, :, None] + ops.convert_to_tensor(shift)
             cells, others = cells * side + cell, others * count + other
             inside = ops.logical_and(inside, (cell >= 0) & (cell < side))
             is_peer = ops.logical_and(ops.logical_and(is_peer, rest == 0), other >= 0)
             is_peer = is_peer & (other < count)
 
-        tap = np.arange(slots, dtype="int32")
-        own = ops.add(numbers * slots, tap)[:, :, None]
+        tap = ops.arange(slots, dtype="int32")
+        own = (numbers * slots + tap)[:, :, None]
         self._cells = ops.reshape(ops.where(inside, cells, self._cell_count - 1), (-1,))
-        self._peers = ops.reshape(ops.where(is_peer, ops.add(others * slots, tap), own), (-1,))
+        self._peers = ops.reshape(ops.where(is_peer, others * slots + tap, own), (-1,))
         self._peers_shape = (self.count * slots, slots)
         self._is_peer = ops.reshape(ops.cast(is_peer, "float32"), (-1, slots, 1))
 

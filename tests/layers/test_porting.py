@@ -148,7 +148,9 @@ def test_they_train_and_are_exported_for_any_size(tmp_path):
     model.compile("adam", "mse")
     batches = [(x, normal(len(x), 3, 5)) for x in (example, other, example[:, 1:])]
     assert np.isfinite(
-        model.fit((x for x in batches), steps_per_epoch=3, verbose=0).history["loss"][0]
+        model.fit((x for x in batches), steps_per_epoch=3, shuffle=False, verbose=0).history[
+            "loss"
+        ][0]
     )
     writers = {
         "saved": kc.export_saved_model,
