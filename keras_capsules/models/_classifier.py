@@ -15,7 +15,7 @@ from keras import ops
 
 from keras_capsules import _checks, _compat, kernels
 from keras_capsules._backend import Tensor, dtype_policy, on_cpu, register, tensorflow
-from keras_capsules.layers import CapsuleDecoder, follows_a_stack, mask_capsules
+from keras_capsules.layers import follows_a_stack, mask_capsules
 from keras_capsules.losses import MarginLoss, SpreadLoss
 from keras_capsules.metrics import CapsuleAccuracy
 from keras_capsules.models import (
@@ -31,7 +31,9 @@ from keras_capsules.models._poses import (
     ClassActivations,
     ClassScores,
     checked_decoder,
+    dense_decoder,
     poses_of,
+    reconstruction_pooling,
     split_encoder_output,
     with_poses,
 )
@@ -212,26 +214,12 @@ class CapsuleClassifier(
         self.reconstruction_weight = weight
         self.decoder_units = _checks.positive_integers("decoder_units", units)
         self.reconstruction_size = size and _checks.integer("reconstruction_size", size)
-        *sides, channels = self.image_shape
         self._has_own_decoder = own is not None
-        size = None if self._has_own_decoder else size
-        if size and len(sides) != 2:  # about as many values as an image has
-            size = round(size ** (2 / len(sides)))
-        self._pooling = tuple(math.ceil(side / (size or side)) for side in sides)
-        self.decoder = (
-            None if own is None else checked_decoder(own, weight, self._poses, self.image_shape)
-        )
+        self._pooling = reconstruction_pooling(self.image_shape, size if own is None else None)
+        shapes = (self._poses.shape, self.image_shape)
+        self.decoder = None if own is None else checked_decoder(own, weight, *shapes)
         if weight and own is None:
-            reduced = (
-                -(-side // factor) for side, factor in zip(sides, self._pooling, strict=True)
-            )
-            self.decoder = CapsuleDecoder(
-                (*reduced, channels),
-                hidden_units=self.decoder_units,
-                dtype=self.dtype_policy,
-                name="decoder",
-            )
-            self.decoder.build((None, math.prod(self._poses.shape[1:])))
+            self.decoder = dense_decoder(*shapes, self._pooling, units, self.dtype_policy)
         elif (self.decoder_units, self.reconstruction_size) != (DECODER_UNITS, RECONSTRUCTION_SIZE):
             _checks.warn(
                 "`decoder_units` and `reconstruction_size` have no effect with "

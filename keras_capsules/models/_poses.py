@@ -1,9 +1,11 @@
-"""How the class capsules get from a classifier's `call` to its reconstruction loss.
+"""How the class capsules get from a classifier's `call` to its decoder, and how that is built.
 
 Keras hands the loss only the model's one output, the scores. So the last layer attaches the poses
 to that tensor, as Keras attaches a mask, and `compute_loss` reads them with `poses_of(y_pred)`.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -11,7 +13,7 @@ from keras import ops
 
 from keras_capsules import _compat
 from keras_capsules._backend import Shape, Tensor, register
-from keras_capsules.layers import CapsuleLength, Layer
+from keras_capsules.layers import CapsuleDecoder, CapsuleLength, Layer
 
 
 def with_poses(scores: Tensor, poses: Tensor) -> Tensor:
@@ -69,18 +71,41 @@ def split_encoder_output(result: Tensor, classes: int) -> tuple[Tensor, Tensor]:
     )
 
 
+def reconstruction_pooling(image_shape: Shape, size: int | None) -> tuple[int, ...]:
+    """Return the factor by which each side shrinks, for a `reconstruction_size`."""
+    sides = image_shape[:-1]
+    if size and len(sides) != 2:  # about as many values as an image has
+        size = round(size ** (2 / len(sides)))
+    return tuple(math.ceil(side / (size or side)) for side in sides)
+
+
+def dense_decoder(
+    poses_shape: Shape,
+    image_shape: Shape,
+    pooling: Shape,
+    units: Sequence[int],
+    policy: keras.DTypePolicy,
+) -> CapsuleDecoder:
+    sides = (-(-side // factor) for side, factor in zip(image_shape[:-1], pooling, strict=True))
+    decoder = CapsuleDecoder(
+        (*sides, image_shape[-1]), hidden_units=tuple(units), dtype=policy, name="decoder"
+    )
+    decoder.build((None, math.prod(poses_shape[1:])))
+    return decoder
+
+
 def checked_decoder(
-    decoder: object, weight: float, poses: Tensor, image_shape: tuple[int, ...]
+    decoder: object, weight: float, poses_shape: Shape, image_shape: Shape
 ) -> keras.layers.Layer:
-    """Build a user's decoder for these symbolic class capsules, if it gives images from them."""
+    """Build a user's decoder for class capsules of this shape, if it gives images from them."""
     if not isinstance(decoder, keras.layers.Layer):
         raise ValueError(f"`decoder` must be a Keras model or layer. Received: {decoder!r}")
     if not weight:
         raise ValueError("A `decoder` needs a `reconstruction_weight` above 0. Raise that weight.")
-    shape = getattr(decoder(keras.KerasTensor(poses.shape)), "shape", None)
+    shape = getattr(decoder(keras.KerasTensor(poses_shape)), "shape", None)
     if shape != (None, *image_shape):
         raise ValueError(
-            f"The `decoder` must map capsules {poses.shape} to {(None, *image_shape)}, but gives "
+            f"The `decoder` must map capsules {poses_shape} to {(None, *image_shape)}, but gives "
             f"{shape}. End it with a layer that reshapes, crops or resizes."
         )
     return decoder

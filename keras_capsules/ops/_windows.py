@@ -13,7 +13,8 @@ from keras_capsules.ops._votes import exponentials
 
 def output_size(size: Any, kernel: int, stride: int, padding: str) -> Any:
     """Return how many windows fit along an axis, whose `size` is a number or a tensor."""
-    return -(-size // stride) if padding == "same" else (size - kernel) // stride + 1
+    # Nothing negative is divided, which an ONNX file would round the other way.
+    return (size - (1 if padding == "same" else kernel)) // stride + 1
 
 
 def margins(size: int, kernel: int, stride: int, padding: str) -> tuple[int, int]:

@@ -102,8 +102,11 @@ class Votes:
         _, members, matrices, size = ops.shape(rows)
         votes = multiply(ops.reshape(rows, (-1, matrices, size)), self.kernel)
         parents, dim = votes.shape[2:]
-        votes = ops.reshape(votes, (matrices, -1, members, parents, dim))
-        votes = ops.transpose(votes, (1, 2, 0, 3, 4) if children_first else (1, 3, 2, 0, 4))
+        if children_first:  # with five axes, of which two are open, tf2onnx gets this wrong
+            votes = ops.swapaxes(votes, 0, 1)
+        else:
+            votes = ops.reshape(votes, (matrices, -1, members, parents, dim))
+            votes = ops.transpose(votes, (1, 3, 2, 0, 4))
         axes = (members * matrices, parents) if children_first else (parents, members * matrices)
         return self.sharing.from_rows(ops.reshape(votes, (-1, *axes, dim)), children_axis)
 
