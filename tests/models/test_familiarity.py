@@ -102,6 +102,17 @@ def test_signals_and_volumes_have_familiarity(shape):
     assert model.familiarity(100 + 5 * (x[64:] - 100)).max() < 0.05
 
 
+def test_a_blank_image_is_unfamiliar_among_images_of_any_contrast():
+    keras.utils.set_random_seed(0)
+    stack = [keras.layers.Conv2D(width, 3, activation="relu") for width in (4, 6)]
+    head = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(3)]
+    model = keras.Sequential([keras.Input(SHAPE), *stack, *head])
+    contrast = np.geomspace(0.1, 3, 200)[np.random.default_rng(0).permutation(200)]
+    images = (normal(200, *SHAPE) * contrast[:, None, None, None]).astype("float32")
+    fit_familiarity(model, images)
+    assert model.familiarity(np.zeros((2, *SHAPE), "float32")).max() < 0.05
+
+
 def test_many_classes_store_few_numbers():
     model = least_model("stm", (5, 4, 1), 300)
     fit_familiarity(model, separable(64, (5, 4, 1), 3)[0])
