@@ -27,7 +27,7 @@ _MAX_FEATURES, _MAX_AXES = 256, 64
 # What is stored is always an average over several samples.
 _MIN_CLASS_SIZE, _SAMPLES_PER_AXIS = 5, 8
 _SHRINKAGE = 0.003  # of the mean variance, added in every direction
-_FAINTEST = 1e-3  # the least response of a filter that is told from none
+_LOG_EPSILON = 1e-3  # keeps the logarithm of a blank sample's first map finite
 _FOLDS, _QUANTILES = 10, 41
 # The first map only guards against input of another kind, so it counts for less, in deviations.
 _HANDICAPS = {"first_map": 1.0}
@@ -55,7 +55,7 @@ def with_features(network: keras.Model, *, use_poses: bool) -> keras.Model:
         features["widest_map"] = _average(by_width[widest])
         if first != widest:
             # On a linear scale, a blank sample lies close to the dull ones among real samples.
-            features["first_map"] = ops.log(_average(ops.abs(by_width[first])) + _FAINTEST)
+            features["first_map"] = ops.log(_average(ops.abs(by_width[first])) + _LOG_EPSILON)
     return keras.Model(image, outputs | {name: _fold(x) for name, x in features.items()})
 
 
