@@ -28,6 +28,7 @@ MODELS = (
     "inverted",
     "variational",
     "equivariant",
+    "deepcaps",
     "transposed",
     "cnn",
     "equivariant-cnn",

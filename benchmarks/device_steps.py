@@ -74,6 +74,8 @@ def build(name: str, form: str, small: bool) -> Any:
             stem_filters=8 if small else None,
             capsule_types=matrix[1],
         )
+    elif name == "deepcaps":
+        model = kc.DeepCaps(SHAPE, CLASSES, num_types=2 if small else 32)
     elif name == "efficient":
         model = kc.EfficientCapsNet(SHAPE, CLASSES, stem_filters=8 if small else None)
     else:

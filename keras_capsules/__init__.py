@@ -13,6 +13,7 @@ from keras_capsules.export import export_onnx, export_saved_model, export_tflite
 from keras_capsules.models import (
     CapsNet,
     CapsuleClassifier,
+    DeepCaps,
     EfficientCapsNet,
     EquivariantCapsNet,
     MatrixCapsNet,
@@ -27,6 +28,7 @@ __version__ = "0.3.0"
 __all__ = [
     "CapsNet",
     "CapsuleClassifier",
+    "DeepCaps",
     "EfficientCapsNet",
     "EquivariantCapsNet",
     "MatrixCapsNet",

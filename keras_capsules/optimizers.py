@@ -20,7 +20,8 @@ _FINAL_SHARE = 0.01
 
 _MUON_DECAY = 0.1
 _MUON_STEP = 0.2  # the root mean square of a typical Adam step, so that one rate suits both
-_NEWTON_SCHULZ = ((3.4445, -4.775, 2.0315),) * 5  # Jordan et al., 2024
+_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Jordan et al., 2024
+_NEWTON_SCHULZ_ROUNDS = (2, 3)  # more steps from one Gram matrix would let its rounding errors grow
 
 
 @register
@@ -177,9 +178,18 @@ class ScheduledMuon(ScheduledAdam):
 
 
 def _orthogonalize(matrix: Tensor) -> Tensor:
-    """Keep a matrix's singular vectors, and bring its singular values near 1."""
+    """Keep a matrix's singular vectors, and bring its singular values near 1.
+
+    Kernels have many more rows than columns, so the steps work on the small Gram matrix.
+    """
+    linear, cubic, quintic = _NEWTON_SCHULZ
     x = matrix / (ops.sqrt(ops.sum(ops.square(matrix))) + _EPSILON)
-    for linear, cubic, quintic in _NEWTON_SCHULZ:
-        gram = ops.matmul(ops.transpose(x), x)
-        x = linear * x + ops.matmul(x, cubic * gram + quintic * ops.matmul(gram, gram))
+    for steps in _NEWTON_SCHULZ_ROUNDS:
+        gram, factors = ops.matmul(ops.transpose(x), x), []
+        for _ in range(steps):
+            if factors:
+                gram = ops.matmul(factors[-1], ops.matmul(gram, factors[-1]))
+            powers = cubic * gram + quintic * ops.matmul(gram, gram)
+            factors.append(linear * ops.eye(matrix.shape[-1], dtype=x.dtype) + powers)
+        x = ops.matmul(x, functools.reduce(ops.matmul, factors))
     return x

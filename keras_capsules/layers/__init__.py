@@ -18,6 +18,7 @@ from keras_capsules.layers._matrix import (
 from keras_capsules.layers._normalization import CapsuleNormalization
 from keras_capsules.layers._primary import PrimaryCapsule
 from keras_capsules.layers._routed import MAX_ROUTING_WEIGHTS, RoutedLayer, count_couplings
+from keras_capsules.layers._routing_3d import ConvCapsule3D
 from keras_capsules.layers._vector import (
     ConvCapsule,
     ConvCapsuleTranspose,
@@ -33,6 +34,7 @@ __all__ = [
     "CapsuleNormalization",
     "ClassMatrixCapsule",
     "ConvCapsule",
+    "ConvCapsule3D",
     "ConvCapsuleTranspose",
     "ConvMatrixCapsule",
     "DenseCapsule",

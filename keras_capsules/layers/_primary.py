@@ -32,6 +32,7 @@ class PrimaryCapsule(SlidingWindowLayer, KernelLayer):
         capsule_dim: Numbers in each capsule.
         kernel_size, strides, padding, dilation_rate: As in a Keras convolution.
         activation: `"squash"`, `"e_squash"`, None, or your own function along the last axis.
+        use_bias: As in Keras.
         algorithm: `"direct"` is the backend's convolution. `"transform"` computes the same
             function of the same weights with far fewer multiplications, on a fixed 2-D grid
             without dilation. `"auto"` chooses from shape, batch size and device.
@@ -51,6 +52,7 @@ class PrimaryCapsule(SlidingWindowLayer, KernelLayer):
         padding: str = "valid",
         dilation_rate: int | tuple[int, ...] = 1,
         activation: str | Activation | None = "squash",
+        use_bias: bool = True,
         algorithm: str = "auto",
         **kwargs: Any,
     ) -> None:
@@ -59,6 +61,7 @@ class PrimaryCapsule(SlidingWindowLayer, KernelLayer):
         self.capsule_dim = _checks.integer("capsule_dim", capsule_dim)
         self._set_window(kernel_size, strides, padding, dilation_rate)
         self.activation = checked_activation(activation)
+        self.use_bias = _checks.boolean("use_bias", use_bias)
         self.algorithm = _checks.one_of("algorithm", algorithm, ("auto", "direct", "transform"))
         self.supports_masking = self.kernel_size == self.strides == 1
 
@@ -85,10 +88,12 @@ class PrimaryCapsule(SlidingWindowLayer, KernelLayer):
         # Features of ordinary size then give capsules of length near 1 before the squash.
         deviation = math.sqrt(4 / (math.prod(window) * self.capsule_dim))
         self.kernel = self._add_kernel((*window, filters), deviation)
-        self.bias = self._add_bias(filters)
+        self.bias = self._add_bias(filters) if self.use_bias else None
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
-        features = self._convolve(inputs, training) + self.bias
+        features = self._convolve(inputs, training)
+        if self.use_bias:
+            features = features + self.bias
         shape = (-1, *ops.shape(features)[1:-1], self.num_types, self.capsule_dim)
         capsules = ops.reshape(features, shape)
         if self.algorithm == "direct":

@@ -63,6 +63,7 @@ from keras_capsules.models.backbones._loading import load_backbone
 from keras_capsules.models.backbones._sources import find_backbone
 from keras_capsules.models.networks import _catalog  # registers the built-in names
 from keras_capsules.models.networks._capsnet import CapsNet
+from keras_capsules.models.networks._deepcaps import DeepCaps
 from keras_capsules.models.networks._efficient_capsnet import EfficientCapsNet
 from keras_capsules.models.networks._equivariant_capsnet import EquivariantCapsNet
 from keras_capsules.models.networks._inverted_capsnet import InvertedCapsNet
@@ -74,6 +75,7 @@ from keras_capsules.models.networks._variational_capsnet import VariationalCapsN
 __all__ = [
     "CapsNet",
     "CapsuleClassifier",
+    "DeepCaps",
     "EfficientCapsNet",
     "EquivariantCapsNet",
     "InvertedCapsNet",

@@ -24,6 +24,7 @@ def dynamic_routing(
     activation: str | Activation | None = "squash",
     leaky: bool = False,
     prior: Tensor = None,
+    bias: Tensor = None,
     sharpness: float | Tensor | None = None,
     stop_gradient: bool = False,
     mask: Tensor = None,
@@ -47,6 +48,7 @@ def dynamic_routing(
         activation: `"squash"`, `"e_squash"`, None, or your own function along the last axis.
         leaky: Add a logit fixed at 0 to each softmax, and drop its share.
         prior: The initial logits, `(children, parents)`. Zero by default.
+        bias: Added to the sum before the squash, `(parents, dim)`. Zero by default.
         sharpness: A number or a scalar tensor. None is the published form.
         stop_gradient: Treat the agreements as constants, so that gradients flow only through the
             last iteration. By default they flow through all.
@@ -75,7 +77,8 @@ def dynamic_routing(
         logits = logits + ops.cast(prior, votes.dtype)
     for remaining in reversed(range(_checks.integer("iterations", iterations))):
         couplings = softmax(logits, leaky=leaky)
-        parents = squash(weighted_sum(couplings, by_parent))
+        total = weighted_sum(couplings, by_parent)
+        parents = squash(total if bias is None else total + ops.cast(bias, votes.dtype))
         if remaining:
             agreed = agreement(by_parent, parents if sharpness is None else gain * parents)
             logits = logits + (ops.stop_gradient(agreed) if stop_gradient else agreed)

@@ -34,6 +34,8 @@ class Dynamic(RoutingWithConfig):
     Args:
         iterations, activation, leaky, sharpness, stop_gradient: As in `ops.dynamic_routing`.
         learn_prior: Learn the initial logits, one for each of the layer's matrices.
+        use_bias: Learn a vector for each parent, which is added before the squash. In a
+            convolutional layer, there is one for each type.
         anneal: Raise a `sharpness` from 0 in training, as sharp routing of untrained votes does
             harm. A `CapsuleClassifier` spreads the rise over the first half of its first `fit`,
             or over 10 epochs of a long one. Elsewhere it takes 500 steps, or those given to
@@ -53,6 +55,7 @@ class Dynamic(RoutingWithConfig):
         sharpness: float | None = None,
         anneal: bool = True,
         stop_gradient: bool = False,
+        use_bias: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -63,6 +66,8 @@ class Dynamic(RoutingWithConfig):
         self.sharpness = None if sharpness is None else _checks.positive("sharpness", sharpness)
         self.anneal = _checks.boolean("anneal", anneal)
         self.stop_gradient = _checks.boolean("stop_gradient", stop_gradient)
+        self.use_bias = _checks.boolean("use_bias", use_bias)
+        self.bias: keras.Variable | None = None
         self.prior: keras.Variable | None = None
         self.steps: keras.Variable | None = None
 
@@ -73,6 +78,8 @@ class Dynamic(RoutingWithConfig):
         if self.learn_prior:
             shape = (self.num_matrices(votes_shape), votes_shape[2])
             self.prior = self.add_weight(name="prior", shape=shape, initializer="zeros")
+        if self.use_bias:
+            self.bias = self.add_weight(name="bias", shape=votes_shape[2:], initializer="zeros")
         if self.sharpness is not None and self.anneal:
             self.steps = self.add_weight(
                 name="steps",
@@ -115,6 +122,7 @@ class Dynamic(RoutingWithConfig):
             activation=self.activation,
             leaky=self.leaky,
             prior=None if self.prior is None else self.per_child(self.prior, votes),
+            bias=self.bias,
             sharpness=self._current_sharpness(training),
             stop_gradient=self.stop_gradient,
             mask=mask,
@@ -132,7 +140,7 @@ class Dynamic(RoutingWithConfig):
             counts = children_per_window(votes.children.shape[1], votes.windows)
             sharpness = ops.cast(self._current_sharpness(training), self.variable_dtype)
             gains = (counts / votes.kernel.shape[1], sharpness)
-        if self.prior is not None or callable(self.activation):
+        if self.learn_prior or self.use_bias or callable(self.activation):
             return self._in_ordinary_ops(votes, gains, training)
         settings = (self.iterations, self.activation, self.leaky, gains)
         return route_by_kernel_or(
@@ -145,7 +153,9 @@ class Dynamic(RoutingWithConfig):
     def _in_ordinary_ops(self, votes: Votes, gains: fast.Gains, training: bool) -> Tensor:
         prior = None if self.prior is None else self.per_matrix(self.prior)
         squash = activation_function(self.activation)
-        settings = fast.DynamicSettings(self.iterations, squash, self.leaky, prior, gains, training)
+        settings = fast.DynamicSettings(
+            self.iterations, squash, self.leaky, prior, self.bias, gains, training
+        )
         if votes.sharing is not None:
             return fast.route_groups(votes.groups(), votes.kernel, settings)
         if votes.algorithm == "factored" or _is_factoring_faster(votes):

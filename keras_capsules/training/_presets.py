@@ -30,6 +30,7 @@ _CIFAR = {
     "batch_size": 256,
     "augment": ("shift", "flip", "cutout"),
 }
+_CIFAR100 = {**_CIFAR, "epochs": 6, "augment": ("shift", "flip")}
 _CIFAR_STEM = {"stem": "wide", "l2_weight": 1e-5}
 _CIFAR_STM = {**_CIFAR_STEM, "reconstruction_weight": 0}
 _SMALLNORB = {**_MUON, "epochs": 16, "batch_size": 64, "augment": ("light", "cutout")}
@@ -63,8 +64,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "passes": 4,
         "arguments": {**_CIFAR_STM, "flip_average": True},
     },
-    "cifar100": {**_CIFAR, "epochs": 10, "arguments": _CIFAR_STM},
-    "cifar100-cnn": {**_CIFAR, "epochs": 10, "model": "cnn", "arguments": _CIFAR_STEM},
+    "cifar100": {**_CIFAR100, "arguments": _CIFAR_STM},
+    "cifar100-cnn": {**_CIFAR100, "model": "cnn", "arguments": _CIFAR_STEM},
     "mnist": {
         **_MUON,
         "arguments": {**_WIDE_STM, "stem": "pooled", "sharpness": None},

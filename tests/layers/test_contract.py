@@ -31,13 +31,19 @@ EM = {
 }
 CASES = {
     "primary": ("PrimaryCapsule", (3, 4, (3, 2)), {"strides": 2, "padding": "same"}, (7, 6, 5)),
-    "transform": ("PrimaryCapsule", (3, 4, 3), {"algorithm": "transform"}, (7, 6, 5)),
+    "transform": (
+        "PrimaryCapsule",
+        (3, 4, 3),
+        {"algorithm": "transform", "use_bias": False},
+        (7, 6, 5),
+    ),
     "dense": ("DenseCapsule", (3, 7), {**ROUTING, "kernel_regularizer": "l2"}, (6, 5, 4)),
     "factored": ("DenseCapsule", (3, 7), {"algorithm": "factored"}, (6, 4)),
     "shared": ("SharedCapsule", (3, 7), {**ROUTING, "num_shared_matrices": 4}, (6, 5, 2, 4)),
     "per_type": ("SharedCapsule", (3, 7), {"per_type": True}, (6, 5, 2, 4)),
     "conv": ("ConvCapsule", (3, 7, 3), {**ROUTING, "strides": (2, 1)}, (6, 5, 2, 4)),
     "transposed": ("ConvCapsuleTranspose", (3, 7, 3), {**ROUTING, "strides": (2, 1)}, (3, 5, 2, 4)),
+    "routing_3d": ("ConvCapsule3D", (3, 7, 3), {"strides": (2, 1)}, (6, 5, 2, 4)),
     "equivariant_conv": (
         "EquivariantConv",
         (3, 3),

@@ -9,6 +9,7 @@ import keras_capsules as kc
 from keras_capsules import losses, models
 
 TINY = {
+    "deepcaps": (models.DeepCaps, {"num_types": 2, "class_dim": 6}),
     "efficient": (models.EfficientCapsNet, {"stem_filters": 4, "class_dim": 6}),
     "inverted": (models.InvertedCapsNet, {"stem_filters": 2, "capsule_types": (2, 3, 2)}),
     "variational": (models.VariationalCapsNet, {"conv_filters": 5, "capsule_types": (2, 3, 2)}),

@@ -36,7 +36,9 @@ MATRIX = {
 LAYERS = VECTOR | MATRIX
 ROUTINGS = {
     "Dynamic": (
-        lambda: routing.Dynamic(iterations=2, leaky=True, learn_prior=True, sharpness=90),
+        lambda: routing.Dynamic(
+            iterations=2, leaky=True, learn_prior=True, sharpness=90, use_bias=True
+        ),
         VECTOR,
     ),
     "EM": (lambda: routing.EM(iterations=2, temperature=8), MATRIX),

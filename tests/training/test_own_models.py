@@ -127,7 +127,7 @@ def test_a_registered_model_brings_its_recipe(images, tmp_path, monkeypatch, no_
     built_in.append("equivariant")
     defaults = {"arguments": {"width": 3}, "batch_size": 50, "epochs": 1, "learning_rate": 0.03}
     models.register_model("mine", own_code.build, recipe=defaults)
-    assert models.model_names() == [*built_in, "mine"]
+    assert models.model_names() == [*built_in, "deepcaps", "mine"]
     recipe = training.Recipe(model="mine", arguments={"decode": False, "absent_weight": 0.2})
     settings = training.train(images, tmp_path, recipe=recipe)["settings"]
     assert (settings["batch_size"], settings["arguments"]["decode"]) == (50, False)

@@ -10,6 +10,7 @@ from keras_capsules.layers import MAX_ROUTING_WEIGHTS
 from keras_capsules.losses import MarginLoss
 from keras_capsules.models._registry import SearchRanges, register_model
 from keras_capsules.models.networks._capsnet import CapsNet
+from keras_capsules.models.networks._deepcaps import DeepCaps
 from keras_capsules.models.networks._efficient_capsnet import EfficientCapsNet
 from keras_capsules.models.networks._equivariant_capsnet import EquivariantCapsNet
 from keras_capsules.models.networks._inverted_capsnet import InvertedCapsNet
@@ -136,4 +137,10 @@ register_model(
         "augment": _with_jitter,
     },
     space={"routing_iterations": [1, 2, 3], "l2_weight": (1e-6, 3e-3)},
+)
+register_model(
+    "deepcaps",
+    DeepCaps,
+    recipe={"arguments": {"num_types": 8, "class_dim": 16}},
+    space={**_MARGINS, "routing_iterations": [1, 2, 3], "num_types": [8, 16, 32]},
 )

@@ -33,6 +33,7 @@ class DynamicSettings:
     activation: Activation
     leaky: bool
     prior: Tensor
+    bias: Tensor
     gains: Gains
     training: bool
 
@@ -57,13 +58,20 @@ class DynamicSettings:
         first_sum: Tensor,
         couple: Callable[[Tensor], Tensor],
         combine: Callable[[Tensor], Tensor],
+        batch_axis: int = 1,
     ) -> Tensor:
         """Alternate `couple` (summed parents to couplings) and `combine` (couplings to sums)."""
-        parents = self.activation(first_sum)
+
+        def squash(total: Tensor) -> Tensor:
+            if self.bias is not None:
+                total = total + ops.expand_dims(self.bias, batch_axis)
+            return self.activation(total)
+
+        parents = squash(first_sum)
         summed = None
         for _ in range(self.iterations - 1):
             summed = parents if summed is None else summed + parents
-            parents = self.activation(combine(couple(self._apply_gains(summed))))
+            parents = squash(combine(couple(self._apply_gains(summed))))
         return parents
 
     def _apply_gains(self, parents: Tensor) -> Tensor:
@@ -93,7 +101,7 @@ def route_votes(votes: Tensor, settings: DynamicSettings, windows: Windows | Non
         return weighted_rows(couplings, votes)
 
     logits = ops.zeros(ops.shape(votes)[:-1], votes.dtype)
-    return settings.iterate(combine(normalize(logits)), couple, combine)
+    return settings.iterate(combine(normalize(logits)), couple, combine, batch_axis=0)
 
 
 def route_children(children: Tensor, kernel: Tensor, settings: DynamicSettings) -> Tensor:
