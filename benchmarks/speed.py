@@ -48,7 +48,7 @@ def model(name: str) -> Any:
         loss = textbook.spread_loss if "matrix" in name else textbook.margin_loss
         network.compile("adam", loss, metrics=["accuracy"])
     else:
-        network.compile()
+        network.compile(muon=False)  # Adam, as for the textbook model
     return network
 
 

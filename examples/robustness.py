@@ -1,4 +1,4 @@
-"""Unseen affine transforms and FGSM, for vector capsules, matrix capsules and a CNN of like size.
+"""Unseen affine transforms, for vector capsules, matrix capsules and a CNN of like size.
 
 Each trains for one pass on upright MNIST digits, placed at random on 40 by 40 pixels.
 """
@@ -21,14 +21,12 @@ import quiet_start  # noqa: F401
 
 import numpy as np
 import scipy.ndimage
-import tensorflow as tf
 from experiment import Results, accuracy, load, pooled_cnn
 
 import keras_capsules as kc
 
 SIDE, BATCH = 40, 32
 SHAPE = (SIDE, SIDE, 1)
-EPSILONS = (0.05, 0.1, 0.2)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", default="mnist")
@@ -56,25 +54,6 @@ def warped(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return scipy.ndimage.affine_transform(image[..., 0], inverse, offset, order=1)[..., None]
 
 
-def harmful_signs(model: Any, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The direction that raises the best wrong score over the right one.
-
-    The capsules' own losses are flat past their margins, which would shield them for nothing.
-    """
-
-    @tf.function
-    def signs(x: Any, y: Any) -> Any:
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            scores = model(x)
-            right = tf.one_hot(y, scores.shape[1])
-            gap = tf.reduce_max(scores - 1e9 * right, 1) - tf.reduce_sum(scores * right, 1)
-        return tf.sign(tape.gradient(gap, x))
-
-    batches = tf.data.Dataset.from_tensor_slices((images.astype("float32"), labels)).batch(BATCH)
-    return np.concatenate([signs(*batch) for batch in batches])
-
-
 def build(name: str, classes: int, steps: int) -> Any:
     if name == "CNN":
         return pooled_cnn(SHAPE, classes, steps, stem_filters=10)
@@ -92,11 +71,9 @@ def measure(name: str, data: kc.data.ImageData, count: int) -> dict[str, Any]:
     model = build(name, len(data.class_names), -(-len(data.train) // BATCH))
     model.fit(placed(data.train.images, rng), data.train.labels, batch_size=BATCH, verbose=0)
     images, labels = placed(data.test.images[:count], rng), data.test.labels[:count]
-    signs = harmful_signs(model, images, labels)
     sets = {
         "upright": images,
         "affine": np.stack([warped(image, rng) for image in images]),
-        **{f"FGSM {e}": np.clip(images + 255 * e * signs, 0, 255) for e in EPSILONS},
     }
     scores = {key: accuracy(model, x, labels) for key, x in sets.items()}
     return {"parameters": int(model.count_params()), "accuracy": scores}

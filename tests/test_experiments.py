@@ -3,6 +3,7 @@
 import json
 import sys
 
+import attacks
 import compare_routings
 import keras
 import multimnist
@@ -16,10 +17,11 @@ import stm_tables
 import text
 import turning
 from formats import write_smallnorb
-from helpers import TINY, normal, numpy, save_npz
+from helpers import TINY, needs_tensorflow, normal, numpy, save_npz
 from PIL import Image
 
 from keras_capsules import data
+from keras_capsules.losses import SpreadLoss
 
 pytestmark = [pytest.mark.slow, pytest.mark.eager]
 
@@ -58,12 +60,39 @@ def test_multimnist_overlaps_two_different_classes(monkeypatch, digits):
     assert digits.with_name("results.png").exists()
 
 
-def test_fgsm_moves_towards_the_best_wrong_class():
-    weights = np.array([[1, 3, 0], [2, 1, 9]], "float32")
-    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3, use_bias=False)])
-    model.set_weights([weights])
-    signs = robustness.harmful_signs(model, np.array([[1, 0], [0, 1]]), np.array([0, 0]))
-    assert signs.tolist() == [[1, -1], [-1, 1]]
+def linear_model():
+    model = keras.Sequential(
+        [keras.Input((1, 1, 2)), keras.layers.Flatten(), keras.layers.Dense(3, "softmax")]
+    )
+    model.set_weights([np.array([[1, 3, 0], [2, 1, 4]]) / 10, np.zeros(3)])
+    return model
+
+
+@needs_tensorflow
+@pytest.mark.parametrize("steps", [1, 4, "search"])
+def test_an_attack_moves_towards_the_best_wrong_class_and_stays_in_range(steps):
+    x, y = np.array([[50, 1], [1, 50]], "float32").reshape(2, 1, 1, 2), np.array([0, 0])
+    if steps == "search":
+        attacked = attacks.random_search(linear_model(), x, y, 2, 20)
+    else:
+        attacked = attacks.sign_attack(linear_model(), attacks.gap, x, y, 2, steps)
+    assert attacked.reshape(2, 2).tolist() == [[52, 0], [0, 52]]
+
+
+@needs_tensorflow
+def test_the_attacks_count_vanished_gradients_and_transfer(monkeypatch, digits):
+    model, x = linear_model(), np.array([[[[200, 0]]], [[[3, 1]]]], "float32")
+    assert attacks.share_without_gradient(model, SpreadLoss(margin=0.9), x, np.array([1, 1])) == 0.5
+    assert attacks.share_without_gradient(model, attacks.gap, x, np.array([1, 1])) == 0
+    files = [str(digits.with_name(f"{name}.keras")) for name in "ab"]
+    model = keras.Sequential([keras.Input((12, 12, 1)), keras.layers.Rescaling(1 / 255)])
+    model.add(keras.layers.Flatten())
+    model.add(keras.layers.Dense(3, "softmax"))
+    for file in files:
+        model.save(file)
+    options = [*files, "--steps=2", "--queries=1", "--epsilons", "255"]
+    row = run_script(attacks, monkeypatch, digits, *options)["epsilon 255, seed 0"]
+    assert row["iterated"] == row["iterated on the other model"] == [0, 0]
 
 
 def test_robustness_scores_every_set(digits, monkeypatch):
@@ -71,23 +100,15 @@ def test_robustness_scores_every_set(digits, monkeypatch):
     monkeypatch.setattr(robustness, "accuracy", lambda *args: seen.append(args) or score(*args))
     loaded = data.load(digits)
     scores = robustness.measure("CNN", loaded, 4)["accuracy"]
-    assert list(scores) == ["upright", "affine", "FGSM 0.05", "FGSM 0.1", "FGSM 0.2"]
-    (model, upright, labels), (_, affine, _), *attacked = seen
+    assert list(scores) == ["upright", "affine"]
+    (model, upright, labels), (_, affine, _) = seen
     assert (labels == loaded.test.labels[:4]).all()
     ink = upright.sum(axis=(1, 2, 3))
     assert (ink == loaded.test.images[:4].sum(axis=(1, 2, 3))).all()
     assert (affine != upright).any(axis=(1, 2, 3)).all()
     assert affine.sum(axis=(1, 2, 3)) == pytest.approx(ink, rel=0.5)
-
-    def lead(images):
-        """The right class's score over the best wrong one."""
-        logits, right = numpy(model(images)), np.eye(3, dtype=bool)[labels]
-        return logits[right] - np.where(right, -np.inf, logits).max(axis=1)
-
-    for (_, images, _), epsilon in zip(attacked, (0.05, 0.1, 0.2), strict=True):
-        assert np.abs(images - upright).max() == pytest.approx(255 * epsilon)
-    assert (lead(attacked[0][1]) < lead(upright)).all()
-    assert list(scores.values()) == [np.mean(lead(images) > 0) for _, images, _ in seen]
+    right = [numpy(model(images)).argmax(axis=1) == labels for images in (upright, affine)]
+    assert list(scores.values()) == list(np.mean(right, axis=1))
 
 
 def test_the_comparison_prints_a_row_from_all_tasks(digits, monkeypatch, capsys):

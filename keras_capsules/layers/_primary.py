@@ -12,7 +12,7 @@ from keras_capsules.ops import (
     Activation,
     activation_function,
     checked_activation,
-    subsample,
+    direct_conv,
     upcast,
 )
 from keras_capsules.ops.fast import break_even_batch
@@ -108,12 +108,11 @@ class PrimaryCapsule(SlidingWindowLayer, KernelLayer):
             if self.compute_dtype == "float16":
                 features = ops.cast(upcast(features), "float16")
             kernel = ops.cast(self.kernel, self.compute_dtype)
-            steps = self._steps
-            if max(self.kernel.shape[:-2]) == 1 < max(steps):
-                features, steps = subsample(features, steps), (1,) * len(steps)
-            settings = (kernel, steps, self.padding, "channels_last", tuple(self._rates))
+            settings = (kernel, self._steps, self.padding, self._rates)
             return upcast(
-                kernels.convolve_padding_batch(lambda x: ops.conv(x, *settings), features, training)
+                kernels.convolve_padding_batch(
+                    lambda x: direct_conv(x, *settings), features, training
+                )
             )
 
         def transform() -> Tensor:  # in float32: half precision would not survive the transforms
@@ -128,6 +127,9 @@ class PrimaryCapsule(SlidingWindowLayer, KernelLayer):
         grid = tuple(x.shape[1:-1])
         if len(grid) != 2 or not all(isinstance(size, int) for size in grid) or not on_cpu():
             return direct()
+        weights = ops.convert_to_tensor(self.kernel)
+        if training and kernels.is_convolution_faster(x, weights, self._steps, self.padding):
+            return transform()
         break_even = break_even_batch(grid, tuple(self.kernel.shape), self._steps, self.padding)
         if break_even == math.inf:
             return direct()

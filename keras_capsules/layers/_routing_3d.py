@@ -8,7 +8,13 @@ from keras import ops
 from keras_capsules import _checks
 from keras_capsules._backend import Shape, Tensor, register
 from keras_capsules.layers._base import KernelLayer, SlidingWindowLayer
-from keras_capsules.ops import Activation, checked_activation, clip_sample_norms, dynamic_routing
+from keras_capsules.ops import (
+    Activation,
+    checked_activation,
+    clip_sample_norms,
+    direct_conv,
+    dynamic_routing,
+)
 
 
 @register
@@ -72,13 +78,12 @@ class ConvCapsule3D(SlidingWindowLayer, KernelLayer):
         children = ops.cast(clip_sample_norms(inputs), self.variable_dtype)
         *grid, types, dim = ops.shape(children)[1:]
         children = ops.swapaxes(ops.reshape(children, (-1, math.prod(grid), types, dim)), 1, 2)
-        votes = ops.conv(
+        votes = direct_conv(
             ops.reshape(children, (-1, *grid, dim)),
             ops.convert_to_tensor(self.kernel),
             self._steps,
             self.padding,
-            "channels_last",
-            tuple(self._rates),
+            self._rates,
         )
         grid = self._output_grid(grid)
         positions = math.prod(grid)

@@ -115,6 +115,7 @@ class CapsuleClassifier(
         *("pixel_range", "pixel_scale", "standardize", "flip_average"),
     )
 
+    default_muon: bool = False  # for `compile`
     # The length of the schedules, if `compile` or a run has fixed it, and their pace.
     schedule_steps: int | None = None
     schedule_pace: int | None = None
@@ -274,7 +275,7 @@ class CapsuleClassifier(
         metrics: Metrics = "auto",
         learning_rate: float | None = None,
         schedule_steps: int | None = None,
-        muon: bool = False,
+        muon: bool | None = None,
         **kwargs: Any,
     ) -> None:
         """Configure training. Other arguments are those of `keras.Model.compile`.
@@ -287,8 +288,11 @@ class CapsuleClassifier(
             schedule_steps: The length of the schedules in batches, counted over all calls to
                 `fit`. By default each `fit` works out its own length. It takes more than 20 epochs
                 for a ceiling: only the decay of the learning rate is then spread over them all.
-            muon: Have the `"auto"` optimiser train the inner convolutions with Muon.
+            muon: Have the `"auto"` optimiser train the inner convolutions with Muon. That is
+                the default for `CapsNet` and `STMCapsNet` with the paper's stem.
         """
+        if muon is None:
+            muon = self.default_muon and optimizer == "auto"
         muon = _checks.boolean("muon", muon)
         if optimizer == "auto":
             rate = self.default_learning_rate if learning_rate is None else learning_rate

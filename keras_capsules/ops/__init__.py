@@ -46,7 +46,13 @@ from keras_capsules.ops._votes import (
     softmax,
     vector_votes,
 )
-from keras_capsules.ops._windows import Windows, children_per_window, output_size, subsample
+from keras_capsules.ops._windows import (
+    Windows,
+    children_per_window,
+    direct_conv,
+    output_size,
+    subsample,
+)
 
 __all__ = [
     "dynamic_routing",

@@ -1,6 +1,7 @@
 """The sliding windows of a convolutional capsule layer, and the children that each one sees."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,21 @@ def subsample(x: Tensor, strides: Sequence[int]) -> Tensor:
     With few channels, oneDNN 3.14 overruns a buffer in the gradient of the strided form.
     """
     return x[(slice(None), *(slice(None, None, step) for step in strides))]
+
+
+def direct_conv(
+    x: Tensor, kernel: Tensor, strides: Sequence[int], padding: str, dilation: Sequence[int]
+) -> Tensor:
+    """Apply the backend's convolution, in a form that oneDNN 3.14 handles well."""
+    taps, grid = kernel.shape[:-2], x.shape[1:-1]
+    spans = [(size - 1) * rate + 1 for size, rate in zip(taps, dilation, strict=True)]
+    if max(taps) == 1 < max(strides):
+        x, strides = subsample(x, strides), (1,) * len(strides)
+    elif all(isinstance(side, int) for side in grid) and any(map(operator.lt, grid, spans)):
+        # On a grid smaller than the kernel, its own padding makes the gradient far slower.
+        zeros = (margins(*axis, padding) for axis in zip(grid, spans, strides, strict=True))
+        x, padding = ops.pad(x, [(0, 0), *zeros, (0, 0)]), "valid"
+    return ops.conv(x, kernel, tuple(strides), padding, "channels_last", tuple(dilation))
 
 
 class Windows:

@@ -65,6 +65,7 @@ LEAST_STEPS_PER_EPOCH = {"image": 1, "volume": 1, "signal": 100}
 BATCH_SIZES = {"image": 64, "volume": 32, "signal": 16, "backbone": 32}
 
 PLAIN_LEARNING_RATE = 1e-3  # for a model that has no `default_learning_rate`
+PAPER_STEM_MUON_RATE = 1e-3
 MOST_CLASSES_FOR_MARGIN_LOSS = 20  # with more, loss="auto" is cross-entropy, which does better
 
 # A transformer's features are good already, and are easily spoiled.
@@ -145,10 +146,11 @@ def registered_defaults(builder: NamedModel, fields: Mapping[str, Any]) -> Field
     defaults = builder.recipe_for(
         fields["sample_kind"], backbone=fields["backbone"] is not None, timed=fields["timed"]
     )
-    # Muon's rate was chosen on the small stems, so no other stem gets Muon by default.
-    has_small_stem = fields["arguments"].get("stem", SMALL_STEMS[0]) in SMALL_STEMS
-    if "muon_rate" not in defaults or fields["muon"] is False or not has_small_stem:
+    stem = fields["arguments"].get("stem", SMALL_STEMS[0])
+    if "muon_rate" not in defaults or fields["muon"] is False:
         defaults["muon_rate"] = None
+    elif stem not in SMALL_STEMS:  # on which the registered rate was chosen
+        defaults["muon_rate"] = PAPER_STEM_MUON_RATE if stem == "paper" else None
     arguments, rate = defaults.pop("arguments"), defaults.pop("learning_rate", None)
     if rate := defaults["muon_rate"] or rate:
         arguments = {**arguments, "learning_rate": rate}

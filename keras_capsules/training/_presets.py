@@ -35,6 +35,7 @@ _CIFAR_STEM = {"stem": "wide", "l2_weight": 1e-5}
 _CIFAR_STM = {**_CIFAR_STEM, "reconstruction_weight": 0}
 _SMALLNORB = {**_MUON, "epochs": 16, "batch_size": 64, "augment": ("light", "cutout")}
 _PAPER_2017 = {
+    "model_defaults": {},
     "arguments": {"stem": "paper", "sharpness": None},
     "epochs": 640,
     "batch_size": 128,
@@ -53,6 +54,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         **_MUON,
         "arguments": {"stem": "residual"},
         "epochs": 36,
+        "augment": ("warp", "shift", "light", "cutout"),
+        "monitor": "accuracy",
+    },
+    "svhn-deepcaps": {
+        "model": "deepcaps",
+        "model_defaults": {},
+        "arguments": {"num_types": 16, "standardize": True},
+        "epochs": 18,
         "augment": ("warp", "shift", "light", "cutout"),
         "monitor": "accuracy",
     },
@@ -100,7 +109,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "arguments": {"stem": "compact", "dropout": 0.3, "average_over_places": False},
         "learning_rate": 1e-2,
     },
-    "paper-capsnet": {**_PAPER_2017, "model": "capsnet"},
+    "paper-capsnet": {**_PAPER_2017, "model": "capsnet", "muon": False},
+    "paper-mnist": {**_PAPER_2017, "model": "capsnet", "epochs": 11, "augment": ("warp", "shift")},
     "paper-stm": _PAPER_2017,
     "paper-matrix": {"model": "matrix", "arguments": {"stem": "paper"}, "epochs": 300},
 }

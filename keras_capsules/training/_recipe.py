@@ -57,8 +57,8 @@ class Recipe:
         batch_size: Over all devices. By default 64 for images, 32 for volumes and 16 for
             signals. Matrix capsules take 32 images, or 16 of the others.
         learning_rate: The peak learning rate.
-        muon: As in `compile`. By default true for `"stm"`, `"capsnet"` and `"cnn"` on images, with
-            any named stem but the paper's. Their rate is then 0.0125.
+        muon: As in `compile`. By default true for `"stm"`, `"capsnet"` and `"cnn"` on images, at a
+            rate of 0.0125, or 0.001 with the paper's stem.
         augment: As in `Split.dataset`. By default `("shift",)`, unless that makes the classes
             look alike. Standardised signals also get `"light"`, and smallNORB gets only that.
         timed: Whether it matters when something happens in a signal. If not, the default models

@@ -134,7 +134,8 @@ def test_muon_is_the_default_only_where_it_was_measured(chosen, expected, tmp_pa
         ("cifar10", ("wide", True, 0.0125)),
         ("smallnorb", ("compact", True, 5e-3)),
         ("smallnorb-cnn", ("compact", True, 1e-2)),
-        ("paper-stm", ("paper", False, None)),
+        ("paper-capsnet", ("paper", False, None)),
+        ("paper-mnist", ("paper", True, 1e-3)),
     ],
 )
 def test_a_named_recipe_keeps_the_settings_behind_its_figure(name, expected):

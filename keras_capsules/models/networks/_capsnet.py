@@ -15,7 +15,7 @@ from keras_capsules.models._classifier import CapsuleClassifier, Policy
 from keras_capsules.models._serialization import keras_keywords
 
 # For `layers.vote_scale_for`. The small stems train at five or more times the others' rate.
-_VOTE_GAIN, _VOTE_GAIN_WITH_SMALL_STEMS = 24, 6
+_VOTE_GAIN, _VOTE_GAIN_WITH_SMALL_STEMS = 24.0, 6.0
 
 
 def route_to_classes(
@@ -95,6 +95,8 @@ class VectorEncoder:
             algorithm=algorithm,
         )
         gain = _VOTE_GAIN_WITH_SMALL_STEMS if self.stem in _stems.SMALL_STEMS else _VOTE_GAIN
+        if self.num_shared_matrices is not None and not self.per_type:
+            gain *= math.sqrt(types)  # the types that share a matrix partly cancel in its sum
         return route_to_classes(x, make_head, self.num_classes, self.vote_scale, gain, _VOTE_GAIN)
 
     def classifier_arguments(
@@ -212,6 +214,7 @@ class CapsNet(CapsuleClassifier):
             dtype=dtype,
             **keras_keywords(CapsNet, kwargs),
         )
+        self.default_muon = stem == "paper"
         self.stem = stem
         self.stem_filters = stem_filters
         self.primary_types = primary_types

@@ -141,6 +141,6 @@ register_model(
 register_model(
     "deepcaps",
     DeepCaps,
-    recipe={"arguments": {"num_types": 8, "class_dim": 16}},
+    recipe={"arguments": {"num_types": 8, "class_dim": 16}, "image": {"muon_rate": 5e-3}},
     space={**_MARGINS, "routing_iterations": [1, 2, 3], "num_types": [8, 16, 32]},
 )
