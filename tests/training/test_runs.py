@@ -191,9 +191,10 @@ def test_named_recipes_build_models_of_their_size(name):
     settings = training.complete_model_settings(recipe, builder, "image", timed=False)
     model = build_model(settings, builder, Task((28, 28, 1), numbered_classes(10), (0, 255), False))
     size = sum(layer.count_params() for layer in model.layers if layer.name != "decoder")
-    assert (size > 1e6) == name.startswith(("cifar", "paper-capsnet", "paper-stm"))
-    assert (size > 2e6) == (name in ("paper-capsnet", "paper-stm"))
-    assert type(model.optimizer).__name__ == ("ScheduledMuon" if recipe.muon else "ScheduledAdam")
+    is_2017 = recipe.arguments.get("stem") == "paper" and recipe.model != "matrix"
+    assert (size > 1e6) == (is_2017 or name.startswith(("cifar", "svhn-deepcaps")))
+    assert (size > 2e6) == (is_2017 or name == "svhn-deepcaps")
+    assert type(model.optimizer).__name__ == ("ScheduledMuon" if settings.muon else "ScheduledAdam")
 
 
 def test_named_recipes_are_not_shared():
