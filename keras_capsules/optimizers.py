@@ -185,7 +185,7 @@ def _orthogonalize(matrix: Tensor) -> Tensor:
     linear, cubic, quintic = _NEWTON_SCHULZ
     x = matrix / (ops.sqrt(ops.sum(ops.square(matrix))) + _EPSILON)
     for steps in _NEWTON_SCHULZ_ROUNDS:
-        gram, factors = ops.matmul(ops.transpose(x), x), []
+        gram, factors = ops.matmul(ops.transpose(x), x), list[Tensor]()
         for _ in range(steps):
             if factors:
                 gram = ops.matmul(factors[-1], ops.matmul(gram, factors[-1]))

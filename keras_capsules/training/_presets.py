@@ -112,6 +112,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper-capsnet": {**_PAPER_2017, "model": "capsnet", "muon": False},
     "paper-mnist": {**_PAPER_2017, "model": "capsnet", "epochs": 11, "augment": ("warp", "shift")},
     "paper-stm": _PAPER_2017,
+    "paper-smallnorb": {
+        "model": "matrix",
+        "arguments": {"stem": "paper", "conv_filters": 64, "capsule_types": (8, 16, 16)},
+        "epochs": 20,
+        "muon": True,
+        "learning_rate": 0.015,
+        "augment": ("warp", "light"),
+    },
     "paper-matrix": {"model": "matrix", "arguments": {"stem": "paper"}, "epochs": 300},
 }
 

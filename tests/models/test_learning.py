@@ -93,3 +93,13 @@ def test_multi_hot_labels():
     x = (y[:, None, None, :] * np.full((6, 6, 1), 200)).astype("uint8")
     model = kc.STMCapsNet((6, 6, 3), 3, stem="compact", multi_label=True)
     assert accuracy_after_fit(model, x, y, 80) > 0.9
+
+
+@needs_tensorflow
+def test_the_published_stm_network_does_not_stall_on_real_images():
+    """Its 32 types share each matrix, in which they soon cancel each other under Adam alone."""
+    sample = np.load(ROOT / "keras_capsules/data/sample/fashion_mnist.npz")
+    x, y = sample["x_train"][:2400].reshape(-1, 28, 28, 1), sample["y_train"][:2400]
+    model = kc.STMCapsNet((28, 28, 1), 10, stem_filters=32, reconstruction_weight=0)
+    assert accuracy_after_fit(model, x, y, 60, batch_size=32) > 0.65
+    assert isinstance(model.optimizer, kc.optimizers.ScheduledMuon)
