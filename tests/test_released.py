@@ -33,8 +33,8 @@ def rows(file):
 NOT_BUILT_BY_USERS = ("keras_capsules.data.ImageData", "keras_capsules.data.Split")
 # The changelog gives the upgrade step.
 CHANGED_IN_0_3 = {("keras_capsules.training.Recipe", name) for name in ("defaults", "muon")}
+DEFAULTS_CHANGED_IN_0_4 = {("compile", "muon"): stored.shown(None)}
 MANUAL = "".join(page.read_text("utf-8") for page in (ROOT / "docs").rglob("*.md"))
-CHANGED_AFTER_0_3 = {("compile", "muon")}  # its default now follows the network: see the changelog
 
 
 def parameters(thing, method):
@@ -67,9 +67,8 @@ def test_the_documented_names_keep_their_arguments_and_defaults(release):
                 continue
             found = parameters(thing, method)
             for argument, (kind, default) in arguments.items():
-                if (method, argument) in CHANGED_AFTER_0_3:
-                    assert argument in found
-                elif kind != "POSITIONAL_ONLY" and (name, argument) not in changed:
+                default = DEFAULTS_CHANGED_IN_0_4.get((method, argument), default)
+                if kind != "POSITIONAL_ONLY" and (name, argument) not in changed:
                     now = found[argument]
                     shown = None if now.default is now.empty else stored.shown(now.default)
                     assert (now.kind.name, shown) == (kind, default), (name, method, argument)

@@ -130,6 +130,7 @@ class PrimaryCapsule(SlidingWindowLayer, KernelLayer):
         weights = ops.convert_to_tensor(self.kernel)
         if training and kernels.is_convolution_faster(x, weights, self._steps, self.padding):
             return transform()
+        # Without the kernels, the transform runs in ordinary ops and pays only for larger batches.
         break_even = break_even_batch(grid, tuple(self.kernel.shape), self._steps, self.padding)
         if break_even == math.inf:
             return direct()

@@ -56,7 +56,7 @@ from keras_capsules.models._saving import (
 )
 from keras_capsules.models._scaling import PixelScaling
 from keras_capsules.models._schedules import SchedulePlan, pace_under_ceiling, plan_optimizer
-from keras_capsules.models._stems import SMALL_STEMS
+from keras_capsules.models._stems import MUON_RATES, SMALL_STEMS
 from keras_capsules.models._stems import resolve_stem as resolved_stem
 from keras_capsules.models.backbones._layer import backbone_of
 from keras_capsules.models.backbones._loading import load_backbone

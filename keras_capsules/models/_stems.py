@@ -22,6 +22,8 @@ SMALL_STEMS = ("compact", "pooled", "residual", "whitened", "wide")
 VECTOR_STEMS = ("paper", *SMALL_STEMS)
 MATRIX_STEMS = ("auto", "paper", "compact")
 
+# These stems train with Muon under a plain `compile()` too, and at a rate of their own.
+MUON_RATES: dict[Stem, float] = {"paper": 1e-3}
 PAPER_DECODER: dict[str, Any] = {"decoder_units": (512, 1024), "reconstruction_size": None}
 SMALLEST_MATRIX_GRID = 7  # that two unpadded capsule layers leave something of
 

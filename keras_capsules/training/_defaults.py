@@ -25,7 +25,7 @@ from keras_capsules.data import (
     needs_standardizing,
 )
 from keras_capsules.evaluation import is_unbalanced
-from keras_capsules.models import SMALL_STEMS, NamedModel, find_backbone, load_backbone
+from keras_capsules.models import MUON_RATES, SMALL_STEMS, NamedModel, find_backbone, load_backbone
 from keras_capsules.training._batches import label_matrix
 from keras_capsules.training._recipe import Recipe, check_recipe, is_open
 
@@ -65,7 +65,6 @@ LEAST_STEPS_PER_EPOCH = {"image": 1, "volume": 1, "signal": 100}
 BATCH_SIZES = {"image": 64, "volume": 32, "signal": 16, "backbone": 32}
 
 PLAIN_LEARNING_RATE = 1e-3  # for a model that has no `default_learning_rate`
-PAPER_STEM_MUON_RATE = 1e-3
 MOST_CLASSES_FOR_MARGIN_LOSS = 20  # with more, loss="auto" is cross-entropy, which does better
 
 # A transformer's features are good already, and are easily spoiled.
@@ -150,7 +149,7 @@ def registered_defaults(builder: NamedModel, fields: Mapping[str, Any]) -> Field
     if "muon_rate" not in defaults or fields["muon"] is False:
         defaults["muon_rate"] = None
     elif stem not in SMALL_STEMS:  # on which the registered rate was chosen
-        defaults["muon_rate"] = PAPER_STEM_MUON_RATE if stem == "paper" else None
+        defaults["muon_rate"] = MUON_RATES.get(stem)
     arguments, rate = defaults.pop("arguments"), defaults.pop("learning_rate", None)
     if rate := defaults["muon_rate"] or rate:
         arguments = {**arguments, "learning_rate": rate}

@@ -41,6 +41,7 @@ _PAPER_2017 = {
     "batch_size": 128,
     "augment": ("shift",),
 }
+_PAPER_FASHION = {**_PAPER_2017, "epochs": 14, "learning_rate": 2e-3, "augment": ("shift", "flip")}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "svhn": {
@@ -112,6 +113,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper-capsnet": {**_PAPER_2017, "model": "capsnet", "muon": False},
     "paper-mnist": {**_PAPER_2017, "model": "capsnet", "epochs": 11, "augment": ("warp", "shift")},
     "paper-stm": _PAPER_2017,
+    "paper-fashion-stm": _PAPER_FASHION,
+    "paper-fashion-capsnet": {**_PAPER_FASHION, "model": "capsnet"},
     "paper-smallnorb": {
         "model": "matrix",
         "arguments": {"stem": "paper", "conv_filters": 64, "capsule_types": (8, 16, 16)},

@@ -58,7 +58,7 @@ class Recipe:
             signals. Matrix capsules take 32 images, or 16 of the others.
         learning_rate: The peak learning rate.
         muon: As in `compile`. By default true for `"stm"`, `"capsnet"` and `"cnn"` on images, at a
-            rate of 0.0125, or 0.001 with the paper's stem.
+            rate of 0.0125, or 0.001 with the paper's stem, and for `"deepcaps"` at 0.005.
         augment: As in `Split.dataset`. By default `("shift",)`, unless that makes the classes
             look alike. Standardised signals also get `"light"`, and smallNORB gets only that.
         timed: Whether it matters when something happens in a signal. If not, the default models

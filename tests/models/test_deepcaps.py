@@ -10,7 +10,7 @@ from keras_capsules import layers
 
 
 def routing_3d(children, kernel, bias, strides, iterations):
-    """The paper's Algorithm 1, for one sample and without padding."""
+    """Routing over all parents of the grid at once, for one sample and without padding."""
     taps, types, dim = kernel.shape[:-2], *bias.shape
     grid = [(n - k) // s + 1 for n, k, s in zip(children.shape, taps, strides, strict=False)]
     votes = np.zeros((children.shape[-2], *grid, types, dim))

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 import reference
-from helpers import assert_close, normal, numpy
+from helpers import assert_close, normal, numpy, value_and_gradients
 from scipy import ndimage
 
 from keras_capsules import ops
@@ -131,3 +131,28 @@ def test_bilinear_forms_are_correlations(outputs, taps, stride):
     x, w = normal(form.input.shape[1]), normal(taps, seed=1)
     expected = np.correlate(x, w)[::stride]
     assert_close(form.output.T @ ((form.input @ x) * (form.kernel @ w)), expected)
+
+
+@pytest.mark.parametrize(
+    ("grid", "taps", "strides", "dilation"),
+    [
+        ((2, 7), (3, 4), (1, 2), (1, 1)),
+        ((4, 2), (3, 5), (2, 2), (1, 1)),
+        ((4, 7), (3, 2), (1, 1), (2, 1)),
+        ((4, 7), (1, 1), (2, 3), (1, 1)),
+    ],
+)
+def test_padding_and_striding_by_hand_match_the_plain_convolution(grid, taps, strides, dilation):
+    class Direct(keras.layers.Conv2D):
+        def convolution_op(self, x, kernel):
+            return ops.direct_conv(
+                x, keras.ops.convert_to_tensor(kernel), strides, "same", dilation
+            )
+
+    options = {"dilation_rate": dilation, "kernel_initializer": keras.initializers.HeNormal(0)}
+    found, plain = (
+        value_and_gradients(kind(9, taps, strides, "same", **options), normal(8, *grid, 6))
+        for kind in (Direct, keras.layers.Conv2D)
+    )
+    for a, b in zip(found, plain, strict=True):
+        assert_close(a, b)

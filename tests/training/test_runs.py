@@ -194,6 +194,7 @@ def test_named_recipes_build_models_of_their_size(name):
     is_2017 = recipe.arguments.get("stem") == "paper" and recipe.model != "matrix"
     assert (size > 1e6) == (is_2017 or name.startswith(("cifar", "svhn-deepcaps")))
     assert (size > 2e6) == (is_2017 or name == "svhn-deepcaps")
+    assert recipe.muon in (None, settings.muon)
     assert type(model.optimizer).__name__ == ("ScheduledMuon" if settings.muon else "ScheduledAdam")
 
 

@@ -214,7 +214,7 @@ class CapsNet(CapsuleClassifier):
             dtype=dtype,
             **keras_keywords(CapsNet, kwargs),
         )
-        self.default_muon = stem == "paper"
+        self.default_muon = stem in _stems.MUON_RATES
         self.stem = stem
         self.stem_filters = stem_filters
         self.primary_types = primary_types

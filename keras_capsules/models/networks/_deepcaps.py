@@ -1,4 +1,4 @@
-"""DeepCaps."""
+"""DeepCaps. Its encoder and decoder use only public parts, as a user's own network would."""
 
 import functools
 import math

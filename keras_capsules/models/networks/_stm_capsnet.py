@@ -119,7 +119,7 @@ class STMCapsNet(CapsuleClassifier):
         self.num_shared_matrices = num_shared_matrices
         self.per_type = per_type
         self.activation = activation
-        self.default_muon = stem == "paper"
+        self.default_muon = stem in _stems.MUON_RATES
         self.stem = stem
         self.stem_filters = stem_filters
         self.primary_types = primary_types
