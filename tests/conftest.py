@@ -19,6 +19,7 @@ os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")  # as the commands do
 os.environ["NO_GCE_CHECK"] = "true"
 # The tests' tensors are tiny, and several test processes share the cores.
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("XLA_FLAGS", quick_xla_flags(os.environ.get("KERAS_BACKEND")))

@@ -12,7 +12,10 @@ TINY = {
     "deepcaps": (models.DeepCaps, {"num_types": 2, "class_dim": 6}),
     "efficient": (models.EfficientCapsNet, {"stem_filters": 4, "class_dim": 6}),
     "inverted": (models.InvertedCapsNet, {"stem_filters": 2, "capsule_types": (2, 3, 2)}),
-    "variational": (models.VariationalCapsNet, {"conv_filters": 5, "capsule_types": (2, 3, 2)}),
+    "variational": (
+        models.VariationalCapsNet,
+        {"conv_filters": 5, "capsule_types": (2, 3, 2), "routing_iterations": 2},
+    ),
 }
 X, Y = separable(48, (20, 19, 3), 4)
 
@@ -25,8 +28,8 @@ def tiny(name, **options):
 @pytest.mark.parametrize("name", TINY)
 def test_they_learn_and_survive_saving(name, tmp_path):
     """A stem alone could learn these patterns, so each of the other kernels must take part."""
-    quicker = {"inverted": {"stem": "compact"}, "variational": {"routing_iterations": 2}}
-    model, (x, y) = tiny(name, **quicker.get(name, {})), separable(40, X.shape[1:], 4, seed=1)
+    model = tiny(name, **({"stem": "compact"} if name == "inverted" else {}))
+    x, y = separable(40, X.shape[1:], 4, seed=1)
     model.compile(learning_rate=2 * model.default_learning_rate)
     kernels = [weight for weight in model.trainable_weights if weight.name == "kernel"]
     before = [numpy(kernel) for kernel in kernels]

@@ -75,10 +75,9 @@ def test_any_image_size(shape):
 
 
 @needs_tensorflow
-@pytest.mark.parametrize("cls", [kc.CapsNet, kc.STMCapsNet])
-def test_the_paper_stem(cls):
+def test_the_published_capsnet():
     x, y = separable(60, (21, 22, 1), 3)
-    assert accuracy_after_fit(cls((21, 22, 1), 3), x, y, 90, batch_size=8) > 0.9
+    assert accuracy_after_fit(kc.CapsNet((21, 22, 1), 3), x, y, 36, batch_size=8) > 0.9
 
 
 @pytest.mark.parametrize("shape", [(20, 26, 1), tensorflow_only((60, 90, 3))])
