@@ -23,7 +23,7 @@ from keras_capsules.models import (
 
 if TYPE_CHECKING:
     from keras_capsules import data, evaluation, plotting, training, tuning
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "CapsNet",

@@ -15,13 +15,14 @@ import pytest
 import stored
 import stored_0_2
 import stored_0_3
+import stored_0_4
 from helpers import ROOT, assert_close, compute, needs_tensorflow, numpy
 
 import keras_capsules as kc
 from keras_capsules import data, training, tuning
 
-FOLDER, SECOND, THIRD = (ROOT / "tests/released" / name for name in ("0.1", "0.2", "0.3"))
-RELEASES = {FOLDER: stored, SECOND: stored_0_2, THIRD: stored_0_3}
+FOLDER, SECOND, THIRD, FOURTH = (ROOT / f"tests/released/0.{n}" for n in (1, 2, 3, 4))
+RELEASES = {FOLDER: stored, SECOND: stored_0_2, THIRD: stored_0_3, FOURTH: stored_0_4}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
@@ -149,6 +150,7 @@ def test_a_stopped_run_goes_on_as_it_would_have(release, tmp_path, no_export):
 @pytest.mark.parametrize(
     ("search", "source", "settings"),
     [
+        (FOURTH / "search", "wide.npz", {"arguments": stored_0_2.NO_DECODER}),
         (THIRD / "search", "wide.npz", {"arguments": stored_0_2.NO_DECODER}),
         (SECOND / "search", "wide.npz", {"arguments": stored_0_2.NO_DECODER, "monitor": "auc"}),
         (FOLDER / "matrix-search", "wide.npz", {"model": "matrix", "arguments": stored.MATRIX}),
@@ -233,7 +235,7 @@ def test_a_study_opens_with_its_calibrated_models(tmp_path, cli, monkeypatch):
 
 
 READINGS, LATER_READINGS, THIRD_READINGS = (
-    json.loads((folder / "readings.json").read_text()) for folder in RELEASES
+    json.loads((folder / "readings.json").read_text()) for folder in (FOLDER, SECOND, THIRD)
 )
 
 
@@ -248,6 +250,14 @@ def test_data_is_read_as_it_was_unless_that_was_wrong(name, tmp_path):
     assert found == LATER_READINGS.get(name) == THIRD_READINGS.get(name)
     if name in READINGS:
         assert (found != READINGS[name]) == (name in layouts.MISREAD)
+
+
+@pytest.mark.eager
+def test_a_run_on_arrays_keeps_its_familiarity_and_its_calibration():
+    model = kc.load_model(FOURTH / "familiar-run")
+    for method, wanted in np.load(FOURTH / "familiar-run-answers.npz").items():
+        assert np.ptp(wanted) > 0.1
+        assert_close(getattr(model, method)(stored_0_4.QUERIES), wanted, 1e-3)
 
 
 def test_a_stored_label_column_that_had_no_effect_is_dropped():
@@ -329,8 +339,9 @@ def _files_in(folder):
 
 @needs_tensorflow
 @pytest.mark.eager
-def test_a_study_goes_on_with_its_own_folds(patients, tmp_path, no_export):
-    folder = shutil.copytree(SECOND / "patients-study", tmp_path / "study")
+@pytest.mark.parametrize("release", [SECOND, FOURTH], ids=lambda folder: folder.name)
+def test_a_study_goes_on_with_its_own_folds(release, patients, tmp_path, no_export):
+    folder = shutil.copytree(release / "patients-study", tmp_path / "study")
     before = {row["sample"] for row in rows(folder / "fold-2/predictions.csv")}
     shutil.rmtree(folder / "fold-2")
     for name in ("results.json", "predictions.npz"):

@@ -26,7 +26,7 @@ import layouts
 import stored
 from helpers import TINY, numpy, save_npz, separable, tiny_model
 
-from keras_capsules import __version__, data, training, tuning
+from keras_capsules import __version__, data, models, training, tuning
 
 
 def load(path: Path) -> data.ImageData:
@@ -72,11 +72,11 @@ def more_models(folder: Path, release: Any = stored) -> None:
 def untrained_models(folder: Path, release: Any) -> None:
     """Each in both formats, with its scores."""
     folder.mkdir()
-    models = {name: make() for name, make in release.UNTRAINED.items()}
-    for name, model in models.items():
+    made = {name: make() for name, make in release.UNTRAINED.items()}
+    for name, model in made.items():
         model.save(folder / f"{name}.keras")
         model.save_weights(folder / f"{name}.weights.h5")
-    arrays: dict[str, Any] = {name: numpy(model(stored.X)) for name, model in models.items()}
+    arrays: dict[str, Any] = {name: numpy(model(stored.X)) for name, model in made.items()}
     np.savez_compressed(folder / "outputs.npz", **arrays)
 
 
@@ -182,16 +182,42 @@ def parts_of_0_2(folder: Path) -> dict[str, Any]:
     }
 
 
-def parts_of_0_3(folder: Path) -> dict[str, Any]:
-    import stored_0_3 as release
-
+def usual_parts(folder: Path, release: Any) -> dict[str, Any]:
     return {
         "models": lambda path: more_models(path, release),
         "search": lambda path: search(path, folder / "wide.npz", release.recipe("search")),
         "stopped-run": lambda path: stopped_run(path, release.recipe("stopped-run")),
         "patients-study": lambda path: run_on_patients(path, release),
-        "readings.json": readings,
     }
+
+
+def parts_of_0_3(folder: Path) -> dict[str, Any]:
+    import stored_0_3 as release
+
+    return {**usual_parts(folder, release), "readings.json": readings}
+
+
+def familiar_run(folder: Path, release: Any) -> None:
+    """A run on arrays in memory, with its model's answers for other images."""
+    training.train(
+        data.load((release.IMAGES, release.LABELS)), folder, recipe=release.recipe(folder.name)
+    )
+    shutil.rmtree(folder / "saved_model")
+    model, x = models.load_model(folder), release.QUERIES
+    answers = {"probabilities": model.probabilities(x), "familiarity": model.familiarity(x)}
+    np.savez(folder.with_name("familiar-run-answers.npz"), **answers)
+
+
+def parts_of_0_4(folder: Path) -> dict[str, Any]:
+    import stored_0_4 as release
+
+    return {
+        **usual_parts(folder, release),
+        "familiar-run": lambda path: familiar_run(path, release),
+    }
+
+
+PARTS = {"0.1": parts_of_0_1, "0.2": parts_of_0_2, "0.3": parts_of_0_3, "0.4": parts_of_0_4}
 
 
 def main() -> None:
@@ -201,7 +227,7 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     parts = {
         "wide.npz": lambda path: save_npz(path, count=60, shape=(8, 9, 1)),
-        **{"0.1": parts_of_0_1, "0.2": parts_of_0_2, "0.3": parts_of_0_3}[release](folder),
+        **PARTS[release](folder),
         "surface.json": lambda path: path.write_text(json.dumps(stored.public_surface()) + "\n"),
     }
     for name, write in parts.items():
