@@ -149,7 +149,7 @@ def registered_defaults(builder: NamedModel, fields: Mapping[str, Any]) -> Field
     if "muon_rate" not in defaults or fields["muon"] is False:
         defaults["muon_rate"] = None
     elif stem not in SMALL_STEMS:  # on which the registered rate was chosen
-        defaults["muon_rate"] = MUON_RATES.get(stem)
+        defaults["muon_rate"] = MUON_RATES.get(str(stem))  # the model refuses a bad one
     arguments, rate = defaults.pop("arguments"), defaults.pop("learning_rate", None)
     if rate := defaults["muon_rate"] or rate:
         arguments = {**arguments, "learning_rate": rate}

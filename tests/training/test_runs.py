@@ -206,6 +206,12 @@ def test_named_recipes_are_not_shared():
     assert training.load_recipe("paper-capsnet").arguments == {"stem": "paper", "sharpness": None}
 
 
+def test_a_list_as_the_stem_is_refused_with_the_stems_names(tmp_path):
+    recipe = training.Recipe(arguments={"stem": ["paper", "wide"]})
+    with pytest.raises(ValueError, match="`stem` must be a Keras model or one of 'paper'"):
+        training.train(data.load(limit=64), tmp_path / "run", recipe=recipe)
+
+
 def test_bad_recipes_are_named():
     with pytest.raises(ValueError, match=r"no setting 'attention'.*routing_iterations"):
         training.Recipe(model="capsnet", arguments={"attention": True})
